@@ -40,7 +40,7 @@ class LogReader:
             return None
         ended = {job.id for job in jobs if job.phase == "ending"}
         reads = await self._station.target.read_logs([handle_of(job) async for job in paced(jobs)])
-        read = [(job, reads[job.attempts[-1].mark]) for job in jobs if job.attempts[-1].mark in reads]
+        read = [(job, each) for job in jobs if isinstance(each := reads.get(job.attempts[-1].mark), LogRead)]
         await self._spool([(job, each) for job, each in read if each.pieces])
         for job, each in read:
             if each.cursor != job.attempts[-1].log_cursor:

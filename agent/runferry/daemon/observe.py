@@ -22,7 +22,7 @@ async def run(parts: Parts, station: Station) -> None:
             handles = [handle_of(job) async for job in paced(jobs)]
             observations = await station.target.observe(handles)
             async for job, handle in paced(zip(jobs, handles, strict=True)):
-                if observation := observations.get(handle.mark):
+                if isinstance(observation := observations.get(handle.mark), Observation):
                     await _apply(parts, job, observation)
             await parts.record.commit()
             await asyncio.sleep(scan_spacing(len(jobs)))

@@ -19,14 +19,14 @@ from runferry.model import progress
 from runferry.model.outcome import Outcome
 from runferry.model.sharing import share_slots
 from runferry.model.state import Attempt, Job
-from runferry.targets.interface import Accepted, Deferred, Launch, Refused, Untraceable, make_mark
+from runferry.targets.interface import Accepted, Deferred, Failed, Launch, Refused, Untraceable, make_mark
 from runferry.trust.secrets import job_secrets
 
 BATCH_SIZE = 25
 MOST_BATCHES = 40  # each is chosen by a pass over all jobs, so past 1,000 jobs they grow
 LONGEST_DEFERRAL_SECONDS = 60
 
-Answer = Accepted | Refused | Deferred | Untraceable
+Answer = Accepted | Refused | Deferred | Untraceable | Failed
 
 
 class Submitter:

@@ -1,9 +1,12 @@
 """What the daemon needs from a place that runs jobs.
 
-Calls are plural, so that cost does not grow with the number of jobs. A target keeps nothing that
-matters in memory: what it must remember goes into an attempt's `memo`, which the daemon stores.
-A call that gets no answer raises `UnavailableError`. An attempt that is left out of a result is
-unknown, and will be asked about again. Different methods may be running at the same time.
+Calls are plural, so that cost does not grow with the number of jobs, but each attempt has its own result.
+One that is slow, huge or broken gets `Failed`, and never delays or damages the others. A call raises
+`UnavailableError` only if the target as a whole does not answer. An attempt that is left out of a result
+is unknown, and will be asked about again. Different methods may be running at the same time.
+
+A target keeps nothing that matters in memory: what it must remember goes into an attempt's `memo`,
+which the daemon stores.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -20,6 +23,8 @@ from runferry.model.plan import JobSpec
 from runferry.model.state import Attempt
 
 Memo = dict[str, JsonValue]
+
+LOG_END_BYTES = 256 * 1024
 
 
 def make_mark(instance: str, job_id: str, serial: int) -> str:
@@ -72,6 +77,7 @@ class Handle:
     spec: JobSpec
     attempt: Attempt
     stopping: bool = False  # the daemon has asked to cancel it
+    only_log_end: bool = False  # the daemon keeps no more of its log than the last LOG_END_BYTES
 
     @property
     def mark(self) -> str:
@@ -83,7 +89,7 @@ class Launch:
     request_id: str
     spec: JobSpec
     mark: str
-    source: Path | None = None  # a .tar.gz with one top folder, kept until the request has ended
+    source: Path | None = None  # a .tar.gz with one top folder, which `stage` has been given
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     logins: Sequence[Login] = ()
 
@@ -117,6 +123,13 @@ class Untraceable:
 
 
 @dataclass(frozen=True)
+class Failed:
+    """The call did not work for this attempt alone. The daemon asks again after a pause that grows."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Observation:
     phase: Literal["queued", "running", "ended"]  # ended: nothing of it runs any more
     state: str | None = None  # the scheduler's own word
@@ -133,6 +146,7 @@ class LogPiece:
 
     stream: str  # the daemon puts "[stream] " before each line; "" is the job's own output
     data: bytes
+    skipped: int = 0  # bytes passed over just before it, for `only_log_end`. It then starts a line
 
 
 @dataclass(frozen=True)
@@ -140,6 +154,7 @@ class LogRead:
     pieces: Sequence[LogPiece]
     cursor: Memo  # stored with the pieces as `attempt.log_cursor`; reading resumes there, after a restart too
     more: bool = False  # call again: more is waiting, or, for an ended attempt, may still arrive
+    notes: Sequence[str] = ()  # what is not followed, and why. Each is given once, and goes into the log
 
 
 FileSink = Callable[[str, AsyncIterator[bytes]], Awaitable[None]]
@@ -186,16 +201,25 @@ class Target(Protocol):
         `seconds=0` gives it up. Raises LeaseHeldError.
         """
 
+    async def stage(self, request_id: str, archive: Path) -> None:
+        """Put a file where the request's attempts can unpack it, unless it is there already.
+
+        This may take long, and must hold up no other call. The file stays on the daemon's disk until the
+        request has ended. Raises InputError if trying again would not help.
+        """
+
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Accepted | Refused | Deferred]:
         """Start attempts; results are by mark. One that is left out may have been queued: see `find`."""
 
-    async def find(self, handles: Sequence[Handle]) -> Mapping[str, Accepted | Deferred | Untraceable]:
+    async def find(
+        self, handles: Sequence[Handle]
+    ) -> Mapping[str, Accepted | Deferred | Untraceable | Failed]:
         """Settle submits whose result was never stored. Deferred needs proof that the job never ran nor will."""
 
-    async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation]:
+    async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
         """Ask the scheduler about all live attempts: every `poll_seconds`, and after `Site.wake`."""
 
-    async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead]:
+    async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
         """Return what follows each cursor, a few MiB in all at most.
 
         Called about once a second with all live attempts, queued ones too, so it must not load the
@@ -203,7 +227,7 @@ class Target(Protocol):
         An attempt with an `outcome` has ended: it is always in the result, and is read until `more` is false.
         """
 
-    async def cancel(self, handles: Sequence[Handle]) -> None:
+    async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         """Ask the scheduler to end attempts. Repeated until `observe` says that they have ended."""
 
     async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
@@ -213,13 +237,20 @@ class Target(Protocol):
         Raises InputError if the globs lead to more files than can be listed.
         """
 
-    async def release(self, handles: Sequence[Handle]) -> None:
+    async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         """Remove what ended attempts still hold, secrets above all. Workspaces stay for the sweep."""
+
+    async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
+        """The request has ended: remove what `stage` stored, and the passed attempts' unchanged checkouts.
+
+        What the jobs wrote stays for the sweep. This may take long, and must hold up no other call.
+        """
 
     async def leftovers(self) -> Sequence[Leftover]:
         """Everything that carries this instance's mark, live or not."""
 
-    async def remove(self, leftovers: Sequence[Leftover]) -> None: ...
+    async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:
+        """Failures are by the leftover's name."""
 
     async def diagnose(self) -> Sequence[Diagnosis]:
         """For `doctor`: test each thing that this target needs, and give the fix for each failure."""

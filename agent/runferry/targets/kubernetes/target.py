@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from runferry.errors import InputError, UnavailableError
@@ -13,6 +14,7 @@ from runferry.targets.interface import (
     Accepted,
     Deferred,
     Diagnosis,
+    Failed,
     FileSink,
     Handle,
     Launch,
@@ -75,6 +77,12 @@ class KubernetesTarget:
     async def diagnose(self) -> Sequence[Diagnosis]:
         return await diagnose(self._api, self._config)
 
+    async def stage(self, request_id: str, archive: Path) -> None:
+        """Each pod is fed from the daemon's own copy."""
+
+    async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
+        """A pod's workspace goes with the pod."""
+
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Accepted | Refused | Deferred]:
         if problem := await self._watches.problem(POD):
             return {launch.mark: Deferred(str(problem)) for launch in launches}
@@ -116,19 +124,20 @@ class KubernetesTarget:
             reads[handle.mark] = dataclasses.replace(read, more=read.more or (ended and not is_current))
         return reads
 
-    async def cancel(self, handles: Sequence[Handle]) -> None:
+    async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         async def cancel(handle: Handle) -> None:
             if handle.attempt.memo and not self._watches.sightings[handle.mark].deleted:
                 await self._api.delete(Notes.model_validate(handle.attempt.memo).workload.stub)
 
         await _for_each(handles, cancel, strict=True)
+        return {}
 
     async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
         if handle.spec.manifest or not kept_globs(handle.spec):
             return []
         return await self._staging(handle.mark).collect(handle.spec.nodes or 1, globs, sink)
 
-    async def release(self, handles: Sequence[Handle]) -> None:
+    async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         async def release(handle: Handle) -> None:
             if handle.attempt.memo:
                 notes = Notes.model_validate(handle.attempt.memo)
@@ -140,6 +149,7 @@ class KubernetesTarget:
             self._watches.release(handle.mark)
 
         await _for_each(handles, release, strict=True)
+        return {}
 
     async def leftovers(self) -> Sequence[Leftover]:
         found = [
@@ -153,7 +163,7 @@ class KubernetesTarget:
         folders = await asyncio.to_thread(lambda: sorted(self._folder.glob(f"rf-{self._site.instance}-*")))
         return [*found, *(Leftover("workspace", f"{FOLDER}/{path.name}", path.name) for path in folders)]
 
-    async def remove(self, leftovers: Sequence[Leftover]) -> None:
+    async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:
         chosen = {(leftover.name, leftover.mark) for leftover in leftovers}
         objects = await self._marked(f"{INSTANCE}={self._site.instance}")
         await self._submitter.delete_all(
@@ -162,6 +172,7 @@ class KubernetesTarget:
         for leftover in leftovers:
             if leftover.mark and leftover.kind == "workspace":
                 await self._forget(leftover.mark)
+        return {}
 
     async def _submit(self, launch: Launch) -> Accepted | Refused | Deferred:
         try:

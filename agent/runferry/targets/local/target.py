@@ -17,6 +17,7 @@ from runferry.targets.interface import (
     Accepted,
     Deferred,
     Diagnosis,
+    Failed,
     Handle,
     Launch,
     Leftover,
@@ -71,8 +72,9 @@ class LocalTarget(WorkspaceTarget):
         except OSError as error:
             raise UnavailableError(f"Could not read {self.layout.root}: {error}") from error
 
-    async def cancel(self, handles: Sequence[Handle]) -> None:
+    async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         await asyncio.to_thread(self._cancel, [handle.mark for handle in handles])
+        return {}
 
     def _cancel(self, marks: Iterable[str]) -> None:
         """By removing a file, which works on a full disk too."""
@@ -86,11 +88,12 @@ class LocalTarget(WorkspaceTarget):
         live = await asyncio.to_thread(lambda: [mark for mark in marks if _is_alive(self._path(mark))])
         return [*(Leftover("job", f"process {mark}", mark) for mark in live), *workspaces]
 
-    async def remove(self, leftovers: Sequence[Leftover]) -> None:
+    async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:
         marks = [leftover.mark for leftover in leftovers if leftover.kind == "job" and leftover.mark]
         await asyncio.to_thread(self._cancel, marks)
         await self.folder.forget_secrets(marks)
         await self.folder.remove(leftovers)
+        return {}
 
     async def diagnose(self) -> Sequence[Diagnosis]:
         result = await self.folder.host.run(f"{self.folder.enter}: >probe && rm probe")

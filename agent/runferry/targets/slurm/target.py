@@ -16,6 +16,7 @@ from runferry.targets.interface import (
     Accepted,
     Deferred,
     Diagnosis,
+    Failed,
     Handle,
     Launch,
     Leftover,
@@ -123,8 +124,9 @@ class SlurmTarget(WorkspaceTarget):
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation]:
         return await self._observer.observe(handles) if handles else {}
 
-    async def cancel(self, handles: Sequence[Handle]) -> None:
+    async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         await self._cancel({handle.mark for handle in handles})
+        return {}
 
     async def _cancel(self, marks: Collection[str]) -> None:
         """The ids come from the queue as it is now. `scancel --name` would load the queue once for each job."""
@@ -143,11 +145,12 @@ class SlurmTarget(WorkspaceTarget):
         jobs = {Leftover("job", f"Slurm job {row.job}", row.mark): None for row in await self._live_rows()}
         return [*jobs, *await self.folder.leftovers()]
 
-    async def remove(self, leftovers: Sequence[Leftover]) -> None:
+    async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:
         marks = {leftover.mark for leftover in leftovers if leftover.kind == "job" and leftover.mark}
         await self._cancel(marks)
         await self.folder.forget_secrets(marks)
         await self.folder.remove(leftovers)
+        return {}
 
     async def diagnose(self) -> Sequence[Diagnosis]:
         return await diagnose(self._config, self._commands, self.folder)

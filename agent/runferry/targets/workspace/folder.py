@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from shlex import join, quote
 from uuid import uuid4
 
 from runferry.targets.hosts.interface import Entry, Host, Root
-from runferry.targets.interface import Launch, Leftover
+from runferry.targets.interface import Leftover
 from runferry.targets.workspace.layout import REVOKED, Layout
 from runferry.targets.workspace.markers import Markers, read_markers
 from runferry.targets.workspace.script import Bundle
@@ -39,9 +40,9 @@ class Folder:
 
     async def stage(self, bundles: Sequence[Bundle], now: float) -> None:
         """Write all that attempts need in order to start. The cost of a copy of the source falls on the job."""
-        sources = {self.layout.source(bundle.launch): bundle.launch for bundle in bundles}
-        for destination, launch in sources.items():  # first, so that a failure leaves no secret behind
-            await self._upload(launch, destination)
+        sources = {(b.launch.request_id, b.launch.source) for b in bundles if b.launch.source}
+        for request_id, source in sources:  # first, so that a failure leaves no secret behind
+            await self.upload(request_id, source)
         jobs = [f"attempts/{bundle.launch.mark}" for bundle in bundles]
         folders = {f"{job}/{name}" for job in jobs for name in ("out", "job")}
         folders |= {self.layout.shared(bundle.launch.request_id) for bundle in bundles}
@@ -60,16 +61,15 @@ class Folder:
                 lines += [join(["mkdir", "-p", private]), *_write(private, bundle.private)]
         (await self.host.run(self.enter + "\n".join(lines))).checked(f"write to {self.layout.root}")
 
-    async def _upload(self, launch: Launch, destination: str) -> None:
-        if launch.source is None:
-            return
+    async def upload(self, request_id: str, archive: Path) -> None:
+        destination = self.layout.archive(request_id, archive)
         async with self._uploading:
-            folder = quote(self.layout.request(launch.request_id))
+            folder = quote(self.layout.request(request_id))
             result = await self.host.run(f"{self.enter}mkdir -p {folder} && ls {folder}")
             if destination.rpartition("/")[2] in result.checked(f"write to {self.layout.root}").split():
                 return
             partial = f"{destination}.{uuid4().hex[:8]}"
-            await self.host.put(launch.source, partial)
+            await self.host.put(archive, partial)
             (await self.host.run(join(["mv", partial, destination]))).checked("store the source")
 
     async def claims(self, marks: Iterable[str], revoke: Iterable[str] = ()) -> dict[str, str]:

@@ -12,8 +12,7 @@ WORKSPACE/rf-INSTANCE/
 
 import hashlib
 from dataclasses import dataclass
-
-from runferry.targets.interface import Launch
+from pathlib import Path
 
 REVOKED = "revoked"
 MAIN_LOG = "main.log"
@@ -44,10 +43,10 @@ class Layout:
     def shared(self, request_id: str) -> str:
         return f"{self.request(request_id)}/shared"
 
-    def source(self, launch: Launch) -> str:
-        """A request has one archive for each kind of checkout."""
-        variant = hashlib.sha256(str(launch.source).encode()).hexdigest()[:8]
-        return f"{self.request(launch.request_id)}/source-{variant}.tar.gz"
+    def archive(self, request_id: str, original: Path) -> str:
+        """Where a file of the daemon's is staged. A request has one for each kind of checkout."""
+        variant = hashlib.sha256(str(original).encode()).hexdigest()[:8]
+        return f"{self.request(request_id)}/source-{variant}.tar.gz"
 
     @classmethod
     def of(cls, workspace: str, mark: str) -> "Layout":

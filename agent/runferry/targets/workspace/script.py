@@ -87,7 +87,7 @@ def make_bundle(
 
 
 def _outer_script(layout: Layout, launch: Launch, setup: Sequence[str], frame: Frame) -> str:
-    source = layout.source(launch) if launch.source else ""
+    source = layout.archive(launch.request_id, launch.source) if launch.source else ""
     lines = [
         "#!/bin/bash",
         f"rf_dir={quote(layout.attempt(launch.mark))}",

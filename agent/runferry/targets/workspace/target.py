@@ -3,11 +3,12 @@
 import asyncio
 import signal
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from runferry.errors import InputError
 from runferry.targets.hosts.interface import Host
-from runferry.targets.interface import FileSink, Handle, Launch, LogRead, Omission, Refused, Site
+from runferry.targets.interface import Failed, FileSink, Handle, Launch, LogRead, Omission, Refused, Site
 from runferry.targets.workspace.files import collect
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import Layout
@@ -33,14 +34,21 @@ class WorkspaceTarget:
     async def hold_lease(self, holder: str, seconds: float) -> None:
         await hold_lease(self.folder, holder, seconds)
 
+    async def stage(self, request_id: str, archive: Path) -> None:
+        await self.folder.upload(request_id, archive)
+
+    async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
+        """Everything stays for the sweep."""
+
     async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead]:
         return await self._logs.read(handles)
 
     async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
         return await collect(self.folder, handle, globs, sink)
 
-    async def release(self, handles: Sequence[Handle]) -> None:
+    async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         await self.folder.forget_secrets(handle.mark for handle in handles)
+        return {}
 
 
 def build_each(
