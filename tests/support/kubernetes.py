@@ -53,7 +53,7 @@ TOLD_VOLUME = {
 
 
 def ignoring(*statuses):
-    from runferry.targets.kubernetes import api
+    from runferry.targets.kubernetes.cluster import api
 
     return api.ignoring(*statuses)
 
@@ -130,7 +130,9 @@ class Cluster:
     """The admin's view of a new namespace, in which runferry has the shipped Role and nothing else."""
 
     def __init__(self, folder):
-        from runferry.targets.kubernetes.api import Api  # large, and every test run imports this module
+        from runferry.targets.kubernetes.cluster.api import (
+            Api,  # large, and every test run imports this module
+        )
 
         self.namespace = f"test-{secrets.token_hex(5)}"
         self.kubeconfig = folder / "kubeconfig"

@@ -28,7 +28,7 @@ from runferry.model.state import Demand
 from runferry.results.wording import plural
 from runferry.targets.interface import Launch, Login, make_mark
 from runferry.targets.kinds import kind_of
-from runferry.targets.kubernetes.render import needed_allowances
+from runferry.targets.kubernetes.rendering.render import needed_allowances
 
 PLACEHOLDER = "00000000"  # for the ids of the daemon and the request
 HIDDEN = "***"

@@ -6,10 +6,10 @@ import pytest
 
 from runferry.model.state import Attempt
 from runferry.targets.interface import Handle, Launch
-from runferry.targets.kubernetes import progress
-from runferry.targets.kubernetes.describe import events_of, index_warnings
-from runferry.targets.kubernetes.render import render
-from runferry.targets.kubernetes.sightings import Sighting
+from runferry.targets.kubernetes.rendering.render import render
+from runferry.targets.kubernetes.status import progress
+from runferry.targets.kubernetes.status.describe import events_of, index_warnings
+from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.workloads import templates_of
 from tests.support.kubernetes import config_of, container, custom_workloads, item, job, spec_of, template
 
@@ -38,8 +38,10 @@ class History:
         self.spec = spec_of(manifest, **keys)
         self.workload = render(config_of(), Launch("request", self.spec, MARK)).workload
         self.workload["metadata"] |= {"uid": "workload", "resourceVersion": "1", "creationTimestamp": at(0)}
-        self.seen, self.events = Sighting(workload=self.workload), []
-        self.memo = progress.Notes(workload=progress.Reference.to(self.workload)).model_dump(mode="json")
+        self.seen, self.events = KnownObjects(workload=self.workload), []
+        self.memo = progress.AttemptMemo(workload=progress.Reference.to(self.workload)).model_dump(
+            mode="json"
+        )
 
     def status(self, *conditions, **more):
         self.workload["status"] = {"conditions": list(conditions), **more}

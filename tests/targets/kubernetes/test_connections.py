@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from runferry.errors import UnavailableError
-from runferry.targets.kubernetes import api, watches
-from runferry.targets.kubernetes.log_lines import GAP
+from runferry.targets.kubernetes.cluster import api, watches
+from runferry.targets.kubernetes.logs.streams import GAP
 from tests.support.kubernetes import (
     FOREVER,
     KINDS,

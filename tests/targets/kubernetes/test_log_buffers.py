@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runferry.model.globs import Globs
-from runferry.targets.kubernetes import backlog, log_lines
-from runferry.targets.kubernetes.backlog import OVERFLOW, Backlog
 from runferry.targets.kubernetes.globs import expression_of
-from runferry.targets.kubernetes.log_lines import GAP, LogLines
+from runferry.targets.kubernetes.logs import buffer, streams
+from runferry.targets.kubernetes.logs.buffer import OVERFLOW, LogBuffer
+from runferry.targets.kubernetes.logs.streams import GAP, LogLines
 
 
 def stamped(tenths, text):
@@ -38,7 +38,7 @@ def test_however_a_stream_breaks_no_byte_is_lost_or_doubled(entries, cuts, chunk
         latest += max(step, 0)
     got, position = b"", ("", 0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(log_lines, "LONGEST_HELD", 40)
+        patch.setattr(streams, "LONGEST_HELD", 40)
         for cut in (*cuts, None):
             reader = LogLines(*position)
             data = served(lines, reader.rewind())[:cut]
@@ -72,7 +72,7 @@ def test_the_end_of_a_stream(data, text):
 
 
 async def test_a_read_is_repeated_until_its_cursor_comes_back(tmp_path):
-    held = Backlog(tmp_path)
+    held = LogBuffer(tmp_path)
     for number in range(3):
         await held.add("key", "stream", b"line %d\n" % number, ("t", number))
     first, again = await held.read({}, 60), await held.read({}, 60)
@@ -84,9 +84,9 @@ async def test_a_read_is_repeated_until_its_cursor_comes_back(tmp_path):
 
 
 async def test_the_bound_is_on_what_waits_and_going_past_it_leaves_a_mark(tmp_path, monkeypatch):
-    monkeypatch.setattr(backlog, "FILE_BYTES", 90)
-    monkeypatch.setattr(backlog, "MOST_FILES", 3)
-    held, cursor, got = Backlog(tmp_path), {}, b""
+    monkeypatch.setattr(buffer, "FILE_BYTES", 90)
+    monkeypatch.setattr(buffer, "MOST_FILES", 3)
+    held, cursor, got = LogBuffer(tmp_path), {}, b""
     for number in range(130):
         if number < 120:
             await held.add("key", "", b"%04d\n" % number, ("t", number))

@@ -8,9 +8,10 @@ import yaml
 
 from runferry.errors import InputError
 from runferry.targets.interface import Launch, Login
-from runferry.targets.kubernetes import kind, manifest
+from runferry.targets.kubernetes import kind
 from runferry.targets.kubernetes.objects import MARK, QUEUE, dig
-from runferry.targets.kubernetes.render import render
+from runferry.targets.kubernetes.rendering import manifest
+from runferry.targets.kubernetes.rendering.render import render
 from runferry.targets.kubernetes.workloads import deadline_of, is_suspended, templates_of
 from tests.support.kubernetes import (
     IMAGE,

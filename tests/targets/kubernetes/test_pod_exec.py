@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from runferry.event_loop import read_chunks
-from runferry.targets.kubernetes.pod_exec import _converse
+from runferry.targets.kubernetes.files.pod_exec import _exchange
 
 
 class WaitingCommand:
@@ -17,4 +17,4 @@ class WaitingCommand:
 
 async def test_input_that_cannot_be_read_ends_the_call_with_its_cause(tmp_path):
     with pytest.raises(FileNotFoundError):
-        await asyncio.wait_for(_converse(WaitingCommand(), read_chunks(tmp_path / "gone"), None), 60)
+        await asyncio.wait_for(_exchange(WaitingCommand(), read_chunks(tmp_path / "gone"), None), 60)

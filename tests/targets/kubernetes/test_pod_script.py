@@ -8,9 +8,8 @@ from importlib.resources import files
 import pytest
 
 from runferry.errors import UnavailableError
-from runferry.targets.kubernetes.archive import receive
+from runferry.targets.kubernetes.files.fetched import FetchedFiles, choose_files, receive
 from runferry.targets.kubernetes.globs import expression_of
-from runferry.targets.kubernetes.staging import Staging, choose_files
 from runferry.trust.masking import Masker
 from tests.support.kubernetes import spec_of
 from tests.support.slurm import pack
@@ -22,7 +21,7 @@ class Pod:
         self.shell, self.folder = shell, folder.resolve()
         for name in ("workspace", "state", "scripts"):
             (folder / name).mkdir()
-        text = files("runferry.targets.kubernetes").joinpath("scripts/pod.sh").read_text()
+        text = files("runferry.targets.kubernetes.rendering").joinpath("pod.sh").read_text()
         (folder / "pod.sh").write_text(
             text.replace("/runferry/", f"{self.folder}/").replace("sleep 1", "sleep 0.05")
         )
@@ -116,17 +115,17 @@ async def test_source_in_and_written_files_out(pod, tmp_path):
     )
     names = "".join(f"./{path}\0" for path in [*paths, "vanished"]).encode()
     archive, code = pod.call("pack_files", len(names), data=names)
-    staging, collected = Staging(tmp_path / "staging"), {}
+    fetched, collected = FetchedFiles(tmp_path / "fetched"), {}
     masker = Masker(["three"])
-    places = await receive(staging.begin(0), masker, lambda write: write(archive))
-    staging.finish(0, "uid", places, passed_over, masker)
-    assert not any(b"three" in path.read_bytes() for path in (tmp_path / "staging").iterdir())
+    places = await receive(fetched.begin(0), masker, lambda write: write(archive))
+    fetched.finish(0, "uid", places, passed_over, masker)
+    assert not any(b"three" in path.read_bytes() for path in (tmp_path / "fetched").iterdir())
 
     async def sink(name, content):
         collected[name] = b"".join([chunk async for chunk in content])
 
-    assert await staging.collect(1, ["**"], sink) == []
+    assert await fetched.collect(1, ["**"], sink) == []
     assert (collected, code) == (written | {"out/back\\slash.txt": b"***\n"}, 0)
     with pytest.raises(UnavailableError, match="arrived broken"):
-        await receive(staging.begin(0), masker, lambda write: write(archive[:514]))
-    assert staging.missing(1) == ["The files of node 0 are missing: its pod ended before they were fetched"]
+        await receive(fetched.begin(0), masker, lambda write: write(archive[:514]))
+    assert fetched.missing(1) == ["The files of node 0 are missing: its pod ended before they were fetched"]

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from runferry.targets.kubernetes import pod_exec
+from runferry.targets.kubernetes.files import pod_exec
 from runferry.targets.kubernetes.objects import statuses_of
-from runferry.targets.kubernetes.run_job import FILES, MAIN, pod_command
+from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, pod_command
 from tests.support.kubernetes import IMAGE, TOLD_MOUNT, TOLD_VOLUME, wait_for
 from tests.support.waiting import until
 

@@ -27,7 +27,7 @@ def reserved():
 
 @pytest.fixture
 async def api(tmp_path, reserved):
-    from runferry.targets.kubernetes.api import Api
+    from runferry.targets.kubernetes.cluster.api import Api
 
     kubeconfig = {
         "current-context": "a",
@@ -45,7 +45,7 @@ async def api(tmp_path, reserved):
 async def test_forbidden_is_no_refusal_just_after_the_server_was_gone(
     api, reserved, monkeypatch, action, refusal
 ):
-    from runferry.targets.kubernetes.pod_exec import run_in
+    from runferry.targets.kubernetes.files.pod_exec import run_in
 
     async def failure():
         with pytest.raises(Exception) as caught:
@@ -57,5 +57,5 @@ async def test_forbidden_is_no_refusal_just_after_the_server_was_gone(
     assert await failure() is UnavailableError
     async with RawTestServer(forbid, socket_factory=lambda *_: reserved):
         assert await failure() is UnavailableError
-        monkeypatch.setattr("runferry.targets.kubernetes.api.STARTING_SECONDS", 0)
+        monkeypatch.setattr("runferry.targets.kubernetes.cluster.api.STARTING_SECONDS", 0)
         assert (await failure()).__name__ == refusal

@@ -6,8 +6,8 @@ import pytest
 
 from runferry.errors import UnavailableError
 from runferry.targets.interface import Deferred, LeaseHeldError, Refused, Untraceable
-from runferry.targets.kubernetes.api import Api
-from runferry.targets.kubernetes.diagnose import KUEUE_RIGHTS, RIGHTS
+from runferry.targets.kubernetes.cluster.api import Api
+from runferry.targets.kubernetes.cluster.diagnose import KUEUE_RIGHTS, RIGHTS
 from runferry.targets.kubernetes.workloads import RESOURCES, Resource
 from tests.support.kubernetes import FOREVER, container, indexed, item, job, template
 from tests.support.waiting import until
@@ -201,7 +201,7 @@ async def test_the_sweep_passes_over_a_kind_that_the_cluster_does_not_serve(kube
 
 async def test_a_released_job_is_not_held_in_memory_until_the_sweep(kube):
     run = await kube.run([job("true")])
-    sightings = kube.target._watches.sightings
-    assert sightings[run.launch.mark].pods
+    known = kube.target._watches.known
+    assert known[run.launch.mark].pods
     await kube.target.release([run.handle])
-    await until(lambda: not sightings)
+    await until(lambda: not known)

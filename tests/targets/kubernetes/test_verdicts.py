@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from runferry.targets.interface import Login
-from runferry.targets.kubernetes.api import ApiError
-from runferry.targets.kubernetes.watches import Watches
+from runferry.targets.kubernetes.cluster.api import ApiError
+from runferry.targets.kubernetes.cluster.watches import Watches
 from tests.support.kubernetes import (
     FOREVER,
     KINDS,

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from runferry.targets.kubernetes import api, watches
+from runferry.targets.kubernetes.cluster import api, watches
 from tests.support.kubernetes import job
 from tests.support.waiting import until
 

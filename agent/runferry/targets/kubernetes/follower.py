@@ -1,4 +1,4 @@
-"""One live attempt: its logs, its ferry, and the few requests that settling its end takes."""
+"""One live attempt: its logs, its file transfers, and the few requests that settling its end takes."""
 
 import asyncio
 import dataclasses
@@ -6,40 +6,46 @@ import dataclasses
 from runferry.model.outcome import Outcome
 from runferry.model.plan import JobSpec
 from runferry.targets.interface import Handle, Memo, Observation
-from runferry.targets.kubernetes import progress
-from runferry.targets.kubernetes.cluster import Cluster
-from runferry.targets.kubernetes.describe import Warnings, events_of
-from runferry.targets.kubernetes.ferry import Ferry
+from runferry.targets.kubernetes.cluster.context import Cluster
+from runferry.targets.kubernetes.files.fetched import FetchedFiles
+from runferry.targets.kubernetes.files.transfers import Transfers
 from runferry.targets.kubernetes.globs import deciding_globs
-from runferry.targets.kubernetes.logs import Logs
+from runferry.targets.kubernetes.logs.streams import LogStreams
 from runferry.targets.kubernetes.objects import Object, is_deleting
-from runferry.targets.kubernetes.progress import Facts, Notes
-from runferry.targets.kubernetes.staging import Staging
+from runferry.targets.kubernetes.status import progress
+from runferry.targets.kubernetes.status.describe import Warnings, events_of
+from runferry.targets.kubernetes.status.progress import AttemptMemo, Facts
 from runferry.targets.kubernetes.workloads import KUEUE_WORKLOADS, POD, is_suspended
 
 
 class Follower:
+    """Follows one live attempt, from its submit until it is released."""
+
     def __init__(self, cluster: Cluster, mark: str, spec: JobSpec, cursor: Memo) -> None:
         self._cluster, self._mark = cluster, mark
-        self._seen = seen = cluster.watches.sightings[mark]
-        self.staging = Staging(cluster.folder / mark)
-        self.logs = Logs(cluster, mark, spec, seen, cursor)
-        self._ferry = Ferry(cluster, self.staging, mark, spec, seen)
+        self._seen = seen = cluster.watches.known[mark]
+        self.fetched = FetchedFiles(cluster.folder / mark)
+        self.logs = LogStreams(cluster, mark, spec, seen, cursor)
+        self._transfers = Transfers(cluster, self.fetched, mark, spec, seen)
         self._has_helpers = not spec.manifest
 
-    def tend(self) -> None:
+    def start_due_work(self) -> None:
         """Start whatever the latest change to its pods calls for."""
         self.logs.follow()
         if self._has_helpers:
-            self._ferry.tend()
+            self._transfers.start_due_work()
 
     async def observe(self, handle: Handle, warnings: Warnings, queue: dict[str, Object]) -> Observation:
-        notes, seen, watches = Notes.model_validate(handle.attempt.memo), self._seen, self._cluster.watches
+        notes, seen, watches = (
+            AttemptMemo.model_validate(handle.attempt.memo),
+            self._seen,
+            self._cluster.watches,
+        )
         await self._catch_up(notes)
 
         def look() -> tuple[Observation, bool]:
             events, now = events_of(seen, warnings), self._cluster.site.clock()
-            facts = Facts(seen, events, queue.get(notes.workload.uid), now, self._ferry.unfed)
+            facts = Facts(seen, events, queue.get(notes.workload.uid), now, self._transfers.source_stall)
             observation = progress.observe(self._cluster.config, handle, facts)
             return observation, bool((observation.memo or handle.attempt.memo).get("verdict"))
 
@@ -49,14 +55,14 @@ class Follower:
             observation, has_verdict = look()
         observation = await self._with_masked_memo(observation)
         if observation.phase == "ended":
-            return await self._vouch(handle, observation)
+            return await self._require_all_reports(handle, observation)
         if seen.deleted or has_verdict:  # no controller need end these any more
             for pod in progress.remaining_pods(seen, handle):
                 if not is_deleting(pod):
                     await self._cluster.api.delete(pod)
         return observation
 
-    async def _catch_up(self, notes: Notes) -> None:
+    async def _catch_up(self, notes: AttemptMemo) -> None:
         seen, watches = self._seen, self._cluster.watches
         if problem := await watches.problem(notes.workload.resource):
             raise problem
@@ -76,12 +82,12 @@ class Follower:
                 outcome |= {key: masking.mask_text(str(outcome[key])) for key in ("reason", "details")}
         return observation
 
-    async def _vouch(self, handle: Handle, observation: Observation) -> Observation:
+    async def _require_all_reports(self, handle: Handle, observation: Observation) -> Observation:
         """One node's test reports must not speak for another's that are missing."""
         succeeded = observation.outcome and observation.outcome.conclusion == "success"
         if not (succeeded and deciding_globs(handle.spec)):
             return observation
-        if missing := await asyncio.to_thread(self.staging.missing, handle.spec.nodes or 1):
+        if missing := await asyncio.to_thread(self.fetched.missing, handle.spec.nodes or 1):
             outcome = Outcome(conclusion="failure", cause="lost", reason=missing[0], state=observation.state)
             return dataclasses.replace(observation, outcome=outcome)
         return observation

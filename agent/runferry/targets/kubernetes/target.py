@@ -1,4 +1,4 @@
-"""The Kubernetes target: wires submits, watches, logs and the ferry together, and holds no decisions."""
+"""The Kubernetes target: wires submits, watches, logs and transfers together, and holds no decisions."""
 
 import asyncio
 import dataclasses
@@ -27,20 +27,20 @@ from runferry.targets.interface import (
     Site,
     Untraceable,
 )
-from runferry.targets.kubernetes.api import Api, ignoring
-from runferry.targets.kubernetes.cluster import Cluster
-from runferry.targets.kubernetes.describe import index_warnings
-from runferry.targets.kubernetes.diagnose import diagnose
+from runferry.targets.kubernetes.cluster.api import Api, ignoring
+from runferry.targets.kubernetes.cluster.context import Cluster
+from runferry.targets.kubernetes.cluster.diagnose import diagnose
+from runferry.targets.kubernetes.cluster.lease import hold_lease
+from runferry.targets.kubernetes.cluster.submit import Submitter
+from runferry.targets.kubernetes.cluster.tasks import Tasks
+from runferry.targets.kubernetes.cluster.watches import Watches
+from runferry.targets.kubernetes.files.fetched import FetchedFiles
 from runferry.targets.kubernetes.follower import Follower
 from runferry.targets.kubernetes.globs import kept_globs
-from runferry.targets.kubernetes.lease import hold_lease
 from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, labels_of, title_of
-from runferry.targets.kubernetes.progress import Notes
-from runferry.targets.kubernetes.render import render, workload_of
-from runferry.targets.kubernetes.staging import Staging
-from runferry.targets.kubernetes.submit import Submitter
-from runferry.targets.kubernetes.tasks import Tasks
-from runferry.targets.kubernetes.watches import Watches
+from runferry.targets.kubernetes.rendering.render import render, workload_of
+from runferry.targets.kubernetes.status.describe import index_warnings
+from runferry.targets.kubernetes.status.progress import AttemptMemo
 from runferry.targets.kubernetes.workloads import EVENT, POD, RESOURCES
 
 AT_ONCE = 8
@@ -52,6 +52,8 @@ Result = TypeVar("Result")
 
 
 class KubernetesTarget:
+    """One namespace of a cluster, as a `Target`."""
+
     def __init__(self, config: KubernetesConfig, site: Site) -> None:
         self._config, self._site = config, site
         self._folder = site.state_dir / "kubernetes" / site.name
@@ -126,8 +128,8 @@ class KubernetesTarget:
 
     async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         async def cancel(handle: Handle) -> None:
-            if handle.attempt.memo and not self._watches.sightings[handle.mark].deleted:
-                await self._api.delete(Notes.model_validate(handle.attempt.memo).workload.stub)
+            if handle.attempt.memo and not self._watches.known[handle.mark].deleted:
+                await self._api.delete(AttemptMemo.model_validate(handle.attempt.memo).workload.stub)
 
         await _for_each(handles, cancel, strict=True)
         return {}
@@ -135,15 +137,15 @@ class KubernetesTarget:
     async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
         if handle.spec.manifest or not kept_globs(handle.spec):
             return []
-        return await self._staging(handle.mark).collect(handle.spec.nodes or 1, globs, sink)
+        return await self._fetched(handle.mark).collect(handle.spec.nodes or 1, globs, sink)
 
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         async def release(handle: Handle) -> None:
             if handle.attempt.memo:
-                notes = Notes.model_validate(handle.attempt.memo)
+                notes = AttemptMemo.model_validate(handle.attempt.memo)
                 for item in (notes.workload, *notes.companions):
                     await self._api.delete(item.stub)
-                if (seen := self._watches.sightings[handle.mark]).deleted:  # someone may have orphaned them
+                if (seen := self._watches.known[handle.mark]).deleted:  # someone may have orphaned them
                     await self._submitter.delete_all(seen.present_pods)
             await self._forget(handle.mark)
             self._watches.release(handle.mark)
@@ -157,7 +159,7 @@ class KubernetesTarget:
             for item in await self._marked(f"{INSTANCE}={self._site.instance}")
         ]
         for mark in (
-            self._watches.sightings.keys() - self._followed.keys() - {leftover.mark for leftover in found}
+            self._watches.known.keys() - self._followed.keys() - {leftover.mark for leftover in found}
         ):
             self._watches.forget_if_gone(mark)
         folders = await asyncio.to_thread(lambda: sorted(self._folder.glob(f"rf-{self._site.instance}-*")))
@@ -181,7 +183,7 @@ class KubernetesTarget:
             return Refused(str(error))
         self._follow(launch.mark, launch.spec, {})
         if launch.source:
-            await asyncio.to_thread(self._staging(launch.mark).link_source, launch.source)
+            await asyncio.to_thread(self._fetched(launch.mark).link_source, launch.source)
         result = await self._submitter.create(bundle)
         if not isinstance(result, Accepted):
             await self._forget(launch.mark)
@@ -190,24 +192,24 @@ class KubernetesTarget:
     def _follow(self, mark: str, spec: JobSpec, cursor: Memo) -> Follower:
         if mark not in self._followed:
             self._followed[mark] = Follower(self._cluster, mark, spec, cursor)
-            self._followed[mark].tend()
+            self._followed[mark].start_due_work()
         return self._followed[mark]
 
-    def _staging(self, mark: str) -> Staging:
-        return self._followed[mark].staging if mark in self._followed else Staging(self._folder / mark)
+    def _fetched(self, mark: str) -> FetchedFiles:
+        return self._followed[mark].fetched if mark in self._followed else FetchedFiles(self._folder / mark)
 
     def _changed(self, mark: str | None) -> None:
         if mark in self._followed:
-            self._followed[mark].tend()
+            self._followed[mark].start_due_work()
         if mark in self._followed or (mark is None and self._followed):
             self._site.wake()
 
     async def _forget(self, mark: str) -> None:
-        staging, followed = self._staging(mark), self._followed.pop(mark, None)
+        fetched, followed = self._fetched(mark), self._followed.pop(mark, None)
         await self._tasks.stop(lambda key: isinstance(key, tuple) and key[0] == mark)
         if followed:
             followed.logs.close()
-        await asyncio.to_thread(staging.remove)
+        await asyncio.to_thread(fetched.remove)
 
     async def _marked(self, selector: str) -> list[Object]:
         objects = []

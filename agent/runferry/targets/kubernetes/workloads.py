@@ -10,6 +10,8 @@ from runferry.targets.kubernetes.objects import Object, dig, each, name_of
 
 @dataclass(frozen=True)
 class Resource:
+    """A kind of object, and where the API serves it."""
+
     kind: str
     api_version: str
     plural: str

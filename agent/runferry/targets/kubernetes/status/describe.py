@@ -13,7 +13,7 @@ from runferry.targets.kubernetes.objects import (
     statuses_of,
     uid_of,
 )
-from runferry.targets.kubernetes.sightings import Sighting
+from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.workloads import makes_job, shape_of
 
 MOST_PODS = 10
@@ -23,7 +23,7 @@ Warnings = dict[str, list[Object]]
 """Events by the uid that they are about, and those about any Job under "Job" too."""
 
 
-def first_words(text: object, limit: int = 400) -> str:
+def shortened_text(text: object, limit: int = 400) -> str:
     """Cut between words, since half a secret would not be masked."""
     return textwrap.shorten(
         str(text), limit, placeholder=" ...", break_on_hyphens=False, break_long_words=False
@@ -32,7 +32,7 @@ def first_words(text: object, limit: int = 400) -> str:
 
 def explanation(entry: Object) -> str:
     """Conditions, events and container states all have a reason and a message."""
-    return first_words(": ".join(filter(None, (entry.get("reason"), entry.get("message")))))
+    return shortened_text(": ".join(filter(None, (entry.get("reason"), entry.get("message")))))
 
 
 def last_seen(event: Object) -> float:
@@ -50,7 +50,7 @@ def index_warnings(events: Iterable[Object]) -> Warnings:
     return warnings
 
 
-def events_of(seen: Sighting, warnings: Warnings) -> list[Object]:
+def events_of(seen: KnownObjects, warnings: Warnings) -> list[Object]:
     """The warnings about the workload, its pods, and the Jobs that its controller made; newest first."""
     if not seen.workload:
         return []
@@ -67,11 +67,11 @@ def ending_of(terminated: Object) -> str:
     if terminated.get("reason") == "OOMKilled":
         return "ran out of memory" + ("" if terminated["exitCode"] else " (a child process was killed)")
     if terminated.get("reason") in ("StartError", "ContainerCannotRun"):
-        return f"could not start: {first_words(terminated.get('message', ''))}"
+        return f"could not start: {shortened_text(terminated.get('message', ''))}"
     return f"exited with code {terminated['exitCode']}"
 
 
-def details(seen: Sighting, events: list[Object], first: Object | None = None) -> str:
+def details(seen: KnownObjects, events: list[Object], first: Object | None = None) -> str:
     """`first` is the pod that the cause lies in."""
     pods = sorted(
         seen.pods.values(), key=lambda pod: (pod is not first, dig(pod, "status.phase") == "Succeeded")

@@ -29,7 +29,7 @@ def run_objects(config: KubernetesConfig, launch: Launch) -> list[Object]:
         raise InputError("`kubernetes` may not set `restartPolicy` in a `run` job. Use `retries`.")
     job = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}
     job_spec = {**job, "template": {"spec": _pod_spec(config, spec, name)}}
-    script = files(__package__).joinpath("scripts", "pod.sh").read_text()
+    script = files(__package__).joinpath("pod.sh").read_text()
     objects = [
         _object("v1", "ConfigMap", name, data={"run": spec.run, "pod.sh": script}),
         _object("batch/v1", "Job", name, spec=job_spec),

@@ -2,15 +2,15 @@
 
 import asyncio
 import dataclasses
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from runferry.errors import UnavailableError
 from runferry.model.plan import JobSpec
 from runferry.targets.interface import LogRead, Memo
-from runferry.targets.kubernetes.api import ApiError
-from runferry.targets.kubernetes.backlog import Backlog, Cursor
-from runferry.targets.kubernetes.cluster import Cluster
-from runferry.targets.kubernetes.log_lines import GAP, LogLines
+from runferry.targets.kubernetes.cluster.api import ApiError
+from runferry.targets.kubernetes.cluster.context import Cluster
+from runferry.targets.kubernetes.logs.buffer import Cursor, LogBuffer
 from runferry.targets.kubernetes.objects import (
     WORKLOAD_NAME,
     Object,
@@ -21,8 +21,8 @@ from runferry.targets.kubernetes.objects import (
     sidecars_of,
     statuses_of,
 )
-from runferry.targets.kubernetes.run_job import FILES, MAIN, SOURCE, node_of
-from runferry.targets.kubernetes.sightings import Sighting
+from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, SOURCE, node_of
+from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.workloads import POD
 
 QUIET_SECONDS = 120  # then the stream is opened again, in case that it is the connection that is silent
@@ -31,17 +31,22 @@ LAST_TRIES = 5  # for the log of a container that has ended, on a node that does
 RESTARTED = b"[runferry] The container was restarted, or lines are missing here.\n"
 UNREADABLE = b"[runferry] The rest of this log could not be read.\n"
 
+LONGEST_HELD = 256 * 1024
+GAP = b"[runferry] Lines may be missing here: the node no longer has them.\n"
 
-class Logs:
-    def __init__(self, cluster: Cluster, mark: str, spec: JobSpec, seen: Sighting, cursor: Memo) -> None:
+
+class LogStreams:
+    """One attempt's log streams, a task for each container, and the buffer that they fill."""
+
+    def __init__(self, cluster: Cluster, mark: str, spec: JobSpec, seen: KnownObjects, cursor: Memo) -> None:
         self._api, self._tasks = cluster.api, cluster.tasks
         self._mark, self._spec, self._seen = mark, spec, seen
-        self._backlog = Backlog(cluster.site.state_dir)
+        self._buffer = LogBuffer(cluster.site.state_dir)
         self._positions = Cursor.model_validate(cursor).streams
         self._open: dict[str, bool] = {}
 
     def close(self) -> None:
-        self._backlog.close()
+        self._buffer.close()
 
     def follow(self) -> None:
         for uid, pod in self._seen.pods.items():
@@ -53,7 +58,7 @@ class Logs:
 
     async def read(self, cursor: Memo, most_bytes: int, ended: bool) -> LogRead:
         still_open = any(self._open.values())  # before the read, or a stream's last lines could slip between
-        read = await self._backlog.read(cursor, most_bytes)
+        read = await self._buffer.read(cursor, most_bytes)
         return dataclasses.replace(read, more=read.more or (ended and still_open))
 
     async def _follow(self, key: str, uid: str, container: str) -> None:
@@ -62,7 +67,7 @@ class Logs:
 
         async def keep(text: bytes) -> None:
             if text:
-                await self._backlog.add(key, stream, text, lines.position)
+                await self._buffer.add(key, stream, text, lines.position)
 
         failures, whole = 0, False
         while failures < LAST_TRIES and uid not in self._seen.gone:
@@ -118,3 +123,61 @@ class Logs:
                 "" if container in (MAIN, FILES) else container,
             ]
         return "/".join(filter(None, parts))
+
+
+class LogLines:
+    """Turns a container's timestamped log into its text, so that a new stream can go on where the last ended.
+
+    A position is the latest timestamp so far, and the bytes of text since the first line that had it. Lines
+    from stdout and stderr may be stamped out of order, so timestamps alone would lose or double some.
+    """
+
+    def __init__(self, stamp: str = "", count: int = 0) -> None:
+        self._stamp, self._count = stamp.encode(), count
+        self.rewind()
+
+    @property
+    def position(self) -> tuple[str, int]:
+        return self._stamp.decode(), self._count
+
+    def rewind(self, notice: bytes = GAP) -> dict[str, str]:
+        """Get ready for a new stream, and return its query. `notice` is written if the position is not in it."""
+        self._rest, self._in_line, self._skip = b"", False, 0
+        self._seeking, self._notice = bool(self._stamp), notice
+        if not self._stamp:
+            return {"timestamps": "true"}
+        since = datetime.fromisoformat(self._stamp.decode()).astimezone(UTC) - timedelta(seconds=1)
+        return {"timestamps": "true", "sinceTime": f"{since:%Y-%m-%dT%H:%M:%SZ}"}
+
+    def feed(self, chunk: bytes) -> bytes:
+        *whole, self._rest = (self._rest + chunk).split(b"\n")
+        texts = [self._take(line + b"\n") for line in whole]
+        ready = len(self._rest) if len(self._rest) > LONGEST_HELD else self._rest.rfind(b"\r") + 1
+        if ready:
+            texts.append(self._take(self._rest[:ready]))
+            self._rest = self._rest[ready:]
+        return b"".join(texts)
+
+    def finish(self) -> bytes:
+        """The last line of a container that has ended, if it had no newline."""
+        return self.feed(b"\n") if self._rest or self._in_line else b""
+
+    def _take(self, part: bytes) -> bytes:
+        stamp, text = b"", part
+        if not self._in_line:
+            stamp, _, text = part.partition(b" ")
+            if stamp[10:11] != b"T" or not stamp[:4].isdigit():
+                return b""  # the kubelet's own complaint, such as having run out of file watches
+        self._in_line = not part.endswith(b"\n")
+        notice = b""
+        if self._seeking:
+            if stamp < self._stamp:
+                return b""
+            self._seeking = False
+            self._skip, notice = (self._count, b"") if stamp == self._stamp else (0, self._notice)
+        if stamp > self._stamp:
+            self._stamp, self._count, self._skip = stamp, 0, 0
+        if self._skip:
+            text, self._skip = text[self._skip :], max(0, self._skip - len(text))
+        self._count += len(text)
+        return notice + text

@@ -9,10 +9,10 @@ import aiohttp
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import end_tasks, loop_time
-from runferry.targets.kubernetes.api import Api
-from runferry.targets.kubernetes.describe import first_words
+from runferry.targets.kubernetes.cluster.api import Api
 from runferry.targets.kubernetes.objects import Object, each, name_of
-from runferry.targets.kubernetes.run_job import pod_command
+from runferry.targets.kubernetes.rendering.run_job import pod_command
+from runferry.targets.kubernetes.status.describe import shortened_text
 from runferry.targets.kubernetes.workloads import POD
 
 QUIET_SECONDS = 300
@@ -41,19 +41,19 @@ async def run_in(
     query += [("command", word) for word in pod_command(*arguments)]
     try:
         async with api.socket(api.path(POD, name_of(pod), "exec"), query) as socket:
-            status, errors = await _converse(socket, stdin, stdout)
+            status, errors = await _exchange(socket, stdin, stdout)
     except UnavailableError as error:
         if getattr(error.__cause__, "status", None) == 403:
             raise ExecFailedError("runferry's account may not use pods/exec") from None
         raise
     # A container's end kills what runs in it, even a command that has just done its work. The pod tells why.
     if status.get("reason") == "NonZeroExitCode" and KILLED not in each(status, "details.causes.*.message"):
-        raise ExecFailedError(first_words(errors.decode(errors="replace") or status.get("message")))
+        raise ExecFailedError(shortened_text(errors.decode(errors="replace") or status.get("message")))
     if status.get("status") != "Success":
-        raise UnavailableError(first_words(status.get("message", "the connection to the pod broke")))
+        raise UnavailableError(shortened_text(status.get("message", "the connection to the pod broke")))
 
 
-async def _converse(
+async def _exchange(
     socket: aiohttp.ClientWebSocketResponse,
     stdin: AsyncIterator[bytes] | None,
     stdout: Callable[[bytes], Awaitable[object]] | None,

@@ -15,7 +15,9 @@ def _supersedes(pod: Object, known: Object) -> bool:
 
 
 @dataclass
-class Sighting:
+class KnownObjects:
+    """The last known state of one attempt's workload and pods."""
+
     workload: Object | None = None  # as it was before its deletion began: what follows that is no verdict
     deleted: bool = False
     pods: dict[str, Object] = field(default_factory=dict)  # by uid, those that are gone too

@@ -5,16 +5,18 @@ from pathlib import Path
 
 from runferry.model.config import KubernetesConfig
 from runferry.targets.interface import Site
-from runferry.targets.kubernetes.api import Api
-from runferry.targets.kubernetes.tasks import Tasks
-from runferry.targets.kubernetes.watches import Watches
+from runferry.targets.kubernetes.cluster.api import Api
+from runferry.targets.kubernetes.cluster.tasks import Tasks
+from runferry.targets.kubernetes.cluster.watches import Watches
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The settings, client and watches that all attempts on one target share."""
+
     config: KubernetesConfig
     site: Site
     api: Api
     tasks: Tasks
     watches: Watches
-    folder: Path  # holds each attempt's staging folder
+    folder: Path  # holds each attempt's fetched files

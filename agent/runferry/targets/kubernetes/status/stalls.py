@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from runferry.model.config import KubernetesConfig
 from runferry.model.outcome import Cause
 from runferry.model.plan import JobSpec
-from runferry.targets.kubernetes.describe import explanation, last_seen
 from runferry.targets.kubernetes.objects import (
     CONTAINERS,
     Object,
@@ -19,9 +18,10 @@ from runferry.targets.kubernetes.objects import (
     statuses_of,
     uid_of,
 )
-from runferry.targets.kubernetes.run_job import FILES
-from runferry.targets.kubernetes.sightings import Sighting
-from runferry.targets.kubernetes.verdict import Fall
+from runferry.targets.kubernetes.rendering.run_job import FILES
+from runferry.targets.kubernetes.status.describe import explanation, last_seen
+from runferry.targets.kubernetes.status.known import KnownObjects
+from runferry.targets.kubernetes.status.verdict import ContainerFailure
 from runferry.targets.kubernetes.workloads import pod_groups
 
 _CANNOT_START = {
@@ -33,8 +33,10 @@ _REPEAT_SECONDS = 150  # the kubelet repeats a warning that still holds more oft
 
 
 @dataclass(frozen=True)
-class Trouble:
-    key: str  # its grace time runs for as long as some trouble has this key
+class Stall:
+    """A state in which a workload makes no progress, and the outcome if it outlasts its grace time."""
+
+    key: str  # its grace time runs for as long as some stall has this key
     grace_seconds: float
     cause: Cause
     state: str
@@ -43,9 +45,9 @@ class Trouble:
     exitcode: int | None = None
 
 
-def troubles_of(
-    config: KubernetesConfig, spec: JobSpec, seen: Sighting, events: list[Object], now: float
-) -> Iterator[Trouble]:
+def stalls_of(
+    config: KubernetesConfig, spec: JobSpec, seen: KnownObjects, events: list[Object], now: float
+) -> Iterator[Stall]:
     for pod in seen.active_pods:
         if not is_deleting(pod):
             yield from _waiting(config, pod)
@@ -54,21 +56,19 @@ def troubles_of(
     yield from _not_created(config, seen, events)
 
 
-def _waiting(config: KubernetesConfig, pod: Object) -> Iterator[Trouble]:
+def _waiting(config: KubernetesConfig, pod: Object) -> Iterator[Stall]:
     scheduled = conditions_of(pod, "False").get("PodScheduled", {})
     if scheduled.get("reason") == "Unschedulable":
         reason = f"No node has room for pod {name_of(pod)}: {explanation(scheduled)}"
-        yield Trouble(
-            "schedule", config.schedule_grace_seconds, "queue_timeout", "Unschedulable", reason, pod
-        )
+        yield Stall("schedule", config.schedule_grace_seconds, "queue_timeout", "Unschedulable", reason, pod)
     for name, status in statuses_of(pod).items():
         waiting = dig(status, "state.waiting") or {}
         if waiting.get("reason") in _CANNOT_START:
             reason = f"Container {name} of pod {name_of(pod)} cannot start: {explanation(waiting)}"
-            yield Trouble("start", config.start_grace_seconds, "job", waiting["reason"], reason, pod)
+            yield Stall("start", config.start_grace_seconds, "job", waiting["reason"], reason, pod)
 
 
-def _not_set_up(config: KubernetesConfig, pod: Object, events: list[Object], now: float) -> Iterator[Trouble]:
+def _not_set_up(config: KubernetesConfig, pod: Object, events: list[Object], now: float) -> Iterator[Stall]:
     if "PodReadyToStartContainers" in conditions_of(pod) or dig(pod, "status.phase") != "Pending":
         return
     for event in events:
@@ -76,10 +76,10 @@ def _not_set_up(config: KubernetesConfig, pod: Object, events: list[Object], now
         if holds and event.get("reason") in _CANNOT_SET_UP:
             cause: Cause = "job" if event["reason"] == "FailedMount" else "cluster"
             reason = f"Pod {name_of(pod)} cannot start: {explanation(event)}"
-            yield Trouble("start", config.start_grace_seconds, cause, event["reason"], reason, pod)
+            yield Stall("start", config.start_grace_seconds, cause, event["reason"], reason, pod)
 
 
-def _kept_alive(config: KubernetesConfig, spec: JobSpec, pod: Object) -> Iterator[Trouble]:
+def _kept_alive(config: KubernetesConfig, spec: JobSpec, pod: Object) -> Iterator[Stall]:
     """The pod's work is over, but another container goes on. A webhook may have put that one first."""
     names = list(each(pod, "spec.containers.*.name"))
     own = (dig(pod, "metadata.annotations") or {}).get(CONTAINERS, "").split() or names
@@ -91,17 +91,17 @@ def _kept_alive(config: KubernetesConfig, spec: JobSpec, pod: Object) -> Iterato
     end, key, grace = ends.get(main, {}), f"main {uid_of(pod)}", config.sidecar_grace_seconds
     failed = end.get("exitCode") or end.get("reason") == "OOMKilled"
     if failed and dig(pod, "spec.restartPolicy") == "Never":
-        reason = f"{Fall(pod, main, end).reason}, and the containers beside it did not end"
-        yield Trouble(key, grace, "job", "Failed", reason, pod, end["exitCode"])
+        reason = f"{ContainerFailure(pod, main, end).reason}, and the containers beside it did not end"
+        yield Stall(key, grace, "job", "Failed", reason, pod, end["exitCode"])
     elif set(own).isdisjoint(left):
         reason = (
             f"Pod {name_of(pod)} cannot finish: the cluster added {', '.join(left)}, which does not end. "
             "Turn that injection off, or have it add a native sidecar"
         )
-        yield Trouble(key, grace, "job", "Failed", reason, pod)
+        yield Stall(key, grace, "job", "Failed", reason, pod)
 
 
-def _not_created(config: KubernetesConfig, seen: Sighting, events: list[Object]) -> Iterator[Trouble]:
+def _not_created(config: KubernetesConfig, seen: KnownObjects, events: list[Object]) -> Iterator[Stall]:
     event = next(
         (
             event
@@ -119,6 +119,6 @@ def _not_created(config: KubernetesConfig, seen: Sighting, events: list[Object])
     if len(seen.present_pods) < min(wanted, dig(seen.workload, "spec.completions") or wanted):
         reason = f"A pod cannot be created: {explanation(event)}"
         if "exceeded quota" in event.get("message", ""):
-            yield Trouble("schedule", config.schedule_grace_seconds, "queue_timeout", "FailedCreate", reason)
+            yield Stall("schedule", config.schedule_grace_seconds, "queue_timeout", "FailedCreate", reason)
         else:
-            yield Trouble("start", config.start_grace_seconds, "job", "FailedCreate", reason)
+            yield Stall("start", config.start_grace_seconds, "job", "FailedCreate", reason)

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from runferry.model.base import Value
 from runferry.model.config import KubernetesConfig
 from runferry.model.outcome import Outcome
 from runferry.targets.interface import Handle, Observation
-from runferry.targets.kubernetes import verdict
-from runferry.targets.kubernetes.describe import explanation
 from runferry.targets.kubernetes.objects import (
     QUEUE,
     Object,
@@ -21,15 +19,19 @@ from runferry.targets.kubernetes.objects import (
     statuses_of,
     uid_of,
 )
-from runferry.targets.kubernetes.run_job import HELPERS, MAIN, node_of
-from runferry.targets.kubernetes.sightings import Sighting
-from runferry.targets.kubernetes.trouble import Trouble, troubles_of
+from runferry.targets.kubernetes.rendering.run_job import HELPERS, MAIN, node_of
+from runferry.targets.kubernetes.status import verdict
+from runferry.targets.kubernetes.status.describe import explanation
+from runferry.targets.kubernetes.status.known import KnownObjects
+from runferry.targets.kubernetes.status.stalls import Stall, stalls_of
 from runferry.targets.kubernetes.workloads import RESOURCES, Resource, deadline_of, is_suspended
 
 DEADLINE_SLACK_SECONDS = 30  # the workload's own deadline comes first; a JobSet's restarts would renew it
 
 
 class Reference(Value):
+    """Names one object by uid, so that a later object of the same name is never mistaken for it."""
+
     kind: str
     name: str
     uid: str
@@ -51,35 +53,38 @@ class Reference(Value):
         return {"kind": self.kind, "metadata": {"name": self.name, "uid": self.uid}}
 
 
-class Notes(Value):
-    """An attempt's memo."""
+class AttemptMemo(Value):
+    """What the daemon stores for an attempt, and hands back with each call."""
 
     workload: Reference
     companions: tuple[Reference, ...] = ()
     admitted_at: float | None = None
-    troubles: dict[str, float] = Field({})  # key -> since when
+    # Since when each stall has lasted, by its key. Earlier releases stored this as `troubles`.
+    stalls: dict[str, float] = Field({}, validation_alias=AliasChoices("stalls", "troubles"))
     verdict: Outcome | None = None  # the workload's, as first seen
     given_up: Outcome | None = None  # runferry's, after a grace time
 
 
 @dataclass(frozen=True)
 class Facts:
-    seen: Sighting
+    """What is known of one attempt at one moment."""
+
+    seen: KnownObjects
     events: list[Object]
     queue_entry: Object | None
     now: float
-    unfed: Trouble | None = None  # why the source does not reach a pod
+    source_stall: Stall | None = None  # why the source does not reach a pod
 
 
 def observe(config: KubernetesConfig, handle: Handle, facts: Facts) -> Observation:
-    notes, seen = Notes.model_validate(handle.attempt.memo), facts.seen
+    notes, seen = AttemptMemo.model_validate(handle.attempt.memo), facts.seen
     if not (notes.verdict or notes.given_up):
         notes = notes.model_copy(update={"verdict": _verdict(handle, facts)})
     if (notes.verdict or seen.deleted) and not remaining_pods(seen, handle):
         return _ended(handle, notes, facts)
     waiting_for = ""
     if seen.workload and not (notes.verdict or notes.given_up or seen.deleted):
-        notes, waiting_for = _look_for_trouble(config, handle, notes, facts, seen.workload)
+        notes, waiting_for = _check_stalls_and_deadline(config, handle, notes, facts, seen.workload)
     started_at = _started_at(seen)
     suspended = bool(seen.workload and is_suspended(seen.workload))
     running = bool(started_at or handle.attempt.started_at) and not suspended
@@ -94,7 +99,7 @@ def observe(config: KubernetesConfig, handle: Handle, facts: Facts) -> Observati
     )
 
 
-def remaining_pods(seen: Sighting, handle: Handle) -> list[Object]:
+def remaining_pods(seen: KnownObjects, handle: Handle) -> list[Object]:
     """Those that keep an attempt from having ended. After a cancel, even finished pods must be gone."""
     return seen.present_pods if seen.deleted and handle.stopping else seen.active_pods
 
@@ -113,7 +118,7 @@ def _tasks_succeeded(pod: Object) -> bool:
     return bool(dig(statuses_of(pod).get(MAIN), "state.terminated.reason") == "Completed")
 
 
-def _ended(handle: Handle, notes: Notes, facts: Facts) -> Observation:
+def _ended(handle: Handle, notes: AttemptMemo, facts: Facts) -> Observation:
     outcome = notes.given_up or notes.verdict
     if not outcome and handle.stopping:
         outcome = Outcome(conclusion="cancelled", reason="Cancelled", state="Deleted")
@@ -129,25 +134,25 @@ def _ended(handle: Handle, notes: Notes, facts: Facts) -> Observation:
     )
 
 
-def _look_for_trouble(
-    config: KubernetesConfig, handle: Handle, notes: Notes, facts: Facts, workload: Object
-) -> tuple[Notes, str]:
+def _check_stalls_and_deadline(
+    config: KubernetesConfig, handle: Handle, notes: AttemptMemo, facts: Facts, workload: Object
+) -> tuple[AttemptMemo, str]:
     seen, events, now = facts.seen, facts.events, facts.now
     if is_suspended(workload):
-        update: Object = {"admitted_at": None, "troubles": {}, "given_up": _out_of_kueues_time(facts)}
+        update: Object = {"admitted_at": None, "stalls": {}, "given_up": _out_of_kueues_time(facts)}
         return notes.model_copy(update=update), _queue_reason(workload, facts.queue_entry)
-    troubles = [*troubles_of(config, handle.spec, seen, events, now), *filter(None, [facts.unfed])]
-    since = {trouble.key: notes.troubles.get(trouble.key, now) for trouble in troubles}
+    stalls = [*stalls_of(config, handle.spec, seen, events, now), *filter(None, [facts.source_stall])]
+    since = {stall.key: notes.stalls.get(stall.key, now) for stall in stalls}
     resumed_at = seconds_of(dig(conditions_of(workload, "False"), "Suspended.lastTransitionTime")) or 0
     admitted_at = max(notes.admitted_at or now, min(resumed_at, now))  # a preemption may have gone unseen
     given_up = None
-    overdue = (trouble for trouble in troubles if now - since[trouble.key] >= trouble.grace_seconds)
+    overdue = (stall for stall in stalls if now - since[stall.key] >= stall.grace_seconds)
     if late := next(overdue, None):
         given_up = verdict.failure(seen, events, late.cause, late.reason, late.state, late.pod, late.exitcode)
     elif (deadline := deadline_of(workload)) and now > admitted_at + deadline + DEADLINE_SLACK_SECONDS:
         given_up = verdict.out_of_time(seen, events)
-    notes = notes.model_copy(update={"admitted_at": admitted_at, "troubles": since, "given_up": given_up})
-    return notes, troubles[0].reason if troubles else ""
+    notes = notes.model_copy(update={"admitted_at": admitted_at, "stalls": since, "given_up": given_up})
+    return notes, stalls[0].reason if stalls else ""
 
 
 def _out_of_kueues_time(facts: Facts) -> Outcome | None:
@@ -168,7 +173,7 @@ def _queue_reason(workload: Object, entry: Object | None) -> str:
     return f"In Kueue's queue {queue}" + (f": {explanation(condition)}" if condition else "")
 
 
-def _own_statuses(seen: Sighting) -> list[Object]:
+def _own_statuses(seen: KnownObjects) -> list[Object]:
     return [
         status
         for pod in seen.pods.values()
@@ -177,6 +182,6 @@ def _own_statuses(seen: Sighting) -> list[Object]:
     ]
 
 
-def _started_at(seen: Sighting) -> float | None:
+def _started_at(seen: KnownObjects) -> float | None:
     states = [state for status in _own_statuses(seen) for state in status.get("state", {}).values()]
     return min(filter(None, (seconds_of(state.get("startedAt")) for state in states)), default=None)

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from runferry.errors import UnavailableError
-from runferry.targets.kubernetes.api import Api, ApiError
+from runferry.targets.kubernetes.cluster.api import Api, ApiError
+from runferry.targets.kubernetes.cluster.tasks import Tasks
 from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, each, labels_of, uid_of
-from runferry.targets.kubernetes.sightings import Sighting
-from runferry.targets.kubernetes.tasks import Tasks
+from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.workloads import EVENT, KUEUE_WORKLOADS, WORKLOADS, Resource
 
 WATCH_SECONDS = 45  # the server ends each watch by then, so a longer silence is a dead connection
@@ -19,9 +19,11 @@ NOT_OFFERED_SECONDS = 300
 
 
 class Watches:
+    """Keeps what is known of this instance's objects current, with one watch for each kind."""
+
     def __init__(self, api: Api, instance: str, tasks: Tasks, changed: Callable[[str | None], None]) -> None:
         """`changed` gets the mark, or None if the change is not one attempt's."""
-        self.sightings: dict[str, Sighting] = defaultdict(Sighting)
+        self.known: dict[str, KnownObjects] = defaultdict(KnownObjects)
         self._api, self._instance, self._tasks, self._changed = api, instance, tasks, changed
         self._others: dict[Resource, dict[str, Object]] = defaultdict(dict)
         self._tried: dict[Resource, asyncio.Event] = defaultdict(asyncio.Event)
@@ -39,9 +41,9 @@ class Watches:
     def note(self, item: Object, gone: bool = False) -> None:
         item["metadata"].pop("managedFields", None)
         if mark := labels_of(item).get(MARK):
-            self.sightings[mark].note(item, gone)
+            self.known[mark].note(item, gone)
             self._changed(mark)
-            if self.sightings[mark].released:
+            if self.known[mark].released:
                 self.forget_if_gone(mark)
 
     async def refresh(self, resource: Resource, mark: str) -> None:
@@ -51,13 +53,13 @@ class Watches:
 
     def release(self, mark: str) -> None:
         """Objects are large, so they go as soon as the cluster has deleted them. The sweep takes stragglers."""
-        self.sightings[mark].released = True
+        self.known[mark].released = True
         self.forget_if_gone(mark)
 
     def forget_if_gone(self, mark: str) -> None:
-        seen = self.sightings[mark]
+        seen = self.known[mark]
         if (seen.deleted or not seen.workload) and not seen.present_pods:
-            del self.sightings[mark]
+            del self.known[mark]
 
     def events(self) -> Iterable[Object]:
         return self._others[EVENT].values()
@@ -75,7 +77,7 @@ class Watches:
         while True:
             try:
                 items, version = await self._api.list(resource, **query)
-                self._take_list(resource, items, version, self.sightings)
+                self._take_list(resource, items, version, self.known)
                 self._set_error(resource, None)
                 while version := await self._watch(resource, query, version):
                     pause = 0
@@ -109,7 +111,7 @@ class Watches:
             self._take(resource, item, gone=False)
         present = set(map(uid_of, items))
         for mark in list(marks) if resource in WORKLOADS else ():
-            self.sightings[mark].note_absent(resource.kind, present, int(version))
+            self.known[mark].note_absent(resource.kind, present, int(version))
 
     def _take(self, resource: Resource, item: Object, gone: bool) -> None:
         if resource in WORKLOADS:

@@ -7,6 +7,8 @@ from runferry.event_loop import end_tasks
 
 
 class Tasks:
+    """Owns the target's background tasks, each under a key. Calls start them, and `serve` ends them."""
+
     def __init__(self) -> None:
         self._running: dict[Hashable, asyncio.Task[None]] = {}
         self._crashes: asyncio.Queue[BaseException] = asyncio.Queue()

@@ -12,11 +12,23 @@ from runferry.model.plan import JobSpec
 from runferry.model.wording import quoted
 from runferry.model.yaml import MAX_EXPANDED_CHARACTERS, Items, Node, Scalar, Table, read_documents, to_data
 from runferry.targets.interface import Launch
-from runferry.targets.kubernetes.edits import apply_set
-from runferry.targets.kubernetes.fields import Inserted, settle
-from runferry.targets.kubernetes.long_names import with_short_names
-from runferry.targets.kubernetes.objects import Object, digest_of, name_of, title_of
-from runferry.targets.kubernetes.workloads import RESOURCES
+from runferry.targets.kubernetes.objects import (
+    LONGEST_LABEL,
+    Object,
+    digest_of,
+    each,
+    name_of,
+    shorten,
+    title_of,
+)
+from runferry.targets.kubernetes.rendering.edits import Inserted, apply_set, settle
+from runferry.targets.kubernetes.workloads import (
+    RESOURCES,
+    WORKLOADS,
+    longest_tail,
+    resource_of,
+    templates_of,
+)
 
 MOST_OBJECTS = 50
 
@@ -31,6 +43,8 @@ _INTEGERS = ((r"[-+]?0[0-7]+", 8), (r"[-+]?(0|[1-9][0-9]*|0x[0-9a-fA-F]+|0o[0-7]
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
 _OWN_NAME = re.compile(r"rf-[0-9a-f]{8}-")
+
+_HOLD_LABELS = {"labels", "selector", "labelSelector"}
 
 
 def manifest_objects(launch: Launch) -> tuple[list[Object], list[str]]:
@@ -130,3 +144,39 @@ def _checked(item: Object, table: Table, mark: str) -> Object:
     if _OWN_NAME.match(name_of(item)):
         raise table.error(f"names like {quoted(name_of(item))} are kept for runferry's own objects.")
     return item
+
+
+def with_short_names(objects: list[Object]) -> tuple[list[Object], list[str]]:
+    """Shorten the names and label values that Kubernetes would refuse. Returns the objects, and notes.
+
+    A name changes wherever it stands, so that scripts still mean the same object. A label's value changes
+    only in labels and selectors: elsewhere the same text may be a branch, or an image's digest.
+    """
+    names = {name: shorten(name, room) for name, room in sorted(_long_names(objects), reverse=True)}
+    templates = [t for item in objects if resource_of(item) in WORKLOADS for t in templates_of(item)]
+    values = each([*objects, *templates], "*.metadata.labels.*")
+    labels = {text: shorten(text) for text in values if isinstance(text, str) and len(text) > LONGEST_LABEL}
+    pattern = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+
+    def shortened(value: Any, is_label: bool = False) -> Any:
+        if isinstance(value, dict):
+            return {key: shortened(item, is_label or key in _HOLD_LABELS) for key, item in value.items()}
+        if isinstance(value, list):
+            return [shortened(item, is_label) for item in value]
+        if is_label and value in labels:
+            return labels[value]
+        return pattern.sub(lambda match: names[match[0]], value) if isinstance(value, str) else value
+
+    notes = [
+        f"{long} is too long for Kubernetes, and became {new}." for long, new in (names | labels).items()
+    ]
+    return shortened(objects) if notes else objects, notes
+
+
+def _long_names(objects: list[Object]) -> Iterator[tuple[str, int]]:
+    """Each with the room that there is for it."""
+    for item in objects:
+        is_workload = resource_of(item) in WORKLOADS
+        room = LONGEST_LABEL - (longest_tail(item) if is_workload else 0)
+        if (is_workload or item["kind"] == "Service") and len(name_of(item)) > room:
+            yield name_of(item), room

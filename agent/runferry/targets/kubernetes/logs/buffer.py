@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from nacl.secret import SecretBox
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from runferry.model.base import Value
 from runferry.targets.interface import LogPiece, LogRead, Memo
@@ -25,13 +25,18 @@ Position = tuple[str, int]
 
 
 class Cursor(Value):
+    """How much of an attempt's log the daemon has stored."""
+
     streams: dict[str, Position] = Field({})  # for a new daemon: how far each container's log is stored
-    backlog: str = ""  # for this one: which backlog, and how many of its entries
+    # For this daemon: which buffer, and how many of its entries. Earlier releases stored `backlog`.
+    buffer: str = Field("", validation_alias=AliasChoices("buffer", "backlog"))
     entries: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
+    """One stretch of a container's log, and where in the buffer's files it lies."""
+
     key: str
     stream: str
     position: Position
@@ -41,8 +46,11 @@ class _Entry:
     size: int = 0
 
 
-class Backlog:
-    """Entries stay until a cursor shows that the daemon has stored them, so a read can be repeated."""
+class LogBuffer:
+    """Unread log text, encrypted in temporary files.
+
+    Entries stay until a cursor shows that the daemon has stored them, so a read can be repeated.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._id = secrets.token_hex(4)
@@ -81,12 +89,12 @@ class Backlog:
                 return LogRead((), memo, more=bool(self._entries))
             pieces = await asyncio.to_thread(lambda: [_piece_of(entry, self._box) for entry in chosen])
             streams = cursor.streams | {entry.key: entry.position for entry in chosen}
-            after = Cursor(streams=streams, backlog=self._id, entries=self._stored + len(chosen))
+            after = Cursor(streams=streams, buffer=self._id, entries=self._stored + len(chosen))
             more = len(chosen) < len(self._entries) or bool(self._overflowed)
             return LogRead(pieces, after.model_dump(mode="json"), more)
 
     def _drop_stored(self, cursor: Cursor) -> None:
-        while cursor.backlog == self._id and self._stored < cursor.entries:
+        while cursor.buffer == self._id and self._stored < cursor.entries:
             self._entries.popleft()
             self._stored += 1
         oldest = next((entry.file for entry in self._entries if entry.file), None)
@@ -97,7 +105,7 @@ class Backlog:
             self._overflowed.clear()
 
     def _write(self, data: bytes) -> tuple[IO[bytes], int, int] | None:
-        """None where the backlog or the disk is full."""
+        """None where the buffer or the disk is full."""
         needs_file = not self._files or self._files[-1].seek(0, os.SEEK_END) >= FILE_BYTES
         if len(self._entries) >= MOST_ENTRIES or (needs_file and len(self._files) >= MOST_FILES):
             return None

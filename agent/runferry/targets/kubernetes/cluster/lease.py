@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from runferry.errors import UnavailableError
 from runferry.targets.interface import LeaseHeldError, Site
-from runferry.targets.kubernetes.api import Api, ignoring
+from runferry.targets.kubernetes.cluster.api import Api, ignoring
 from runferry.targets.kubernetes.objects import dig, seconds_of
 from runferry.targets.kubernetes.workloads import LEASE
 

@@ -51,6 +51,8 @@ def ignoring(*statuses: int) -> Iterator[None]:
 
 
 class Api:
+    """A client for the target's namespace. Every failure is an UnavailableError."""
+
     def __init__(self, config: KubernetesConfig) -> None:
         self._config = config
         self._settings: Any = None

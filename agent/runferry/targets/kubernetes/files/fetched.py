@@ -4,23 +4,33 @@ import asyncio
 import json
 import re
 import shutil
+import socket
 import stat
-from collections.abc import Sequence
+import tarfile
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import IO
 
+from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
 from runferry.model.globs import Globs
 from runferry.model.plan import JobSpec
 from runferry.targets.interface import FileSink, Masking, Omission
-from runferry.targets.kubernetes.archive import Places
+from runferry.targets.kubernetes.files.pod_exec import ExecFailedError
 from runferry.targets.kubernetes.globs import deciding_globs, kept_globs
 from runferry.targets.kubernetes.objects import Object
-from runferry.targets.kubernetes.pod_exec import ExecFailedError
 
 MOST_FILES = 50_000  # of one node
 MOST_BYTES = 20 << 30
 _PAST_THE_LIMIT = f"a node's files are past the limit of {MOST_FILES:,} files and {MOST_BYTES >> 30} GiB"
 _LISTED = re.compile(r"([0-9a-f]{4}) (\d{1,18}) -?\d+ \./(.+)")
+
+CHUNK_BYTES = 1 << 20
+
+Places = dict[str, tuple[int, int]]
+"""Each file's offset and size, by its path in the workspace."""
 
 
 def choose_files(listing: bytes, spec: JobSpec) -> tuple[list[str], dict[str, str]]:
@@ -53,8 +63,11 @@ def choose_files(listing: bytes, spec: JobSpec) -> tuple[list[str], dict[str, st
     return chosen, passed_over
 
 
-class Staging:
-    """Blocking, but for `collect`."""
+class FetchedFiles:
+    """The files fetched from one attempt's pods: an archive and a receipt for each node.
+
+    All methods but `collect` block.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.source = folder / "source.tar.gz"
@@ -125,3 +138,49 @@ class Staging:
 def _numbered(path: str, node: int) -> str:
     file = PurePosixPath(path)
     return str(file.with_stem(f"{file.stem}.node{node}"))
+
+
+async def receive(
+    path: Path, masking: Masking, send: Callable[[Callable[[bytes], Awaitable[None]]], Awaitable[None]]
+) -> Places:
+    """`send` is given the function that takes the stream."""
+    loop = asyncio.get_running_loop()
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    own_thread = ThreadPoolExecutor(1)  # it waits for the network, so it must not take one of the shared few
+    storing = loop.run_in_executor(own_thread, _store, theirs, path, masking)
+    own_thread.shutdown(wait=False)
+    try:
+        await send(partial(loop.sock_sendall, ours))
+    finally:
+        ours.close()
+        await asyncio.wait([storing])
+        if isinstance(error := storing.exception(), OSError):
+            raise error  # the cause of whatever `send` met
+    return storing.result()
+
+
+def _store(source: socket.socket, path: Path, masking: Masking) -> Places:
+    places: Places = {}
+    with source, source.makefile("rb") as stream, path.open("wb") as file:
+        try:
+            # xargs may run tar more than once, so one archive can follow another.
+            with tarfile.open(fileobj=stream, mode="r|", ignore_zeros=True, bufsize=64 << 10) as archive:
+                for member in archive:
+                    name = member.name.removeprefix("./")
+                    if member.isreg() and (content := archive.extractfile(member)):
+                        places[name] = _append(file, content, masking)
+                    elif member.islnk() and (place := places.get(member.linkname.removeprefix("./"))):
+                        places[name] = place  # a second name for the same file
+        except tarfile.TarError as error:
+            raise UnavailableError(f"the archive arrived broken: {error}") from None
+    return places
+
+
+def _append(file: IO[bytes], content: IO[bytes], masking: Masking) -> tuple[int, int]:
+    start, held = file.tell(), None
+    while chunk := content.read(CHUNK_BYTES):
+        safe, held = masking.feed(chunk, held)
+        file.write(safe)
+    file.write(masking.flush(held))
+    return start, file.tell() - start

@@ -3,7 +3,7 @@
 import pytest
 
 from runferry.targets.interface import Omission
-from runferry.targets.kubernetes.staging import Staging
+from runferry.targets.kubernetes.files.fetched import FetchedFiles
 from runferry.trust.masking import Masker
 
 
@@ -12,12 +12,12 @@ async def no_files(name, content):
 
 
 async def test_each_omission_is_told_once_and_only_where_the_globs_lead(tmp_path):
-    staging = Staging(tmp_path)
+    fetched = FetchedFiles(tmp_path)
     for node in (0, 1):
-        staging.begin(node)
-        staging.finish(node, "uid", {}, {"out/link": "a link", "elsewhere/link": "a link"}, Masker([]))
+        fetched.begin(node)
+        fetched.finish(node, "uid", {}, {"out/link": "a link", "elsewhere/link": "a link"}, Masker([]))
 
-    assert await staging.collect(3, ["out/**/*.xml"], no_files) == [
+    assert await fetched.collect(3, ["out/**/*.xml"], no_files) == [
         Omission("The files of node 2 are missing: its pod ended before they were fetched"),
         Omission("a link", "out/link"),
     ]

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from runferry.model.outcome import Cause, Outcome
 from runferry.results.wording import duration
-from runferry.targets.kubernetes.describe import details, ending_of, explanation
 from runferry.targets.kubernetes.objects import (
     Object,
     born_at,
@@ -17,7 +16,8 @@ from runferry.targets.kubernetes.objects import (
     sidecars_of,
     statuses_of,
 )
-from runferry.targets.kubernetes.sightings import Sighting
+from runferry.targets.kubernetes.status.describe import details, ending_of, explanation
+from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.workloads import deadline_of, shape_of
 
 # Reasons with which a kubelet turns a pod away or gives it up, through no fault of the pod.
@@ -33,7 +33,7 @@ _NODE_REASONS = (
 
 
 @dataclass(frozen=True)
-class Fall:
+class ContainerFailure:
     """A container that failed by itself."""
 
     pod: Object
@@ -49,7 +49,7 @@ class Fall:
         return seconds_of(self.terminated.get("finishedAt")) or 0
 
 
-def verdict_of(seen: Sighting, events: list[Object]) -> Outcome | None:
+def verdict_of(seen: KnownObjects, events: list[Object]) -> Outcome | None:
     """None until the workload's own state says that it is over."""
     if not seen.workload:
         return None
@@ -57,16 +57,16 @@ def verdict_of(seen: Sighting, events: list[Object]) -> Outcome | None:
     states = conditions_of(seen.workload) | {
         dig(seen.workload, "status.phase"): seen.workload.get("status", {})
     }
-    if failed := next((states[word] for word in shape.failed if word in states), None):
-        reasons = [failed.get("reason"), *(event.get("reason") for event in events)]
-        if "DeadlineExceeded" in reasons or "longer than specified deadline" in failed.get("message", ""):
+    if condition := next((states[word] for word in shape.failed if word in states), None):
+        reasons = [condition.get("reason"), *(event.get("reason") for event in events)]
+        if "DeadlineExceeded" in reasons or "longer than specified deadline" in condition.get("message", ""):
             return out_of_time(seen, events)
-        return _failure(seen, events, explanation(failed))
+        return _failure(seen, events, explanation(condition))
     word = next((word for word in shape.succeeded if word in states), None)
     return _success(seen, events, word) if word else None
 
 
-def out_of_time(seen: Sighting, events: list[Object]) -> Outcome:
+def out_of_time(seen: KnownObjects, events: list[Object]) -> Outcome:
     limit = duration(deadline_of(seen.workload) or 0) if seen.workload else "run time"
     pending = any(dig(pod, "status.phase") == "Pending" for pod in seen.pods.values())
     reason = f"Hit its limit of {limit}" + (" before all its pods had started" if pending else "")
@@ -79,7 +79,7 @@ def out_of_time(seen: Sighting, events: list[Object]) -> Outcome:
     )
 
 
-def without_verdict(seen: Sighting, events: list[Object], title: str) -> Outcome:
+def without_verdict(seen: KnownObjects, events: list[Object], title: str) -> Outcome:
     """The workload is gone, and nobody saw it end."""
     if seen.workload and seen.workload["kind"] == "Pod" and (evicted := _disruption(seen, events)):
         return evicted
@@ -88,7 +88,7 @@ def without_verdict(seen: Sighting, events: list[Object], title: str) -> Outcome
 
 
 def failure(
-    seen: Sighting,
+    seen: KnownObjects,
     events: list[Object],
     cause: Cause,
     reason: str,
@@ -102,24 +102,24 @@ def failure(
     )
 
 
-def _success(seen: Sighting, events: list[Object], word: str) -> Outcome:
+def _success(seen: KnownObjects, events: list[Object], word: str) -> Outcome:
     """A pod also succeeds when only a child was killed, or when its script answers SIGTERM with `exit 0`."""
     succeeded = [pod for pod in seen.pods.values() if dig(pod, "status.phase") == "Succeeded"]
     if pod := next(iter(_cut_short(seen, succeeded, word)), None):
         reason = f"Pod {name_of(pod)} was deleted while it ran, and exited with code 0"
-        evicted = _disruption(Sighting(pods={"": pod}), events)
+        evicted = _disruption(KnownObjects(pods={"": pod}), events)
         return evicted or failure(seen, events, "lost", reason, word, pod)
     for pod in succeeded:
         for name, status in statuses_of(pod).items():
             if dig(status, "state.terminated.reason") == "OOMKilled":
-                fall = Fall(pod, name, status["state"]["terminated"])
+                failed = ContainerFailure(pod, name, status["state"]["terminated"])
                 return failure(
-                    seen, events, "job", fall.reason, "OOMKilled", pod, fall.terminated["exitCode"]
+                    seen, events, "job", failed.reason, "OOMKilled", pod, failed.terminated["exitCode"]
                 )
     return Outcome(conclusion="success", state=word, exitcode=0)
 
 
-def _cut_short(seen: Sighting, succeeded: list[Object], word: str) -> list[Object]:
+def _cut_short(seen: KnownObjects, succeeded: list[Object], word: str) -> list[Object]:
     """The pods that were stopped from outside, and on which the workload's success rests all the same."""
     stopped = [pod for pod in succeeded if is_deleting(pod) or _disruptor(pod)]
     if counted := dig(seen.workload, "status.succeeded"):
@@ -139,18 +139,18 @@ def _latest(pod: Object, key: str) -> float:
     return max((seconds_of(time) or 0 for time in times), default=0)
 
 
-def _failure(seen: Sighting, events: list[Object], said: str) -> Outcome:
-    fall = min(_falls(seen), key=lambda fall: fall.at, default=None)
-    if evicted := _disruption(seen, events, fall):
+def _failure(seen: KnownObjects, events: list[Object], said: str) -> Outcome:
+    failed = min(_container_failures(seen), key=lambda failed: failed.at, default=None)
+    if evicted := _disruption(seen, events, failed):
         return evicted
     for pod in seen.pods.values():
         if dig(pod, "status.reason") == "Evicted" and not _disruptor(pod):  # over a limit of its own
             return failure(
                 seen, events, "job", f"Pod {name_of(pod)}: {explanation(pod['status'])}", "Evicted", pod
             )
-    if fall:
-        state = "OOMKilled" if fall.terminated.get("reason") == "OOMKilled" else "Failed"
-        return failure(seen, events, "job", fall.reason, state, fall.pod, fall.terminated["exitCode"])
+    if failed:
+        state = "OOMKilled" if failed.terminated.get("reason") == "OOMKilled" else "Failed"
+        return failure(seen, events, "job", failed.reason, state, failed.pod, failed.terminated["exitCode"])
     if deleted := next(filter(is_deleting, seen.pods.values()), None):
         return failure(
             seen, events, "lost", f"Pod {name_of(deleted)} was deleted ({said})", "Failed", deleted
@@ -162,17 +162,17 @@ def _failure(seen: Sighting, events: list[Object], said: str) -> Outcome:
     return failure(seen, events, "job", said or "The workload failed", "Failed")
 
 
-def _falls(seen: Sighting) -> list[Fall]:
+def _container_failures(seen: KnownObjects) -> list[ContainerFailure]:
     """Containers that a deletion or eviction stopped are left out, as are sidecars, which the kubelet stops."""
-    falls = []
+    failures = []
     for pod in seen.pods.values():
         stopped = is_deleting(pod) or _disruptor(pod)
         for name, status in statuses_of(pod).items():
             terminated = dig(status, "lastState.terminated") if status.get("restartCount") else None
             terminated = terminated if stopped else dig(status, "state.terminated") or terminated
             if terminated and terminated["exitCode"] and name not in sidecars_of(pod):
-                falls.append(Fall(pod, name, terminated))
-    return falls
+                failures.append(ContainerFailure(pod, name, terminated))
+    return failures
 
 
 def _disruptor(pod: Object) -> Object | None:
@@ -182,12 +182,14 @@ def _disruptor(pod: Object) -> Object | None:
     return conditions.get("DisruptionTarget") or conditions.get("TerminationTarget")  # the latter is Kueue's
 
 
-def _disruption(seen: Sighting, events: list[Object], fall: Fall | None = None) -> Outcome | None:
+def _disruption(
+    seen: KnownObjects, events: list[Object], failed: ContainerFailure | None = None
+) -> Outcome | None:
     """The cluster's fault, unless the job had failed by itself already, or did so in a later pod."""
     for pod in seen.pods.values():
         cause = _disruptor(pod)
         at = seconds_of(dig(cause, "lastTransitionTime"))
-        if cause and (not fall or not at or born_at(fall.pod) <= at <= fall.at):
+        if cause and (not failed or not at or born_at(failed.pod) <= at <= failed.at):
             reason = f"The cluster stopped pod {name_of(pod)}: {explanation(cause)}"
             return failure(seen, events, "cluster", reason, cause.get("reason", "Evicted"), pod)
     return None

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 
 from runferry.model.base import Clock
 from runferry.targets.interface import Accepted, Deferred, Handle, Refused, Untraceable
-from runferry.targets.kubernetes.api import CALL_SECONDS, METADATA_ONLY, Api, ApiError, ignoring
-from runferry.targets.kubernetes.describe import last_seen
+from runferry.targets.kubernetes.cluster.api import CALL_SECONDS, METADATA_ONLY, Api, ApiError, ignoring
 from runferry.targets.kubernetes.objects import MARK, WORKLOAD, Object, labels_of, name_of, title_of, uid_of
-from runferry.targets.kubernetes.progress import Notes, Reference
-from runferry.targets.kubernetes.render import Bundle
+from runferry.targets.kubernetes.rendering.render import Bundle
+from runferry.targets.kubernetes.status.describe import last_seen
+from runferry.targets.kubernetes.status.progress import AttemptMemo, Reference
 from runferry.targets.kubernetes.workloads import COMPANIONS, EVENT, POD, Resource, resource_of
 
 EVENTS_LAST_SECONDS = 50 * 60  # clusters keep them for an hour
@@ -20,6 +20,8 @@ CLOCK_SKEW_SECONDS = 60
 
 
 class Submitter:
+    """Creates, finds and deletes the objects of attempts."""
+
     def __init__(self, api: Api, clock: Clock) -> None:
         self._api, self._clock = api, clock
         self._missed_since: dict[str, float] = {}
@@ -77,7 +79,7 @@ class Submitter:
             patch = {"metadata": {"uid": uid_of(item), "ownerReferences": [owner]}}
             with ignoring(403, 404, 409, 422):  # `release` and the sweep do not depend on it
                 await self._api.call("PATCH", self._api.path(resource_of(item), name_of(item)), patch)
-        notes = Notes(workload=Reference.to(workload), companions=tuple(map(Reference.to, companions)))
+        notes = AttemptMemo(workload=Reference.to(workload), companions=tuple(map(Reference.to, companions)))
         return Accepted(title_of(workload), memo=notes.model_dump(mode="json"))
 
     async def _explain(self, item: Object, error: ApiError) -> Refused | Deferred:

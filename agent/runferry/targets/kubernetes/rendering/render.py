@@ -11,10 +11,6 @@ from runferry.model.config import KubernetesConfig
 from runferry.model.images import DOCKER_HUB
 from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.targets.interface import Launch, Login
-from runferry.targets.kubernetes import policy
-from runferry.targets.kubernetes.edits import patch
-from runferry.targets.kubernetes.fields import as_inserted, settle
-from runferry.targets.kubernetes.manifest import manifest_objects
 from runferry.targets.kubernetes.objects import (
     CONTAINERS,
     INSTANCE,
@@ -33,7 +29,10 @@ from runferry.targets.kubernetes.objects import (
     shorten,
     title_of,
 )
-from runferry.targets.kubernetes.run_job import HELPERS, literal, run_objects
+from runferry.targets.kubernetes.rendering import policy
+from runferry.targets.kubernetes.rendering.edits import as_inserted, patch, settle
+from runferry.targets.kubernetes.rendering.manifest import manifest_objects
+from runferry.targets.kubernetes.rendering.run_job import HELPERS, literal, run_objects
 from runferry.targets.kubernetes.workloads import WORKLOADS, resource_of, runs_nothing, shape_of, templates_of
 
 # Long enough for a daemon that is down over a weekend to read the verdict. After it, the cluster cleans up.
@@ -44,6 +43,8 @@ KUEUE_GATE = {"name": "kueue.x-k8s.io/admission"}
 
 @dataclass
 class Bundle:
+    """The objects of one attempt, with notes for its check on what runferry changed."""
+
     workload: Object
     companions: list[Object]
     notes: list[str]

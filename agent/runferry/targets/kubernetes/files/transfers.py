@@ -8,15 +8,14 @@ from functools import partial
 from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
 from runferry.model.plan import JobSpec
-from runferry.targets.kubernetes.archive import receive
-from runferry.targets.kubernetes.cluster import Cluster
+from runferry.targets.kubernetes.cluster.context import Cluster
+from runferry.targets.kubernetes.files.fetched import FetchedFiles, choose_files, receive
+from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, run_in
 from runferry.targets.kubernetes.globs import kept_globs, roots_of
 from runferry.targets.kubernetes.objects import Object, dig, is_deleting, name_of, statuses_of, uid_of
-from runferry.targets.kubernetes.pod_exec import ExecFailedError, run_in
-from runferry.targets.kubernetes.run_job import FILES, MAIN, SOURCE, node_of
-from runferry.targets.kubernetes.sightings import Sighting
-from runferry.targets.kubernetes.staging import Staging, choose_files
-from runferry.targets.kubernetes.trouble import Trouble
+from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, SOURCE, node_of
+from runferry.targets.kubernetes.status.known import KnownObjects
+from runferry.targets.kubernetes.status.stalls import Stall
 
 MOST_LISTED_BYTES = 64 << 20
 STOP_SECONDS = 15  # a little more than pod.sh gives the tasks of a pod that is being deleted
@@ -24,15 +23,19 @@ RETRY_SECONDS = 2
 MOST_FETCHES = 5  # that break off, from a pod that does answer
 
 
-class Ferry:
-    def __init__(self, cluster: Cluster, staging: Staging, mark: str, spec: JobSpec, seen: Sighting) -> None:
-        self.unfed: Trouble | None = None
-        self._cluster, self._api, self._staging = cluster, cluster.api, staging
+class Transfers:
+    """The copies into and out of one attempt's pods. Each runs in a task of its own."""
+
+    def __init__(
+        self, cluster: Cluster, fetched: FetchedFiles, mark: str, spec: JobSpec, seen: KnownObjects
+    ) -> None:
+        self.source_stall: Stall | None = None
+        self._cluster, self._api, self._fetched = cluster, cluster.api, fetched
         self._mark, self._spec, self._seen = mark, spec, seen
         self._begun: set[tuple[str, str]] = set()
         self._fetches: Counter[str] = Counter()
 
-    def tend(self) -> None:
+    def start_due_work(self) -> None:
         """No node gets the source until all have their image and address, so that they start together."""
         ready = [pod for pod in self._seen.present_pods if not is_deleting(pod) and _has_started(pod, SOURCE)]
         for pod in self._seen.active_pods:
@@ -46,14 +49,14 @@ class Ferry:
         key = (uid_of(pod), container)
         if key not in self._begun:
             self._begun.add(key)
-            self._cluster.tasks.start((self._mark, key), partial(self._persist, pod, container))
+            self._cluster.tasks.start((self._mark, key), partial(self._transfer_until_done, pod, container))
 
-    async def _persist(self, pod: Object, container: str) -> None:
+    async def _transfer_until_done(self, pod: Object, container: str) -> None:
         uid = uid_of(pod)
         while uid not in self._seen.gone and _is_running(self._seen.pods[uid], container):
             try:
                 await (self._feed(pod) if container == SOURCE else self._fetch_and_release(pod))
-                self.unfed = None
+                self.source_stall = None
                 return
             except (UnavailableError, ExecFailedError, OSError) as error:
                 if container == SOURCE:
@@ -61,33 +64,33 @@ class Ferry:
                         self._cluster.config.start_grace_seconds if isinstance(error, UnavailableError) else 0
                     )
                     reason = f"The source could not be put into pod {name_of(pod)}: {error}"
-                    self.unfed = Trouble("source", grace, "job", "Failed", reason, pod)
+                    self.source_stall = Stall("source", grace, "job", "Failed", reason, pod)
             await asyncio.sleep(RETRY_SECONDS)
-        self.unfed = None
+        self.source_stall = None
 
     async def _feed(self, pod: Object) -> None:
-        source = self._staging.source
+        source = self._fetched.source
         size = (await asyncio.to_thread(source.stat)).st_size
-        await asyncio.to_thread(self._staging.begin, node_of(pod))  # a preempted pod's files no longer count
+        await asyncio.to_thread(self._fetched.begin, node_of(pod))  # a preempted pod's files no longer count
         shared = ["shared"] if self._cluster.config.helper_image else []
         await run_in(self._api, pod, SOURCE, "take_source", str(size), *shared, stdin=read_chunks(source))
 
     async def _fetch_and_release(self, pod: Object) -> None:
         is_over = dig(statuses_of(pod).get(MAIN), "state.terminated")
         await run_in(self._api, pod, FILES, "await_end", "0" if is_over else str(STOP_SECONDS))
-        is_fetched = await asyncio.to_thread(self._staging.has, node_of(pod), uid_of(pod))
+        is_fetched = await asyncio.to_thread(self._fetched.has, node_of(pod), uid_of(pod))
         if kept_globs(self._spec) and not is_fetched:
             try:
                 await self._fetch(pod)
             except (UnavailableError, ExecFailedError, OSError) as error:
-                self._staging.problems[node_of(pod)] = str(error)
+                self._fetched.problems[node_of(pod)] = str(error)
                 self._fetches[uid_of(pod)] += 1
                 if isinstance(error, UnavailableError) and self._fetches[uid_of(pod)] < MOST_FETCHES:
                     raise
         await run_in(self._api, pod, FILES, "release")
 
     async def _fetch(self, pod: Object) -> None:
-        archive = await asyncio.to_thread(self._staging.begin, node_of(pod))
+        archive = await asyncio.to_thread(self._fetched.begin, node_of(pod))
         listing = bytearray()
 
         async def note(data: bytes) -> None:
@@ -108,7 +111,7 @@ class Ferry:
         places = await receive(archive, masking, pack) if paths else {}
         files = {path: places[path] for path in paths if path in places}
         passed_over |= {path: "it cannot be read" for path in paths if path not in places}
-        await asyncio.to_thread(self._staging.finish, node_of(pod), uid_of(pod), files, passed_over, masking)
+        await asyncio.to_thread(self._fetched.finish, node_of(pod), uid_of(pod), files, passed_over, masking)
 
 
 def _is_running(pod: Object, container: str) -> bool:

@@ -1,0 +1,1 @@
+"""Talks to the API server: calls, watches, submits, the lease, and the checks of `doctor`."""

@@ -1,0 +1,1 @@
+"""Decides from an attempt's objects whether it waits, runs or has ended, and why. Pure."""
