@@ -109,3 +109,18 @@ def test_a_small_file_cannot_expand_to_a_huge_plan(keys, options):
     assert "past the limit of 32 MiB" in refusal(
         with_job(f"{keys}\nmatrix: {{n: {list(range(200))}}}"), **options
     )
+
+
+def test_many_excludes_may_leave_a_few_of_a_large_product():
+    keys = "abcdefghi"
+    excludes = [
+        f"{{{one}: {x}, {other}: {y}}}"
+        for one, other in zip("abdegh", "bcefhi", strict=True)
+        for x in range(3)
+        for y in range(3)
+        if x != y
+    ]
+    axes = ", ".join(f"{key}: [0, 1, 2]" for key in keys)
+    plan = plan_of(f"jobs: {{a: {{run: x, matrix: {{{axes}, exclude: [{', '.join(excludes)}]}}}}}}")
+    assert len(plan.jobs) == 27
+    assert list(plan.jobs[5].matrix.values()) == [0, 0, 0, 1, 1, 1, 2, 2, 2]

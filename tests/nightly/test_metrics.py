@@ -220,3 +220,80 @@ def test_other_projects_baselines_need_no_conversion(tmp_path, name, warm_up, sp
     )
     assert [each.tag for each in result.measurements if each.problem] == failed
     assert list(result.new_baseline) == list(old)
+
+
+def write_writer(folder, name, *events):
+    """Each event is a time, a step and a value. The value None says that the writer restarts at that step."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    with (folder / f"events.out.tfevents.{name}").open("wb") as file:
+        for time, step, value in events:
+            said = {"summary": {"value": [{"tag": "speed", "simple_value": value}]}}
+            said = {"session_log": {"status": SessionLog.START}} if value is None else said
+            RecordWriter(file).write(Event(wall_time=time, step=step, **said).SerializeToString())
+
+
+NO_STEPS = [[(1, 0, 10), (2, 0, 40), (3, 0, 100)]]
+TWO_NODES = [[(1, 1, 10), (3, 2, 60)], [(1, 1, 20), (3, 2, 100)]]
+SHARED_STEPS = {
+    "no steps": (NO_STEPS, {}, 50),
+    "no steps, after a warm-up": (NO_STEPS, {"skip_steps": 1, "aggregate": "min"}, 40),
+    "no steps, the last": (NO_STEPS, {"aggregate": "last"}, 100),
+    "two nodes, after a warm-up": (TWO_NODES, {"skip_steps": 1}, 80),
+    "two nodes, the last": (TWO_NODES, {"aggregate": "last"}, 60),
+    "a restart that does not say so": ([[(1, 1, 90), (2, 2, 30)], [(4, 2, 90)]], {}, 70),
+    "a restart that says so": ([[(1, 1, 80), (2, 2, 30)], [(3, 2, None), (4, 2, 100)]], {}, 90),
+    "a restart within a file": ([[(1, 1, 80), (2, 2, 30), (3, 2, None), (4, 2, 100)]], {}, 90),
+    "another node's start": ([[(1, 1, 10), (5, 2, 40)], [(2, 0, None), (3, 1, 100)]], {}, 50),
+    "a restart hides no NaN": ([[(1, 1, nan)], [(3, 1, None), (4, 1, 100)]], {}, None),
+}
+
+
+@pytest.mark.parametrize(("writers", "changes", "value"), SHARED_STEPS.values(), ids=SHARED_STEPS)
+def test_values_that_share_a_step_all_count(tmp_path, writers, changes, value):
+    for number, events in enumerate(writers):
+        write_writer(tmp_path, number, *events)
+    assert judge(tmp_path, {"speed": 100}, gate(**changes)).measurements[0].value == value
+
+
+def test_each_node_is_held_to_a_list_in_the_baseline(tmp_path):
+    for number, events in enumerate(TWO_NODES):
+        write_writer(tmp_path, number, *events)
+    assert "at step 2, 60 is 40.0% below" in judge(tmp_path, {"speed": [10, 100]}).problem
+
+
+REPEATED = {"benchmarks": [{"name": "BM/8", "real_time": 90}, {"name": "BM/8", "real_time": 70}]}
+TOOLS = {
+    "pytest-benchmark": (
+        {"benchmarks": [{"name": "t[0.5]", "stats": {"mean": 80}}, {"name": "t", "stats": {"mean": 1}}]},
+        "benchmarks.t[0.5].stats.mean",
+    ),
+    "Google Benchmark": (REPEATED, "benchmarks.BM/8.real_time"),
+    "github-action-benchmark": ([{"name": "All reduce", "unit": "GB/s", "value": 80}], "All reduce.value"),
+    "steps below the name": ({"speed": {"values": {"10": 70, "5": 90}}}, "speed.values"),
+    "names below the steps": ({"10": {"speed": 70}, "5": {"speed": 90}}, "speed"),
+    "one step by its name": ({"speed": {"10": 80, "5": 1}}, "speed.10"),
+    "one name spelled in two ways": ({"a.b": 70, "a": {"b": 90}}, "a.b"),
+}
+
+
+@pytest.mark.parametrize(("document", "tag"), TOOLS.values(), ids=TOOLS)
+def test_the_json_of_benchmark_tools_is_gated_and_serves_as_a_baseline(tmp_path, document, tag):
+    (tmp_path / "m.json").write_text(json.dumps(document))
+    assert "80 is 20.0% below" in judge(tmp_path, {"speed": 100}, gate(tag=tag)).problem
+    own = judge(tmp_path, document, gate(tag=tag, baseline_key=tag))
+    assert (own.problem, own.measurements[0].baseline) == (None, 80)
+    assert judge(tmp_path, own.new_baseline, gate(tag=tag, baseline_key=tag)).problem is None
+
+
+def test_a_mapping_of_steps_in_the_baseline_is_held_step_by_step(tmp_path):
+    write_events(tmp_path, {"speed": steps(1, 50, 100)})
+    result = judge(tmp_path, {"speed": {"300": 100, "200": 100}})
+    assert "at step 200, 50 is 50.0% below" in result.problem
+    assert result.new_baseline == {"speed": {"300": 100, "200": 50}}
+
+
+def test_a_benchmark_that_broke_does_not_pass_with_its_time_of_zero(tmp_path):
+    (tmp_path / "m.json").write_text('[{"name": "BM", "error_occurred": true, "real_time": 0}]')
+    assert "did not run" in judge(tmp_path, {"speed": 1}, gate(tag="BM.real_time", better="lower")).problem

@@ -49,6 +49,12 @@ def test_other_projects_reports_have_the_counts_that_those_projects_give(read):
 
 SHAPES = {
     "totals disagree": (suite(PASS + FAIL, 'tests="9" failures="0"'), (1, 1, 0, 0)),
+    "an error that no case shows": (suite(PASS, 'tests="2" errors="1"'), (1, 0, 1, 0)),
+    "the root alone claims it": (f'<testsuites failures="1"><testsuite>{PASS}</testsuite></testsuites>', (1, 0, 1, 0)),
+    "claimed at two levels": (suite(f'<testsuite errors="1">{PASS}</testsuite>', 'errors="1"'), (1, 0, 1, 0)),
+    "a rerun explains the totals": (suite(f"<testsuite>{GO}{FAIL}{PASS}</testsuite>", 'failures="1"'), (1, 0, 0, 0)),
+    "Surefire's rerun explains them": (suite("<testcase><flakyError/></testcase>", 'errors="1"'), (1, 0, 0, 0)),
+    "a rerun explains only some": (suite(GO + FAIL + PASS, 'failures="1" errors="1"'), (1, 0, 1, 0)),
     "nested": (suite(f'<testsuite tests="1">{PASS}</testsuite>', 'tests="1"'), (1, 0, 0, 0)),
     "totals only, nested": (suite('<testsuite tests="3" errors="1"/>', 'tests="3" errors="1"'), (2, 0, 1, 0)),
     "the suite itself broke": (suite(PASS + '<error message="fixture"/>'), (1, 0, 1, 0)),
@@ -100,6 +106,13 @@ def test_one_nodes_pass_does_not_hide_anothers_failure(read):
 PROBLEMS = {
     "no file": ([], {}, "No test report matches *.xml"),
     "a rank wrote none": ([suite(PASS)], {"min_files": 2}, "Only 1 test report of 2 (min-files)"),
+    "a rank ran none": ([suite(PASS), suite("")], {"min_files": 2}, "*.xml, not counting 1 with no tests"),
+    "a rank's pytest ran none": (
+        [suite(PASS), "no tests ran in 0.01s\n"],
+        {"min_files": 2},
+        "Only 1 test report",
+    ),
+    "a hole of NULs": ([suite(PASS + "\0" * 9)], {}, "a NUL"),
     "too few": ([suite(PASS)], {"min_tests": 2}, "Only 1 test ran, of at least 2 (min-tests)"),
     "zero tests": ([suite("")], {}, "No tests ran"),
     "all skipped": ([suite("<testcase><skipped/></testcase>")], {}, "No test passed"),
@@ -117,6 +130,16 @@ PROBLEMS = {
 @pytest.mark.parametrize(("contents", "limits", "problem"), PROBLEMS.values(), ids=PROBLEMS)
 def test_names_why_the_job_fails(read, contents, limits, problem):
     assert problem in read(*contents, **limits).problem
+
+
+@pytest.mark.parametrize("escape", ["\x1b", "&#27;", "&#x1B;", "&#x001b;"])
+@pytest.mark.parametrize("read_bytes", [1, 7, 1 << 18])
+def test_colour_and_other_control_codes_are_left_out(read, monkeypatch, escape, read_bytes):
+    monkeypatch.setattr(junit, "_READ_BYTES", read_bytes)
+    text = f"{escape}[1;31mred{escape}[0m\x08&#0;&#x7; &amp; &#233;&#10;next"
+    reading = read(suite(f'<testcase name="t"><failure message="{text}">{text}</failure></testcase>'))
+    [failure] = reading.report.failures
+    assert (failure.message, failure.details, reading.unreadable) == (*["red & é\nnext"] * 2, ())
 
 
 def test_refuses_a_tag_past_the_limit(read, monkeypatch):

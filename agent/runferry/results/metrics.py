@@ -11,7 +11,8 @@ from pydantic import JsonValue
 
 from runferry.model.outcome import Measurement
 from runferry.model.plan import Gate, MetricsSpec
-from runferry.results.metrics_files import Series, entries, numbers, parse_object, read_metrics
+from runferry.results.metrics_files import Series, read_metrics
+from runferry.results.metrics_json import Place, find, numbers, parse_baseline
 
 AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
     "mean": statistics.mean,
@@ -36,7 +37,7 @@ class Expectation:
 
     values: Sequence[float] = ()
     per_step: bool = False
-    steps: Sequence[int] | None = None  # where the baseline names them
+    steps: Sequence[int] = ()  # where the baseline names them
     problem: str | None = None
 
 
@@ -57,7 +58,7 @@ def judge_metrics(
 ) -> Judgement:
     """`files` maps workspace paths to local files, and `earlier` maps `trend_key` to older values."""
     try:
-        baseline = parse_object(spec.baseline.text)
+        baseline = parse_baseline(spec.baseline.text)
     except ValueError as error:
         return Judgement(problem=f"Cannot read the baseline {spec.baseline.path}: {error}")
     readings = read_metrics(files, {gate.tag for gate in spec.gates})
@@ -68,8 +69,7 @@ def judge_metrics(
         expected = _expectation(gate, baseline, spec.baseline.path)
         result = _worst_run(gate, expected, readings.tags[gate.tag])
         if result.replacement is not None:
-            holder, key = _place(new_baseline, gate.baseline_key)
-            holder[key] = result.replacement
+            _replace(new_baseline, gate.baseline_key, result.replacement)
         problem = result.problem or expected.problem
         if problem:
             problems.append(f"{gate.tag}: {problem}")
@@ -96,41 +96,47 @@ def _headline(problems: Sequence[str]) -> str | None:
     return problems[0] if problems else None
 
 
-def _place(baseline: dict[str, JsonValue], name: str) -> tuple[dict[str, JsonValue], str]:
-    places = ((holder, key) for dotted, holder, key in entries(baseline) if dotted == name)
-    return next(places, (baseline, name))
+def _places(baseline: dict[str, JsonValue], name: str) -> list[Place]:
+    return sorted(find(baseline, name), key=lambda place: place.step or 0)
+
+
+def _replace(baseline: dict[str, JsonValue], name: str, new: JsonValue) -> None:
+    places = _places(baseline, name) or [Place(baseline, name)]
+    values = new if isinstance(new, list) and places[0].step is not None else [new] * len(places)
+    for place, value in zip(
+        places, values, strict=False
+    ):  # a mapping keeps its steps, however many were logged
+        place.holder[place.key] = value
 
 
 def _expectation(gate: Gate, baseline: dict[str, JsonValue], path: str) -> Expectation:
     name = gate.baseline_key
-    holder, key = _place(baseline, name)
-    if key not in holder:
+    places = _places(baseline, name)
+    if not places:
         return Expectation(problem=f"{path} has no key {name!r}")
-    per_step = isinstance(holder[key], list)
+    steps = [place.step for place in places if place.step is not None]
+    per_step = bool(steps) or isinstance(places[0].value, list)
     try:
-        values = numbers(name, holder[key])
+        values = [value for place in places for value in numbers(name, place)]
     except ValueError as error:
-        return Expectation(per_step=per_step, problem=f"in {path}, {error}")
+        return Expectation((), per_step, steps, f"in {path}, {error}")
     if not all(map(isfinite, values)):
-        return Expectation(per_step=per_step, problem=f"in {path}, {name!r} is not finite")
-    if not per_step:
-        return Expectation(values)
+        return Expectation((), per_step, steps, f"in {path}, {name!r} is not finite")
+    if not per_step:  # there are several where the baseline is the output of a repeated benchmark
+        return Expectation([AGGREGATES[gate.aggregate](values)])
     if len(values) <= gate.skip_steps:
-        return Expectation(per_step=True, problem=f"in {path}, {name!r} has no value after the warm-up")
-    start, interval = holder.get("start_step"), holder.get("step_interval")
-    if isinstance(start, int) and isinstance(interval, int) and interval > 0:
+        return Expectation((), True, steps, f"in {path}, {name!r} has no value after the warm-up")
+    start, interval = places[0].holder.get("start_step"), places[0].holder.get("step_interval")
+    if not steps and isinstance(start, int) and isinstance(interval, int) and interval > 0:
         return Expectation(values, True, range(start, start + interval * len(values), interval))
-    return Expectation(values, True)
+    return Expectation(values, True, steps)
 
 
 def _worst_run(gate: Gate, expected: Expectation, runs: Mapping[str, Series]) -> Comparison:
     """A gate must hold in every run that has its tag: an average over runs could hide a slow one."""
     if not runs:
         return Comparison(problem="no file has this tag")
-    results = {
-        run: _compare(gate, expected, series, numbered=not run.lower().endswith(".json"))
-        for run, series in runs.items()
-    }
+    results = {run: _compare(gate, expected, series) for run, series in runs.items()}
 
     def badness(run: str) -> tuple[bool, bool, float]:
         result = results[run]
@@ -143,27 +149,34 @@ def _worst_run(gate: Gate, expected: Expectation, runs: Mapping[str, Series]) ->
     return worst
 
 
-def _compare(gate: Gate, expected: Expectation, series: Series, numbered: bool) -> Comparison:
-    """`numbered`: the series has real step numbers, not the places of a JSON list."""
-    steps = expected.steps if numbered and expected.steps else sorted(series)
-    if missing := [step for step in steps if step not in series]:
+def _compare(gate: Gate, expected: Expectation, series: Series) -> Comparison:
+    logged = series.by_step()
+    steps = expected.steps if series.numbered and expected.steps else sorted(logged)
+    if missing := [step for step in steps if step not in logged]:
         return Comparison(problem=f"step {missing[0]} is in the baseline, but was not logged")
     judged = steps[gate.skip_steps :]
     if not judged:
         return Comparison(problem=f"no value is left after skipping {gate.skip_steps} of {len(steps)}")
-    for step in sorted(series):
-        if step >= judged[0] and not isfinite(series[step]):
-            return Comparison(problem=f"{series[step]} at step {step}")
-    value = AGGREGATES[gate.aggregate]([series[step] for step in judged])
+    for step in sorted(logged):
+        if step >= judged[0] and (odd := [value for value in logged[step] if not isfinite(value)]):
+            return Comparison(problem=f"{odd[0]} at step {step}")
+    # Where one value must stand for a step that has several, it is the worst of them.
+    worst = {step: (min if gate.better == "higher" else max)(logged[step]) for step in steps}
+    counted = (
+        [worst[judged[-1]]] if gate.aggregate == "last" else [v for step in judged for v in logged[step]]
+    )
+    value = AGGREGATES[gate.aggregate](counted)
     if not expected.per_step:
         return Comparison(
             value, _regression(gate, value, *expected.values) if expected.values else None, value
         )
-    logged: list[JsonValue] = [series[step] if isfinite(series[step]) else 0 for step in steps]
-    return Comparison(value, _step_regression(gate, expected, series, steps), logged)
+    replacement: list[JsonValue] = [worst[step] if isfinite(worst[step]) else 0 for step in steps]
+    return Comparison(value, _step_regression(gate, expected, worst, steps), replacement)
 
 
-def _step_regression(gate: Gate, expected: Expectation, series: Series, steps: Sequence[int]) -> str | None:
+def _step_regression(
+    gate: Gate, expected: Expectation, series: Mapping[int, float], steps: Sequence[int]
+) -> str | None:
     if expected.problem:
         return None
     if len(steps) != len(expected.values):

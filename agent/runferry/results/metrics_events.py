@@ -6,7 +6,7 @@ fields that matter are declared here and protobuf does the parsing.
 
 import struct
 from collections.abc import Collection, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
@@ -19,8 +19,12 @@ FOOTER = struct.Struct("<I")  # the data's checksum
 SCHEMA = """
 name: "events.proto"
 message_type { name: "Event"
+  field { name: "wall_time" number: 1 type: TYPE_DOUBLE }
   field { name: "step" number: 2 type: TYPE_INT64 }
-  field { name: "summary" number: 5 type_name: "Summary" } }
+  field { name: "summary" number: 5 type_name: "Summary" }
+  field { name: "session_log" number: 7 type_name: "SessionLog" } }
+message_type { name: "SessionLog"
+  field { name: "status" number: 1 type: TYPE_INT32 } }
 message_type { name: "Summary"
   field { name: "value" number: 1 type_name: "Value" label: LABEL_REPEATED } }
 message_type { name: "Value"
@@ -40,20 +44,29 @@ _pool = descriptor_pool.DescriptorPool()
 _pool.Add(text_format.Parse(SCHEMA, descriptor_pb2.FileDescriptorProto()))
 Event: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Event"))
 
+SESSION_START = 1
 BFLOAT16 = 14
 STRUCT_FORMATS = {1: "<f", 2: "<d", 3: "<i", 9: "<q", 19: "<e", BFLOAT16: "<f"}  # by TensorFlow's DataType
 
 
-def read_numbers(file: BinaryIO, tags: Collection[str]) -> Iterator[tuple[str, int, float]]:
-    """Yield tag, step and value. Raises EOFError where the file is cut, ValueError where it is damaged."""
+class Logged(NamedTuple):
+    """One event, with only the numbers that were asked for."""
+
+    time: float
+    step: int
+    is_restart: bool  # the writer says that it starts again from this step, as with PyTorch's `purge_step`
+    numbers: list[tuple[str, float]]  # by tag
+
+
+def read_events(file: BinaryIO, tags: Collection[str]) -> Iterator[Logged]:
+    """Raises EOFError where the file is cut, and ValueError where it is damaged."""
     for record in _records(file):
         try:
             event = Event.FromString(record)
         except DecodeError:
             raise ValueError("it holds a record that is no TensorBoard event") from None
-        for value in event.summary.value:
-            if value.tag in tags:
-                yield value.tag, event.step, _number(value)
+        numbers = [(value.tag, _number(value)) for value in event.summary.value if value.tag in tags]
+        yield Logged(event.wall_time, event.step, event.session_log.status == SESSION_START, numbers)
 
 
 def _records(file: BinaryIO) -> Iterator[bytes]:

@@ -1,36 +1,69 @@
-"""Turns a job's metric files, TensorBoard's or JSON, into series of values, and reads baselines."""
+"""Turns a job's metric files, TensorBoard's or JSON, into series of values."""
 
-import json
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import isfinite
 from pathlib import Path, PurePosixPath
 
-from pydantic import JsonValue
+from runferry.results.metrics_json import find, numbers, parse_document
 
 MAX_JSON_BYTES = 16 * 2**20
 MAX_VALUES = 1_000_000  # in all of a job's files
+MAX_RESTARTS = 100  # in one file; each goes through all the values so far
 
-Series = dict[int, float]
-"""Values by step."""
+
+@dataclass
+class Series:
+    """One tag's values in one run: each file's steps and values, in the order in which it logged them."""
+
+    files: dict[str, list[tuple[int, float]]] = field(default_factory=lambda: defaultdict(list))
+    numbered: bool = True  # False where the steps are only the places in a JSON list
+
+    def by_step(self) -> dict[int, list[float]]:
+        """Values that were logged without steps all share one, and are then numbered in their order."""
+        has_steps = len({step for logged in self.files.values() for step, _ in logged}) > 1
+        values = defaultdict(list)
+        for logged in self.files.values():
+            for place, (step, value) in enumerate(logged):
+                values[step if has_steps else step + place].append(value)
+        return dict(values)
 
 
 @dataclass
 class Readings:
+    """What a job's files hold of the gated tags."""
+
     # tag -> run -> series. A run is a folder of event files, as in TensorBoard, or one JSON file.
-    tags: dict[str, dict[str, Series]] = field(default_factory=lambda: defaultdict(dict))
+    tags: dict[str, dict[str, Series]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(Series))
+    )
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    ended_at: dict[str, float] = field(default_factory=dict)  # the time of each file's latest event
     _values: int = 0
 
-    def add(self, tag: str, run: str, step: int, value: float) -> None:
+    def add(self, tag: str, run: str, file: str, step: int, value: float) -> None:
         self._values += 1
         if self._values > MAX_VALUES:
             raise ValueError(f"the gated tags have more than {MAX_VALUES:,} values")
-        series = self.tags[tag].setdefault(run, {})
-        if isfinite(series.get(step, 0)):  # a step logged again replaces a number, but hides no NaN
-            series[step] = value
+        self.tags[tag][run].files[file].append((step, value))
+
+    def restart(self, run: str, file: str, step: int) -> None:
+        """Drop the values that a restart from this step replaces. A NaN is never dropped.
+
+        A file that was still being written afterwards is another node's, and keeps its values.
+        """
+        dropped = 0
+        for series in (runs[run] for runs in self.tags.values() if run in runs):
+            for name, logged in series.files.items():
+                if name == file or self.ended_at[name] < self.ended_at[file]:
+                    series.files[name] = [each for each in logged if each[0] < step or not isfinite(each[1])]
+                    dropped += len(logged) - len(series.files[name])
+        if dropped:
+            self.notes.append(
+                f"{file} restarts at step {step}, which replaces {dropped:,} of the earlier values"
+            )
 
 
 def read_metrics(files: Mapping[str, Path], tags: Collection[str]) -> Readings:
@@ -51,61 +84,26 @@ def read_metrics(files: Mapping[str, Path], tags: Collection[str]) -> Readings:
 
 
 def _read_events(readings: Readings, name: str, path: Path, tags: Collection[str]) -> None:
-    from runferry.results.metrics_events import read_numbers  # loads protobuf
+    from runferry.results.metrics_events import read_events  # loads protobuf
 
-    run = str(PurePosixPath(name).parent)
+    run, restarts = str(PurePosixPath(name).parent), 0
     with path.open("rb") as file:
-        for tag, step, value in read_numbers(file, tags):
-            readings.add(tag, run, step, value)
+        for event in read_events(file, tags):
+            readings.ended_at[name] = event.time
+            if event.is_restart:
+                if (restarts := restarts + 1) > MAX_RESTARTS:
+                    raise ValueError(f"it restarts more than {MAX_RESTARTS} times")
+                readings.restart(run, name, event.step)
+            for tag, value in event.numbers:
+                readings.add(tag, run, name, event.step, value)
 
 
 def _read_json(readings: Readings, name: str, path: Path, tags: Collection[str]) -> None:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ValueError(f"it is larger than {MAX_JSON_BYTES // 2**20} MiB")
-    document = parse_object(path.read_bytes())
-    for tag, holder, key in entries(document):
-        if tag in tags:
-            readings.tags[tag][name] = {}  # an empty list is a run without values, not no run
-            for place, value in enumerate(numbers(tag, holder[key])):
-                readings.add(tag, name, place, value)
-
-
-def parse_object(text: str | bytes) -> dict[str, JsonValue]:
-    try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error})") from None
-    if not isinstance(document, dict):
-        raise ValueError("it is not a JSON object of names and numbers")
-    return document
-
-
-def _without_repeats(pairs: list[tuple[str, JsonValue]]) -> dict[str, JsonValue]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"it has the key {key!r} twice")
-    return dict(pairs)
-
-
-def entries(document: dict[str, JsonValue]) -> Iterator[tuple[str, dict[str, JsonValue], str]]:
-    """Each value's dotted name, with the object that holds it and its key there."""
-    pending = [("", document)]
-    while pending:
-        prefix, holder = pending.pop()
-        for key, value in holder.items():
-            if isinstance(value, dict):
-                pending.append((f"{prefix}{key}.", value))
-            else:
-                yield prefix + key, holder, key
-
-
-def numbers(name: str, value: JsonValue) -> list[float]:
-    """A number, or a list of them."""
-    found = []
-    for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, bool) or not isinstance(item, int | float):
-            raise ValueError(f"{name!r} holds {json.dumps(item)[:40]}, which is not a number")
-        found.append(float(str(item)))  # by way of text, a huge integer is infinite instead of an error
-    return found
+    document = parse_document(path.read_bytes())
+    for tag in tags:
+        for place in find(document, tag):
+            readings.tags[tag][name].numbered = place.step is not None  # an empty list is still a run
+            for index, value in enumerate(numbers(tag, place)):
+                readings.add(tag, name, name, index if place.step is None else place.step, value)

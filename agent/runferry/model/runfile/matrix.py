@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import and_
 
 from runferry.model.runfile.environment import env_value, matrix_variable
 from runferry.model.runfile.scope import VALUE_SIZE, Scope
@@ -104,9 +106,27 @@ def _product(table: Table, axes: dict[str, list[Node]], scope: Scope) -> list[di
         count = f"{size:,}" if size < 10**12 else "over a trillion"
         before = f" before 'exclude', where at most {MAX_PRODUCT:,} are allowed" if excludes else ""
         raise table.error(f"the matrix makes {count} jobs{before}; {TOO_MANY_JOBS}")
-    scope.budget.spend(size * (len(axes) + sum(map(_cost_of_comparing, excludes))), table)
-    product = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
-    return [one for one in product if one and not any(_all_fit(exclude.entries, one) for exclude in excludes)]
+    return list(_not_excluded(table, axes, excludes, scope))
+
+
+def _not_excluded(
+    table: Table, axes: dict[str, list[Node]], excludes: list[Table], scope: Scope
+) -> Iterator[dict[str, Node]]:
+    """Compare each value with each exclude once, since a product is far larger than its axes.
+
+    A value gets one bit for each exclude that it fits. A combination is excluded if all its values share a bit.
+    """
+
+    def bits(key: str, value: Node) -> int:
+        wanted = [exclude.entries.get(key) for exclude in excludes]
+        scope.budget.spend(sum(1 if one is None else _cost_of_comparing(one) for one in wanted), value)
+        return sum(1 << place for place, one in enumerate(wanted) if one is None or _fits(one, value))
+
+    marked = [[(value, bits(key, value)) for value in values] for key, values in axes.items()]
+    scope.budget.spend(math.prod(map(len, marked)) * len(axes), table)
+    for pairs in itertools.product(*marked):
+        if not reduce(and_, (fitting for _, fitting in pairs), -1):
+            yield {key: value for key, (value, _) in zip(axes, pairs, strict=True)}
 
 
 def _include(
@@ -159,7 +179,7 @@ def _fits(wanted: Node, found: Node) -> bool:
     return wanted.text.lower() == found.text.lower()
 
 
-def _cost_of_comparing(entry: Table) -> int:
+def _cost_of_comparing(entry: Node) -> int:
     """In the budget's units. Comparing a value is several times quicker than putting it into a job."""
     return _size(entry) // 8
 

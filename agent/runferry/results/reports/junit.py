@@ -1,6 +1,11 @@
-"""JUnit XML as real tools write it. It is streamed, and cases are counted rather than totals believed."""
+"""JUnit XML as real tools write it. It is streamed, and its cases are counted.
+
+A suite's totals are believed only where it has no cases, or where they claim a failure that no case explains.
+"""
 
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 from xml.parsers import expat
@@ -18,6 +23,16 @@ _STATUS_WORDS: dict[str, Status] = {
     **dict.fromkeys(("fail", "failed", "failure"), "failed"),
     **dict.fromkeys(("error", "errored", "interrupted", "cancelled"), "errors"),
 }
+# XML allows no control character, but many tools copy a test's coloured output into their report as it is.
+_COLOUR = rb"(?:\[[0-9;]{0,40}[A-Za-z])?"
+_RAW_COLOUR = re.compile(rb"\x1b" + _COLOUR)
+_ESCAPED_CONTROL = re.compile(
+    rb"&#(?:(?:0{0,4}27|x0{0,4}1[bB]);%s|0{0,4}(?:[0-8]|1[124-9]|2\d|3[01]);|x0{0,4}(?:[0-8bcefBCEF]|1[\da-fA-F]);)"
+    % _COLOUR
+)
+_RAW_CONTROLS = bytes(set(range(1, 32)) - set(b"\t\n\r"))  # a NUL is a sign of damage, and stays an error
+_CODE_START = re.compile(rb"[&\x1b]")
+_CODE_BYTES = 64  # no code above is longer
 _CUT_SHORT = {
     expat.errors.codes[message]
     for message in (
@@ -33,10 +48,12 @@ _CUT_SHORT = {
 class _Suite:
     attributes: dict[str, str]
     is_pytest: bool
+    bad_before: int  # the tally's failures and errors when it began
+    explained: int = 0  # failures and reruns that its cases show, itself or further down
     filled: bool = False  # it holds cases, itself or further down
     unique_names: bool = False  # its runner never gives two tests one name
     output: str = ""
-    unexplained: Case | None = None  # a failure that has no text of its own
+    without_text: Case | None = None  # a failure that has no text of its own
 
 
 def read_junit(file: BinaryIO, tally: Tally) -> None:
@@ -47,19 +64,29 @@ def read_junit(file: BinaryIO, tally: Tally) -> None:
     parser.EndElementHandler = reader.end
     parser.CharacterDataHandler = reader.characters
     parser.EntityDeclHandler = _refuse_entities
+    parsed = 0
     try:
-        while data := file.read(_READ_BYTES):
+        for data in _without_control_codes(file):
             parser.Parse(data, False)
-            if file.tell() - parser.CurrentByteIndex > MAX_TAG_BYTES:
+            parsed += len(data)
+            if parsed - parser.CurrentByteIndex > MAX_TAG_BYTES:
                 raise ReportError(f"one tag is longer than {MAX_TAG_BYTES >> 20} MiB")
         parser.Parse(b"", True)
     except expat.ExpatError as error:
         what = "is cut short" if error.code in _CUT_SHORT else "is not well-formed"
-        hint = ": a stray < or &, a control character, or bytes that are not UTF-8"
+        hint = ": a stray < or &, a NUL, or bytes that are not UTF-8"
         is_odd_byte = error.code == expat.errors.codes[expat.errors.XML_ERROR_INVALID_TOKEN]
         raise ReportError(f"the XML {what} ({error}){hint if is_odd_byte else ''}") from None
     except (LookupError, ValueError) as error:
         raise ReportError(f"its encoding cannot be read ({error})") from None
+
+
+def _without_control_codes(file: BinaryIO) -> Iterator[bytes]:
+    held = b""  # what may be the start of a code that the next read completes
+    while data := held + (new := file.read(_READ_BYTES)):
+        start = _CODE_START.search(data, max(0, len(data) - _CODE_BYTES)) if new else None
+        data, held = (data[: start.start()], data[start.start() :]) if start else (data, b"")
+        yield _ESCAPED_CONTROL.sub(b"", _RAW_COLOUR.sub(b"", data)).translate(None, _RAW_CONTROLS)
 
 
 def _refuse_entities(*_: object) -> None:
@@ -84,7 +111,8 @@ class _Reader:
             self._begin_case(attributes)
         elif tag in ("testsuite", "testsuites"):
             below_pytest = bool(self._suites) and self._suites[-1].is_pytest
-            self._suites.append(_Suite(attributes, below_pytest or attributes.get("name") in _PYTEST_NAMES))
+            is_pytest = below_pytest or attributes.get("name") in _PYTEST_NAMES
+            self._suites.append(_Suite(attributes, is_pytest, self._tally.bad))
             self._tally.begin_run()
         elif tag in _RESULTS or tag in _RERUNS:
             self._begin_result(tag, attributes)
@@ -140,6 +168,7 @@ class _Reader:
         case = self._case
         if tag in _RERUNS:
             case.flaky, case.message = True, case.message or message
+            self._suites[-1].explained += 1
         elif tag == "skipped":
             # CTest calls a test skipped when its program is missing, though it fails the run for it.
             broken = message.startswith(
@@ -166,26 +195,41 @@ class _Reader:
             return
         self._case = None
         case.details = case.details or self._output
-        if case.status in BAD and not case.details:
-            suite.unexplained = case
+        if case.status in BAD:
+            suite.explained += 1
+            suite.without_text = suite.without_text if case.details else case
         if not (suite.is_pytest or suite.unique_names):
             tally.add(case)  # a repeated name may be another test, and its pass must not hide a failure
             return
         if earlier := tally.earlier(case.name):
             # pytest writes a try that was rerun as a pass, and a teardown's error as a case of its own.
             case.flaky = suite.is_pytest or earlier in BAD
+            suite.explained += suite.is_pytest
             if suite.is_pytest or case.status != "passed":
                 case.status = worse(earlier, case.status)
         tally.settle(case)
 
     def _end_suite(self, suite: _Suite) -> None:
-        if suite.unexplained:
-            suite.unexplained.details = suite.output.strip()  # Bazel attaches the test's log to the suite
+        if suite.without_text:
+            suite.without_text.details = suite.output.strip()  # Bazel attaches the test's log to the suite
         if not suite.filled:
             self._count_totals(suite)
+        elif self._tally.bad == suite.bad_before:
+            self._count_unexplained(suite)
         if suite.filled and self._suites:
             self._suites[-1].filled = True
+            self._suites[-1].explained += suite.explained
         self._tally.begin_run()
+
+    def _count_unexplained(self, suite: _Suite) -> None:
+        """Add an error for a failure that only the totals know of, such as a crash outside any test."""
+        failed, errors = (int(_number(suite.attributes.get(key))) for key in ("failures", "errors"))
+        if failed + errors > suite.explained:
+            name = both_ends(suite.attributes.get("name") or "(unnamed)")
+            message = (
+                f'The report says failures="{failed}" errors="{errors}", which its cases do not explain.'
+            )
+            self._tally.add(Case(name, "errors", message, suite.output.strip()))
 
     def _count_totals(self, suite: _Suite) -> None:
         total, failed, errors, *left_out = (

@@ -49,8 +49,9 @@ def read_reports(
     """Blocks. `sources` is called only if a test failed. `mask` is for secrets that a format had escaped."""
     tally = Tally()
     unreadable = []
-    read = 0
+    read = without_tests = 0
     for file in files:
+        before = tally.statuses.total()
         try:
             _read(file, tally)
         except (ReportError, OSError) as error:
@@ -58,9 +59,12 @@ def read_reports(
                 continue
             cause = error.strerror if isinstance(error, OSError) else error
             unreadable.append(f"Cannot read {file.name}: {cause}")
+        else:
+            without_tests += file.log_start is None and tally.statuses.total() == before
         read += file.log_start is None
     report = _report(tally, sources() if tally.failures else Sources(), mask)
-    return Reading(report, _problem(report, spec, read, unreadable), tuple(unreadable))
+    problem = _problem(report, spec, read - without_tests, without_tests, unreadable)
+    return Reading(report, problem, tuple(unreadable))
 
 
 def _read(file: ReportFile, tally: Tally) -> None:
@@ -85,14 +89,17 @@ def _reader_for(head: str) -> Callable[[BinaryIO, Tally], None]:
     return read_reportlog if _REPORTLOG.match(head) else read_pytest_text
 
 
-def _problem(report: TestReport, spec: TestsSpec, files: int, unreadable: Sequence[str]) -> str | None:
+def _problem(
+    report: TestReport, spec: TestsSpec, files: int, without_tests: int, unreadable: Sequence[str]
+) -> str | None:
     counts = report.counts
     ran = counts.total - counts.skipped
     problems = [problem for problem in (wording.failed_tests(report), *unreadable[:1]) if problem]
     globs = ", ".join(spec.files)
-    if spec.files and files < spec.min_files:
+    if spec.files and files < spec.min_files and (counts.total or not without_tests):
         few = f"Only {wording.plural(files, 'test report')} of {spec.min_files} (min-files) found in {globs}"
-        problems.append(few if files else f"No test report matches {globs}")
+        few += f", not counting {without_tests:,} with no tests" if without_tests else ""
+        problems.append(few if files or without_tests else f"No test report matches {globs}")
     if problems:
         return "; ".join(problems)
     if not counts.passed:

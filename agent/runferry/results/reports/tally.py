@@ -47,6 +47,8 @@ def both_ends(text: str) -> str:
 
 
 class Tally:
+    """The counts of all cases so far, with the first failures, the first flaky tests and the slowest."""
+
     def __init__(self) -> None:
         self.statuses: Counter[Status] = Counter()
         self.failures: list[Case] = []
@@ -57,6 +59,10 @@ class Tally:
     @property
     def counts(self) -> TestCounts:
         return TestCounts(total=self.statuses.total(), **{name: self.statuses[name] for name in STATUSES})
+
+    @property
+    def bad(self) -> int:
+        return self.statuses["failed"] + self.statuses["errors"]
 
     @property
     def slowest(self) -> list[Case]:
