@@ -13,6 +13,8 @@ inputs:
     description: The daemon's public key, to which secrets are sealed.
   only:
     description: Run only these jobs, one a line.
+  name-suffix:
+    description: Added to the request's name, so that one workflow run can send a run file more than once.
   queue:
     description: The queue that the daemon serves.
     default: runferry
@@ -117,7 +119,7 @@ runs:
 
     - name: Upload the results
       if: always() && steps.request.outputs.artifact-name != ''
-      uses: actions/upload-artifact@ea165f8d65b6e75b540449e92b4886f43607fa02 # v4.6.2
+      uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
       with:
         name: ${{ steps.request.outputs.artifact-name }}
         # One file with such a character in its name would fail the upload, and with it the step.

@@ -8,7 +8,7 @@ jobs:
   axlearn:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - uses: OWNER/runferry@v1
         with:
           file: examples/axlearn/runferry.yml

@@ -5,7 +5,7 @@ jobs:
   maxtext:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - uses: OWNER/runferry@v1
         with:
           file: examples/maxtext/runferry.yml

@@ -8,6 +8,6 @@ jobs:
   multinode:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - uses: OWNER/runferry@v1
         with: {file: examples/multinode/runferry.yml, artifact-name: output-from-nodes}

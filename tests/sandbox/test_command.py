@@ -69,7 +69,16 @@ async def test_it_serves_the_folder_and_writes_what_serve_and_submit_need(tmp_pa
     script = 'set -a; . trial/ci.env; WORD=sealed "$0" submit ci.yml --secret WORD'
     subprocess.run(["sh", "-c", script, RUNFERRY], cwd=tmp_path, env={"PATH": os.defpath}, check=True)
 
-    env = dict(line.split("=", 1) for line in (folder / "ci.env").read_text().splitlines())
+    def read_env():
+        return dict(line.split("=", 1) for line in (folder / "ci.env").read_text().splitlines())
+
+    for attempt, route in (("2", "rerun"), ("3", "rerun-failed-jobs")):
+        env = read_env()
+        url = f"{env['GITHUB_API_URL']}/repos/sandbox/repo/actions/runs/{env['GITHUB_RUN_ID']}/{route}"
+        async with aiohttp.request("POST", url, headers={"Authorization": f"Bearer {env['GITHUB_TOKEN']}"}) as made:
+            assert (made.status, read_env()["GITHUB_RUN_ATTEMPT"]) == (201, attempt)
+
+    env = read_env()
     cancel = f"{env['GITHUB_API_URL']}/repos/sandbox/repo/actions/runs/{env['GITHUB_RUN_ID']}/cancel"
     async with aiohttp.request(
         "POST", cancel, headers={"Authorization": f"Bearer {env['GITHUB_TOKEN']}"}

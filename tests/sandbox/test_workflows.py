@@ -25,6 +25,24 @@ async def test_each_event_has_githubs_ref_commit_and_origin(api, sandbox, event,
     assert ("ACTIONS_ID_TOKEN_REQUEST_URL" in env) == (event != "pull_request")
 
 
+async def test_a_run_is_attempted_again_only_once_it_has_ended(api, sandbox):
+    passed = sandbox.start_job(name="lint")
+    run, failed = passed.run, passed.run.add_job("gpu")
+    token = sandbox.start_job(permissions={"actions": "write"}).token
+
+    async def post(route):
+        return (await api.call(f"POST ~/actions/runs/{run.id}/{route}", token=token)).status
+
+    assert await post("rerun") == 403
+    passed.end("success")
+    failed.end("failure")
+    assert await post("rerun-failed-jobs") == 201
+    assert (run.attempt, [job.conclusion for job in run.jobs]) == (2, ["success", None])
+    run.jobs[1].end("success")
+    assert (await post("rerun-failed-jobs"), await post("rerun")) == (403, 201)
+    assert (run.attempt, [job.conclusion for job in run.jobs]) == (3, [None, None])
+
+
 async def test_only_the_triggering_run_shows_that_a_fork_caused_a_workflow_run(api, sandbox):
     cause = sandbox.start_job(pull=sandbox.open_pull(author="eve", fork=True)).run
     job = sandbox.start_job(triggered_by=cause)

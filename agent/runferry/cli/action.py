@@ -66,6 +66,7 @@ def _order(inputs: Inputs, env: Environment) -> Order:
         secrets=values,
         public_key=inputs.text("public-key") or env.get("RUNFERRY_PUBLIC_KEY"),
         only=tuple(inputs.lines("only")),
+        name_suffix=inputs.text("name-suffix"),
         detach=inputs.flag("detach"),
         accept_seconds=accept_seconds,
     )

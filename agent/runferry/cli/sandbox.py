@@ -8,6 +8,7 @@ import socket
 import time
 import zlib
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -24,7 +25,7 @@ from runferry.sandbox.core import Sandbox
 from runferry.sandbox.folder import add_folder
 from runferry.sandbox.options import Options
 from runferry.sandbox.server import serve
-from runferry.sandbox.workflows import JOB_PERMISSIONS
+from runferry.sandbox.workflows import JOB_PERMISSIONS, Job
 
 CONFIG, ENVIRONMENT, LOCK = "config.toml", "ci.env", "sandbox.lock"
 OWN_FILES = (
@@ -108,7 +109,13 @@ def _write_files(sandbox: Sandbox, folder: Path, base: Config | None) -> None:
     write_private(
         folder / CONFIG, HEADER + tomli_w.dumps(config.model_dump(mode="json", exclude_defaults=True))
     )
-    env = sandbox.start_job(permissions=PERMISSIONS).env | {"RUNFERRY_PUBLIC_KEY": public_key}
+    job = sandbox.start_job(permissions=PERMISSIONS)
+    job.run.on_rerun = partial(_write_environment, folder, public_key)
+    _write_environment(folder, public_key, job)
+
+
+def _write_environment(folder: Path, public_key: str, job: Job) -> None:
+    env = job.env | {"RUNFERRY_PUBLIC_KEY": public_key}
     write_private(folder / ENVIRONMENT, "".join(f"{name}={value}\n" for name, value in sorted(env.items())))
 
 
@@ -117,5 +124,5 @@ def _instructions(sandbox: Sandbox, folder: Path) -> str:
         f"Serving {Path.cwd()} as {REPOSITORY}. Its checks: {sandbox.url}/\n"
         f"Start a daemon:   runferry serve --config {shlex.quote(str(folder / CONFIG))}\n"
         f"Send a request:   (set -a; . {shlex.quote(str(folder / ENVIRONMENT))}; runferry submit FILE)\n"
-        "That is one workflow job, so each request needs a `name` of its own."
+        "That is one workflow job, so each request needs a `name` or --name-suffix of its own."
     )

@@ -18,6 +18,9 @@ def command(
     var: Vars = None,
     secret: Secrets = None,
     only: Only = None,
+    name_suffix: Annotated[
+        str, typer.Option(metavar="TEXT", help="Add this to the request's name, as in `ci (TEXT)`.")
+    ] = "",
     queue: Queue = QUEUE,
     out: Out = None,
     detach: Annotated[bool, typer.Option("--detach", help="Exit once the daemon has accepted it.")] = False,
@@ -53,6 +56,7 @@ def command(
             secrets=read_secrets(secret or (), around.env),
             public_key=public_key,
             only=tuple(only or ()),
+            name_suffix=name_suffix,
             detach=detach,
             accept_seconds=accept_timeout,
         )

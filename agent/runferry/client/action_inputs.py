@@ -14,7 +14,7 @@ SCALARS = (
 LISTS = ("args", "mounts", "logs", "tests", "artifacts")
 TABLES = ("env", "slurm", "replace", "credentials")
 JOB_INPUTS = ("name", "run", *SCALARS, *LISTS, *TABLES)
-SUBMIT_INPUTS = ("file", "vars", "secrets", "only", *JOB_INPUTS)
+SUBMIT_INPUTS = ("file", "vars", "secrets", "only", "name-suffix", *JOB_INPUTS)
 
 
 class Inputs:

@@ -13,7 +13,7 @@ from runferry.errors import InputError
 from runferry.model.payload import write_body
 from runferry.model.runfile.files import read_files
 from runferry.model.sealing import PrivateKey, read_public_key, seal_secrets
-from runferry.model.submission import QUEUE_PATTERN, Submission
+from runferry.model.submission import MAX_NAME_SUFFIX, QUEUE_PATTERN, Submission
 
 QUEUE = "runferry"
 ACCEPT_SECONDS = 300
@@ -33,6 +33,7 @@ class Order:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     public_key: str | None = None
     only: tuple[str, ...] = ()
+    name_suffix: str = ""
     detach: bool = False
     accept_seconds: float = ACCEPT_SECONDS
 
@@ -53,6 +54,8 @@ class Order:
             read_public_key(self.public_key)
         if not re.fullmatch(QUEUE_PATTERN, self.queue):
             raise InputError(f"--queue takes up to 40 letters, digits, dots and dashes, not {self.queue!r}")
+        if len(self.name_suffix) > MAX_NAME_SUFFIX or not self.name_suffix.isprintable():
+            raise InputError(f"--name-suffix takes one line of at most {MAX_NAME_SUFFIX} characters")
         if not 0 < self.accept_seconds <= 3600:
             raise InputError("--accept-timeout should be above 0 and at most 3600 seconds")
 
@@ -84,6 +87,7 @@ def compose(order: Order, commit: Commit, key: PrivateKey) -> Submission:
         files=read_files(order.file, order.vars, order.only, commit.context, order.root, order.text),
         vars=order.vars,
         only=order.only,
+        name_suffix=order.name_suffix.strip(),
         detach=order.detach,
         reply_key=key.public,
         triggering_run_id=commit.triggering_run_id,

@@ -10,7 +10,7 @@ from runferry.client.caller import Issuer
 from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.event_loop import end_tasks
 from runferry.github.errors import LimitedError, RejectedError
-from runferry.model.payload import TASK, audience_of, read_payload, write_body, write_payload
+from runferry.model.payload import TASK, audience_of, read_payload, version_needed, write_body, write_payload
 from runferry.model.submission import Submission
 
 LOOKS = 3  # for a create that was not answered, since a list may lag
@@ -112,7 +112,7 @@ class Posting:
             "auto_merge": False,
             "required_contexts": [],
             "production_environment": False,
-            "payload": write_payload(body, token),
+            "payload": write_payload(body, token, version_needed(submission)),
         }
         self._unanswered += 1
         # A signal must not cut the call short, since its answer names what there is to withdraw.

@@ -11,7 +11,7 @@ from runferry.model.base import Value
 from runferry.model.packing import pack, parse, unpack
 from runferry.model.submission import Submission
 
-VERSION = 1
+VERSION = 2  # the newest; every older one is read too
 TASK = "runferry"  # of the deployment
 MAX_BYTES = 60_000
 MAX_INFLATED_BYTES = 2_000_000
@@ -47,8 +47,13 @@ def audience_of(body: str) -> str:
     return f"runferry:{hashlib.sha256(body.encode()).hexdigest()}"
 
 
-def write_payload(body: str, token: str | None = None) -> dict[str, JsonValue]:
-    payload: dict[str, JsonValue] = {"version": VERSION, "body": body}
+def version_needed(submission: Submission) -> int:
+    """A daemon ignores fields that it does not know. Where that would do harm, the version makes it refuse."""
+    return 2 if submission.name_suffix else 1
+
+
+def write_payload(body: str, token: str | None = None, version: int = 1) -> dict[str, JsonValue]:
+    payload: dict[str, JsonValue] = {"version": version, "body": body}
     if token is not None:
         payload["token"] = token
     _check_size(_as_text(payload))
@@ -60,8 +65,8 @@ def read_payload(raw: object) -> Envelope:
     text = _as_text(raw)
     _check_size(text)
     version = parse(text, _Versioned, "the payload").version
-    if version != VERSION:
-        raise InputError(f"the payload has version {version}, and this daemon reads version {VERSION}")
+    if not 1 <= version <= VERSION:
+        raise InputError(f"the payload has version {version}, and this daemon reads versions 1 to {VERSION}")
     payload = parse(text, _Payload, "the payload")
     submission = unpack(payload.body, Submission, "the payload's body", MAX_INFLATED_BYTES)
     return Envelope(submission, payload.token, audience_of(payload.body))

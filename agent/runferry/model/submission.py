@@ -5,6 +5,7 @@ from pydantic import Field
 from runferry.model.base import Value
 
 QUEUE_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,39}$"
+MAX_NAME_SUFFIX = 200
 
 
 class Submission(Value):
@@ -15,6 +16,7 @@ class Submission(Value):
     files: dict[str, str]  # the run file and the files it names
     vars: dict[str, str] = {}
     only: tuple[str, ...] = ()
+    name_suffix: str = Field(default="", max_length=MAX_NAME_SUFFIX)  # tells two uses of a run file apart
     detach: bool = False
     reply_key: str | None = None  # the client's public key, to which links into storage are sealed
     sealed_secrets: str | None = None

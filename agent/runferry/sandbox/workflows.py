@@ -1,6 +1,7 @@
 """Workflow runs, their attempts and jobs, and what Actions gives a job: an environment and tokens."""
 
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,8 @@ CANCEL_GRACE_SECONDS = 300  # a cancelled job has this long to clean up, and its
 
 @dataclass(eq=False)
 class Run:
+    """A workflow run, with the jobs of each of its attempts."""
+
     world: World = field(repr=False)
     id: int
     number: int
@@ -36,6 +39,8 @@ class Run:
     pull: PullRequest | None = None
     triggered_by: "Run | None" = None
     attempts: list[list["Job"]] = field(default_factory=lambda: [[]], repr=False)
+    # For a run that has no runner to end its jobs. It can be re-run at any time, and this is given the new job.
+    on_rerun: "Callable[[Job], None] | None" = field(default=None, repr=False)
 
     @property
     def attempt(self) -> int:
@@ -70,17 +75,24 @@ class Run:
         for job in self.jobs:
             job.end("cancelled", grace_seconds=CANCEL_GRACE_SECONDS)
 
-    def rerun(self) -> "Job":
-        """Starts a new attempt with the same jobs, and returns the first."""
+    def rerun(self, *, only_failed: bool = False) -> "Job":
+        """Starts a new attempt with the same jobs, and returns the first that runs."""
         earlier = self.jobs
         self.cancel()
         self.attempts.append([])
         for job in earlier:
-            self.add_job(job.name, job.permissions)
-        return self.jobs[0]
+            again = self.add_job(job.name, job.permissions)
+            if only_failed and job.conclusion == "success":
+                again.end("success")  # GitHub lists it in the new attempt too
+        first = next(job for job in self.jobs if job.conclusion is None)
+        if self.on_rerun:
+            self.on_rerun(first)
+        return first
 
 
 class Job:
+    """A job of one attempt of a workflow run."""
+
     def __init__(self, run: Run, attempt: int, name: str, permissions: Permissions) -> None:
         world = run.world
         self.id = world.next_id()

@@ -4,7 +4,7 @@ jobs:
   gpu:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - id: file
         uses: OWNER/runferry@v1
         with:

@@ -62,6 +62,11 @@ def job_id(request_id: str, name: str) -> str:
     return f"{start[: MAX_ID - _ID_HASH - 1].rstrip('-')}-{_digest(f'{request_id} {name}', _ID_HASH)}"
 
 
+def with_suffix(name: str, suffix: str) -> str:
+    """A request's name or concurrency group, for one of several uses of its run file."""
+    return f"{name} ({CONTROL_CHARACTER.sub(' ', suffix)})" if suffix else name
+
+
 def shortened(name: str) -> str:
     if len(name) <= MAX_NAME:
         return name

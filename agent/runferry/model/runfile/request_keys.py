@@ -16,6 +16,7 @@ from runferry.model.runfile.shapes import (
     Key,
     Section,
     Shape,
+    choice,
     converted,
     many,
     mapping_or,
@@ -168,6 +169,9 @@ RUN_FILE = Section(
         "name": Key(NAME, "Names the summary check. Default: the file's name without its ending."),
         "vars": Key(read_elsewhere(VARS.schema), "Defaults, which --var overrides."),
         "concurrency": Key(_CONCURRENCY, "A newer request cancels older ones of this group."),
+        "rerun": Key(
+            choice("all", "failed"), "Which jobs run when the workflow run is attempted again. Default: all."
+        ),
         "jobs": Key(
             read_elsewhere(_JOBS_SCHEMA), "The jobs, each under a key of your choice.", required=True
         ),

@@ -38,6 +38,27 @@ def cancel_run(call: Call) -> Response:
     return reply({}, 202)
 
 
+@API.add("POST {repo}/actions/runs/{run_id}/rerun", "actions:write", writes="update")
+def rerun(call: Call) -> Response:
+    return _start_attempt(call, only_failed=False)
+
+
+@API.add("POST {repo}/actions/runs/{run_id}/rerun-failed-jobs", "actions:write", writes="update")
+def rerun_failed_jobs(call: Call) -> Response:
+    return _start_attempt(call, only_failed=True)
+
+
+def _start_attempt(call: Call, only_failed: bool) -> Response:
+    run, attempt = _find(call)
+    conclusion = run.conclusion(attempt)
+    if conclusion is None and run.on_rerun is None:
+        raise ApiError(403, "This workflow is already running")
+    if only_failed and conclusion == "success":
+        raise ApiError(403, "This workflow run cannot be retried")
+    run.rerun(only_failed=only_failed)
+    return reply({}, 201)
+
+
 def _find(call: Call) -> tuple[Run, int]:
     run = call.lookup(call.world.runs, "run_id")
     attempt = int(call.params.get("attempt_number", run.attempt))
