@@ -1,4 +1,5 @@
 name: axlearn
+rerun: failed
 vars: {IMAGE: "ghcr.io/nvidia/jax:axlearn"}
 jobs:
   fuji-1B:

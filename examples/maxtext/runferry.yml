@@ -1,4 +1,5 @@
 name: maxtext
+rerun: failed
 vars: {IMAGE: "ghcr.io/acme/maxtext:latest", BUCKET: acme-ci-output}
 jobs:
   maxtext:

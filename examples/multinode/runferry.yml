@@ -1,4 +1,5 @@
 name: multinode
+rerun: failed
 jobs:
   jaxlib-nightly: &job
     target: dgx

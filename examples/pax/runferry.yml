@@ -1,4 +1,5 @@
 name: pax
+rerun: failed
 vars: {IMAGE: "ghcr.io/acme/pax:latest", PUBLISH: "false"}
 jobs:
   train:

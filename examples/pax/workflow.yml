@@ -1,8 +1,7 @@
 name: Nightly Pax performance test
 on:
   workflow_run: {workflows: [Nightly Pax build], types: [completed], branches: [main]}
-  workflow_dispatch:
-    inputs: {IMAGE: {description: Pax container}, PUBLISH: {description: Mark it as verified, type: boolean}}
+  workflow_dispatch: {inputs: {IMAGE: {description: Pax container}, PUBLISH: {description: Promote it, type: boolean}}}
 permissions: {contents: read, deployments: write, id-token: write, checks: read}
 jobs:
   pax:

@@ -1,4 +1,5 @@
 name: transformer-engine
+rerun: failed
 vars: {IMAGE: "ghcr.io/acme/jax:latest", BUCKET: acme-ci-output}
 jobs:
   te:

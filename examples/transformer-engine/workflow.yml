@@ -4,6 +4,7 @@ on:
     inputs:
       IMAGE: {type: string, required: true}
       BUCKET: {type: string, required: true}
+      NAME: {type: string, description: Tells the calls of one workflow run apart}
 permissions: {contents: read, deployments: write, id-token: write, checks: read, packages: read}
 jobs:
   test:
@@ -13,6 +14,7 @@ jobs:
       - uses: OWNER/runferry@v1
         with:
           file: examples/transformer-engine/runferry.yml
+          name-suffix: ${{ inputs.NAME }}
           vars: |
             IMAGE=${{ inputs.IMAGE }}
             BUCKET=${{ inputs.BUCKET }}

@@ -39,7 +39,7 @@ BAD = {
     "deep": ("[" * 50_000, "Invalid JSON"),
     "no version": ({}, "version: Field required"),
     "version true": ({"version": True}, "version"),
-    "a newer version": ({"version": 2, "other": 1}, "version 2"),
+    "a newer version": ({"version": 3, "other": 1}, "version 3"),
     "no body": ({"version": 1}, "body: Field required"),
     "a token that is no text": (with_fields() | {"token": 5}, "token"),
     "not base64": ({"version": 1, "body": "é"}, "not gzip"),

@@ -43,7 +43,11 @@ async def test_a_bad_run_file_is_refused_before_anything_is_posted(play):
 
 @pytest.mark.parametrize(
     ("missing", "hint"),
-    [("id-token", "id-token: write"), ("deployments", "deployments: write"), ("checks", "checks: read")],
+    [
+        ("id-token", "id-token: write"),
+        ("deployments", "deployments: write"),
+        ("checks", "checks: read.*fine-grained personal token cannot"),
+    ],
 )
 @played
 async def test_a_missing_permission_is_named(play, missing, hint):

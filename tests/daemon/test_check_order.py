@@ -67,3 +67,15 @@ async def test_an_attempt_that_is_slow_to_cancel_does_not_complete_after_its_suc
 
     assert older.summary.concluded_at > newer.summary.concluded_at
     assert older.summary.completed_at < newer.summary.completed_at
+
+
+@simulated
+async def test_a_suffix_lets_one_workflow_run_send_a_run_file_twice(world):
+    world.start()
+    same = {"ci_job": world.github.start_job(), "top": {"name": "ci", "concurrency": "main"}}
+    both = [await world.post({"a": {"SECONDS": 10}}, name_suffix=each, **same) for each in ("x", "y\nz")]
+    summaries = [(await posted.ended()).summary for posted in both]
+    assert [(each.name, each.conclusion) for each in summaries] == [
+        ("runferry: ci (x)", "success"),
+        ("runferry: ci (y z)", "success"),
+    ]

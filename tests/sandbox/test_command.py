@@ -75,7 +75,9 @@ async def test_it_serves_the_folder_and_writes_what_serve_and_submit_need(tmp_pa
     for attempt, route in (("2", "rerun"), ("3", "rerun-failed-jobs")):
         env = read_env()
         url = f"{env['GITHUB_API_URL']}/repos/sandbox/repo/actions/runs/{env['GITHUB_RUN_ID']}/{route}"
-        async with aiohttp.request("POST", url, headers={"Authorization": f"Bearer {env['GITHUB_TOKEN']}"}) as made:
+        async with aiohttp.request(
+            "POST", url, headers={"Authorization": f"Bearer {env['GITHUB_TOKEN']}"}
+        ) as made:
             assert (made.status, read_env()["GITHUB_RUN_ATTEMPT"]) == (201, attempt)
 
     env = read_env()

@@ -139,7 +139,8 @@ class Watch:
             if error.status != 403:
                 raise
             raise InputError(
-                f"{error}. The token must read checks: `permissions: {{checks: read}}`"
+                f"{error}. The token must read checks. In a workflow: `permissions: {{checks: read}}`. "
+                "A fine-grained personal token cannot: use `gh auth token`, or a classic token with `repo`"
             ) from error
         return check
 

@@ -169,6 +169,7 @@ class Settings(Value):
     name: str
     vars: dict[str, str] = {}  # defaults and overrides together
     concurrency: str | None = None
+    rerun: Literal["all", "failed"] = "all"
     badge: Badge | None = None
     publish: Publish | None = None
     promote: Promote | None = None

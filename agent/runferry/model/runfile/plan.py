@@ -9,6 +9,7 @@ from runferry.errors import InputError
 from runferry.model.plan import JobSpec, Plan, Settings
 from runferry.model.runfile.environment import env_value, passed_name, request_environment
 from runferry.model.runfile.job import check_definition, read_job
+from runferry.model.runfile.naming import shortened, with_suffix
 from runferry.model.runfile.outline import Outline, outline_jobs, select
 from runferry.model.runfile.request_keys import MAX_NAME, RUN_FILE, VARS
 from runferry.model.runfile.scope import Budget, FileReader, Scope
@@ -53,7 +54,7 @@ def plan_with(read_file: FileReader, submission: Submission, github: Mapping[str
     variables = _overridden(defaults, submission.vars, top)
     scope = replace(scope, values={**scope.values, **{f"vars.{k}": v for k, v in variables.items()}})
 
-    settings = _settings(top, scope, variables)
+    settings = _settings(top, scope, variables, submission.name_suffix)
     outlines = outline_jobs(top.entries["jobs"], scope, submission.id)
     jobs = _jobs(outlines, submission.only, request_environment(variables, github), settings)
     if "vars" in top.entries:
@@ -106,10 +107,13 @@ def _refuse_strays(
         )
 
 
-def _settings(top: Table, scope: Scope, variables: dict[str, str]) -> Settings:
+def _settings(top: Table, scope: Scope, variables: dict[str, str], suffix: str) -> Settings:
     fields = RUN_FILE.read(top, scope, top.file)
     del fields["jobs"]
-    name = fields.setdefault("name", PurePosixPath(top.file).stem[:MAX_NAME] or "run")
+    name = fields.get("name", PurePosixPath(top.file).stem[:MAX_NAME] or "run")
+    name = fields["name"] = shortened(with_suffix(name, suffix))
+    if group := fields.get("concurrency"):  # or one use of the run file would cancel the other
+        fields["concurrency"] = with_suffix(group, suffix)
     if (badge := fields.get("badge")) and not badge.label:
         fields["badge"] = badge.model_copy(update={"label": name})
     fields |= fields.pop("on_success", {}) | fields.pop("on_failure", {}) | {"vars": variables}

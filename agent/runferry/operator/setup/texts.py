@@ -28,7 +28,7 @@ jobs:
   cluster:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - uses: OWNER/runferry@v1
         with:
           file: ci/hello.yml
@@ -36,6 +36,7 @@ jobs:
 
 RUN_FILE = """\
 name: hello
+rerun: failed
 jobs:
   hello:
     target: {target}
