@@ -104,7 +104,7 @@ def test_the_config_has_the_operators_targets_and_none_of_the_live_daemons_power
     assert (config.targets, config.storage) == (live.targets, live.storage)
     assert config.instance == configs[1].instance != live.instance
     assert config.state_dir.parent == folder
-    assert config.policy("sandbox/repo").promote == ()
+    assert config.repo_section("sandbox/repo").promote == ()
     assert Path(config.destinations["board"].path).is_relative_to(folder)
 
 

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from runferry.model.config import Config, DestinationConfig, GitHubConfig, LocalConfig, RepoConfig
+from runferry.model.config import Config, DestinationConfig, GitHubConfig, LocalConfig
+from runferry.model.policy import RepoConfig
 from runferry.model.sealing import PrivateKey
 from runferry.sandbox.core import Sandbox
 

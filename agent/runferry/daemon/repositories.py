@@ -28,7 +28,7 @@ class Repositories:
             if earlier.lower() in listed - taken and repository.name.lower() not in listed:
                 # Renamed. It keeps its policy, and GitHub redirects, until another repository takes the name.
                 served.append(repository.model_copy(update={"name": earlier}))
-            elif config.policy(repository.name):
+            elif config.repo_section(repository.name):
                 served.append(repository)
         names = {str(repository.id): repository.name for repository in served}
         if not names.items() <= known.items():  # those that are absent now may be back

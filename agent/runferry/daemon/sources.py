@@ -54,7 +54,7 @@ class Sources:
     async def _fetch(self, request: Request, checkout: Checkout, source: Source) -> None:
         parts = self._parts
         path = parts.spool.source_path(request.id, checkout)
-        policy = parts.config.policy(request.origin.repository.name)
+        policy = parts.config.policy(request.origin)
         submodules = policy.submodules if policy else ()
         failures = rejections = 0
         while not source.path and not source.given_up:

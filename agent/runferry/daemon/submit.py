@@ -98,7 +98,7 @@ class Submitter:
 
     def _room(self, repositories: set[str]) -> dict[str, float]:
         """How many more jobs each repository may have, over all targets."""
-        policies = {name: self._parts.config.policy(name) for name in repositories}
+        policies = {name: self._parts.config.repo_section(name) for name in repositories}
         room = {name: (policy and policy.max_jobs) or math.inf for name, policy in policies.items()}
         for request in self._parts.record.requests.values():
             name = request.origin.repository.name

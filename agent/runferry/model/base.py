@@ -15,3 +15,9 @@ class Value(BaseModel):
     """Immutable data that is stored or sent as JSON. A new field needs a default: old JSON lacks it."""
 
     model_config = ConfigDict(frozen=True)
+
+
+class Section(BaseModel):
+    """A table of the operator's config, which takes no unknown key."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")

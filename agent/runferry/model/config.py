@@ -1,18 +1,16 @@
 """The operator's config.toml, as data. `config_file.load_config` reads it and makes its paths absolute."""
 
 import hashlib
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, Field
 
+from runferry.model.base import Section
+from runferry.model.origin import Origin
+from runferry.model.policy import Policy, RepoConfig
 from runferry.model.submission import QUEUE_PATTERN
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class GitHubConfig(Section):
@@ -22,47 +20,6 @@ class GitHubConfig(Section):
     queue: str = Field(default="runferry", pattern=QUEUE_PATTERN)
     ca_file: Path | None = None
     oidc_issuer: str | None = None  # default: follows from api_url
-
-
-class RepoConfig(Section):
-    """The policy for one repository, or for `owner/*`. `None` means no restriction."""
-
-    targets: tuple[str, ...]
-    events: tuple[str, ...] | None = None  # None: those that take write access to cause, less `manual`
-    workflow_run: tuple[str, ...] = ()  # the workflow files that may be triggered by `workflow_run`
-    forks: bool = False
-    refs: tuple[str, ...] | None = None
-    actors: tuple[str, ...] | None = None
-    images: tuple[str, ...] | None = None
-    partitions: tuple[str, ...] | None = None
-    accounts: tuple[str, ...] | None = None
-    secrets: tuple[str, ...] = ()  # names under [secrets]
-    max_nodes: int | None = Field(default=None, gt=0)
-    max_gpus: int | None = Field(default=None, ge=0)
-    max_minutes: float | None = Field(default=None, gt=0)
-    max_jobs: int | None = Field(default=None, gt=0)
-    submodules: tuple[str, ...] = ()  # the owner's private repositories that `checkout` may read
-    s3_prefixes: tuple[str, ...] = ()  # where `tests` and `artifacts` may point
-    open_links: bool | None = None  # show links into storage in checks; None: if the repository is private
-    badges: bool = False
-    issues: bool = False
-    publish: tuple[str, ...] = ()  # names under [destinations]
-    promote: tuple[str, ...] = ()  # image repositories that it may tag
-    bisect: bool = False
-
-    @field_validator("s3_prefixes")
-    @classmethod
-    def _are_s3_addresses(cls, prefixes: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(re.fullmatch(r"s3://[^/*?\[]+(/[^*?\[]*)?", prefix) for prefix in prefixes):
-            raise ValueError("each is s3://BUCKET or s3://BUCKET/FOLDER, without wildcards")
-        return prefixes
-
-    @field_validator("events")
-    @classmethod
-    def _leave_out_workflow_run(cls, events: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if "workflow_run" in (events or ()):
-            raise ValueError('workflow_run is allowed for each workflow file: workflow_run = ["nightly.yml"]')
-        return events
 
 
 def _ssh_address(text: str) -> str:
@@ -205,7 +162,12 @@ class Config(Section):
         github = self.github
         return hashlib.sha256(f"{github.app_id} {github.queue.lower()}".encode()).hexdigest()[:8]
 
-    def policy(self, repository: str) -> RepoConfig | None:
+    def policy(self, origin: Origin) -> Policy | None:
+        """What a request from this origin may do. None if its repository is not listed."""
+        section = self.repo_section(origin.repository.name)
+        return section and section.policy_for(origin)
+
+    def repo_section(self, repository: str) -> RepoConfig | None:
         """The repository's own section, else its owner's. GitHub's names ignore case."""
         sections = {name.lower(): section for name, section in self.repos.items()}
         name = repository.lower()

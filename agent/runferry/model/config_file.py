@@ -16,7 +16,7 @@ from runferry.errors import InputError
 from runferry.model.config import Config, DestinationConfig, LocalConfig, TargetConfig
 from runferry.model.config_rules import Problem, find_problems
 from runferry.model.text_files import read_text
-from runferry.model.toml_lines import KeyPath, dotted, line_of
+from runferry.model.toml_lines import KeyPath, dotted, line_of, position
 from runferry.model.wording import quoted, suggestion
 
 MAX_BYTES = 1024 * 1024
@@ -98,7 +98,8 @@ class _Preparer:
             return self._value(value, arguments[0], key)
         if typing.get_origin(annotation) is tuple:
             items = value if isinstance(value, list) else [value]
-            return tuple(self._value(item, arguments[0], key) for item in items)
+            keys = ((*key, position(n)) if key[-1] == "rules" else key for n in range(len(items)))
+            return tuple(self._value(item, arguments[0], at) for item, at in zip(items, keys, strict=True))
         if typing.get_origin(annotation) is dict and isinstance(value, dict):
             return {name: self._value(item, arguments[1], (*key, name)) for name, item in value.items()}
         if isinstance(annotation, type) and issubclass(annotation, BaseModel) and isinstance(value, dict):
@@ -162,7 +163,10 @@ def _validate(data: dict[str, Any]) -> Config:
 
 
 def _explain(error: ErrorDetails) -> Problem:
-    key = tuple(part for part in error["loc"] if isinstance(part, str))
+    key: KeyPath = ()
+    for part in error["loc"]:
+        if isinstance(part, str) or key[-1] == "rules":
+            key += (part if isinstance(part, str) else position(part),)
     if key[0] == "targets":
         key = (*key[:2], *key[3:5])  # pydantic adds the kind, and the members of a union
     if error["type"] == "missing":

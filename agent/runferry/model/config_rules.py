@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from runferry.model.config import Config, KubernetesConfig, SlurmConfig, SshConfig
 from runferry.model.globs import S3, WILDCARD
-from runferry.model.toml_lines import KeyPath, dotted
+from runferry.model.policy import Policy, Rule
+from runferry.model.toml_lines import KeyPath, dotted, position
 from runferry.model.wording import quoted, suggestion
 
 _NAME = r"[A-Za-z0-9][\w.-]{0,62}"
@@ -49,12 +50,31 @@ def _repos(config: Config) -> Iterator[Problem]:
         if name.lower() in seen:
             yield Problem(key, f"[{dotted(key)}] is given twice: GitHub's names ignore case.")
         seen.add(name.lower())
-        yield from _known((*key, "targets"), repo.targets, "targets", config.targets)
-        yield from _known((*key, "secrets"), repo.secrets, "secrets", config.secrets)
-        destinations = [name for name in repo.publish if not WILDCARD.search(name)]
-        yield from _known((*key, "publish"), destinations, "destinations", config.destinations)
-        for event in repo.events or ():
-            yield from _form((*key, "events"), event, r"[a-z_]+", "an event's name, such as push")
+        yield from _policy(config, key, repo)
+        for index, rule in enumerate(repo.rules):
+            yield from _rule(config, (*key, "rules", position(index)), rule)
+
+
+def _rule(config: Config, key: KeyPath, rule: Rule) -> Iterator[Problem]:
+    yield from _policy(config, key, rule)
+    yield from _events((*key, "when", "events"), rule.when.events)
+    for name, value in rule.when:
+        if value == ():
+            part = (*key, "when", name)
+            yield Problem(part, f"{dotted(part)} is empty, so the rule would never apply.")
+
+
+def _policy(config: Config, key: KeyPath, policy: Policy) -> Iterator[Problem]:
+    yield from _known((*key, "targets"), policy.targets, "targets", config.targets)
+    yield from _known((*key, "secrets"), policy.secrets, "secrets", config.secrets)
+    destinations = [name for name in policy.publish if not WILDCARD.search(name)]
+    yield from _known((*key, "publish"), destinations, "destinations", config.destinations)
+    yield from _events((*key, "events"), policy.events)
+
+
+def _events(key: KeyPath, events: tuple[str, ...] | None) -> Iterator[Problem]:
+    for event in events or ():
+        yield from _form(key, event, r"[a-z_]+", "an event's name, such as push")
 
 
 def _targets(config: Config) -> Iterator[Problem]:

@@ -4,6 +4,7 @@ from runferry.model.base import Value
 
 MANUAL = "manual"
 ACTIONS_BOT = "github-actions[bot]"  # who GITHUB_TOKEN writes as
+TRUSTED_SCOPE = "trusted"
 
 
 class Repository(Value):
@@ -18,7 +19,7 @@ class Repository(Value):
 
 class Origin(Value):
     repository: Repository
-    sha: str  # the commit that jobs run: on a pull request, the merge commit
+    sha: str  # the commit that jobs run: on a pull request, the merge commit or the approved one
     head_sha: str  # the commit that checks go on
     ref: str  # or the commit, when a person's request heads no branch or tag
     event: str  # MANUAL for a person's request
@@ -31,6 +32,23 @@ class Origin(Value):
     workflow_ref: str = ""
     pull_request: int | None = None
     fork: bool = False  # a fork's code caused the run
+    approval: int | None = None  # the id of the comment that approved this commit of a fork
+    trusted: bool = True  # False if its policy says `trusted = false`, and for every approved commit
+
+    @property
+    def trust_scope(self) -> str:
+        """With whom, within its repository, a request may share what it leaves behind.
+
+        That is TRUSTED_SCOPE, or else the one pull request or ref that it belongs to. A run that `forks = true`
+        admits is `trusted`, as it always was, but has a scope of its own, since a stranger caused it.
+        """
+        if self.trusted and not self.fork:
+            return TRUSTED_SCOPE
+        if self.pull_request:
+            return f"pull:{self.pull_request}"
+        return (
+            f"run:{self.run_id}" if self.fork else f"ref:{self.ref}"
+        )  # such a fork's ref is the base branch
 
     @property
     def branch(self) -> str | None:

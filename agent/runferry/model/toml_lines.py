@@ -1,6 +1,7 @@
 """Finds the line of a key in TOML text that is known to be valid, since tomli keeps no positions."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 import tomli
@@ -18,30 +19,40 @@ _COMMENTS = re.compile(r"(?:\s*#[^\n]*)*")
 
 def dotted(key: KeyPath) -> str:
     """The key as it is written in TOML."""
-    return ".".join(part if re.fullmatch(r"[\w-]+", part, re.ASCII) else f'"{part}"' for part in key)
+    parts = (part if re.fullmatch(r"[\w-]+|\[\d+\]", part, re.ASCII) else f'"{part}"' for part in key)
+    return ".".join(parts).replace(".[", "[")
+
+
+def position(index: int) -> str:
+    """The part of a key path that names one table of an array of tables. It counts from 1, as people do."""
+    return f"[{index + 1}]"
 
 
 def line_of(key: KeyPath, text: str) -> int:
     """The key's line, else that of the nearest section or inline table around it, else 1."""
-    longest, position = 0, 0
+    longest, offset = 0, 0
     for found, start in _keys(text):
         shared = min(len(found), len(key))
         if shared > longest and found[:shared] == key[:shared]:
-            longest, position = shared, start
-    return text.count("\n", 0, position) + 1
+            longest, offset = shared, start
+    return text.count("\n", 0, offset) + 1
 
 
 def _keys(text: str) -> Iterator[tuple[KeyPath, int]]:
     section: KeyPath = ()
-    position = 0
-    while (comments := _COMMENTS.match(text, position)) and (match := _STATEMENT.match(text, comments.end())):
-        position = match.end()
+    offset = 0
+    arrays: Counter[KeyPath] = Counter()
+    while (comments := _COMMENTS.match(text, offset)) and (match := _STATEMENT.match(text, comments.end())):
+        offset = match.end()
         if match["header"]:
             section = _parts(match["header"])
-            yield section, position
+            if match[0].endswith("]]"):
+                arrays[section] += 1
+                section += (position(arrays[section] - 1),)
+            yield section, offset
         else:
-            yield section + _parts(match["key"]), position
-            position = _end_of_value(text, position)
+            yield section + _parts(match["key"]), offset
+            offset = _end_of_value(text, offset)
 
 
 def _parts(key: str) -> KeyPath:

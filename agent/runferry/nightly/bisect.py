@@ -30,7 +30,7 @@ async def bisect(context: Context, request: Request, step: Step) -> Ending:
     job = next(filter(_is_own_fault, failed), None)
     if job is None:
         return Ending("skipped", "The fault is the cluster's")
-    policy = context.config.policy(request.origin.repository.name)
+    policy = context.config.policy(request.origin)
     if not (policy and policy.bisect):
         raise InputError("bisect: the operator no longer grants it")
     # One at a time, so that the next night's failure can use this one's answer instead of GPUs.

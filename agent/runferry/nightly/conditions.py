@@ -89,6 +89,8 @@ def why_unmet(when: When, origin: Origin, settings: Settings) -> str | None:
 def _why_unofficial(request: Request) -> str | None:
     if request.origin.event == MANUAL:
         return "Not for a person's request"
+    if not request.origin.trusted:
+        return "Not for an untrusted request"
     if request.intent.submission.only:
         return "Not for a request with --only"
     return "Not for a change that is not merged yet" if _is_proposal(request.origin) else None

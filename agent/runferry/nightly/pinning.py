@@ -71,7 +71,7 @@ def promotion_targets(
 ) -> list[Reference]:
     """The names that the image would get. Raises InputError unless the operator has granted them."""
     target = image.beside(promote.repository)
-    policy = config.policy(origin.repository.name)
+    policy = config.policy(origin)
     granted = policy.promote if policy else ()
     # The source too: the operator's login could otherwise copy someone's private image into the open.
     for repository in (target.repository, image.repository):

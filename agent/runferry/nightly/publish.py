@@ -25,7 +25,7 @@ from runferry.targets.hosts import open_host
 async def publish(context: Context, request: Request, step: Step) -> Ending:
     settings, config = request.intent.settings.publish, context.config
     assert settings
-    policy = config.policy(request.origin.repository.name)
+    policy = config.policy(request.origin)
     granted = policy and any(fnmatchcase(settings.to, pattern) for pattern in policy.publish)
     if not (granted and settings.to in config.destinations):
         raise InputError(f"publish: the destination {settings.to} is not granted")

@@ -16,7 +16,7 @@ from runferry.model.state import Deployment, Intent, Request
 from runferry.model.submission import Submission
 from runferry.trust.callers import check_caller
 from runferry.trust.identity import Authenticator
-from runferry.trust.planning import Checked, plan_checked, policy_for
+from runferry.trust.planning import Checked, listed_section, plan_checked
 from runferry.trust.refusal import Refusal
 from runferry.trust.secrets import SecretSource
 
@@ -39,12 +39,13 @@ class Admission:
         posted = Deployment(id=deployment["id"], created_at=parse_time(deployment["created_at"]))
         origin, file = None, None
         try:
-            policy = policy_for(config, repository.name)
+            section = listed_section(config, repository.name)
             envelope = await asyncio.to_thread(read_payload, deployment.get("payload"))
             submission, file = envelope.submission, envelope.submission.file
             self._check_address_and_time(config, submission, posted)
-            identity = await self._authenticator.identify(repository, deployment, envelope, policy)
-            origin = identity.origin
+            identity = await self._authenticator.identify(repository, deployment, envelope, section)
+            policy = section.policy_for(identity.origin)
+            origin = identity.origin.model_copy(update={"trusted": policy.trusted})
             check_caller(policy, origin, identity.trigger)
             checked = await self._plan(config, submission, origin)
             await asyncio.to_thread(_check_sealed_parts, config, submission, origin, checked)

@@ -1,10 +1,9 @@
 """The half of a policy that says who may ask: events, forks, refs and actors."""
 
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
-from runferry.model.config import RepoConfig
 from runferry.model.origin import MANUAL, Origin
+from runferry.model.policy import Policy, allows_actor, allows_ref, is_workflow_among, workflow_file_name
 from runferry.trust.refusal import broken_rule
 
 WORKFLOW_RUN = "workflow_run"
@@ -30,7 +29,7 @@ class Trigger:
     workflow_file: str
 
 
-def check_event(policy: RepoConfig, event: str, workflow_file: str = "") -> None:
+def check_event(policy: Policy, event: str, workflow_file: str = "") -> None:
     allowed = DEFAULT_EVENTS if policy.events is None else policy.events
     if event == WORKFLOW_RUN:
         _check_workflow_file(policy, workflow_file)
@@ -39,37 +38,29 @@ def check_event(policy: RepoConfig, event: str, workflow_file: str = "") -> None
         raise broken_rule("events", f"{what} is not allowed", allowed)
 
 
-def check_caller(policy: RepoConfig, origin: Origin, trigger: Trigger | None) -> None:
+def check_caller(policy: Policy, origin: Origin, trigger: Trigger | None) -> None:
     check_event(policy, origin.event, origin.workflow_ref)
     if origin.fork and not policy.forks:
         raise broken_rule("forks", "a fork caused this run, and forks are not allowed")
     if trigger:
         _check_trigger(policy, trigger)
-    if policy.refs is not None and not any(_is_ref(origin.ref, pattern) for pattern in policy.refs):
+    if not allows_ref(policy.refs, origin.ref):
         ref = origin.ref if origin.ref.startswith("refs/") else "a commit that heads no named branch or tag"
         raise broken_rule("refs", f"{ref} is not allowed", policy.refs)
-    if policy.actors is not None and origin.actor.lower() not in map(str.lower, policy.actors):
+    if not allows_actor(policy.actors, origin.actor):
         raise broken_rule("actors", f"{origin.actor} is not allowed")
 
 
-def _check_trigger(policy: RepoConfig, trigger: Trigger) -> None:
+def _check_trigger(policy: Policy, trigger: Trigger) -> None:
     if trigger.event == WORKFLOW_RUN:
         _check_workflow_file(policy, trigger.workflow_file)
     elif trigger.event not in (*DEFAULT_EVENTS, *(policy.events or ())):
         raise broken_rule("events", f"the event {trigger.event}, behind the triggering run, is not allowed")
 
 
-def _check_workflow_file(policy: RepoConfig, path: str) -> None:
-    name = _file_name(path)
-    if name not in map(_file_name, policy.workflow_run):
+def _check_workflow_file(policy: Policy, path: str) -> None:
+    if not is_workflow_among(policy.workflow_run, path):
+        name = workflow_file_name(path)
         raise broken_rule(
             WORKFLOW_RUN, f"{name} may not be triggered by another workflow", policy.workflow_run
         )
-
-
-def _file_name(path: str) -> str:
-    return path.partition("@")[0].rpartition("/")[2]  # all workflows lie in one folder
-
-
-def _is_ref(ref: str, pattern: str) -> bool:
-    return fnmatchcase(ref, pattern if pattern.startswith("refs/") else f"refs/heads/{pattern}")

@@ -11,9 +11,9 @@ from runferry.github.api import Api, parse_time
 from runferry.github.errors import RejectedError
 from runferry.github.transport import API_HEADERS
 from runferry.model.base import Clock, Json
-from runferry.model.config import RepoConfig
 from runferry.model.origin import ACTIONS_BOT, MANUAL, Origin, Repository
 from runferry.model.payload import Envelope
+from runferry.model.policy import RepoConfig
 from runferry.trust.callers import WORKFLOW_RUN, Trigger, check_event
 from runferry.trust.oidc import Claims, Verifier, issuer_of
 
@@ -33,7 +33,7 @@ class Authenticator:
         self._verifier = Verifier(issuer_of(api.config), self._fetch_public, clock)
 
     async def identify(
-        self, repository: Repository, deployment: Json, envelope: Envelope, policy: RepoConfig
+        self, repository: Repository, deployment: Json, envelope: Envelope, section: RepoConfig
     ) -> Identity:
         creator = deployment.get("creator") or {}  # a deleted account leaves none
         if envelope.token is None:
@@ -41,7 +41,8 @@ class Authenticator:
                 raise InputError(
                     "token: the request has none. Give the workflow `permissions: id-token: write`"
                 )
-            check_event(policy, MANUAL)  # before it costs a call
+            if not any(MANUAL in (policy.events or ()) for policy in section.all_policies()):
+                check_event(section, MANUAL)  # refuses it before it costs a call
             return Identity(await self._person(repository, deployment, creator["login"]))
         created_at = parse_time(deployment["created_at"])
         claims = await self._verifier.verify(envelope.token, envelope.audience, created_at)

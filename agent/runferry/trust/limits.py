@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterable
 
-from runferry.model.config import Config, RepoConfig
+from runferry.model.config import Config
 from runferry.model.globs import S3
 from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
+from runferry.model.policy import Policy
 from runferry.model.state import Demand
 from runferry.targets.kinds import kind_of
+from runferry.trust.exposure import targets_of_own_user
 from runferry.trust.patterns import image_matches, is_under, reaches_storage
 from runferry.trust.refusal import broken_rule
 
@@ -14,10 +16,13 @@ NO_IMAGE = "none"  # in `images`: a job may run straight on the node
 
 
 def check_job(
-    config: Config, policy: RepoConfig, spec: JobSpec, vouched_images: Collection[str] = ()
+    config: Config, policy: Policy, spec: JobSpec, vouched_images: Collection[str] = ()
 ) -> tuple[JobSpec, Demand]:
     """Return the job with its time limit settled, and what it asks of its target."""
     target = config.targets[spec.target or ""]
+    if not policy.trusted and spec.target in targets_of_own_user(config):
+        problem = f"an untrusted request may not use {spec.target}, whose jobs run as the daemon's user"
+        raise broken_rule("trusted", problem)
     demand = kind_of(target).inspect(target, spec)
     if _may_shorten_default_time(policy, spec, demand):
         spec = spec.model_copy(update={"timeout_minutes": policy.max_minutes})
@@ -31,7 +36,7 @@ def check_job(
     return spec, demand
 
 
-def check_s3(config: Config, policy: RepoConfig, globs: Iterable[str], where: str) -> None:
+def check_s3(config: Config, policy: Policy, globs: Iterable[str], where: str) -> None:
     for url in (glob for glob in globs if glob.lower().startswith(S3)):
         if not any(is_under(url, prefix) for prefix in policy.s3_prefixes):
             raise broken_rule("s3_prefixes", f"{url} is not allowed ({where})", policy.s3_prefixes)
@@ -39,7 +44,7 @@ def check_s3(config: Config, policy: RepoConfig, globs: Iterable[str], where: st
             raise broken_rule("s3_prefixes", f"{url} reaches into the daemon's own storage ({where})")
 
 
-def _may_shorten_default_time(policy: RepoConfig, spec: JobSpec, demand: Demand) -> bool:
+def _may_shorten_default_time(policy: Policy, spec: JobSpec, demand: Demand) -> bool:
     """A `run` job that asked for no time gets the limit. A script or manifest may state a time of its own."""
     if (
         policy.max_minutes is None
@@ -51,7 +56,7 @@ def _may_shorten_default_time(policy: RepoConfig, spec: JobSpec, demand: Demand)
     return demand.minutes == DEFAULT_TIMEOUT_MINUTES > policy.max_minutes
 
 
-def _check_amounts(policy: RepoConfig, spec: JobSpec, demand: Demand) -> None:
+def _check_amounts(policy: Policy, spec: JobSpec, demand: Demand) -> None:
     amounts = (
         ("max_nodes", "nodes", policy.max_nodes, demand.nodes),
         ("max_gpus", "GPUs", policy.max_gpus, demand.gpus),
@@ -67,7 +72,7 @@ def _check_amounts(policy: RepoConfig, spec: JobSpec, demand: Demand) -> None:
         raise broken_rule(rule, f"{amount:g} {unit} is over the limit of {limit:g}, in {_job(spec)}{hint}")
 
 
-def _check_images(policy: RepoConfig, spec: JobSpec, demand: Demand, vouched: Collection[str]) -> None:
+def _check_images(policy: Policy, spec: JobSpec, demand: Demand, vouched: Collection[str]) -> None:
     if policy.images is None:
         return
     if not demand.images and NO_IMAGE not in policy.images:

@@ -1,13 +1,14 @@
 """From an authenticated submission to jobs that the policy allows. Pure, so that bisection can rerun it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from runferry.errors import InputError
-from runferry.model.config import Config, RepoConfig
+from runferry.model.config import Config
 from runferry.model.origin import MANUAL, Origin
 from runferry.model.plan import Plan, Settings
+from runferry.model.policy import Policy, RepoConfig
 from runferry.model.runfile.plan import make_plan
 from runferry.model.runfile.targets import assign_targets
 from runferry.model.state import Job, Step
@@ -15,6 +16,14 @@ from runferry.model.submission import Submission
 from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN
 from runferry.trust.limits import check_job, check_s3
 from runferry.trust.refusal import broken_rule
+
+_STEPS = {  # a step's name: the policy's key that grants it, and its key in the run file
+    "badge": ("badges", "badge"),
+    "issue": ("issues", "on-failure: issue"),
+    "bisect": ("bisect", "on-failure: bisect"),
+    "promote": ("promote", "on-success: promote"),
+    "publish": ("publish", "publish"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,29 +45,28 @@ def plan_checked(
     vouched_images: Collection[str] = (),
 ) -> Checked:
     """Raises InputError. `overrides` replace vars; `vouched_images` are digests of images that passed."""
-    policy = policy_for(config, origin.repository.name)
+    section = listed_section(config, origin.repository.name)
+    policy = section.policy_for(origin)
     submission = submission.model_copy(update={"vars": {**submission.vars, **(overrides or {})}})
     plan = make_plan(submission, origin.context())
     try:
         plan = assign_targets(plan, config.targets.keys() & policy.targets)
     except InputError as error:
         raise broken_rule("targets", str(error)) from None
-    settings, steps = plan.settings, {}
-    if settings.promote and (reason := _why_never_promote(submission, origin)):
-        settings = settings.model_copy(update={"promote": None})
-        steps["promote"] = Step(status="skipped", summary=f"{reason} never promotes an image")
     checked = (check_job(config, policy, spec, vouched_images) for spec in plan.jobs)
     jobs = [Job(request_id=submission.id, spec=spec, demand=demand) for spec, demand in checked]
-    _check_grants(policy, settings)
+    skipped = dict(_skipped_steps(section, plan.settings, submission, origin))
+    settings = plan.settings.model_copy(update=dict.fromkeys(skipped))
+    steps = {name: Step(status="skipped", summary=reason) for name, reason in skipped.items()}
     check_s3(config, policy, settings.publish.files if settings.publish else (), submission.file)
     return Checked(settings, jobs, steps)
 
 
-def policy_for(config: Config, repository: str) -> RepoConfig:
-    policy = config.policy(repository)
-    if policy is None:
+def listed_section(config: Config, repository: str) -> RepoConfig:
+    section = config.repo_section(repository)
+    if section is None:
         raise InputError(f"repos: {repository} is not listed in the daemon's config")
-    return policy
+    return section
 
 
 def _why_never_promote(submission: Submission, origin: Origin) -> str | None:
@@ -69,16 +77,34 @@ def _why_never_promote(submission: Submission, origin: Origin) -> str | None:
     return "A request for only some jobs" if submission.only else None
 
 
-def _check_grants(policy: RepoConfig, settings: Settings) -> None:
-    """Whatever `when` says: a missing grant should show in the pull request, not in the night."""
-    switches = (
-        ("badges", "badge", settings.badge, policy.badges),
-        ("issues", "on-failure: issue", settings.issue, policy.issues),
-        ("bisect", "on-failure: bisect", settings.bisect, policy.bisect),
-        ("promote", "on-success: promote", settings.promote, policy.promote),  # which images: when pinning
-    )
-    for rule, key, asked, granted in switches:
-        if asked and not granted:
-            raise broken_rule(rule, f"the run file has `{key}`, which is not granted to this repository")
-    if (publish := settings.publish) and not any(fnmatchcase(publish.to, name) for name in policy.publish):
-        raise broken_rule("publish", f"the destination {publish.to} is not granted", policy.publish)
+def _skipped_steps(
+    section: RepoConfig, settings: Settings, submission: Submission, origin: Origin
+) -> Iterator[tuple[str, str]]:
+    """The steps after the verdict that this request may not take, each with the reason.
+
+    One run file serves pull requests and nightlies, so a step that only another rule grants is skipped. One that no
+    rule grants is refused whatever its `when` says, so that it shows in the pull request and not in the night.
+    """
+    policy = section.policy_for(origin)
+    for name, (grant, key) in _STEPS.items():
+        if getattr(settings, name) is None:
+            continue
+        if not policy.trusted:
+            yield name, "An untrusted request takes no step after its verdict"
+        elif name == "promote" and (reason := _why_never_promote(submission, origin)):
+            yield name, f"{reason} never promotes an image"
+        elif _grants(policy, grant, settings):
+            continue
+        elif any(_grants(other, grant, settings) for other in section.all_policies()):
+            yield name, f"The operator grants `{grant}` only to other runs of this repository"
+        elif name == "publish" and settings.publish:
+            raise broken_rule(grant, f"the destination {settings.publish.to} is not granted", policy.publish)
+        else:
+            raise broken_rule(grant, f"the run file has `{key}`, which is not granted to this repository")
+
+
+def _grants(policy: Policy, grant: str, settings: Settings) -> bool:
+    """Which images `promote` may tag is judged when they are pinned."""
+    if grant == "publish" and settings.publish:
+        return any(fnmatchcase(settings.publish.to, name) for name in policy.publish)
+    return bool(getattr(policy, grant))

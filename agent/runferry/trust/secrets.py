@@ -35,7 +35,7 @@ def job_secrets(config: Config, request: Request, job: Job) -> JobSecrets:
 
 def request_masker(config: Config, request: Request) -> Masker:
     """Covers what any of its jobs could know, since they share files. Leaves out what cannot be read."""
-    policy = config.policy(request.origin.repository.name)
+    policy = config.policy(request.origin)
     targets = [config.targets[name] for name in {job.target for job in request.jobs} & config.targets.keys()]
     used = {name for job in request.jobs for name in secret_names(job.spec)}
     names = used.union(policy.secrets if policy else ()) & config.secrets.keys()
@@ -67,10 +67,10 @@ class SecretSource:
         return {name: self._value(name, spec) for name in spec.secrets}
 
     def logins(self, spec: JobSpec, images: tuple[str, ...]) -> list[Login]:
-        """One for each registry. The job's own takes the place of the operator's."""
+        """One for each registry. The job's own takes the place of the operator's, which is for trusted jobs."""
         logins = {}
         target = self._config.targets.get(spec.target or "")
-        for host in target.registries if target else ():
+        for host in target.registries if target and self._origin.trusted else ():
             registry = self._config.registries.get(host)
             if registry and registry.username and registry.password_file:
                 password = _read_secret(registry.password_file, f"the password for {host}")
@@ -89,7 +89,9 @@ class SecretSource:
         return self._known[name]
 
     def _check_grant(self, name: str, spec: JobSpec) -> None:
-        policy = self._config.policy(self._origin.repository.name)
+        if not self._origin.trusted:
+            raise InputError(f"secrets: {name} is not given to an untrusted request ({spec.where})")
+        policy = self._config.policy(self._origin)
         if not policy or name not in policy.secrets or name not in self._config.secrets:
             raise InputError(f"secrets: {name} is neither granted nor sent with the request ({spec.where})")
         if self._origin.fork:

@@ -113,7 +113,7 @@ class RequestUpload:
 
     def _links_are_open(self) -> bool:
         repository = self._request.origin.repository
-        policy = self._parts.config.policy(repository.name)
+        policy = self._parts.config.policy(self._request.origin)
         return repository.private if policy is None or policy.open_links is None else policy.open_links
 
     def _has_news(self, job: Job, size: int) -> bool:

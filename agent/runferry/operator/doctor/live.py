@@ -25,8 +25,9 @@ from runferry.daemon.parts import Parts
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks, loop_time
 from runferry.github.transport import API_HEADERS, Transport, open_transport
-from runferry.model.config import Config, KubernetesConfig, RepoConfig
+from runferry.model.config import Config, KubernetesConfig
 from runferry.model.origin import MANUAL
+from runferry.model.policy import RepoConfig
 from runferry.model.state import Request
 from runferry.operator.doctor.recording import Recorder
 from runferry.targets.interface import Diagnosis
@@ -54,7 +55,7 @@ class Trip:
 
 def find_person(config: Config, env: Mapping[str, str], repository: str | None) -> Caller:
     repository = repository or next((name for name in config.repos if "*" not in name), None)
-    if not repository or not config.policy(repository):
+    if not repository or not config.repo_section(repository):
         raise InputError("--live needs a repository that the config lists: give --repo OWNER/NAME")
     tokens = {name: env[name] for name in ("GH_TOKEN", "GITHUB_TOKEN") if name in env}
     ours = {"GITHUB_API_URL": config.github.api_url, "RUNFERRY_APP_ID": str(config.github.app_id)}

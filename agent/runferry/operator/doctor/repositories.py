@@ -31,7 +31,7 @@ async def diagnose(config: Config, api: Api, install_link: str) -> AsyncIterator
         installed = await installations.repositories({name.lower().split("/")[0] for name in config.repos})
         for unanswered in installations.unanswered.values():
             raise unanswered
-        served = [repository for repository in installed if config.policy(repository.name)]
+        served = [repository for repository in installed if config.repo_section(repository.name)]
         names = {repository.name.lower() for repository in served}
         names |= {f"{name.partition('/')[0]}/*" for name in names}
         for name in config.repos:
@@ -69,8 +69,8 @@ def _quota(api: Api, installation: int) -> Diagnosis:
 
 async def _permissions(config: Config, api: Api, repository: Repository) -> Diagnosis:
     installation = (await api.as_app("GET", f"/repos/{repository.name}/installation")).json()
-    policy, granted = config.policy(repository.name), installation["permissions"]
-    needed = PERMISSIONS | (ISSUES if policy and policy.issues else {})
+    section, granted = config.repo_section(repository.name), installation["permissions"]
+    needed = PERMISSIONS | (ISSUES if section and any(each.issues for each in section.all_policies()) else {})
     missing = [
         f"{name}: {level}" for name, level in needed.items() if granted.get(name) not in (level, "write")
     ]

@@ -138,7 +138,7 @@ def next_steps(home: Home, config: Config, personal: bool, has_app: bool) -> Ite
 
 def _registration(config: Config, personal: bool) -> str:
     owner = next(iter(config.repos), "OWNER").partition("/")[0]
-    issues = any(policy.issues for policy in config.repos.values())
+    issues = any(policy.issues for section in config.repos.values() for policy in section.all_policies())
     link = registration_link(config.github.api_url, owner, personal, issues)
     other = "" if personal else f"\nIf {owner} is a person, leave out /organizations/{owner}."
     return f"Register the GitHub App. The form is filled in:\n{link}{other}"
