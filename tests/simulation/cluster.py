@@ -103,6 +103,7 @@ class Cluster:
         self.now, self.chance = now, chance
         self.runs = []
         self.by_mark = {}
+        self.shared = set()  # the requests that have a shared folder
         self.calls = []  # (time, method)
         self.is_down = False
         self.answer = None  # to every submit, in place of taking the job
@@ -167,6 +168,7 @@ class SimulatedTarget:
                 return cluster.answer or Deferred("The submit limit is reached")
             if launch.spec.checkout and not launch.source.exists():
                 return Refused("The source is missing")
+            cluster.shared.add(launch.shared_owner)
             run = cluster.take(launch.mark, launch.spec.env, launch.secrets.get("TOKEN", ""))
             return None if cluster.chance("submit-timeout") else Accepted(run.native_id)
 
@@ -216,6 +218,9 @@ class SimulatedTarget:
                 self._cluster.by_mark[handle.mark].released = True
 
         await self._call("release", release)
+
+    async def find_shared(self, request_id):
+        return await self._call("find_shared", lambda: request_id in self._cluster.shared)
 
     async def leftovers(self):
         ours = f"rf-{self._site.instance}-"

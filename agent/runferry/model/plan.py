@@ -105,6 +105,7 @@ class JobSpec(Value):
     env: dict[str, str] = {}
     secrets: tuple[str, ...] = ()
     checkout: Checkout | None = Checkout()  # None for `checkout: false`, and for manifests
+    shared_from: str | None = None  # in a re-run: the earlier request whose RUNFERRY_SHARED it gets
 
     logs: tuple[str, ...] = ()
     tests: TestsSpec | None = None

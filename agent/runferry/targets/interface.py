@@ -93,6 +93,11 @@ class Launch:
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     logins: Sequence[Login] = ()
 
+    @property
+    def shared_owner(self) -> str:
+        """The id of the request whose RUNFERRY_SHARED the job gets."""
+        return self.spec.shared_from or self.request_id
+
 
 @dataclass(frozen=True)
 class Accepted:
@@ -245,6 +250,9 @@ class Target(Protocol):
 
         What the jobs wrote stays for the sweep. This may take long, and must hold up no other call.
         """
+
+    async def find_shared(self, request_id: str) -> bool | None:
+        """Whether the request's RUNFERRY_SHARED is still there. None if this target's jobs get no such folder."""
 
     async def leftovers(self) -> Sequence[Leftover]:
         """Everything that carries this instance's mark, live or not."""

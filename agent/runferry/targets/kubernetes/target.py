@@ -85,6 +85,9 @@ class KubernetesTarget:
     async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
         """A pod's workspace goes with the pod."""
 
+    async def find_shared(self, request_id: str) -> bool | None:
+        return None
+
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Accepted | Refused | Deferred]:
         if problem := await self._watches.problem(POD):
             return {launch.mark: Deferred(str(problem)) for launch in launches}

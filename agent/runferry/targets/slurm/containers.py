@@ -91,7 +91,7 @@ def mounts_of(spec: JobSpec) -> list[str]:
 
 def _mounts(layout: Layout, launch: Launch) -> str:
     """The job's own files, each at its own path. Logs, markers and registry logins stay outside."""
-    job, shared = f"{layout.attempt(launch.mark)}/job", layout.shared(launch.request_id)
+    job, shared = f"{layout.attempt(launch.mark)}/job", layout.shared(launch.shared_owner)
     scripts = ["task.sh", "script", *(["private/secrets"] if launch.secrets else [])]
     own = [f"{shared}:{shared}", *(f"{job}/{name}:{job}/{name}:ro" for name in scripts)]
     return '"$rf_work:$rf_work",' + quote(",".join([*own, *mounts_of(launch.spec)]))

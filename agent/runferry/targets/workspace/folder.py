@@ -45,7 +45,7 @@ class Folder:
             await self.upload(request_id, source)
         jobs = [f"attempts/{bundle.launch.mark}" for bundle in bundles]
         folders = {f"{job}/{name}" for job in jobs for name in ("out", "job")}
-        folders |= {self.layout.shared(bundle.launch.request_id) for bundle in bundles}
+        folders |= {self.layout.shared(bundle.launch.shared_owner) for bundle in bundles}
         stamp = time.strftime("%Y%m%d%H%M.%S", time.gmtime(now - CHECKOUT_AGE_SECONDS))
         lines = [
             "set -e",

@@ -99,7 +99,7 @@ def _outer_script(layout: Layout, launch: Launch, setup: Sequence[str], frame: F
         "trap - INT QUIT",
         frame.prepare,
         'rf_check_out && cd "$rf_work" || exit',
-        f'export GITHUB_WORKSPACE="$rf_work" RUNFERRY_SHARED={quote(layout.shared(launch.request_id))}',
+        f'export GITHUB_WORKSPACE="$rf_work" RUNFERRY_SHARED={quote(layout.shared(launch.shared_owner))}',
         *(["set -e", *setup, 'rf_plain_shell; cd "$rf_work"'] if setup else []),
         frame.start,
         ") &",

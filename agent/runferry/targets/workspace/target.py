@@ -4,6 +4,7 @@ import asyncio
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from shlex import quote
 from typing import TypeVar
 
 from runferry.errors import InputError
@@ -39,6 +40,10 @@ class WorkspaceTarget:
 
     async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
         """Everything stays for the sweep."""
+
+    async def find_shared(self, request_id: str) -> bool | None:
+        result = await self.folder.host.run(f"[ ! -d {quote(self.layout.shared(request_id))} ] || echo found")
+        return "found" in result.checked(f"look into {self.layout.root}")
 
     async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead]:
         return await self._logs.read(handles)
