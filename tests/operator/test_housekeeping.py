@@ -73,7 +73,7 @@ async def test_a_quota_holds_admission_though_the_disk_has_room(world):
     assert "full" in parts.holds["disk"]
     posted = await world.post({"a": {}})
     await asyncio.sleep(60)
-    assert "disk is full" in posted.answer.description and not parts.stations["dgx"].outage.error
+    assert "disk is full" in posted.answer.description and not parts.targets["dgx"].outage.error
 
     parts.record._connection.execute("PRAGMA max_page_count = 100000")
     await world.until(lambda: not parts.record.outage.error)

@@ -256,9 +256,9 @@ def test_the_watchdog_starves_while_a_loop_is_stuck(manager, monkeypatch):
         parts = SimpleNamespace(busy_since={})
         feeding = asyncio.create_task(systemd.feed_watchdog(parts))
         assert await fed_over(120) >= 2
-        parts.busy_since["observe"] = -systemd.STUCK_SECONDS
+        parts.status.busy_since["observe"] = -systemd.STUCK_SECONDS
         assert await fed_over(240) == 0
-        parts.busy_since.clear()
+        parts.status.busy_since.clear()
         assert await fed_over(120) >= 2
         feeding.cancel()
 

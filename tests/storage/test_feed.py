@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 
 from runferry.client.feed import Feed
-from runferry.daemon.parts import Parts
+from runferry.daemon.parts import Parts, Status
 from runferry.daemon.upload import request as upload_request
 from runferry.daemon.upload.badge import publish_badge
 from runferry.daemon.upload.loop import keep_uploading, remove_expired
@@ -36,7 +36,9 @@ class Scene:
         self.storage, self.feed, self.lines, self.days_ahead = storage, Feed(session), [], 0
         config = Config(state_dir=folder, github={"app_id": 1, "private_key_file": "unused"})
         record = Record(connect(folder), self.now)
-        self.parts = Parts(config, self.now, record, Spool(folder, 1 << 30), None, {}, storage)
+        self.parts = Parts(
+            config, self.now, record, Spool(folder, 1 << 30), None, {}, storage, None, Status(self.now)
+        )
         self._loop = None
 
     def now(self):
@@ -215,6 +217,7 @@ async def test_the_badge_follows_the_newest_run_of_the_branch(scene, later, colo
 
 
 async def test_a_slow_write_of_an_older_badge_does_not_land_on_a_newer_one(scene):
+    lock = asyncio.Lock()
     requests, landed, let_go = [], [], asyncio.Event()
     for run_id, conclusion in ((5, "success"), (6, "failure")):
         await scene.admit(badge=Badge(label="GPU"), run_id=run_id)
@@ -230,7 +233,7 @@ async def test_a_slow_write_of_an_older_badge_does_not_land_on_a_newer_one(scene
     async with asyncio.TaskGroup() as writes:
         for request, outcome in requests:
             request.outcome = outcome
-            writes.create_task(publish_badge(scene.parts, scene.storage, request))
+            writes.create_task(publish_badge(scene.parts, scene.storage, request, lock))
         asyncio.get_running_loop().call_soon(let_go.set)  # once both have begun
     assert landed == ["brightgreen", "red"]
 

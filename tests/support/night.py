@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 
 from runferry.daemon import followup
-from runferry.daemon.parts import Parts
+from runferry.daemon.parts import Parts, Status
 from runferry.github.api import Api
 from runferry.github.auth import load_app_key
 from runferry.github.transport import open_transport
@@ -64,7 +64,9 @@ class Night:
             self._key = load_app_key(self.folder / "app.pem")
         self.record = Record(connect(self.folder), time.time)
         api = Api(config.github, self._key, self._transport, time.time)
-        self.parts = Parts(config, time.time, self.record, Spool(self.folder, 2**20), api, {}, None)
+        self.parts = Parts(
+            config, time.time, self.record, Spool(self.folder, 2**20), api, {}, None, None, Status(time.time)
+        )
         self._loop = asyncio.create_task(followup.run(self.parts))
 
     async def stop(self):

@@ -9,8 +9,8 @@ from typing import Any
 
 import structlog
 
-from runferry.daemon.changes import stop_request
 from runferry.daemon.parts import Parts
+from runferry.daemon.transitions import stop_request
 from runferry.errors import DiskError, InputError, UnavailableError
 from runferry.github import checks, queue
 from runferry.github.api import parse_time
@@ -132,7 +132,7 @@ class Admitter:
             return False
         job_ids = {job.id for job in request.jobs}
         for name in {job.target for job in request.jobs}:
-            for each in await self._parts.stations[name].target.leftovers():
+            for each in await self._parts.targets[name].backend.leftovers():
                 if each.request_id == request.id or (each.mark and job_id_of(each.mark) in job_ids):
                     return True
         return False
@@ -163,8 +163,8 @@ class Admitter:
                 link = await self._explain(refusal.origin, deployment, refusal)
         await queue.post_status(api, repository, deployment["id"], "error", reason, link, Priority.FAILURE)
         self._log(repository, deployment).warning("request.refused", reason=reason)
-        self._parts.refused += 1
-        self._parts.refusals.append(
+        self._parts.status.refused += 1
+        self._parts.status.refusals.append(
             PastRefusal(at=self._parts.clock(), repository=repository.name, reason=reason[:500])
         )
 

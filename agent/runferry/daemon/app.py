@@ -12,7 +12,8 @@ from runferry.daemon.finish import Finisher
 from runferry.daemon.intake import Intake
 from runferry.daemon.logs import LogReader
 from runferry.daemon.looping import repeat
-from runferry.daemon.parts import Parts, Station
+from runferry.daemon.maskers import Maskers
+from runferry.daemon.parts import Parts, Status, TargetState
 from runferry.daemon.report.closing import Closer
 from runferry.daemon.report.writer import CheckWriter
 from runferry.daemon.sources import Sources
@@ -21,7 +22,7 @@ from runferry.daemon.upload.loop import keep_uploading
 from runferry.daemon.watch import Watcher
 from runferry.errors import RunferryError, UnavailableError
 from runferry.github.api import Api
-from runferry.github.auth import load_app_key
+from runferry.github.auth import derive_key, load_app_key
 from runferry.github.transport import Transport, open_transport
 from runferry.model.base import Clock
 from runferry.model.config import Config, TargetConfig
@@ -31,7 +32,7 @@ from runferry.store import database
 from runferry.store.record import Record
 from runferry.store.spool import Spool
 from runferry.store.storage import Storage, open_storage
-from runferry.targets.interface import Masking, Site, Target
+from runferry.targets.interface import Site, Target
 from runferry.targets.kinds import kind_of
 from runferry.trust.admission import Admission
 
@@ -65,19 +66,16 @@ async def open_parts(
         if config.storage and not storage:
             storage = await stack.enter_async_context(open_storage(config.storage))
 
-        async def masking(mark: str) -> Masking:
-            return await parts.masker_of_mark(mark)
-
-        stations = {}
+        maskers = Maskers(config, record, derive_key(key))
+        targets = {}
         for name, section in config.targets.items():
-            look = asyncio.Event()
-            site = Site(name, config.instance, config.state_dir, clock, look.set, masking)
-            target = open_target(section, site)
-            stations[name] = Station(name, section, target, Outage("target", clock, target=name), look)
+            poll_now = asyncio.Event()
+            site = Site(name, config.instance, config.state_dir, clock, poll_now.set, maskers.of_mark)
+            outage = Outage("target", clock, target=name)
+            targets[name] = TargetState(name, section, open_target(section, site), outage, poll_now)
         spool = Spool(config.state_dir, config.housekeeping.max_log_mb << 20)
         api = Api(config.github, key, transport, clock)
-        parts = Parts(config, clock, record, spool, api, stations, storage)
-        yield parts
+        yield Parts(config, clock, record, spool, api, targets, storage, maskers, Status(clock))
 
 
 async def run_daemon(
@@ -86,14 +84,14 @@ async def run_daemon(
     """Run until cancelled, which leaves jobs running. Raises RunferryError if another daemon holds a target."""
     try:
         async with asyncio.TaskGroup() as connections:
-            for station in parts.stations.values():
-                connections.create_task(_keep_connected(parts, station))
+            for target in parts.targets.values():
+                connections.create_task(_keep_connected(parts, target))
             try:
                 await _run_loops(parts, on_ready, admission)
             finally:
                 with suppress(UnavailableError):
                     await parts.record.commit()
-                await asyncio.gather(*(lease.give_up(parts, station) for station in parts.stations.values()))
+                await asyncio.gather(*(lease.give_up(parts, target) for target in parts.targets.values()))
     except* RunferryError as errors:
         first: BaseException = errors
         while isinstance(first, BaseExceptionGroup):
@@ -101,8 +99,8 @@ async def run_daemon(
         raise first from None
 
 
-async def _keep_connected(parts: Parts, station: Station) -> None:
-    await repeat(parts, f"connect:{station.name}", station.target.serve, endless=True)
+async def _keep_connected(parts: Parts, target: TargetState) -> None:
+    await repeat(parts, f"connect:{target.name}", target.backend.serve, endless=True)
 
 
 async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admission | None) -> None:
@@ -121,14 +119,14 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
             keep_uploading(parts),
             followup.run(parts),
         ]
-        for station in parts.stations.values():
+        for target in parts.targets.values():
             loops += [
-                Submitter(parts, station, sources).run(),
-                observe.run(parts, station),
-                LogReader(parts, station, Finisher(parts, tasks)).run(),
-                cancel.run_cancels(parts, station),
-                cancel.run_releases(parts, station),
-                sweep.run(parts, station),
+                Submitter(parts, target, sources).run(),
+                observe.run(parts, target),
+                LogReader(parts, target, Finisher(parts, tasks)).run(),
+                cancel.run_cancels(parts, target),
+                cancel.run_releases(parts, target),
+                sweep.run(parts, target),
             ]
         for loop in loops:
             tasks.create_task(loop)
@@ -136,9 +134,9 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
 
 
 async def _take_leases(parts: Parts, tasks: asyncio.TaskGroup) -> None:
-    tried = {name: asyncio.Event() for name in parts.stations}
-    for name, station in parts.stations.items():
-        tasks.create_task(lease.run(parts, station, tried[name]))
+    tried = {name: asyncio.Event() for name in parts.targets}
+    for name, target in parts.targets.items():
+        tasks.create_task(lease.run(parts, target, tried[name]))
     with suppress(TimeoutError):
         async with asyncio.timeout(LEASE_WAIT_SECONDS):
             for event in tried.values():

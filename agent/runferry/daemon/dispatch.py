@@ -1,8 +1,8 @@
 """Moves requests on: cancels, skips, lets jobs through when their needs are met, and gives the verdict."""
 
-from runferry.daemon.changes import explain_wait, finish_job, stop_job
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
+from runferry.daemon.transitions import explain_wait, finish_job, stop_job
 from runferry.model import progress
 from runferry.model.outcome import Outcome
 from runferry.model.state import Request
@@ -43,7 +43,7 @@ def _advance(parts: Parts, request: Request) -> None:
 
 def _drop_jobs_without_target(parts: Parts, request: Request) -> None:
     for job in request.jobs:
-        if job.phase != "done" and job.target not in parts.stations:
+        if job.phase != "done" and job.target not in parts.targets:
             reason = f"Its target {job.target} was removed from the daemon's config"
             for attempt in job.attempts:
                 attempt.released = True  # to the sweep, should the target come back

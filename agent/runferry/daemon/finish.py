@@ -3,10 +3,10 @@
 import asyncio
 from contextlib import nullcontext
 
-from runferry.daemon.changes import finish_job
+from runferry.backoff import backoff_seconds
 from runferry.daemon.collect.findings import gather_findings
-from runferry.daemon.looping import backoff_seconds
 from runferry.daemon.parts import Parts, handle_of
+from runferry.daemon.transitions import finish_job
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.model import progress
@@ -55,7 +55,7 @@ class Finisher:
         outcome = progress.attempt_outcome(job)
         retry = progress.should_retry(job, outcome) and not parts.record.request_of(job).stop
         remark = f"Attempt {len(job.attempts)} ended: {outcome.reason}. Trying again." if retry else note
-        masker = await parts.masker(job)
+        masker = await parts.maskers.of(job)
         job.log = await asyncio.to_thread(self._close_log, job, masker, remark, not retry)
         parts.record.log_grew(job)
         if retry:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 
+from runferry.backoff import backoff_seconds
 from runferry.daemon import looping
 from runferry.daemon.parts import Parts
 from runferry.errors import InputError, UnavailableError
@@ -143,7 +144,7 @@ class Followup:
                     self._parts.log(request).warning("step.delayed", step=name, error=str(error))
                 step.summary = f"Trying again: {error}"
                 record.changed(request)
-                await asyncio.sleep(looping.backoff_seconds(failures + 1, LONGEST_PAUSE_SECONDS))
+                await asyncio.sleep(backoff_seconds(failures + 1, LONGEST_PAUSE_SECONDS))
 
     def _end(self, request: Request, name: str, ending: Ending) -> None:
         step = request.steps[name]

@@ -14,11 +14,11 @@ from runferry.store.control import HEARTBEAT_SECONDS, Control, Health, QuotaLeft
 
 
 def troubles(parts: Parts) -> tuple[Trouble, ...]:
-    stations = (station.outage for station in parts.stations.values())
+    targets = (target.outage for target in parts.targets.values())
     services = (parts.api.outage, parts.api.issuer_outage, parts.record.outage)
     return tuple(
         Trouble(service=each.service, name=each.name, since=each.since, error=(each.error or "")[:1000])
-        for each in (*services, *stations, *parts.outages.values())
+        for each in (*services, *targets, *parts.status.outages.values())
         if each.since is not None
     )
 
@@ -57,8 +57,8 @@ class Reporter:
         news: dict[str, object] = {
             "holds": dict(parts.holds),
             "outages": troubles(parts),
-            "missing_repositories": tuple(sorted(parts.missing)),
-            "refusals": tuple(parts.refusals),
+            "missing_repositories": tuple(sorted(parts.status.missing)),
+            "refusals": tuple(parts.status.refusals),
             "stuck_loops": tuple(stuck_loops(parts)),
         }
         has_first_budget = not self._health.budgets and quotas_left(parts)

@@ -50,28 +50,28 @@ class Intake:
         self._discover_now = asyncio.Event()
 
     async def run(self) -> None:
-        outage = self._parts.new_outage("installations")
+        outage = self._parts.status.new_outage("installations")
         await repeat(self._parts, "discover", self._discover, self._discover_now, outage, spacing=10)
 
     async def _discover(self) -> float:
         served = {repository.id: repository for repository in await self._repositories.find()}
         for gone in self._polls.keys() - served.keys():
             self._polls.pop(gone).cancel()
-            self._parts.outages.pop(("queue", self._inboxes[gone].outage.name), None)
+            self._parts.status.outages.pop(("queue", self._inboxes[gone].outage.name), None)
         for place, repository in enumerate(served.values()):
             inbox = self._inboxes[repository.id] = self._inboxes.get(repository.id) or self._open(repository)
             inbox.queue.repository = repository
             if repository.id not in self._polls:
-                self._parts.outages["queue", inbox.outage.name] = inbox.outage
+                self._parts.status.outages["queue", inbox.outage.name] = inbox.outage
                 polling = self._poll_forever(inbox, place * SECONDS_PER_REPOSITORY)
                 self._polls[repository.id] = self._tasks.create_task(polling)
         self._repositories.raise_if_incomplete()
-        return DISCOVERY_SECONDS_WHILE_MISSING if self._parts.missing else DISCOVERY_SECONDS
+        return DISCOVERY_SECONDS_WHILE_MISSING if self._parts.status.missing else DISCOVERY_SECONDS
 
     def _open(self, repository: Repository) -> Inbox:
         stored = self._parts.record.get_value(f"cursor:{repository.id}")
         cursor = Cursor(stored["floor"], set(stored["seen"])) if stored else Cursor()
-        outage = self._parts.new_outage("queue", repository=repository.name)
+        outage = self._parts.status.new_outage("queue", repository=repository.name)
         return Inbox(Queue(self._parts.api, repository), cursor, outage)
 
     async def _poll_forever(self, inbox: Inbox, delay: float) -> None:

@@ -7,7 +7,7 @@ import asyncio
 
 from runferry.daemon.finish import Finisher
 from runferry.daemon.looping import repeat, scan_spacing
-from runferry.daemon.parts import Parts, Station, handle_of
+from runferry.daemon.parts import Parts, TargetState, handle_of
 from runferry.errors import DiskError
 from runferry.event_loop import loop_time, paced
 from runferry.model.state import Job, LogState
@@ -22,24 +22,24 @@ UNREADABLE_SECONDS = 900  # then the verdict is given without the rest of the lo
 
 
 class LogReader:
-    def __init__(self, parts: Parts, station: Station, finisher: Finisher) -> None:
+    def __init__(self, parts: Parts, target: TargetState, finisher: Finisher) -> None:
         self._parts = parts
-        self._station = station
+        self._target = target
         self._finisher = finisher
         self._silent_since: dict[str, float] = {}  # ended attempts, by mark, in event loop time
 
     async def run(self) -> None:
-        station = self._station
-        await repeat(self._parts, f"logs:{station.name}", self._step, station.read, station.outage)
+        target = self._target
+        await repeat(self._parts, f"logs:{target.name}", self._step, target.read_logs_now, target.outage)
 
     async def _step(self) -> float | None:
         parts = self._parts
-        live = parts.jobs_on(self._station, "queued", "running", "ending")
+        live = parts.jobs_on(self._target, "queued", "running", "ending")
         jobs = [job for job in live if not self._finisher.has(job) and not self._give_up(job)]
         if not jobs:
             return None
         ended = {job.id for job in jobs if job.phase == "ending"}
-        reads = await self._station.target.read_logs([handle_of(job) async for job in paced(jobs)])
+        reads = await self._target.backend.read_logs([handle_of(job) async for job in paced(jobs)])
         read = [(job, each) for job in jobs if isinstance(each := reads.get(job.attempts[-1].mark), LogRead)]
         await self._spool([(job, each) for job, each in read if each.pieces])
         for job, each in read:
@@ -73,7 +73,7 @@ class LogReader:
         if not grown:
             return
         parts = self._parts
-        work = [(job, read, await parts.masker(job)) for job, read in grown]
+        work = [(job, read, await parts.maskers.of(job)) for job, read in grown]
         try:
             states = await asyncio.to_thread(lambda: [_append(parts.spool, *each) for each in work])
         except OSError as error:

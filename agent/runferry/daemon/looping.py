@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import structlog
 
+from runferry.backoff import backoff_seconds
 from runferry.daemon.parts import Parts
 from runferry.errors import DiskError, UnavailableError
 from runferry.event_loop import loop_time
@@ -13,14 +14,8 @@ from runferry.outage import Outage
 
 log = structlog.get_logger()
 
-LONGEST_BACKOFF_SECONDS = 30
-
 Step = Callable[[], Awaitable[float | None]]
 """Does what is due. Returns the seconds until it is due again, or None to wait for its event."""
-
-
-def backoff_seconds(failures: int, longest: float = LONGEST_BACKOFF_SECONDS) -> float:
-    return min(0.5 * 2.0 ** min(failures - 1, 20), longest)
 
 
 def scan_spacing(jobs: int) -> float:
@@ -52,7 +47,7 @@ async def repeat(
     while True:
         wake.clear()
         if not endless:
-            parts.busy_since[name] = loop_time()
+            parts.status.busy_since[name] = loop_time()
         try:
             seconds = await step()
         except Exception as error:
@@ -70,7 +65,7 @@ async def repeat(
             if outage:
                 outage.worked(name)
         finally:
-            parts.busy_since.pop(name, None)
+            parts.status.busy_since.pop(name, None)
         if failures:
             await asyncio.sleep(backoff_seconds(failures))
         else:

@@ -67,9 +67,9 @@ class _Figures(Collector):
 
     def _work(self) -> Iterator[Metric]:
         parts, now = self._parts, self._parts.clock()
-        jobs = Counter({(target, phase): 0 for target in parts.stations for phase in LIVE_PHASES})
-        gpus = Counter({(target,): 0 for target in parts.stations})
-        waits = {(target,): 0.0 for target in parts.stations}
+        jobs = Counter({(target, phase): 0 for target in parts.targets for phase in LIVE_PHASES})
+        gpus = Counter({(target,): 0 for target in parts.targets})
+        waits = {(target,): 0.0 for target in parts.targets}
         for job in parts.record.jobs():
             if job.phase != "done":
                 jobs[job.target, job.phase] += 1
@@ -90,13 +90,13 @@ class _Figures(Collector):
         yield _gauge(
             "verdict_delay_seconds", "Of the oldest unsent verdict.", "", {(): max(unsent, default=0)}
         )
-        yield _counter("jobs_finished", "Finished jobs.", "target conclusion cause", parts.finished)
-        yield _counter("requests_refused", "Refused requests.", "", {(): parts.refused})
+        yield _counter("jobs_finished", "Finished jobs.", "target conclusion cause", parts.status.finished)
+        yield _counter("requests_refused", "Refused requests.", "", {(): parts.status.refused})
 
     def _health(self) -> Iterator[Metric]:
         parts = self._parts
         down = {(each.service, each.name) for each in troubles(parts)}
-        targets = {(name,): ("target", name) not in down for name in parts.stations}
+        targets = {(name,): ("target", name) not in down for name in parts.targets}
         services = {(name,): all(service != name for service, _ in down) for name in SERVICES}
         holds = {(reason,): reason in parts.holds for reason in (DRAIN, DISK)}
         budgets = {(str(each.installation), each.resource): each for each in quotas_left(parts)}
@@ -105,7 +105,9 @@ class _Figures(Collector):
         yield _gauge("service_up", "1 while the service answers.", "service", services)
         yield _gauge("admission_held", "1 while no request is admitted.", "reason", holds)
         yield _gauge("github_quota_left_ratio", "Of the hourly quota.", "installation resource", left)
-        yield _gauge("repositories_missing", "Listed, and without the App.", "", {(): len(parts.missing)})
+        yield _gauge(
+            "repositories_missing", "Listed, and without the App.", "", {(): len(parts.status.missing)}
+        )
         yield _gauge("loops_stuck", "Loops that make no progress.", "", {(): len(stuck_loops(parts))})
 
 

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from runferry.daemon.changes import end_attempt, explain_wait, stop_job
 from runferry.daemon.looping import repeat, scan_spacing
-from runferry.daemon.parts import Parts, Station, handle_of
+from runferry.daemon.parts import Parts, TargetState, handle_of
+from runferry.daemon.transitions import end_attempt, explain_wait, stop_job
 from runferry.event_loop import paced
 from runferry.model import progress
 from runferry.model.outcome import Outcome
@@ -15,20 +15,20 @@ SPACING_SECONDS = 0.25
 SLACK = 1.05  # leaves room for the sweep's query: at 10 s, the two stay within 360 an hour
 
 
-async def run(parts: Parts, station: Station) -> None:
+async def run(parts: Parts, target: TargetState) -> None:
     async def step() -> float:
-        jobs = parts.jobs_on(station, "queued", "running")
+        jobs = parts.jobs_on(target, "queued", "running")
         if jobs:
             handles = [handle_of(job) async for job in paced(jobs)]
-            observations = await station.target.observe(handles)
+            observations = await target.backend.observe(handles)
             async for job, handle in paced(zip(jobs, handles, strict=True)):
                 if isinstance(observation := observations.get(handle.mark), Observation):
                     await _apply(parts, job, observation)
             await parts.record.commit()
             await asyncio.sleep(scan_spacing(len(jobs)))
-        return station.config.poll_seconds * SLACK
+        return target.config.poll_seconds * SLACK
 
-    await repeat(parts, f"observe:{station.name}", step, station.look, station.outage, SPACING_SECONDS)
+    await repeat(parts, f"observe:{target.name}", step, target.poll_now, target.outage, SPACING_SECONDS)
 
 
 async def _apply(parts: Parts, job: Job, seen: Observation) -> None:
@@ -68,6 +68,6 @@ def _move(parts: Parts, job: Job, seen: Observation) -> None:
 
 async def _masked(parts: Parts, job: Job, outcome: Outcome) -> Outcome:
     """A scheduler may quote the job, as Kubernetes does a container's last words."""
-    masker = await parts.masker(job)
+    masker = await parts.maskers.of(job)
     words = {"reason": masker.mask_text(outcome.reason), "details": masker.mask_text(outcome.details)}
     return outcome.model_copy(update=words)

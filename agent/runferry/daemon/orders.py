@@ -4,9 +4,9 @@ import asyncio
 
 import structlog
 
-from runferry.daemon.changes import stop_job, stop_request
 from runferry.daemon.followup import cancel_steps
 from runferry.daemon.parts import Parts
+from runferry.daemon.transitions import stop_job, stop_request
 from runferry.model.outcome import Outcome
 from runferry.store.control import DRAIN, Control, cancel_order
 

@@ -1,13 +1,15 @@
-"""What every loop is handed."""
+"""What every loop is handed: the record, the outside world, and what the daemon knows of its own health."""
 
 import asyncio
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
 import structlog
 
-from runferry.errors import UnavailableError
+from runferry.daemon.maskers import Maskers
+from runferry.event_loop import loop_time
 from runferry.github.api import Api
 from runferry.model.base import Clock
 from runferry.model.config import Config, TargetConfig
@@ -17,46 +19,41 @@ from runferry.store.control import PastRefusal
 from runferry.store.record import Record
 from runferry.store.spool import Spool
 from runferry.store.storage import Storage
-from runferry.targets.interface import Handle, Launch, Target, job_id_of
-from runferry.trust.masking import Masker
-from runferry.trust.secrets import request_masker
+from runferry.targets.interface import Handle, Target
 
 
 @dataclass
-class Station:
-    """A target, and what the daemon knows of its health."""
+class TargetState:
+    """A configured target, with its health and the events that wake its loops."""
 
     name: str
     config: TargetConfig
-    target: Target
+    backend: Target
     outage: Outage
-    look: asyncio.Event  # asks for an `observe` now
-    read: asyncio.Event = field(default_factory=asyncio.Event)  # asks for a pass over the logs now
-    leased: bool = False
-    _later: asyncio.TimerHandle | None = None
+    poll_now: asyncio.Event
+    read_logs_now: asyncio.Event = field(default_factory=asyncio.Event)
+    leased_until: float = -math.inf  # event loop time
+    other_holder: str | None = None  # set while another daemon seems to hold the lease
+    _poll_timer: asyncio.TimerHandle | None = None
 
-    def look_soon(self) -> None:
-        """Once submits have paused, learn why those jobs wait, without asking after each of them."""
-        if self._later:
-            self._later.cancel()
-        self._later = asyncio.get_running_loop().call_later(1, self.look.set)
+    @property
+    def leased(self) -> bool:
+        return loop_time() < self.leased_until
+
+    def poll_soon(self) -> None:
+        """Poll once submits have paused for a second, so that a burst of them costs one query."""
+        if self._poll_timer:
+            self._poll_timer.cancel()
+        self._poll_timer = asyncio.get_running_loop().call_later(1, self.poll_now.set)
 
 
 @dataclass
-class Parts:
-    config: Config  # never changes: a reload makes new parts
+class Status:
+    """What only the running daemon knows of itself. The watchdog, `status` and the metrics read it."""
+
     clock: Clock
-    record: Record
-    spool: Spool
-    api: Api
-    stations: dict[str, Station]
-    storage: Storage | None
+    reloading: bool = False  # the next config's loops take over the leases
     busy_since: dict[str, float] = field(default_factory=dict)  # loop -> event loop time of its step's start
-    holds: dict[str, str] = field(default_factory=dict)  # why no request is admitted now, by who said so
-    maskers: dict[str, Masker] = field(default_factory=dict)  # of open requests
-    badge_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # or an older write could land last
-    reloading: bool = False  # the next parts take over the leases
-    # For `status` and the metrics.
     outages: dict[tuple[str, str], Outage] = field(default_factory=dict)  # those that loops keep
     missing: set[str] = field(default_factory=set)  # listed repositories that the App is not installed on
     refusals: deque[PastRefusal] = field(default_factory=lambda: deque(maxlen=5))
@@ -68,30 +65,24 @@ class Parts:
         self.outages[service, outage.name] = outage
         return outage
 
-    def jobs_on(self, station: Station, *phases: Phase) -> list[Job]:
-        return [job for job in self.record.jobs() if job.phase in phases and job.spec.target == station.name]
 
-    async def masker(self, job: Job) -> Masker:
-        if job.request_id not in self.maskers:
-            request = self.record.request_of(job)
-            masker = await asyncio.to_thread(request_masker, self.config, request)
-            self.maskers.setdefault(request.id, masker)
-        return self.maskers[job.request_id]
+@dataclass
+class Parts:
+    """One config's daemon. A reload makes new parts."""
 
-    async def masker_of_mark(self, mark: str) -> Masker:
-        job_id = job_id_of(mark)
-        for job in self.record.jobs():
-            if job.id == job_id:
-                return await self.masker(job)
-        raise UnavailableError(f"no open request has the attempt {mark}")
+    config: Config
+    clock: Clock
+    record: Record
+    spool: Spool
+    api: Api
+    targets: dict[str, TargetState]
+    storage: Storage | None
+    maskers: Maskers
+    status: Status
+    holds: dict[str, str] = field(default_factory=dict)  # why no request is admitted now, by who said so
 
-    async def mask_also(self, job: Job, launch: Launch) -> None:
-        """The operator's files may have changed since the request's masker was made."""
-        given = [*launch.secrets.values(), *(login.password for login in launch.logins)]
-        self.maskers[job.request_id] = (await self.masker(job)).including(given)
-
-    def target_of(self, job: Job) -> Target:
-        return self.stations[job.target].target
+    def jobs_on(self, target: TargetState, *phases: Phase) -> list[Job]:
+        return [job for job in self.record.jobs() if job.phase in phases and job.target == target.name]
 
     def log(self, row: Request | Job) -> Any:
         """A logger whose lines name the request and repository, and for a job its target and scheduler id."""
@@ -107,4 +98,5 @@ class Parts:
 
 def handle_of(job: Job) -> Handle:
     """The job's latest attempt."""
-    return Handle(job.request_id, job.spec, job.attempts[-1], stopping=job.stop is not None)
+    only_log_end = job.log.dropped > 0
+    return Handle(job.request_id, job.spec, job.attempts[-1], job.stop is not None, only_log_end)

@@ -44,6 +44,6 @@ class Repositories:
     def _report_missing(self, listed: set[str], served: set[str]) -> None:
         answered = {name for name in listed if name.partition("/")[0] not in self._installations.unanswered}
         missing = answered - served - {name.partition("/")[0] + "/*" for name in served}
-        for name in sorted(missing - self._parts.missing):
+        for name in sorted(missing - self._parts.status.missing):
             log.warning("repository.missing", repository=name, fix="Install the GitHub App on it")
-        self._parts.missing = missing
+        self._parts.status.missing = missing

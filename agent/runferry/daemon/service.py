@@ -95,7 +95,7 @@ class Service:
         self._ready.clear()
         async with AsyncExitStack() as stack:
             parts = await stack.enter_async_context(open_parts(config, is_locked=True))
-            parts.reloading = self._proven is not None
+            parts.status.reloading = self._proven is not None
             if config.monitoring:
                 from runferry.daemon.monitoring import serving
 
@@ -143,7 +143,7 @@ class Service:
             log.info("config.reloaded", targets=list(config.targets), repositories=list(config.repos))
         if self._proven is not config and (targets := targets_of_own_user(config)):
             log.warning("keys.exposed", targets=targets, user=own_user(), fix=OWN_USER_FIX)
-        self._proven, parts.reloading = config, False
+        self._proven, parts.status.reloading = config, False
         self._ready.set()
         systemd.notify("READY=1")
 
@@ -156,7 +156,7 @@ class Service:
             try:
                 config = await asyncio.to_thread(read_config, self._config_file)
                 check_change(parts, config)
-                parts.reloading = True
+                parts.status.reloading = True
                 return config
             except Exception as error:  # whatever is wrong with the new one, the old one works
                 _keep_old_config(error)

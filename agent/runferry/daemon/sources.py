@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from runferry.daemon.looping import backoff_seconds
+from runferry.backoff import backoff_seconds
 from runferry.daemon.parts import Parts
 from runferry.errors import InputError, UnavailableError
 from runferry.github.errors import RejectedError

@@ -9,10 +9,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from runferry.daemon.changes import end_attempt, explain_wait, finish_job
 from runferry.daemon.looping import repeat, scan_spacing
-from runferry.daemon.parts import Parts, Station, handle_of
+from runferry.daemon.parts import Parts, TargetState, handle_of
 from runferry.daemon.sources import Sources
+from runferry.daemon.transitions import end_attempt, explain_wait, finish_job
 from runferry.errors import InputError, UnavailableError
 from runferry.event_loop import loop_time
 from runferry.model import progress
@@ -30,9 +30,9 @@ Answer = Accepted | Refused | Deferred | Untraceable | Failed
 
 
 class Submitter:
-    def __init__(self, parts: Parts, station: Station, sources: Sources) -> None:
+    def __init__(self, parts: Parts, target: TargetState, sources: Sources) -> None:
         self._parts = parts
-        self._station = station
+        self._target = target
         self._sources = sources
         self._wake = parts.record.wake_on_change()
         self._find_after = 0.0  # event loop time
@@ -41,15 +41,15 @@ class Submitter:
         self._culprits: dict[str, str] = {}  # those that met it alone, and what to tell them
 
     async def run(self) -> None:
-        station = self._station
-        await repeat(self._parts, f"submit:{station.name}", self._step, self._wake, station.outage)
+        target = self._target
+        await repeat(self._parts, f"submit:{target.name}", self._step, self._wake, target.outage)
 
     async def _step(self) -> float | None:
         self._sources.forget_ended()
-        mine = [job for job in self._parts.record.jobs() if job.spec.target == self._station.name]
+        mine = [job for job in self._parts.record.jobs() if job.target == self._target.name]
         unsettled = [job for job in mine if job.phase == "submitting"]
         chosen = self._choose(mine)
-        if self._station.leased:
+        if self._target.leased:
             now = loop_time()
             if unsettled and now >= self._find_after:
                 await self._find(unsettled)
@@ -62,7 +62,7 @@ class Submitter:
 
     def _choose(self, mine: list[Job]) -> list[Job]:
         """The next batch. Every job that is left waiting is told why."""
-        parts, limit = self._parts, self._station.config.max_jobs
+        parts, limit = self._parts, self._target.config.max_jobs
         ready: defaultdict[str, list[Job]] = defaultdict(list)
         active: Counter[str] = Counter()
         for job in mine:
@@ -107,12 +107,12 @@ class Submitter:
         return room
 
     def _obstacle(self, repository: str, room: float, slots: int) -> str | None:
-        station = self._station
+        target = self._target
         if room <= 0:
             return f"{repository} has as many jobs running as its max_jobs allows"
         if slots <= 0:
-            return f"All {station.config.max_jobs} slots of {station.name} are taken (max_jobs)"
-        return station.outage.error and f"{station.name} does not answer: {station.outage.error}"
+            return f"All {target.config.max_jobs} slots of {target.name} are taken (max_jobs)"
+        return target.outage.error and f"{target.name} does not answer: {target.outage.error}"
 
     def _repository(self, job: Job) -> str:
         return self._parts.record.request_of(job).origin.repository.name
@@ -139,7 +139,9 @@ class Submitter:
         for job in jobs:
             job.submits += 1
             mark = make_mark(parts.config.instance, job.id, job.submits)
-            job.attempts.append(Attempt(mark=mark, submitted_at=parts.clock(), log_start=job.log.size))
+            job.attempts.append(
+                Attempt(mark=mark, target=job.target, submitted_at=parts.clock(), log_start=job.log.size)
+            )
             job.phase = "submitting"
             parts.record.save(job)
         await parts.record.commit()
@@ -148,7 +150,7 @@ class Submitter:
         launches = []
         for job, launch in zip(jobs, prepared, strict=True):
             if isinstance(launch, Launch):
-                await parts.mask_also(job, launch)
+                await parts.maskers.include(job, launch)
             if isinstance(launch, Launch) and not job.stop:
                 launches.append(launch)
             else:
@@ -156,13 +158,13 @@ class Submitter:
                     launch if isinstance(launch, Refused) else Deferred("Cancelled")
                 )
         await self._take(jobs, answers)
-        answers = dict(await self._station.target.submit(launches)) if launches else {}
+        answers = dict(await self._target.backend.submit(launches)) if launches else {}
         if (
             answers
             and all(isinstance(answer, Deferred) for answer in answers.values())
             and len(jobs) >= BATCH_SIZE
         ):
-            self._submit_after = loop_time() + self._station.config.poll_seconds
+            self._submit_after = loop_time() + self._target.config.poll_seconds
         await self._take(jobs, answers)
 
     def _prepare(self, job: Job) -> Launch | Refused:
@@ -176,9 +178,9 @@ class Submitter:
 
     async def _find(self, jobs: list[Job]) -> None:
         await self._parts.record.commit()
-        answers = await self._station.target.find([handle_of(job) for job in jobs])
+        answers = await self._target.backend.find([handle_of(job) for job in jobs])
         if len(answers) < len(jobs):
-            self._find_after = loop_time() + min(self._station.config.poll_seconds, 5)
+            self._find_after = loop_time() + min(self._target.config.poll_seconds, 5)
         await self._take(jobs, answers)
 
     async def _take(self, jobs: list[Job], answers: Mapping[str, Answer]) -> None:
@@ -208,8 +210,8 @@ class Submitter:
         job.phase, job.waiting_for = "queued", ""
         self._parts.record.changed(job, f"Submitted to {job.target} as {accepted.native_id}")
         self._parts.log(job).info("job.submitted", attempt=len(job.attempts), mark=attempt.mark)
-        self._station.look_soon()
-        self._station.read.set()
+        self._target.poll_soon()
+        self._target.read_logs_now.set()
 
     def _defer(self, job: Job, reason: str) -> None:
         parts = self._parts
@@ -217,7 +219,7 @@ class Submitter:
         if job.stop:
             finish_job(parts, job, job.stop)
             return
-        pause = min(self._station.config.poll_seconds * (job.submits - 1) / 2 + 0.5, LONGEST_DEFERRAL_SECONDS)
+        pause = min(self._target.config.poll_seconds * (job.submits - 1) / 2 + 0.5, LONGEST_DEFERRAL_SECONDS)
         job.phase, job.not_before = "waiting", parts.clock() + pause
         parts.record.changed(job)
         if job.waiting_for != reason:
@@ -226,6 +228,6 @@ class Submitter:
 
     async def _refuse(self, job: Job, reason: str) -> None:
         parts = self._parts
-        masker = await parts.masker(job)
+        masker = await parts.maskers.of(job)
         job.attempts.pop()
         finish_job(parts, job, Outcome(conclusion="failure", cause="job", reason=masker.mask_text(reason)))

@@ -7,7 +7,7 @@ from functools import partial
 import structlog
 
 from runferry.daemon.looping import repeat
-from runferry.daemon.parts import Parts, Station
+from runferry.daemon.parts import Parts, TargetState
 from runferry.event_loop import loop_time
 from runferry.model.config import HousekeepingConfig
 from runferry.targets.interface import Leftover, job_id_of
@@ -45,23 +45,23 @@ def _is_accounted_for(
     )
 
 
-async def run(parts: Parts, station: Station) -> None:
+async def run(parts: Parts, target: TargetState) -> None:
     keeping = parts.config.housekeeping
     first_seen: dict[Leftover, float] = {}  # in event loop time, which no change of the clock can hurry
 
     async def step() -> float:
         nonlocal first_seen
-        if not station.leased:
+        if not target.leased:
             return 1
-        leftovers = await station.target.leftovers()
+        leftovers = await target.backend.leftovers()
         found = await parts.record.query(partial(orphans, leftovers, keeping, parts.clock()))
         now = loop_time()
         old = {each for each, since in first_seen.items() if now - since >= keeping.orphan_grace_seconds}
         first_seen = {each: first_seen.get(each, now) for each in found}
         if due := removable(found, old):
-            await station.target.remove(due)
+            await target.backend.remove(due)
         for each in due:
-            log.info("sweep.removed", target=station.name, kind=each.kind, name=each.name)
+            log.info("sweep.removed", target=target.name, kind=each.kind, name=each.name)
         return min(max(keeping.orphan_grace_seconds, 1), 900)
 
-    await repeat(parts, f"sweep:{station.name}", step, outage=station.outage)
+    await repeat(parts, f"sweep:{target.name}", step, outage=target.outage)

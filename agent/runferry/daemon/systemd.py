@@ -28,7 +28,7 @@ def notify(*assignments: str) -> None:
 
 def stuck_loops(parts: Parts) -> list[str]:
     now = loop_time()
-    return [name for name, since in parts.busy_since.items() if now - since > STUCK_SECONDS]
+    return [name for name, since in parts.status.busy_since.items() if now - since > STUCK_SECONDS]
 
 
 async def feed_watchdog(parts: Parts) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runferry.daemon.looping import backoff_seconds
+from runferry.backoff import backoff_seconds
 from runferry.event_loop import loop_time
 from runferry.github.errors import LimitedError, RejectedError
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from runferry.daemon.changes import stop_request
 from runferry.daemon.followup import cancel_steps, has_steps_left
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
+from runferry.daemon.transitions import stop_request
 from runferry.daemon.tries import PERSISTENT, Tries
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time

@@ -1,5 +1,6 @@
 """Proving to GitHub that this daemon is the App."""
 
+import hashlib
 from pathlib import Path
 
 import jwt
@@ -19,6 +20,11 @@ def load_app_key(path: Path) -> RSAPrivateKey:
     if not isinstance(key, RSAPrivateKey):
         raise InputError(f"github.private_key_file: {path} is not the .pem file from the App's settings page")
     return key
+
+
+def derive_key(key: RSAPrivateKey) -> bytes:
+    """32 bytes that only the holder of the App's key can know, for what the daemon stores encrypted."""
+    return hashlib.sha256(f"runferry record {key.private_numbers().d:x}".encode()).digest()
 
 
 def app_token(app_id: int, key: RSAPrivateKey, now: float) -> str:

@@ -38,6 +38,7 @@ class Demand(Value):
 
 class Attempt(BaseModel):
     mark: str  # unique to this attempt; how it is recognised on the cluster
+    target: str = ""  # always set; a record of 0.1.0 lacks it
     submitted_at: float
     native_id: str | None = None
     state: str | None = None
@@ -86,6 +87,7 @@ class Check(BaseModel):
 class Job(BaseModel):
     request_id: str
     spec: JobSpec = Field(exclude=True)  # stored once, beside the row
+    target: str = ""  # where its latest attempt is, or its next one will go
     demand: Demand = Demand()
     phase: Phase = "waiting"
     waiting_for: str = ""  # why it is not running yet, in plain words
@@ -102,13 +104,14 @@ class Job(BaseModel):
     links: dict[str, str] = {}  # label -> presigned address, where the check may show them openly
     uploaded: bool = False  # its log and artifacts are in storage
 
+    def model_post_init(self, _: object) -> None:
+        self.target = self.target or self.spec.target or ""
+        for attempt in self.attempts:
+            attempt.target = attempt.target or self.target
+
     @property
     def id(self) -> str:
         return self.spec.id
-
-    @property
-    def target(self) -> str:
-        return self.spec.target or ""
 
     def run_seconds(self, now: float) -> float:
         return sum(attempt.run_seconds(now) for attempt in self.attempts)
@@ -159,6 +162,7 @@ class Request(BaseModel):
     check: Check = Field(default_factory=Check)
     pages: list[Check] = []  # further checks, for a reply too long for one
     status: str | None = None  # the last deployment status written
+    given_secrets: str | None = None  # the values that its jobs got, encrypted, so that they stay masked
     closed_at: float | None = None  # nothing is left to do for it
 
     @property

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import math
 import os
 import shutil
 import socket
@@ -14,7 +15,7 @@ from pathlib import Path
 from runferry.cli.sandbox_config import write_private
 from runferry.daemon import lease
 from runferry.daemon.app import open_parts
-from runferry.daemon.parts import Parts, Station
+from runferry.daemon.parts import Parts, TargetState
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks
 from runferry.model.config import Config
@@ -62,7 +63,7 @@ async def clear(folder: Path, say: Say) -> int:
             ):
                 requests = await parts.record.query(lambda connection: rows.load_requests(connection, "TRUE"))
                 for name in {job.target for request in requests for job in request.jobs if job.attempts}:
-                    jobs += await _clear_target(parts, parts.stations[name])
+                    jobs += await _clear_target(parts, parts.targets[name])
     except (RunferryError, OSError, ValueError) as error:
         why = str(error) or "timed out"
         say(
@@ -84,25 +85,25 @@ async def clear_dead_trials(trials: Path, say: Say) -> None:
                     say(f"cancelled what a killed trial had left running: {jobs} of its jobs")
 
 
-async def _clear_target(parts: Parts, station: Station) -> int:
-    target = station.target
-    connection = asyncio.create_task(target.serve())
+async def _clear_target(parts: Parts, target: TargetState) -> int:
+    backend = target.backend
+    connection = asyncio.create_task(backend.serve())
     found = set()
     try:
         while True:
-            leftovers = await target.leftovers()
+            leftovers = await backend.leftovers()
             jobs = [each for each in leftovers if each.kind == "job"]
             if not jobs:
                 break
             found |= {each.mark for each in jobs}
-            await target.remove(jobs)
+            await backend.remove(jobs)
             await asyncio.sleep(1)
         if leftovers:
-            await target.remove(leftovers)
-        station.leased = True  # a killed trial never gave it up
-        await lease.give_up(parts, station)
-        if isinstance(target, WorkspaceTarget):
-            await target.folder.remove_root()
+            await backend.remove(leftovers)
+        target.leased_until = math.inf  # a killed trial never gave it up
+        await lease.give_up(parts, target)
+        if isinstance(backend, WorkspaceTarget):
+            await backend.folder.remove_root()
     finally:
         await end_tasks(connection)
     return len(found)

@@ -31,7 +31,7 @@ async def gather_findings(parts: Parts, request: Request, job: Job, handle: Hand
 
     It leaves the folders `artifacts` and `publish` in the job's folder, for the loops that send them on.
     """
-    masker = await parts.masker(job)
+    masker = await parts.maskers.of(job)
     gathering = _Gathering(parts, job, handle, masker)
     spec, publish = job.spec, request.intent.settings.publish
     tests = await gathering.tests(spec.tests) if spec.tests else None
@@ -134,7 +134,7 @@ class _Gathering:
     async def _fetch(self, purpose: str, globs: Sequence[str], patient: bool) -> Haul:
         parts, job = self._parts, self._job
         fetcher = Fetcher(parts, self._handle, self._masker, parts.spool.job_folder(job) / purpose, patient)
-        haul = await fetcher.fetch(parts.target_of(job), globs)
+        haul = await fetcher.fetch(parts.targets[job.target].backend, globs)
         self.asides += haul.notes
         return haul
 

@@ -100,7 +100,7 @@ class Closer:
         except OSError:
             parts.log(request).exception("loop.failed", loop="close")
         self._writer.forget(request)
-        parts.maskers.pop(request.id, None)
+        parts.maskers.forget(request)
         parts.record.close(request)
 
     def _is_settled(self, request: Request) -> bool:
@@ -110,7 +110,7 @@ class Closer:
         if any(step.status == "pending" for step in request.steps.values()):
             return False
         for job in request.jobs:
-            if job.target in parts.stations and not all(attempt.released for attempt in job.attempts):
+            if job.target in parts.targets and not all(attempt.released for attempt in job.attempts):
                 return False
             if parts.storage and not job.uploaded:
                 return False

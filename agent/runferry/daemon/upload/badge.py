@@ -1,5 +1,6 @@
 """Writes a run's badge to an address that stays the same from run to run."""
 
+import asyncio
 import json
 import re
 
@@ -19,7 +20,8 @@ def badge_key(request: Request) -> str:
     return f"badges/{origin.repository.name}/{origin.branch}/{name}.json"
 
 
-async def publish_badge(parts: Parts, storage: Storage, request: Request) -> None:
+async def publish_badge(parts: Parts, storage: Storage, request: Request, lock: asyncio.Lock) -> None:
+    """All requests share the `lock`, or an older badge could be written last."""
     badge, outcome = request.intent.settings.badge, request.outcome
     if badge is None or outcome is None or "badge" in request.steps:
         return
@@ -31,7 +33,7 @@ async def publish_badge(parts: Parts, storage: Storage, request: Request) -> Non
         shield = sitrep.badge(
             badge.label, outcome.conclusion, sitrep.combined_counts(map(_result, request.jobs))
         )
-        async with parts.badge_lock:
+        async with lock:
             await storage.put(key, json.dumps(shield).encode(), JSON)
         request.steps["badge"] = Step(status="done", summary=f"Wrote {key}", url=storage.address(key))
         parts.log(request).info("badge.written", key=key)

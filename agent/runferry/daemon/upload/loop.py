@@ -23,13 +23,13 @@ _REQUEST_FOLDER = re.compile(rf"{REQUESTS}\d{{4}}-\d\d-\d\d/\d+-[a-z0-9-]+/")
 
 async def keep_uploading(parts: Parts) -> None:
     changes = parts.record.follow()
-    outage = parts.new_outage("storage")
-    slots = asyncio.Semaphore(TRANSFERS)
+    outage = parts.status.new_outage("storage")
+    slots, badge_lock = asyncio.Semaphore(TRANSFERS), asyncio.Lock()
     started: set[str] = set()
 
     def start(request: Request) -> None:
         if parts.storage:
-            group.create_task(RequestUpload(parts, parts.storage, request, outage, slots).run())
+            group.create_task(RequestUpload(parts, parts.storage, request, outage, slots, badge_lock).run())
         elif request.intent.settings.badge and "badge" not in request.steps:
             request.steps["badge"] = Step(status="skipped", summary="No storage is configured")
             parts.record.changed(request)

@@ -4,8 +4,8 @@ import asyncio
 import shutil
 from contextlib import suppress
 
+from runferry.backoff import backoff_seconds
 from runferry.daemon.followup import holds_verdict
-from runferry.daemon.looping import backoff_seconds
 from runferry.daemon.parts import Parts
 from runferry.daemon.upload.badge import publish_badge
 from runferry.daemon.upload.shelf import SMALL_BYTES, Shelf
@@ -25,10 +25,17 @@ class RequestUpload:
     """Rounds write what is small. A job's big files go in a task beside them, so live logs never wait."""
 
     def __init__(
-        self, parts: Parts, storage: Storage, request: Request, outage: Outage, slots: asyncio.Semaphore
+        self,
+        parts: Parts,
+        storage: Storage,
+        request: Request,
+        outage: Outage,
+        slots: asyncio.Semaphore,
+        badge_lock: asyncio.Lock,
     ) -> None:
         self._parts = parts
         self._storage = storage
+        self._badge_lock = badge_lock
         self._request = request
         self._outage = outage
         self._big_slots = slots  # shared by all requests
@@ -164,7 +171,7 @@ class RequestUpload:
         if request.intent.settings.badge and all(map(self._is_complete, request.jobs)):
             if request.outcome is None or holds_verdict(request):
                 return
-            await publish_badge(parts, self._storage, request)
+            await publish_badge(parts, self._storage, request, self._badge_lock)
         for job in [job for job in request.jobs if not job.uploaded and self._is_complete(job)]:
             with suppress(UnavailableError):  # retention removes them otherwise
                 await self._shelf.remove_blocks(job)

@@ -20,8 +20,8 @@ from runferry.client.compose import Order
 from runferry.client.session import Session, Surroundings
 from runferry.client.view import View
 from runferry.daemon.app import open_parts, run_daemon
-from runferry.daemon.changes import stop_request
 from runferry.daemon.parts import Parts
+from runferry.daemon.transitions import stop_request
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks, loop_time
 from runferry.github.transport import API_HEADERS, Transport, open_transport
@@ -163,11 +163,11 @@ async def _clean_up(parts: Parts) -> None:
     with suppress(Surprise):
         await _until(lambda: all(job.phase == "done" for job in parts.record.jobs()), "the jobs to end")
     deadline = loop_time() + STEP_SECONDS
-    for station in parts.stations.values():
-        while station.leased and (left := await station.target.leftovers()):
+    for target in parts.targets.values():
+        while target.leased and (left := await target.backend.leftovers()):
             if loop_time() > deadline:
-                raise Surprise(f"{station.name} still has {', '.join(each.name for each in left)}")
-            await station.target.remove([each for each in left if each.kind == "job"] or left)
+                raise Surprise(f"{target.name} still has {', '.join(each.name for each in left)}")
+            await target.backend.remove([each for each in left if each.kind == "job"] or left)
             await asyncio.sleep(1)
 
 

@@ -29,12 +29,12 @@ def end_attempt(parts: Parts, job: Job, outcome: Outcome, ended_at: float | None
     job.phase, job.waiting_for = "ending", ""
     parts.record.changed(job, f"Attempt {len(job.attempts)} ended: {outcome.reason or outcome.conclusion}")
     parts.log(job).info("job.ended", state=attempt.state, exitcode=outcome.exitcode)
-    parts.stations[job.target].read.set()
+    parts.targets[job.target].read_logs_now.set()
 
 
 def finish_job(parts: Parts, job: Job, outcome: Outcome) -> None:
     job.phase, job.waiting_for, job.outcome, job.ended_at = "done", "", outcome, parts.clock()
-    parts.finished[job.target, outcome.conclusion, outcome.cause or ""] += 1
+    parts.status.finished[job.target, outcome.conclusion, outcome.cause or ""] += 1
     parts.record.changed(job, f"Finished: {outcome.conclusion}")
     parts.log(job).info(
         "job.finished", conclusion=outcome.conclusion, cause=outcome.cause, reason=outcome.reason
