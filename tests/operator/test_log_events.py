@@ -14,7 +14,11 @@ BOUND = {  # the fields that come with a logger, by how it was got
     r"\._log\(repository, deployment\)$": {"repository", "deployment"},
     r"^(log|structlog\.get_logger\(\))$": set(),
 }
-SPREAD = {"self._fields": {"service", "target", "repository"}, "named": {"repository", "deployment"}}
+SPREAD = {
+    "_who(origin)": {"actor", "ref", "run"},
+    "self._fields": {"service", "target", "repository"},
+    "named": {"repository", "deployment"},
+}
 
 
 def log_calls():

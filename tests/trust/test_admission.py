@@ -6,66 +6,20 @@ import pytest
 from structlog.testing import CapturingLogger
 
 from runferry.errors import UnavailableError
-from runferry.github.api import Api
-from runferry.github.transport import open_transport
-from runferry.model.config import Config, GitHubConfig
-from runferry.model.origin import Repository
+from runferry.model.config import GitHubConfig
 from runferry.model.sealing import PrivateKey, seal_secrets
 from runferry.sandbox.world import generate_key
 from runferry.targets.interface import Login
-from runferry.trust.admission import Admission
 from runferry.trust.oidc import issuer_of
 from runferry.trust.refusal import Refusal
 from runferry.trust.secrets import job_secrets, request_masker
-from tests.support.posting import post, post_from, signed, submission, unsigned
+from tests.support.posting import submission
 
 PROMOTING = {
     "vars": {"IMAGE": "ghcr.io/acme/jax:nightly-1"},
     "on-success": {"promote": {"image": "IMAGE", "tags": ["verified"]}},
 }
 PINNED = "ghcr.io/acme/jax@sha256:" + "a" * 64
-
-
-class Gate:
-    """Admission against the sandbox, with a policy, a clock and a pinning hook that a test can change."""
-
-    def __init__(self, github, transport, folder):
-        self.github, self.folder = github, folder
-        self.policy, self.sections, self.pinned, self.later = {}, {}, {}, 0
-        api = Api(self.config().github, github.app_key, transport, github.now)
-        self.admission = Admission(self.config(), api, lambda: github.now() + self.later, self.pin)
-
-    def config(self):
-        github = {"app_id": self.github.app_id, "private_key_file": "app.pem", "api_url": self.github.api_url}
-        targets = {"dgx": {"kind": "slurm", "workspace": "/nfs"}}
-        repos = {"Sandbox/*": {"targets": ["dgx"], **self.policy}}
-        return Config(
-            state_dir=self.folder, github=github, repos=repos, **{"targets": targets} | self.sections
-        )
-
-    async def pin(self, submission, plan, origin):
-        return self.pinned
-
-    async def admit(self, deployment):
-        repo = self.github.repo
-        repository = Repository(id=repo.id, name=repo.full_name, installation=self.github.installation().id)
-        self.admission._config = self.config()  # the same one, since it remembers the issuer's keys
-        return await self.admission.admit(repository, deployment)
-
-    def posted(self, job=None, request=None):
-        job = job or self.github.start_job()
-        return post_from(job, signed(job, request or submission(self.github)))
-
-    def posted_by_person(self, ref, request=None):
-        self.policy["events"] = ["manual"]
-        token = self.github.add_person("ada").token
-        return post(self.github, self.github.repo, token, ref, unsigned(request or submission(self.github)))
-
-
-@pytest.fixture
-async def gate(github, tmp_path):
-    async with open_transport() as transport:
-        yield Gate(github, transport, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from runferry.client.api import Api
 from runferry.client.caller import Environment, git
+from runferry.client.forks import approval_comment_id
 from runferry.errors import InputError
 from runferry.github.errors import RejectedError
 from runferry.model.origin import MANUAL
@@ -20,6 +21,7 @@ class Commit:
     ref: str  # what the deployment names: a branch, a tag or the commit itself
     context: dict[str, str]
     triggering_run_id: int | None = None
+    approval_comment_id: int | None = None
 
     @property
     def sha(self) -> str:
@@ -34,7 +36,7 @@ async def find_commit(api: Api, env: Environment, ref: str | None, in_workflow: 
         raise InputError("GITHUB_SHA is not set, though this looks like a workflow job")
     if ref:
         raise InputError("--ref is for a person's request: a workflow's runs the workflow's own commit")
-    return Commit(sha, github_context(env), _triggering_run(env))
+    return Commit(sha, github_context(env), _triggering_run(env), approval_comment_id(env))
 
 
 async def _persons_commit(api: Api, ref: str | None) -> Commit:

@@ -12,8 +12,9 @@ from runferry.client.commit import Commit
 from runferry.errors import InputError
 from runferry.model.payload import write_body
 from runferry.model.runfile.files import read_files
+from runferry.model.runfile.plan import make_plan
 from runferry.model.sealing import PrivateKey, read_public_key, seal_secrets
-from runferry.model.submission import MAX_NAME_SUFFIX, QUEUE_PATTERN, Submission
+from runferry.model.submission import MAX_NAME_SUFFIX, QUEUE_PATTERN, Submission, check_name
 
 QUEUE = "runferry"
 ACCEPT_SECONDS = 300
@@ -77,6 +78,12 @@ def path_in(root: Path, file: Path) -> str:
     return str(file.absolute())
 
 
+def expected_check_name(order: Order, commit: Commit) -> str:
+    """The name that the daemon would give the summary check of this order."""
+    submission = compose(order, commit, PrivateKey.generate())
+    return check_name(order.queue, submission, make_plan(submission, commit.context).settings.name)
+
+
 def compose(order: Order, commit: Commit, key: PrivateKey) -> Submission:
     """`accept_by` is left for the moment of posting."""
     submission = Submission(
@@ -91,6 +98,7 @@ def compose(order: Order, commit: Commit, key: PrivateKey) -> Submission:
         detach=order.detach,
         reply_key=key.public,
         triggering_run_id=commit.triggering_run_id,
+        approval_comment_id=commit.approval_comment_id,
     )
     if order.secrets and order.public_key:
         repository = commit.context["repository"]

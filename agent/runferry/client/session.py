@@ -9,11 +9,11 @@ from typing import Any
 
 import aiohttp
 
-from runferry.client import keys, step
+from runferry.client import forks, keys, step
 from runferry.client.api import Api
 from runferry.client.caller import Environment, find_issuer
 from runferry.client.commit import find_commit
-from runferry.client.compose import Order, compose
+from runferry.client.compose import Order, compose, expected_check_name
 from runferry.client.follow import Follower
 from runferry.client.out import OutFolder
 from runferry.client.pace import Pace
@@ -68,6 +68,9 @@ class Session:
 
     async def _submit(self, order: Order) -> int:
         env = self._around.env
+        if head := forks.unapproved_head(env):
+            name = expected_check_name(order, await find_commit(self._api, env, order.ref, in_workflow=True))
+            return await self._wait(await forks.passed_request(self._api, head, name), order.queue)
         issuer = find_issuer(env)
         commit = await find_commit(self._api, env, order.ref, in_workflow=issuer is not None)
         key = PrivateKey.generate()

@@ -118,8 +118,8 @@ class Admitter:
             record.add(request)
             origin = request.origin
             parts.log(request).info(
-                "request.admitted", name=name, jobs=len(request.jobs), actor=origin.actor, trigger=origin.event,
-                sha=origin.sha,
+                "request.admitted", name=name, jobs=len(request.jobs), trigger=origin.event, sha=origin.sha,
+                trusted=origin.trusted, **_who(origin),
             )  # fmt: skip
             for loser, reason in superseded(request, others):
                 stop_request(parts, loser, reason)
@@ -158,11 +158,12 @@ class Admitter:
         api, reason, link = self._parts.api, str(refusal), None
         if self._parts.clock() - parse_time(deployment["created_at"]) > UNANSWERED_SECONDS:
             return
-        if isinstance(refusal, Refusal) and refusal.origin:
+        origin = refusal.origin if isinstance(refusal, Refusal) else None
+        if origin and isinstance(refusal, Refusal) and refusal.leaves_check:
             with suppress(RejectedError):
-                link = await self._explain(refusal.origin, deployment, refusal)
+                link = await self._explain(origin, deployment, refusal)
         await queue.post_status(api, repository, deployment["id"], "error", reason, link, Priority.FAILURE)
-        self._log(repository, deployment).warning("request.refused", reason=reason)
+        self._log(repository, deployment).warning("request.refused", reason=reason, **_who(origin))
         self._parts.status.refused += 1
         self._parts.status.refusals.append(
             PastRefusal(at=self._parts.clock(), repository=repository.name, reason=reason[:500])
@@ -188,6 +189,11 @@ class Admitter:
 
     def _log(self, repository: Repository, deployment: queue.Deployment) -> Any:
         return log.bind(repository=repository.name, deployment=deployment["id"])
+
+
+def _who(origin: Origin | None) -> dict[str, object]:
+    """Log fields. They are null for a request whose origin was not proved."""
+    return {"actor": origin and origin.actor, "ref": origin and origin.ref, "run": origin and origin.run_id}
 
 
 def _name_clash(request: Request, attempt: int) -> str:

@@ -51,13 +51,20 @@ def _closed(pull: Any) -> str | None:
     return f"Pull request {pull['number']} was closed" if pull["state"] == "closed" else None
 
 
+def _closed_or_pushed(approved_sha: str) -> Callable[[Any], str | None]:
+    pushed = "A new commit was pushed to the pull request, and needs a new approval"
+    return lambda pull: _closed(pull) or (pushed if pull["head"]["sha"] != approved_sha else None)
+
+
 def signs_of(request: Request) -> Iterator[Sign]:
     origin, deployment = request.origin, request.intent.deployment
     if deployment is None:
         return
     yield Sign(request, queue.statuses_path(deployment.id), 2, _withdrawal)
+    if origin.approval:
+        yield Sign(request, f"/pulls/{origin.pull_request}", 4, _closed_or_pushed(origin.sha))
     if request.intent.submission.detach:
-        if origin.pull_request:
+        if origin.pull_request and not origin.approval:
             yield Sign(request, f"/pulls/{origin.pull_request}", 10, _closed)
     elif origin.workflow_job_id:
         yield Sign(request, f"/actions/jobs/{origin.workflow_job_id}", 4, _ended("workflow job"))

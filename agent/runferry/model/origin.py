@@ -46,9 +46,8 @@ class Origin(Value):
             return TRUSTED_SCOPE
         if self.pull_request:
             return f"pull:{self.pull_request}"
-        return (
-            f"run:{self.run_id}" if self.fork else f"ref:{self.ref}"
-        )  # such a fork's ref is the base branch
+        # Without a pull request, the ref of a run that a fork caused is the base branch, which all forks share.
+        return f"run:{self.run_id}" if self.fork else f"ref:{self.ref}"
 
     @property
     def branch(self) -> str | None:

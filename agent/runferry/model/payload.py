@@ -49,7 +49,7 @@ def audience_of(body: str) -> str:
 
 def version_needed(submission: Submission) -> int:
     """A daemon ignores fields that it does not know. Where that would do harm, the version makes it refuse."""
-    return 2 if submission.name_suffix else 1
+    return 2 if submission.name_suffix or submission.approval_comment_id is not None else 1
 
 
 def write_payload(body: str, token: str | None = None, version: int = 1) -> dict[str, JsonValue]:

@@ -35,10 +35,10 @@ def _is_another_attempt(one: Request, other: Request) -> bool:
     return same_run and one.intent.check_name == other.intent.check_name
 
 
-def _group(request: Request) -> str | None:
-    """As in Actions, groups ignore case."""
-    group = request.intent.settings.concurrency
-    return group and group.lower()
+def _group(request: Request) -> tuple[str | None, str] | None:
+    """As in Actions, groups ignore case. An untrusted request can cancel only those of its own scope."""
+    origin, group = request.origin, request.intent.settings.concurrency
+    return (None if origin.trusted else origin.trust_scope, group.lower()) if group else None
 
 
 def _deployment_id(request: Request) -> int:

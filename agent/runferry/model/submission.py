@@ -21,3 +21,10 @@ class Submission(Value):
     reply_key: str | None = None  # the client's public key, to which links into storage are sealed
     sealed_secrets: str | None = None
     triggering_run_id: int | None = None  # for `workflow_run`; the daemon asks GitHub about that run
+    approval_comment_id: int | None = None  # for `issue_comment`; the daemon asks GitHub about that comment
+
+
+def check_name(queue: str, submission: Submission, name: str, is_manual: bool = False) -> str:
+    """Only a workflow's whole request gets the name that branch protection can require."""
+    kind = " (manual)" if is_manual else " (partial)" if submission.only else ""
+    return f"{queue}{kind}: {name}"

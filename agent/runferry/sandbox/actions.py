@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from runferry.sandbox.records import Permissions
+from runferry.sandbox.records import Comment, Permissions
 from runferry.sandbox.repository import PullRequest, Repository
 from runferry.sandbox.workflows import Job, Run
 from runferry.sandbox.world import World
@@ -56,6 +56,16 @@ class WorldWithActions(World):
         )
         self.runs[run.id] = run
         return run.add_job(name, permissions)
+
+    def comment_on(self, pull: PullRequest, author: str, body: str) -> Job:
+        """Adds a comment, and starts the run that a workflow with `on: issue_comment` would have for it."""
+        comment = Comment(self.next_id(), self.account(author), self.now(), body)
+        pull.issue.comments.append(comment)
+        job = self.start_job(
+            event="issue_comment", pull=pull, actor=author, workflow=".github/workflows/comment.yml"
+        )
+        job.run.comment = comment
+        return job
 
 
 def _create(repo: Repository, ref: str) -> str:

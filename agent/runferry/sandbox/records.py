@@ -101,6 +101,7 @@ class Comment:
     creator: Account
     created_at: float
     body: str
+    edited_at: float | None = None
 
 
 @dataclass(eq=False, slots=True)

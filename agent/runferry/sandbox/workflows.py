@@ -8,7 +8,7 @@ from typing import Any
 import jwt
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from runferry.sandbox.records import Account, Permissions
+from runferry.sandbox.records import Account, Comment, Permissions
 from runferry.sandbox.repository import PullRequest, Repository
 from runferry.sandbox.wire import Json
 from runferry.sandbox.world import Caller, World
@@ -38,6 +38,7 @@ class Run:
     created_at: float
     pull: PullRequest | None = None
     triggered_by: "Run | None" = None
+    comment: Comment | None = None  # the one that started an `issue_comment` run
     attempts: list[list["Job"]] = field(default_factory=lambda: [[]], repr=False)
     # For a run that has no runner to end its jobs. It can be re-run at any time, and this is given the new job.
     on_rerun: "Callable[[Job], None] | None" = field(default=None, repr=False)
@@ -153,6 +154,8 @@ class Job:
         elif run.pull:
             head = {"sha": run.head_sha, "ref": run.head_branch, "repo": {"id": run.head_repository.id}}
             event |= {"number": run.pull.number, "pull_request": {"number": run.pull.number, "head": head}}
+        if run.comment:
+            event["comment"] = {"id": run.comment.id, "body": run.comment.body}
         if cause := run.triggered_by:
             origin = {"id": cause.head_repository.id, "full_name": cause.head_repository.full_name}
             event["workflow_run"] = {"id": cause.id, "head_sha": cause.head_sha, "head_repository": origin}

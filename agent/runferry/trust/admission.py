@@ -13,7 +13,9 @@ from runferry.model.payload import read_payload
 from runferry.model.plan import Plan
 from runferry.model.sealing import seal
 from runferry.model.state import Deployment, Intent, Request
-from runferry.model.submission import Submission
+from runferry.model.submission import Submission, check_name
+from runferry.trust.approval import approved_origin
+from runferry.trust.approved_files import with_approved_scripts
 from runferry.trust.callers import check_caller
 from runferry.trust.identity import Authenticator
 from runferry.trust.planning import Checked, listed_section, plan_checked
@@ -27,8 +29,11 @@ PinImages = Callable[[Submission, Plan, Origin], Awaitable[Mapping[str, str]]]
 
 
 class Admission:
+    """Verifies a deployment's origin, and plans its jobs under the policy for that origin."""
+
     def __init__(self, config: Config, api: Api, clock: Clock, pin_images: PinImages | None = None) -> None:
         self._config = config
+        self._api = api
         self._clock = clock
         self._pin_images = pin_images
         self._authenticator = Authenticator(api, clock)
@@ -37,27 +42,38 @@ class Admission:
         """Raises Refusal; or UnavailableError, after which the same deployment may be offered again."""
         config = self._config
         posted = Deployment(id=deployment["id"], created_at=parse_time(deployment["created_at"]))
-        origin, file = None, None
+        origin, file, leaves_check = None, None, False
+        untested: tuple[str, ...] = ()
         try:
             section = listed_section(config, repository.name)
             envelope = await asyncio.to_thread(read_payload, deployment.get("payload"))
             submission, file = envelope.submission, envelope.submission.file
             self._check_address_and_time(config, submission, posted)
             identity = await self._authenticator.identify(repository, deployment, envelope, section)
-            policy = section.policy_for(identity.origin)
-            origin = identity.origin.model_copy(update={"trusted": policy.trusted})
-            check_caller(policy, origin, identity.trigger)
+            origin = identity.origin
+            if submission.approval_comment_id is not None:
+                origin = await approved_origin(self._api, origin, submission.approval_comment_id)
+            leaves_check = True  # anyone can comment, which must not put a red check on the default branch
+            origin = origin.model_copy(update={"trusted": section.policy_for(origin).trusted})
+            check_caller(section, origin, identity.trigger)
+            if origin.approval:
+                submission, untested = await with_approved_scripts(
+                    self._api, submission, origin, identity.origin.sha
+                )
             checked = await self._plan(config, submission, origin)
             await asyncio.to_thread(_check_sealed_parts, config, submission, origin, checked)
         except InputError as error:
-            raise Refusal(str(error), origin, file) from error
+            raise Refusal(str(error), origin, file, leaves_check) from error
         intent = Intent(
             submission=submission,
             origin=origin,
             settings=checked.settings,
-            check_name=_check_name(config, submission, origin, checked.settings.name),
+            check_name=check_name(
+                config.github.queue, submission, checked.settings.name, origin.event == MANUAL
+            ),
             deployment=posted,
             admitted_at=self._clock(),
+            untested=untested,
         )
         return Request(intent=intent, jobs=checked.jobs, steps=checked.steps)
 
@@ -82,15 +98,13 @@ def _check_sealed_parts(config: Config, submission: Submission, origin: Origin, 
             seal(submission.reply_key, "")
         except InputError as error:
             raise InputError(f"reply_key: {error}") from None
+    if submission.sealed_secrets is not None and origin.approval:
+        raise InputError(
+            "secrets: a request for a fork's commit cannot send any, since its code could print them"
+        )
     if submission.sealed_secrets is not None and submission.detach:
         raise InputError("secrets: a detached request cannot send any. Have the operator grant them instead")
     source = SecretSource(config, submission, origin)
     for job in checked.jobs:
         source.values(job.spec)
         source.logins(job.spec, job.demand.images)
-
-
-def _check_name(config: Config, submission: Submission, origin: Origin, name: str) -> str:
-    """Only a workflow's whole request gets the name that branch protection can require."""
-    kind = " (manual)" if origin.event == MANUAL else " (partial)" if submission.only else ""
-    return f"{config.github.queue}{kind}: {name}"

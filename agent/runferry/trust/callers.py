@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 
 from runferry.model.origin import MANUAL, Origin
-from runferry.model.policy import Policy, allows_actor, allows_ref, is_workflow_among, workflow_file_name
+from runferry.model.policy import (
+    Policy,
+    RepoConfig,
+    allows_actor,
+    allows_ref,
+    is_workflow_among,
+    workflow_file_name,
+)
 from runferry.trust.refusal import broken_rule
 
 WORKFLOW_RUN = "workflow_run"
@@ -38,10 +45,18 @@ def check_event(policy: Policy, event: str, workflow_file: str = "") -> None:
         raise broken_rule("events", f"{what} is not allowed", allowed)
 
 
-def check_caller(policy: Policy, origin: Origin, trigger: Trigger | None) -> None:
-    check_event(policy, origin.event, origin.workflow_ref)
-    if origin.fork and not policy.forks:
-        raise broken_rule("forks", "a fork caused this run, and forks are not allowed")
+def check_caller(section: RepoConfig, origin: Origin, trigger: Trigger | None = None) -> None:
+    policy = section.policy_for(origin)
+    if not origin.approval:
+        check_event(policy, origin.event, origin.workflow_ref)
+        if origin.fork and not policy.forks:
+            raise broken_rule(
+                "forks", "a fork caused this run, and forks are not allowed without an approval"
+            )
+    elif (
+        section.rule_for(origin) is None
+    ):  # `events` has no say: listing issue_comment would admit any comment
+        raise broken_rule("rules", "no rule with `when = {fork = true}` admits this commit of a fork")
     if trigger:
         _check_trigger(policy, trigger)
     if not allows_ref(policy.refs, origin.ref):

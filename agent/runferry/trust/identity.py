@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 from runferry.errors import InputError, UnavailableError
 from runferry.github.api import Api, parse_time
-from runferry.github.errors import RejectedError
 from runferry.github.transport import API_HEADERS
 from runferry.model.base import Clock, Json
 from runferry.model.origin import ACTIONS_BOT, MANUAL, Origin, Repository
 from runferry.model.payload import Envelope
 from runferry.model.policy import RepoConfig
 from runferry.trust.callers import WORKFLOW_RUN, Trigger, check_event
+from runferry.trust.lookups import can_write, look_up
 from runferry.trust.oidc import Claims, Verifier, issuer_of
 
 PULL_REF = re.compile(r"refs/pull/(\d+)/merge")
@@ -23,11 +23,15 @@ NOT_IN_A_REF = re.compile(r"[\s~^:?*\[\\]|\.\.|@\{")  # git would read these as 
 
 @dataclass(frozen=True)
 class Identity:
+    """Who made a request, and for a `workflow_run`, the run behind it."""
+
     origin: Origin
     trigger: Trigger | None = None
 
 
 class Authenticator:
+    """Finds the identity behind a deployment: from its OIDC token, or from the person who created it."""
+
     def __init__(self, api: Api, clock: Clock) -> None:
         self._api = api
         self._verifier = Verifier(issuer_of(api.config), self._fetch_public, clock)
@@ -82,17 +86,17 @@ class Authenticator:
         return Identity(origin, trigger)
 
     async def _run(self, repository: Repository, run_id: int) -> Json:
-        run = await self._look_up(repository, f"/actions/runs/{run_id}")
+        run: Json | None = await look_up(self._api, repository, f"/actions/runs/{run_id}")
         if run is None:
             raise InputError(f"origin: {repository.name} has no workflow run {run_id}")
         return run
 
     async def _person(self, repository: Repository, deployment: Json, login: str) -> Origin:
-        access, ref = await asyncio.gather(
-            self._look_up(repository, f"/collaborators/{quote(login)}/permission"),
+        is_writer, ref = await asyncio.gather(
+            can_write(self._api, repository, login),
             self._ref_of(repository, deployment["ref"], deployment["sha"]),
         )
-        if access is None or access["permission"] not in ("write", "admin"):
+        if not is_writer:
             raise InputError(f"manual: {login} has no write permission on {repository.name}")
         sha = deployment["sha"]
         return Origin(repository=repository, sha=sha, head_sha=sha, ref=ref, event=MANUAL, actor=login)
@@ -104,19 +108,10 @@ class Authenticator:
         refs = [named] if named.startswith("refs/") else [f"refs/heads/{named}", f"refs/tags/{named}"]
         if NOT_IN_A_REF.search(named):
             return sha
-        heads = await asyncio.gather(*(self._look_up(repository, f"/commits/{quote(ref)}") for ref in refs))
+        heads = await asyncio.gather(
+            *(look_up(self._api, repository, f"/commits/{quote(ref)}") for ref in refs)
+        )
         return next((ref for ref, head in zip(refs, heads, strict=True) if head and head["sha"] == sha), sha)
-
-    async def _look_up(self, repository: Repository, path: str) -> Json | None:
-        try:
-            found: Json = await self._api.get(repository, path)
-        except RejectedError as error:
-            if error.status in (404, 422):
-                return None
-            if error.status == 403:
-                raise InputError(f"origin: the App lacks a permission to read {path}. {error}") from None
-            raise
-        return found
 
     async def _fetch_public(self, url: str) -> Any:
         try:

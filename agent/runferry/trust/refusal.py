@@ -5,10 +5,15 @@ from runferry.model.origin import Origin
 
 
 class Refusal(InputError):
-    def __init__(self, message: str, origin: Origin | None = None, file: str | None = None) -> None:
+    """A refusal with what was known by then. `origin` is set once the request is authenticated."""
+
+    def __init__(
+        self, message: str, origin: Origin | None = None, file: str | None = None, leaves_check: bool = True
+    ) -> None:
         super().__init__(message)
-        self.origin = origin  # set once the request is authenticated: only then may it leave a check
+        self.origin = origin
         self.file = file
+        self.leaves_check = leaves_check  # on the origin's commit, if it has an origin
 
 
 def broken_rule(rule: str, problem: str, allowed: tuple[str, ...] | None = None) -> InputError:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from runferry.sandbox.auth import authorize
 from runferry.sandbox.records import Comment, Issue, Label
 from runferry.sandbox.routing import API, Body, Call
 from runferry.sandbox.shapes import identity, links, repo_page, repo_url, show_account
@@ -90,6 +91,17 @@ def create_comment(call: Call) -> Response:
     issue.comments.append(comment)
     issue.updated_at = comment.created_at
     return reply(_show_comment(call, issue, comment), 201)
+
+
+@API.add("GET {repo}/issues/comments/{comment_id}", "metadata:read")
+def get_comment(call: Call) -> Response:
+    """A comment on a pull request can be read with the permission for pull requests alone."""
+    comments = {each.id: (issue, each) for issue in call.repo.issues.values() for each in issue.comments}
+    issue, comment = call.lookup(comments, "comment_id")
+    authorize(
+        call.caller, call.repo, "pull_requests" if issue.number in call.repo.pulls else "issues", "read"
+    )
+    return reply(_show_comment(call, issue, comment))
 
 
 @API.add("GET {repo}/labels", "issues:read")
@@ -184,7 +196,7 @@ def _show_comment(call: Call, issue: Issue, comment: Comment) -> Json:
         "body": comment.body,
         "user": show_account(call.world, comment.creator),
         "created_at": timestamp(comment.created_at),
-        "updated_at": timestamp(comment.created_at),
+        "updated_at": timestamp(comment.edited_at or comment.created_at),
         "url": f"{repository}/issues/comments/{comment.id}",
         "issue_url": f"{repository}/issues/{issue.number}",
         "html_url": f"{repo_page(call.world, call.repo)}/issues/{issue.number}#issuecomment-{comment.id}",

@@ -1,5 +1,7 @@
 """A repository, its commits, its pull requests and its people."""
 
+from urllib.parse import quote
+
 from runferry.sandbox.commits import AUTHOR
 from runferry.sandbox.repository import Repository
 from runferry.sandbox.routing import API, Call
@@ -7,6 +9,7 @@ from runferry.sandbox.shapes import identity, links, repo_page, repo_url, show_a
 from runferry.sandbox.wire import ApiError, Json, Response, reply, timestamp
 
 BASE_PERMISSIONS = {"triage": "read", "maintain": "write"}
+MOST_PULL_FILES = 3000
 PULL_LINKS = "comments commits statuses html issue review_comments review_comment self"
 
 
@@ -88,6 +91,26 @@ def get_pull(call: Call) -> Response:
             "_links": {name: {"href": url} for name in PULL_LINKS.split()},
         }
     )
+
+
+@API.add("GET {repo}/pulls/{number}/files", "pull_requests:read")
+def list_pull_files(call: Call) -> Response:
+    """Without patches, and with no lines counted."""
+    repo, pull = call.repo, call.lookup(call.repo.pulls, "number")
+    files, page = repo.commits[pull.head_sha].files, repo_page(call.world, repo)
+
+    def show(path: str) -> Json:
+        return {
+            "filename": path,
+            "sha": files[path].store({}) if path in files else None,
+            "status": "removed" if path not in files else "modified" if path in repo.head.files else "added",
+            **dict.fromkeys(("additions", "deletions", "changes"), 0),
+            "blob_url": f"{page}/blob/{pull.head_sha}/{quote(path)}",
+            "raw_url": f"{page}/raw/{pull.head_sha}/{quote(path)}",
+            "contents_url": f"{repo_url(call.world, repo)}/contents/{quote(path)}?ref={pull.head_sha}",
+        }
+
+    return call.page(sorted(pull.changes)[:MOST_PULL_FILES], show)
 
 
 def _show_end(call: Call, repo: Repository, branch: str, sha: str) -> Json:
