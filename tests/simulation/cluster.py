@@ -1,6 +1,7 @@
 """A simulated scheduler, and the target that talks to it.
 
 A job does what its variables say: SECONDS, EXIT, LINES (of output, spread over its run) and TESTS (pass or fail).
+With FLAKY it fails in that many attempts of its workflow run.
 """
 
 import asyncio
@@ -57,7 +58,8 @@ class Run:
 
     @property
     def exitcode(self):
-        return int(self.env.get("EXIT", 0))
+        is_flaky = int(self.env.get("GITHUB_RUN_ATTEMPT") or 1) <= int(self.env.get("FLAKY", 0))
+        return int(self.env.get("EXIT", is_flaky))
 
     @property
     def passes(self):

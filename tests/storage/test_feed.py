@@ -184,11 +184,14 @@ async def test_an_upload_is_given_up_after_a_day(scene):
     assert await scene.keys() == []
 
 
-async def test_retention_spares_what_is_young_open_or_not_its_own(scene):
+async def test_retention_spares_what_is_young_open_inherited_or_not_its_own(scene):
     await scene.admit()
     await scene.stop()
     old = "requests/2020-01-01/1-request/job/log.txt"
     kept = [BADGE, f"{request_folder(scene.request)}index.json", "requests/notes.txt"]
+    kept.insert(2, "requests/2020-01-02/1-earlier/job/artifacts/model")
+    scene.request.inherits_from = ["earlier"]
+    scene.parts.record.save(scene.request)
     for key in (old, *kept):
         await scene.storage.put(key, b"")
     await remove_expired(scene.parts, scene.storage, cutoff=time.time() - 3600)

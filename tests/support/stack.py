@@ -124,6 +124,7 @@ class Stack:
             "targets": {"local": {"kind": "local"}},
         }
         self.env = {}  # added for the daemon
+        self.client_program = RUNFERRY
         self.allow_loop_failures = False
         self.daemons, self.others = [], []
         self._numbers = count(1)
@@ -151,8 +152,8 @@ class Stack:
         )
         return self.daemon
 
-    async def start(self):
-        await self.spawn_daemon().event("daemon.started")
+    async def start(self, program=RUNFERRY):
+        await self.spawn_daemon(program).event("daemon.started")
         return self.daemon
 
     async def crash(self):
@@ -190,7 +191,9 @@ class Stack:
             "RUNNER_TEMP": str(self.folder),
         }
         variables = _plain_env() | job.env | ours | (env or {})
-        client = Client(folder, [*arguments, "--out", folder / "out"], variables, self.checkout)
+        client = Client(
+            folder, [*arguments, "--out", folder / "out"], variables, self.checkout, self.client_program
+        )
         client.ci_job = job
         self.others.append(client)
         return client

@@ -139,6 +139,8 @@ class Session:
         self._view.close()
         if follower.relay.skipped:
             self._view.say("lines were skipped: without storage only the ends of logs pass through GitHub")
+        for note in reply.notes:
+            self._view.say(note)
         for name, done in reply.steps.items():
             self._view.say(f"{name}: {done.status}: {done.summary}".removesuffix(": "))
         why = reply.reason or plural(reply.job_count, "job")

@@ -32,6 +32,7 @@ def _sections(reply: Reply, check_url: str | None) -> Iterator[str]:
     state = (reply.conclusion or "still running").replace("_", " ")
     yield f"### {markdown.text(reply.name or 'runferry')}: {markdown.text(state)}"
     yield markdown.text(reply.reason, 4000)
+    yield from map(markdown.text, reply.notes)
     if check_url:
         yield f"Request {markdown.code(reply.request)}: see {markdown.link('its check', check_url)}."
     jobs = sorted(reply.jobs, key=lambda job: job.conclusion in PASSING)

@@ -6,9 +6,11 @@ Every path can safely run again after a crash, since what was done shows in the 
 import asyncio
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import structlog
 
+from runferry.daemon import carry
 from runferry.daemon.parts import Parts
 from runferry.daemon.transitions import stop_request
 from runferry.errors import DiskError, InputError, UnavailableError
@@ -43,6 +45,7 @@ class Admitter:
         self._parts = parts
         self._admission = admission
         self._deciding = asyncio.Lock()
+        self._adding: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by request id
 
     async def handle(self, repository: Repository, deployment: queue.Deployment) -> None:
         """Raises UnavailableError if it should be called again."""
@@ -105,10 +108,16 @@ class Admitter:
             raise InputError(f"The daemon failed on this request: {type(error).__name__}") from None
 
     async def _add(self, request: Request) -> InputError | None:
+        """Deployments with one id take turns, since preparing a request writes to the folder of its id."""
+        parts = self._parts
+        async with self._adding.setdefault(request.id, asyncio.Lock()):
+            if await parts.record.query(lambda connection: rows.has_request(connection, request.id)):
+                return InputError(f"It repeats request {request.id}, which runs only once")
+            return await self._store(request, await carry.prepare(parts, request))
+
+    async def _store(self, request: Request, carried: list[carry.Offer]) -> InputError | None:
         parts, record = self._parts, self._parts.record
         async with self._deciding:
-            if await record.query(lambda connection: rows.has_request(connection, request.id)):
-                return InputError(f"It repeats request {request.id}, which runs only once")
             name = request.intent.check_name
             if attempt := await record.query(lambda connection: rows.namesakes_attempt(connection, request)):
                 return Refusal(_name_clash(request, attempt), request.origin, request.intent.submission.file)
@@ -121,6 +130,7 @@ class Admitter:
                 "request.admitted", name=name, jobs=len(request.jobs), trigger=origin.event, sha=origin.sha,
                 trusted=origin.trusted, **_who(origin),
             )  # fmt: skip
+            carry.finish(parts, carried)
             for loser, reason in superseded(request, others):
                 stop_request(parts, loser, reason)
         await record.commit()
@@ -199,5 +209,5 @@ def _who(origin: Origin | None) -> dict[str, object]:
 def _name_clash(request: Request, attempt: int) -> str:
     name = request.intent.check_name
     if attempt == request.origin.run_attempt:
-        return f"This workflow attempt already has a request named '{name}'. Give each its own `name`"
+        return f"This workflow attempt already has a request named '{name}'. Give each its own `name` or name-suffix"
     return f"Attempt {attempt} of this workflow run has already taken the place of '{name}'"

@@ -45,6 +45,7 @@ class JobReport(Value):
     queued_seconds: int = 0
     run_seconds: int = 0
     tests: TestCounts | None = None
+    reused_from: str | None = None  # the request whose pass was carried over
     target: str = ""
     phase: str = "done"
     waiting_for: str = ""
@@ -74,6 +75,7 @@ class Reply(Value):
     reason: str = ""
     link: str | None = None  # sealed to the request's `reply_key`
     steps: dict[str, StepReport] = {}
+    notes: tuple[str, ...] = ()
     job_count: int = 0  # `jobs` may hold fewer while the request runs
     jobs: tuple[JobReport, ...] = ()
     tails: dict[str, Tail] = {}  # by slug
@@ -143,6 +145,7 @@ def _head(request: Request) -> Json:
             name: {"status": step.status, "summary": step.summary[:300], "url": step.url}
             for name, step in request.steps.items()
         },
+        "notes": [note[:500] for note in request.notes],
         "job_count": len(request.jobs),
     }
 
@@ -172,6 +175,8 @@ def _record(job: Job, now: float) -> Json:
         "log_lines": job.log.lines,
         "tests": tests and tests.counts.model_dump(),
     }
+    if source := job.reused_from:
+        record["reused_from"], record["native_id"] = source.request_id, source.native_id
     if outcome:
         record["conclusion"], record["cause"] = outcome.conclusion, outcome.cause
         record["reason"], record["exitcode"] = outcome.reason[:500], outcome.exitcode

@@ -84,6 +84,19 @@ class Check(BaseModel):
     closed: bool = False  # the verdict is on GitHub, or this check was given up
 
 
+class Pass(Value):
+    """An earlier job's success, which stands in for a run of the same job."""
+
+    request_id: str
+    job_id: str  # what `needs.KEY.id` gives the carried job's dependents
+    run_attempt: int | None = None
+    url: str | None = None  # of the check that shows it
+    native_id: str | None = None
+    location: str = ""  # where its files lie on the cluster
+    run_seconds: float = 0
+    artifacts_folder: str | None = None  # in storage; None if the carried job uploads them itself
+
+
 class Job(BaseModel):
     request_id: str
     spec: JobSpec = Field(exclude=True)  # stored once, beside the row
@@ -103,6 +116,8 @@ class Job(BaseModel):
     check: Check = Field(default_factory=Check)
     links: dict[str, str] = {}  # label -> presigned address, where the check may show them openly
     uploaded: bool = False  # its log and artifacts are in storage
+    fingerprint: str | None = None  # see model/fingerprint.py; without one, its pass is never carried over
+    reused_from: Pass | None = None  # set if it was carried over, and so has no attempts
 
     def model_post_init(self, _: object) -> None:
         self.target = self.target or self.spec.target or ""
@@ -159,6 +174,10 @@ class Request(BaseModel):
     outcome: Outcome | None = None
     ended_at: float | None = None
     steps: dict[str, Step] = {}
+    inherits_from: list[
+        str
+    ] = []  # earlier requests whose files its jobs use, which are kept as long as its own
+    notes: list[str] = []  # for the summary check and the client
     link: str | None = None  # presigned, to the index of its files in storage
     check: Check = Field(default_factory=Check)
     pages: list[Check] = []  # further checks, for a reply too long for one

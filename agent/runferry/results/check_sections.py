@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from runferry.model.outcome import Measurement, TestCase, TestReport
-from runferry.model.state import Job
+from runferry.model.state import Job, Request
 from runferry.results import markdown, wording
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -33,6 +33,26 @@ def reason(job: Job) -> str:
 
 def fault(job: Job) -> str:
     return _FAULTS.get(job.outcome.cause or "", "") if job.outcome else ""
+
+
+def origin_of_pass(job: Job) -> str:
+    if (source := job.reused_from) is None:
+        return ""
+    where = markdown.link(f"request {markdown.code(source.request_id)}", source.url)
+    return f"It did not run again: its tests, log and files are those of {where}."
+
+
+def how_to_rerun(request: Request) -> str:
+    """GitHub's "Re-run" on an App's check only sends a webhook, and the daemon has none."""
+    if not request.origin.run_url:
+        return 'To run it again, use `runferry submit`. GitHub\'s "Re-run" on this check does nothing.'
+    run = markdown.link("the workflow run", request.origin.run_url)
+    # The workflow job of a detached request has passed, so GitHub does not count it as failed.
+    button = "Re-run all jobs" if request.intent.submission.detach else "Re-run failed jobs"
+    saving = " Jobs that passed here are carried over." if request.intent.settings.rerun == "failed" else ""
+    return (
+        f'To run it again, open {run} and choose **{button}**.{saving} "Re-run" on this check does nothing.'
+    )
 
 
 def evidence(job: Job, limit: int) -> str:
@@ -108,10 +128,11 @@ def notes(job: Job) -> list[str]:
 
 def whereabouts(job: Job) -> str:
     """Links to an ended job's files, and where they lie on the cluster."""
-    links = dict(job.links) if job.outcome and job.attempts else {}
+    ran = job.attempts[-1] if job.attempts else job.reused_from
+    links = dict(job.links) if job.outcome and ran else {}
     if not job.findings.artifacts:
         links.pop(ARTIFACTS_LABEL, None)
     places = [markdown.link(markdown.text(label), url) for label, url in links.items()]
-    if job.attempts and job.attempts[-1].location:
-        places.append(f"Files on {markdown.text(job.target)}: {markdown.code(job.attempts[-1].location)}")
+    if ran and ran.location:
+        places.append(f"Files on {markdown.text(job.target)}: {markdown.code(ran.location)}")
     return " · ".join(places)

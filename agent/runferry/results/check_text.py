@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from runferry.model.outcome import TestReport
 from runferry.model.state import Job, Request
@@ -40,6 +41,7 @@ def job_output(request: Request, job: Job, tail: str, now: float) -> CheckOutput
     measurements = map(sections.measurement_cells, job.findings.measurements)
     summary = [
         _job_headline(job),
+        sections.how_to_rerun(request) if wording.is_red(job) else sections.origin_of_pass(job),
         sections.evidence(job, 40_000),
         *_test_sections(job.findings.tests),
         markdown.table(sections.MEASUREMENT_HEADS, measurements),
@@ -58,6 +60,7 @@ def _job_title(job: Job) -> str:
     title, tests = wording.verb(job).capitalize(), job.findings.tests
     if wording.standing(job) == "success":
         why = wording.plural(tests.counts.passed, "test") if tests else ""
+        why = ". ".join(filter(None, [why, sections.reason(job) if job.reused_from else ""]))
     else:
         why = sections.reason(job)
     return markdown.one_line(f"{title}: {why}" if why else title, _TITLE_BYTES)
@@ -92,7 +95,7 @@ def _job_facts(job: Job, now: float) -> str:
     outcome = job.outcome
     facts = {
         "Target": job.target,
-        "Id": attempt and attempt.native_id,
+        "Id": (ran := attempt or job.reused_from) and ran.native_id,
         "State": (outcome and outcome.state) or (attempt and attempt.state),
         "Exit code": outcome and outcome.exitcode,
         "Attempts": len(job.attempts) if len(job.attempts) > 1 else None,
@@ -135,7 +138,7 @@ def summary_output(request: Request, now: float) -> CheckOutput:
         [
             _measurements(jobs),
             sections.bullets("After the verdict", _steps(request)),
-            sections.bullets("Notes", notes, 2000),
+            sections.bullets("Notes", chain(map(markdown.text, request.notes), notes), 4000),
             sections.bullets("Files", _files(jobs), 3000),
             _footer(request, now),
         ]
@@ -159,7 +162,11 @@ def _request_headline(request: Request) -> str:
         return markdown.text(f"Stopping: {request.stop}") if request.stop else ""
     obvious = outcome.conclusion == "success" or (not request.stop and any(map(wording.is_red, request.jobs)))
     return markdown.document(
-        ["" if obvious else markdown.text(outcome.reason), markdown.block(outcome.details, 2000)]
+        [
+            "" if obvious else markdown.text(outcome.reason),
+            markdown.block(outcome.details, 2000),
+            sections.how_to_rerun(request) if outcome.conclusion == "failure" else "",
+        ]
     )
 
 

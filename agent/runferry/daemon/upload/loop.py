@@ -2,23 +2,25 @@
 
 import asyncio
 import re
+from functools import partial
 
 import structlog
 
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
 from runferry.daemon.upload.request import RequestUpload
-from runferry.daemon.upload.shelf import REQUESTS, day_folder, request_folder
+from runferry.daemon.upload.shelf import REQUESTS, day_folder
 from runferry.model.config import StorageConfig
 from runferry.model.state import Request, Step
 from runferry.outage import Outage
+from runferry.store import rows
 from runferry.store.storage import Storage
 
 log = structlog.get_logger()
 
 TRANSFERS = 3  # of finished jobs at once; each holds one part in memory
 RETENTION_PERIOD_SECONDS = 3600
-_REQUEST_FOLDER = re.compile(rf"{REQUESTS}\d{{4}}-\d\d-\d\d/\d+-[a-z0-9-]+/")
+_REQUEST_FOLDER = re.compile(rf"{REQUESTS}\d{{4}}-\d\d-\d\d/\d+-(?P<request>[a-z0-9-]+)/")
 
 
 async def keep_uploading(parts: Parts) -> None:
@@ -56,14 +58,15 @@ async def _keep_expiring(parts: Parts, storage: Storage, config: StorageConfig, 
 
 
 async def remove_expired(parts: Parts, storage: Storage, cutoff: float) -> None:
-    """Only what lies in a request's folder is touched, and never that of an open request."""
-    in_use = {request_folder(request) for request in parts.record.requests.values()}
+    """Only what lies in a request's folder is touched, and never what an open or a recent request uses."""
+    in_use = await parts.record.query(partial(rows.inherited_requests, cutoff))
+    in_use.update(parts.record.requests)
     expired: list[str] = []
     async for stored in storage.list(REQUESTS):
         folder = _REQUEST_FOLDER.match(stored.key)
         if folder and stored.key >= day_folder(cutoff + 86400):
             break
-        if folder and folder[0] not in in_use and stored.modified_at < cutoff:
+        if folder and folder["request"] not in in_use and stored.modified_at < cutoff:
             expired.append(stored.key)
         if len(expired) == 10_000:
             await _remove(storage, expired)

@@ -33,6 +33,12 @@ def request_folder(request: Request) -> str:
     return f"{day_folder(request.intent.admitted_at)}{request.origin.repository.id}-{request.id}/"
 
 
+def artifacts_folder(request: Request, job: Job) -> str:
+    """A job that was carried over leaves its artifacts where an earlier request stored them."""
+    inherited = job.reused_from and job.reused_from.artifacts_folder
+    return inherited or f"{request_folder(request)}{job.spec.slug}/artifacts/"
+
+
 def block_spans(size: int) -> list[tuple[int, int]]:
     """How a growing log is cut, given that an object cannot be appended to.
 
@@ -49,6 +55,7 @@ class Shelf:
         self.writes = 0
         self._parts = parts
         self._storage = storage
+        self._request = request
         self._folder = request_folder(request)
         self._links: dict[str, str] = {}
         self._blocks: dict[str, dict[int, int]] = {}  # job id -> start -> end
@@ -96,8 +103,10 @@ class Shelf:
         """The whole log and the artifacts of a job that is done."""
         if job.log.size:
             await self._put_file(self._key(job, "log.txt"), self._parts.spool.log_path(job), TEXT)
-        elif job.attempts:
+        elif job.attempts or job.reused_from:
             await self._put(self._key(job, "log.txt"), b"", TEXT)
+        if job.reused_from and job.reused_from.artifacts_folder:
+            return
         sizes = job.findings.artifacts
         small = iter([name for name, size in sizes.items() if size <= SMALL_BYTES])
         big = (name for name, size in sizes.items() if size > SMALL_BYTES)
@@ -108,7 +117,7 @@ class Shelf:
     async def _put_artifacts(self, job: Job, names: Iterator[str]) -> None:
         for name in names:
             path = self._parts.spool.job_folder(job) / "artifacts" / name
-            await self._put_file(self._key(job, f"artifacts/{name}"), path, BINARY)
+            await self._put_file(artifacts_folder(self._request, job) + name, path, BINARY)
 
     async def describe(self, job: Job) -> FeedJob:
         """The index's entry for a job whose files are in storage. Writes the lists of its artifacts."""
@@ -117,7 +126,7 @@ class Shelf:
             return FeedJob(blocks=(log,), complete=True)
         files = []
         for name, size in job.findings.artifacts.items():
-            link = await self._storage.link(self._key(job, f"artifacts/{name}"))
+            link = await self._storage.link(artifacts_folder(self._request, job) + name)
             files.append(Artifact(path=name, size=size, url=link.url))
         key = self._key(job, "artifacts.json")
         await self._put(key, Listing(files=tuple(files)).model_dump_json().encode(), JSON)

@@ -1,0 +1,84 @@
+"""Which jobs take an earlier job's pass in place of a run, and what they take with it. Pure decisions."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from runferry.model import progress
+from runferry.model.base import Value
+from runferry.model.fingerprint import by_key
+from runferry.model.state import Job, Pass, Request
+
+V = TypeVar("V", bound=Value)
+
+
+def passes_for_rerun(earlier: Request) -> list[Job]:
+    """The jobs whose passes the next attempt may take. A re-run of a success is meant to run everything."""
+    outcome = earlier.outcome or progress.request_verdict(earlier)
+    if outcome and outcome.conclusion == "success":
+        return []
+    return [job for job in earlier.jobs if _is_whole_pass(job) and job.spec.condition == "success"]
+
+
+def _is_whole_pass(job: Job) -> bool:
+    """A job with a file missing for `publish` would fail that step again in every re-run."""
+    return job.outcome is not None and job.outcome.conclusion == "success" and not job.findings.unpublished
+
+
+def carriable(jobs: Sequence[Job], with_pass: Collection[str]) -> list[Job]:
+    """Of the jobs with these ids, those that have nothing upstream that runs again."""
+    whole_keys: set[str] = set()
+    chosen: list[Job] = []
+    for key, group in by_key(jobs).items():
+        if whole_keys.issuperset(group[0].spec.needs):
+            kept = [job for job in group if job.id in with_pass]
+            chosen += kept
+            if len(kept) == len(group):
+                whole_keys.add(key)
+    return chosen
+
+
+def pass_of(request: Request, job: Job) -> Pass:
+    """Where the job really ran: in this request, unless it was carried over itself."""
+    if job.reused_from:
+        return job.reused_from
+    attempt = job.attempts[-1]
+    return Pass(
+        request_id=request.id,
+        job_id=job.id,
+        run_attempt=request.origin.run_attempt,
+        url=job.check.url or request.check.url,
+        native_id=attempt.native_id,
+        location=attempt.location,
+        run_seconds=job.run_seconds(job.ended_at or 0),
+    )
+
+
+def take_pass(job: Job, passed: Job, source: Pass) -> None:
+    """Give a job all that was learnt from the one that passed. It gets no attempt, since it never runs."""
+    job.reused_from, job.target = source, passed.target
+    job.findings, job.log = passed.findings, passed.log.model_copy(deep=True)
+
+
+def inherit(request: Request, shared_owners: Mapping[str, str]) -> None:
+    """Point the jobs at what carried jobs left: their ids, and the RUNFERRY_SHARED of each of these targets."""
+    groups = by_key(request.jobs)
+    for job in request.jobs:
+        for needed in (groups[key][0] for key in job.spec.needs):
+            if needed.reused_from:
+                job.spec = _replaced(job.spec, needed.id, needed.reused_from.job_id)
+                job.demand = _replaced(job.demand, needed.id, needed.reused_from.job_id)
+        job.spec = job.spec.model_copy(update={"shared_from": shared_owners.get(job.target)})
+
+
+def _replaced(value: V, old_id: str, new_id: str) -> V:
+    """An id ends in a hash of its request's id, so it occurs only where `needs.KEY.id` was looked up."""
+    return value.model_validate_json(value.model_dump_json().replace(old_id, new_id))
+
+
+def awaited_request(request: Request, open_requests: Iterable[Request]) -> Request | None:
+    """A request that it inherits from, whose jobs may still be writing to RUNFERRY_SHARED."""
+    if not request.inherits_from:
+        return None
+    return next(
+        (each for each in open_requests if each.id in request.inherits_from and not each.outcome), None
+    )
