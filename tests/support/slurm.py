@@ -21,7 +21,8 @@ from runferry.model.plan import JobSpec, TextFile
 from runferry.model.state import Attempt
 from runferry.targets.interface import Accepted, Handle, Launch, Site, make_mark
 from runferry.targets.kinds import kind_of
-from runferry.targets.slurm import commands, diagnose, observer
+from runferry.targets.batch import commands
+from runferry.targets.slurm import diagnose, observer
 from tests.support.lab import lab_env
 from tests.support.waiting import until
 
@@ -212,9 +213,7 @@ def patient_with_slurm(monkeypatch):
     """Lengthens the waits that give another answer when they run out: other tests keep the lab busy."""
     monkeypatch.setattr(diagnose, "NODE_WAIT_SECONDS", 40)  # the probe itself is ended at 45
     monkeypatch.setattr(observer, "CANCELLER_SECONDS", 60)
-    slow = f"-lt {commands.SLOW_SECONDS} ]"
-    assert slow in commands._SUBMIT
-    monkeypatch.setattr(commands, "_SUBMIT", commands._SUBMIT.replace(slow, "-lt 45 ]"))
+    monkeypatch.setattr(commands, "SLOW_SECONDS", 45)
 
 
 class Shims:

@@ -1,16 +1,35 @@
-"""The kinds of target. A new scheduler is a package here with a `kind` module, and a section in the config."""
+"""The kinds of target. A new one is a package with a `kind` module, a line here and a section in the config."""
 
 import importlib
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from runferry.model.config import TargetConfig
 from runferry.model.plan import JobSpec
 from runferry.model.state import Demand
 from runferry.targets.interface import Launch, Site, Target
 
+KINDS = {
+    "kubernetes": "runferry.targets.kubernetes.kind",
+    "local": "runferry.targets.local.kind",
+    "slurm": "runferry.targets.slurm.kind",
+}
+
+
+class PolicyKeys(NamedTuple):
+    """Which of a repository's policy keys apply to a kind. All others apply to every kind.
+
+    There are no defaults, so each kind must decide. Where a key applies and is set, a job whose `Demand`
+    names no such thing is refused.
+    """
+
+    partitions: bool
+    accounts: bool
+
 
 class Kind(Protocol):
     """Only `open_target` may import a cluster's library: they are large, and `check` contacts nothing."""
+
+    POLICY_KEYS: PolicyKeys
 
     def inspect(self, config: Any, spec: JobSpec) -> Demand:
         """Raise InputError, with `spec.where`, if the job cannot or may not run on this target."""
@@ -23,4 +42,4 @@ class Kind(Protocol):
 
 
 def kind_of(config: TargetConfig) -> Kind:
-    return cast(Kind, importlib.import_module(f"runferry.targets.{config.kind}.kind"))
+    return cast(Kind, importlib.import_module(KINDS[config.kind]))

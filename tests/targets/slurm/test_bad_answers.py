@@ -26,7 +26,7 @@ async def test_without_an_answer_there_is_no_verdict(slurm_here, shims, monkeypa
     await recorded(run, "COMPLETED")
     shims.put("squeue", BROKEN[fault])
     with monkeypatch.context() as patch:
-        patch.setattr(commands, "CONTROLLER_SECONDS", 1)
+        patch.setattr(commands, "COMMAND_SECONDS", 1)
         with pytest.raises(UnavailableError):
             await slurm_here.observe(run)
     shims.put("squeue", FORGETFUL)

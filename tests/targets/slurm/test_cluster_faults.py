@@ -80,7 +80,7 @@ async def test_frozen_daemons_give_no_verdict_and_logs_still_flow(slurm_over_ssh
     run = await slurm_over_ssh.start("echo up; until [ -e go ]; do sleep 0.1; done; echo down")
     await slurm_over_ssh.until_logged(run, "up")
     with frozen("slurmctld"), monkeypatch.context() as patch:
-        patch.setattr(commands, "CONTROLLER_SECONDS", 1)
+        patch.setattr(commands, "COMMAND_SECONDS", 1)
         (run.folder / "work/go").touch()
         for call in (slurm_over_ssh.target.observe, slurm_over_ssh.target.find):
             with pytest.raises(UnavailableError):

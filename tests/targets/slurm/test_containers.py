@@ -24,15 +24,13 @@ def flags(output):
     return dict(re.findall(r"^FAKE_PYXIS_(\w+)=(.*)$", output.decode(), re.MULTILINE))
 
 
-async def test_pyxis_pulls_once_on_each_node_and_tasks_share_the_container(slurm_over_ssh):
-    await slurm_over_ssh.restart(setup=('srun() { echo "srun $*"; command srun "$@"; }',))
+async def test_pyxis_starts_all_tasks_in_one_step(slurm_over_ssh):
     keys = {"nodes": 2, "tasks_per_node": 2, "entrypoint": True, "mounts": [DATA]}
     run = await slurm_over_ssh.run("env", image="ghcr.io/nvidia/jax:axlearn", **keys)
     assert run.outcome.conclusion == "success"
     given = flags(run.streams["rank 3"])
-    pull = f"--container-name={given['container_name']} --container-image=ghcr.io#nvidia/jax:axlearn"
-    assert run.log.startswith(f"srun --ntasks=2 --ntasks-per-node=1 {pull} ")
-    assert "container_image" not in given
+    assert given["container_image"] == "ghcr.io#nvidia/jax:axlearn"
+    assert b"\nSLURM_STEP_ID=0\n" in run.streams["rank 3"]
     assert (given["container_entrypoint"], given["no_container_mount_home"]) == ("1", "1")
     work, *mounts = given["container_mounts"].split(",")
     assert work == f"{given['container_workdir']}:{run.folder}/work"

@@ -15,7 +15,7 @@ async def problems(driver):
 
 async def test_a_healthy_cluster_passes(slurm_over_ssh):
     found = await slurm_over_ssh.target.diagnose()
-    subjects = ["host key", "SSH", "Slurm", "workspace", "accounting", "compute node", "container runtime"]
+    subjects = ["host key", "SSH", "workspace", "Slurm", "accounting", "compute node", "container runtime"]
     assert [(each.subject, each.status) for each in found] == [(subject, "ok") for subject in subjects]
     assert await slurm_over_ssh.target.leftovers() == []
 

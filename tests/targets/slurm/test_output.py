@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from runferry.errors import UnavailableError
 from runferry.targets.slurm import verdict
-from runferry.targets.slurm.output import Row, read_job_id, read_sacct, read_squeue
+from runferry.targets.slurm.output import UNREADABLE, Row, read_job_id, read_sacct, read_squeue
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 HEADER = "JobID|State\n"
@@ -75,8 +75,8 @@ def test_no_output_is_not_an_empty_list(read):
     assert read(HEADER) == []
     with pytest.raises(UnavailableError):
         read("")
-    with pytest.raises(UnavailableError, match="cannot read"):
-        read(f"{HEADER}7|RUNNING|a new shape|rf-0123abcd-job-1\n")
+    [row] = read(f"{HEADER}7|RUNNING|a new shape|rf-0123abcd-job-1\n")
+    assert (row.job, row.mark, row.state) == ("7", "rf-0123abcd-job-1", UNREADABLE)
 
 
 ROWS = st.builds(

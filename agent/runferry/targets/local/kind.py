@@ -1,13 +1,21 @@
 """The `local` kind of target."""
 
+from functools import partial
+from pathlib import Path
+
 from runferry.model.config import LocalConfig
 from runferry.model.plan import JobSpec
 from runferry.model.state import Demand
 from runferry.targets.interface import Launch, Site, Target
-from runferry.targets.local.script import local_bundle, shape_of
-from runferry.targets.local.target import LocalTarget
+from runferry.targets.local.script import make_submission, shape_of
+from runferry.targets.local.scheduler import LocalScheduler
+from runferry.targets.batch.target import BatchTarget
+from runferry.targets.hosts.local import LocalHost
+from runferry.targets.kinds import PolicyKeys
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import check_text
+
+POLICY_KEYS = PolicyKeys(partitions=False, accounts=False)
 
 
 def inspect(config: LocalConfig, spec: JobSpec) -> Demand:
@@ -29,8 +37,9 @@ def inspect(config: LocalConfig, spec: JobSpec) -> Demand:
 
 def preview(config: LocalConfig, launch: Launch) -> str:
     layout = Layout.of(config.workspace or "STATE_DIR/workspace", launch.mark)
-    return local_bundle(config, layout, launch).preview(layout)
+    return make_submission(config, layout, launch).bundle.preview(layout)
 
 
 def open_target(config: LocalConfig, site: Site) -> Target:
-    return LocalTarget(config, site)
+    workspace = Path(config.workspace or site.state_dir / "workspace" / site.name).expanduser().absolute()
+    return BatchTarget(LocalHost(), str(workspace), site, partial(LocalScheduler, config))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from runferry.errors import InputError
 from runferry.model.config import LocalConfig
 from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
+from runferry.targets.batch.scheduler import Submission
 from runferry.targets.interface import Launch
 from runferry.targets.slurm.allocation import components_of, minutes_in, whole
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
@@ -43,8 +44,8 @@ def shape_of(spec: JobSpec) -> Shape:
     return Shape(nodes, tasks, minutes)
 
 
-def local_bundle(config: LocalConfig, layout: Layout, launch: Launch) -> Bundle:
-    nodes, per_node, _ = shape_of(launch.spec)
+def make_submission(config: LocalConfig, layout: Layout, launch: Launch) -> Submission:
+    nodes, per_node, minutes = shape_of(launch.spec)
     start = f"{join(program('tasks'))} --nodes={nodes} --ntasks-per-node={per_node}"
     command = 'bash "$rf_dir/job/task.sh"'
     prepare = f"unset RUNFERRY_CLAIM\nexport RUNFERRY_NODES={nodes} RUNFERRY_HEAD=127.0.0.1\n"
@@ -64,4 +65,8 @@ def local_bundle(config: LocalConfig, layout: Layout, launch: Launch) -> Bundle:
         prepare=prepare,
         start=f"{stand_ins}rf_supervise exec {command}",
     )
-    return make_bundle(layout, launch, config.setup, frame)
+    folder = layout.attempt(launch.mark)
+    supervisor = join([*program("supervisor"), folder, str(minutes * 60)])
+    log, claim = quote(f"{folder}/out/{MAIN_LOG}"), quote(f"{folder}/claim")
+    bundle = make_bundle(layout, launch, config.setup, frame)
+    return Submission(bundle, f"{supervisor} </dev/null >>{log} 2>&1 && readlink {claim}")

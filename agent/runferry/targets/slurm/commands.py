@@ -9,82 +9,44 @@ from typing import NamedTuple
 from runferry.errors import UnavailableError
 from runferry.targets.hosts.interface import Host, Result
 from runferry.targets.slurm.output import SACCT_FORMAT, SQUEUE_FORMAT, Row, read_sacct, read_squeue
-from runferry.targets.slurm.script import Batch
+from runferry.model.config import SlurmConfig
+from runferry.targets.batch.commands import COMMAND_SECONDS, Commands, clean_environment
+from runferry.targets.slurm.options import cluster_in
 
-CONTROLLER_SECONDS = 45
 ACCOUNTING_SECONDS = 10  # sacct waits for ever on a stopped slurmdbd
-SLOW_SECONDS = 5
-TIMED_OUT = 124
+FOR_COMMANDS = ("SLURM_JWT",)
 
-# Slurm's commands get next to no environment: SBATCH_*, SQUEUE_* and their kin then have no effect,
-# and sbatch has nothing to hand to the job. The shell keeps its PATH, unexported, to find them.
-PRELUDE = """\
-type sbatch >/dev/null 2>&1 || . /etc/profile >/dev/null 2>&1
-for name in $(compgen -e); do
-    [[ $name =~ ^(HOME|USER|LOGNAME|LD_LIBRARY_PATH|SLURM_CONF|SLURM_CONF_SERVER)$ ]] || export -n "$name"
-done
-unset -f $(compgen -A function)
-within() {
-    hash timeout "$2" || { echo "$2: command not found" >&2; return 127; }
-    set -- "${BASH_CMDS[timeout]}" -k 1 "$1" "${BASH_CMDS[$2]}" "${@:3}"
-    PATH=/usr/local/bin:/usr/bin:/bin "$@"
-}
-"""
+_FOR_JOBS = ("SLURM_CONF", "SLURM_CONF_SERVER")
 _QUERY = "export SLURM_TIME_FORMAT=%s\n"
-_SUBMIT = f"""\
-sbatch=$(type -P sbatch)
-export RUNFERRY_SLURM_PATH=${{sbatch%/*}}
-submit() {{
-    local began=$SECONDS code
-    within {CONTROLLER_SECONDS} sbatch "$@" 2>&1
-    code=$?
-    printf '\\0%d\\0' "$code"
-    [ "$code" = 0 ] || [ $((SECONDS - began)) -lt {SLOW_SECONDS} ] || exit 0
-    [ $((SECONDS - first)) -lt {CONTROLLER_SECONDS} ] || exit 0
-}}
-first=$SECONDS
-"""
+_HAS_ENDED = re.compile("already complet|Invalid job id")
+_NO_CONTROLLER = re.compile("timed out|Unable to contact|Communication|Zero Bytes")
 
 
 class Queue(NamedTuple):
+    """One answer of squeue."""
+
     rows: list[Row]
     now: int  # by the cluster's clock
-
-
-class Reply(NamedTuple):
-    code: int
-    text: str
 
 
 class NoAccountingError(Exception):
     """The cluster keeps no record of ended jobs."""
 
 
-class Commands:
-    def __init__(self, host: Host, cluster: str | None) -> None:
-        self._host = host
+class SlurmCommands(Commands):
+    """The queries and the cancel, for the one cluster that a target addresses."""
+
+    def __init__(self, host: Host, config: SlurmConfig) -> None:
+        prelude = clean_environment(config, "sbatch", _FOR_JOBS, FOR_COMMANDS)
+        super().__init__(host, prelude + "sbatch=$(type -P sbatch)\n")
+        cluster = cluster_in(config.defaults)
         self._cluster = [f"--clusters={cluster}"] if cluster else []
-
-    async def run(self, script: str, seconds: float = CONTROLLER_SECONDS) -> Result:
-        result = await self._host.run(PRELUDE + script, seconds + 15)
-        if result.code == TIMED_OUT:
-            return result._replace(stderr=b"no answer in time")
-        return result
-
-    async def sbatch(self, batches: Sequence[Batch]) -> list[Reply]:
-        """In order. Once the controller is seen to be slow the rest are not tried, and have no reply."""
-        lines = [_SUBMIT]
-        for batch in batches:
-            variables = " ".join(f"{name}={quote(value)}" for name, value in batch.environment.items())
-            lines.append(f"{variables} submit {join(batch.arguments)}")
-        fields = (await self.run("\n".join(lines), 2 * CONTROLLER_SECONDS)).checked("run sbatch").split("\0")
-        return [Reply(int(code), text) for text, code in zip(fields[:-1:2], fields[1::2], strict=True)]
 
     async def squeue(self) -> Queue:
         """All of this user's jobs, in hidden partitions too: one call, whatever their number."""
         options = [*self._cluster, "--all", "--states=all", "--array", f"--Format={SQUEUE_FORMAT}"]
         command = f'squeue --user="$UID" {join(options)}'
-        result = await self.run(f"{_QUERY}date +%s; within {CONTROLLER_SECONDS} {command}")
+        result = await self.run(f"{_QUERY}date +%s; within {COMMAND_SECONDS} {command}")
         now, _, text = result.checked("run squeue").partition("\n")
         return Queue(await asyncio.to_thread(read_squeue, text), int(now))
 
@@ -99,12 +61,16 @@ class Commands:
             raise NoAccountingError
         return await asyncio.to_thread(read_sacct, result.checked("run sacct"))
 
-    async def scancel(self, ids: Collection[str]) -> None:
+    async def scancel(self, ids: Collection[str]) -> dict[str, str]:
+        """Return Slurm's complaint about each job that it would not cancel."""
         command = ["scancel", "--quiet", *self._cluster, *ids]
-        result = await self.run(f"within {CONTROLLER_SECONDS} {join(command)}")
-        if result.code and not re.search("already complet|Invalid job id", result.complaint):
+        result = await self.run(f"within {COMMAND_SECONDS} {join(command)}")
+        complaints = dict(re.findall(r"job id (\d+)\S*: (.*)", result.stderr.decode(errors="replace")))
+        is_about_jobs = complaints or _HAS_ENDED.search(result.complaint)
+        if result.code and (not is_about_jobs or _NO_CONTROLLER.search(result.complaint)):
             raise UnavailableError(f"Could not run scancel: {result.complaint}")
+        return {job: words for job, words in complaints.items() if not _HAS_ENDED.search(words)}
 
     async def user_name(self, uid: str) -> str:
-        result = await self._host.run(join(["id", "-nu", uid]))
+        result = await self.host.run(join(["id", "-nu", uid]))
         return f"{result.text.strip()} (uid {uid})" if result.code == 0 else f"uid {uid}"

@@ -1,4 +1,4 @@
-"""Tests each link between the daemon and a compute node, for `doctor`."""
+"""Tests Slurm's controller, its accounting and a compute node, for `doctor`."""
 
 from collections.abc import AsyncIterator
 from shlex import join, quote
@@ -6,9 +6,10 @@ from uuid import uuid4
 
 from runferry.errors import InputError, UnavailableError
 from runferry.model.config import SlurmConfig
+from runferry.targets.batch.commands import DEFAULT_VARIABLES
 from runferry.targets.hosts.interface import HostError, HostKeyError, Result, Span
 from runferry.targets.interface import Diagnosis
-from runferry.targets.slurm.commands import Commands, NoAccountingError
+from runferry.targets.slurm.commands import FOR_COMMANDS, NoAccountingError, SlurmCommands
 from runferry.targets.slurm.options import as_arguments, cluster_in, from_mapping
 from runferry.targets.workspace.folder import Folder
 
@@ -26,36 +27,18 @@ _PLACING = (
 )
 
 
-async def diagnose(config: SlurmConfig, commands: Commands, folder: Folder) -> list[Diagnosis]:
-    found: list[Diagnosis] = []
-    try:
-        async for diagnosis in _in_order(config, commands, folder):
-            found.append(diagnosis)
-    except HostError as error:
-        subject = "host key" if isinstance(error, HostKeyError) else "SSH"
-        found.append(Diagnosis(subject, "failure", error.detail, error.fix))
-    except UnavailableError as error:
-        fix = "Check that the job user can log in there and run bash."
-        found.append(Diagnosis("SSH" if config.ssh else "shell", "failure", str(error), fix))
-    return found
-
-
-async def _in_order(config: SlurmConfig, commands: Commands, folder: Folder) -> AsyncIterator[Diagnosis]:
-    if config.ssh:
-        user = (await folder.host.run("id -nu")).checked("run a command").strip()
-        await folder.host.read([Span("/", 0, 1)])
-        yield Diagnosis("host key", "ok", f"{config.ssh} is the known host")
-        yield Diagnosis("SSH", "ok", f"Commands and SFTP work, as {user}")
+async def diagnose(
+    config: SlurmConfig, commands: SlurmCommands, folder: Folder, has_workspace: bool
+) -> AsyncIterator[Diagnosis]:
     yield (controller := await _controller(commands))
-    yield (workspace := await _workspace(folder))
     if controller.status == "ok":
         yield await _accounting(commands)
-    if controller.status == workspace.status == "ok":
+    if controller.status == "ok" and has_workspace:
         for diagnosis in await _compute_node(config, commands, folder):
             yield diagnosis
 
 
-async def _controller(commands: Commands) -> Diagnosis:
+async def _controller(commands: SlurmCommands) -> Diagnosis:
     version = await commands.run("within 45 sbatch --version")
     if version.code:
         fix = "Run the daemon on a host that has Slurm's commands on its PATH, or set `ssh` to one."
@@ -69,7 +52,7 @@ async def _controller(commands: Commands) -> Diagnosis:
     return Diagnosis("Slurm", "ok", f"{version.text.strip()} answers")
 
 
-async def _accounting(commands: Commands) -> Diagnosis:
+async def _accounting(commands: SlurmCommands) -> Diagnosis:
     try:
         await commands.sacct(["1"])
     except NoAccountingError:
@@ -80,15 +63,7 @@ async def _accounting(commands: Commands) -> Diagnosis:
     return Diagnosis("accounting", "ok", "sacct answers")
 
 
-async def _workspace(folder: Folder) -> Diagnosis:
-    result = await folder.host.run(f"{folder.enter}ln -s . probe-$$ && rm probe-$$")
-    if result.code:
-        fix = "Set `workspace` to a folder that the job user can write and make links in."
-        return Diagnosis("workspace", "failure", result.complaint, fix)
-    return Diagnosis("workspace", "ok", f"{folder.layout.root} can be written")
-
-
-async def _compute_node(config: SlurmConfig, commands: Commands, folder: Folder) -> list[Diagnosis]:
+async def _compute_node(config: SlurmConfig, commands: SlurmCommands, folder: Folder) -> list[Diagnosis]:
     """Runs one tiny job with the target's defaults and `setup`."""
     try:
         defaults = from_mapping(config.defaults, "`defaults`", cluster_in(config.defaults))
@@ -113,7 +88,10 @@ async def _compute_node(config: SlurmConfig, commands: Commands, folder: Folder)
         "--ntasks=1",
         "--job-name=runferry-doctor",
     ]
-    command = join([*srun, "--chdir=/", *options, "bash", "-l", "-c", script])
+    # Like a job, the probe has none of what only Slurm's commands get.
+    as_a_job = [f"--unset={name}" for name in (*DEFAULT_VARIABLES, *FOR_COMMANDS, *config.command_env)]
+    command = f'{join([*srun, "--chdir=/", *options, "env", *as_a_job])} "${{job_environment[@]}}"'
+    command += f" bash -l -c {quote(script)}"
     result = await commands.run(f": >{probe}; within 45 {command}; rm -f {probe}")
     return _read_probe(config, result)
 

@@ -1,6 +1,6 @@
 """The `slurm` kind of target."""
 
-from shlex import quote
+from functools import partial
 
 from runferry.errors import InputError
 from runferry.model.config import SlurmConfig
@@ -8,12 +8,17 @@ from runferry.model.plan import JobSpec
 from runferry.model.state import Demand
 from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.slurm.allocation import components_of
-from runferry.targets.slurm.containers import check_container
+from runferry.targets.batch.containers import check_container
 from runferry.targets.slurm.demand import demand_of
-from runferry.targets.slurm.script import make_batch
-from runferry.targets.slurm.target import SlurmTarget
+from runferry.targets.slurm.script import make_submission
+from runferry.targets.slurm.scheduler import Slurm
+from runferry.targets.batch.target import BatchTarget
+from runferry.targets.hosts import open_host
+from runferry.targets.kinds import PolicyKeys
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import check_text
+
+POLICY_KEYS = PolicyKeys(partitions=True, accounts=True)
 
 
 def inspect(config: SlurmConfig, spec: JobSpec) -> Demand:
@@ -30,10 +35,9 @@ def inspect(config: SlurmConfig, spec: JobSpec) -> Demand:
 
 def preview(config: SlurmConfig, launch: Launch) -> str:
     layout = Layout.of(config.workspace, launch.mark)
-    batch = make_batch(config, layout, launch)
-    command = " \\\n    ".join(["sbatch", *map(quote, batch.arguments)])
-    return f"{command}\n\n{batch.bundle.preview(layout)}"
+    components = components_of(config.defaults, launch.spec)
+    return make_submission(config, layout, launch, components).preview(layout)
 
 
 def open_target(config: SlurmConfig, site: Site) -> Target:
-    return SlurmTarget(config, site)
+    return BatchTarget(open_host(config), config.workspace, site, partial(Slurm, config, site))

@@ -1,9 +1,4 @@
-# The login environment, as `bash -l` would make it.
-[ ! -r /etc/profile ] || . /etc/profile
-for rf_file in ~/.bash_profile ~/.bash_login ~/.profile; do
-    [ ! -r "$rf_file" ] || { . "$rf_file"; break; }
-done
-rf_plain_shell
+# After the login files: makes sure that Slurm's commands are found, and gives the first node's address.
 rf_slurm_path=$RUNFERRY_SLURM_PATH
 unset RUNFERRY_SLURM_PATH
 rf_find_slurm() { command -v srun >/dev/null || PATH=$PATH:$rf_slurm_path; }

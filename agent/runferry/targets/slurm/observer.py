@@ -1,4 +1,4 @@
-"""Finds out how attempts stand: from squeue, then sacct for those that left it, then what the job left behind."""
+"""Finds out how attempts stand: from squeue, and from sacct for those that have left it."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,22 +9,25 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import paced
 from runferry.model.base import Clock
 from runferry.model.outcome import Outcome
-from runferry.targets.interface import Handle, Memo, Observation
+from runferry.targets.batch.endings import LOST_SECONDS, UNCLEAR_SINCE, limit_reason, seconds_unclear, still_unclear
+from runferry.targets.batch.faults import report_bug
+from runferry.targets.batch.scheduler import Forgotten
+from runferry.targets.interface import Failed, Handle, Memo, Observation
 from runferry.targets.slurm import verdict
-from runferry.targets.slurm.commands import Commands, NoAccountingError
-from runferry.targets.slurm.output import Row
+from runferry.targets.slurm.commands import NoAccountingError, SlurmCommands
+from runferry.targets.slurm.output import UNREADABLE, Row
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.markers import Markers
-from runferry.targets.workspace.target import limit_reason
 
-LOST_SECONDS = 90  # for accounting, and NFS, to catch up with a job that squeue no longer has
+Seen = Observation | Forgotten | Failed
+
 STALE_SECONDS = 900  # accounting that still has such a job as live
 CANCELLER_SECONDS = 5  # accounting learns who cancelled a moment after squeue knows that someone did
 
 
 @dataclass
 class Case:
-    """An attempt of which squeue has nothing live."""
+    """An attempt, and Slurm's rows about it."""
 
     handle: Handle
     rows: list[Row]
@@ -46,63 +49,73 @@ class Case:
 
 
 class Observer:
-    def __init__(self, commands: Commands, folder: Folder, clock: Clock) -> None:
+    """Turns Slurm's rows into one result for each attempt."""
+
+    def __init__(self, commands: SlurmCommands, folder: Folder, clock: Clock) -> None:
         self._commands = commands
         self._folder = folder
         self._clock = clock
 
-    async def observe(self, handles: Sequence[Handle]) -> dict[str, Observation]:
+    async def observe(self, handles: Sequence[Handle]) -> dict[str, Seen]:
         queue = await self._commands.squeue()
         listed = by_job(queue.rows)
-        seen, unclear = {}, []
+        seen: dict[str, Seen] = {}
+        unclear = []
         async for handle in paced(handles):
             case = Case(handle, listed[handle.attempt.native_id, handle.mark])
-            if verdict.live_rows(case.rows):
-                seen[handle.mark] = _live(handle, case.rows, queue.now)
-            elif len(case.rows) >= case.parts and not case.lacks_canceller:
-                seen[handle.mark] = _ended(case)
-            else:
-                unclear.append(case)
+            try:
+                if result := _by_queue(case, queue.now):
+                    seen[handle.mark] = result
+                else:
+                    unclear.append(case)
+            except Exception as error:
+                seen[handle.mark] = Failed(report_bug("observe", handle.mark, error))
         return seen | (await self._look_further(unclear) if unclear else {})
 
-    async def _look_further(self, cases: Sequence[Case]) -> dict[str, Observation]:
-        has_accounting = True
+    async def _look_further(self, cases: Sequence[Case]) -> dict[str, Seen]:
         try:
             recorded = by_job(await self._commands.sacct({c.handle.attempt.native_id or "0" for c in cases}))
         except NoAccountingError:
-            has_accounting, recorded = False, by_job([])
+            return {c.handle.mark: _ended(c) if c.is_whole else Forgotten() for c in cases}
         except UnavailableError as error:
-            waiting_for = f"It has left Slurm's queue, and accounting gives no answer. {error}"
-            return {c.handle.mark: _ended(c) if c.is_whole else _unknown(c, waiting_for) for c in cases}
-        markers = await self._folder.markers([case.handle.mark for case in cases])
-        seen = {}
+            why = f"It has left Slurm's queue, and accounting gives no answer. {error}"
+            return {c.handle.mark: _ended(c) if c.is_whole else still_unclear(c.handle, why) for c in cases}
+        try:
+            markers = await self._folder.markers([case.handle.mark for case in cases])
+        except UnavailableError as error:
+            return {case.handle.mark: Failed(str(error)) for case in cases}
+        seen: dict[str, Seen] = {}
         for case in cases:
             mark = case.handle.mark
-            case.rows = _merged(case.rows, recorded[case.handle.attempt.native_id, mark], markers[mark])
-            seen[mark] = await self._settle(case, markers[mark], has_accounting)
+            try:
+                rows = recorded[case.handle.attempt.native_id, mark]
+                case.rows = _merged(case.rows, rows, markers[mark])
+                seen[mark] = _unreadable(rows) or await self._by_accounting(case)
+            except UnavailableError as error:
+                seen[mark] = Failed(str(error))
+            except Exception as error:
+                seen[mark] = Failed(report_bug("observe", mark, error))
         return seen
 
-    async def _settle(self, case: Case, markers: Markers, has_accounting: bool) -> Observation:
-        memo = case.handle.attempt.memo
-        since = cast(float, memo.get("unclear_since", self._clock()))
-        waited = self._clock() - since
-        waiting = _unknown(
-            case, "It has left Slurm's queue; waiting for its result", memo | {"unclear_since": since}
-        )
-        if case.is_whole:
-            if case.lacks_canceller and has_accounting and waited < CANCELLER_SECONDS:
-                return waiting
-            uid = next((row.cancelled_by for row in case.rows if row.cancelled_by), None)
-            return _ended(case, uid and await self._commands.user_name(uid))
-        left = verdict.from_markers(markers, 1 if not memo.get("array") else case.parts)
-        if has_accounting or not left:
-            if waited < (STALE_SECONDS if verdict.live_rows(case.rows) else LOST_SECONDS):
-                return waiting
-            if not left or left.conclusion == "success":
-                reason = "Slurm no longer knows the job, and has no record of how it ended"
-                left = Outcome(conclusion="failure", cause="lost", reason=reason)
-        ended_at = max((end.at for end in markers.ends), default=None)
-        return Observation("ended", started_at=markers.started_at, ended_at=ended_at, outcome=left)
+    async def _by_accounting(self, case: Case) -> Observation | Forgotten:
+        if not case.is_whole:
+            return Forgotten(STALE_SECONDS if verdict.live_rows(case.rows) else LOST_SECONDS)
+        now = self._clock()
+        if case.lacks_canceller and seconds_unclear(case.handle, now) < CANCELLER_SECONDS:
+            return still_unclear(case.handle, "It has left Slurm's queue; waiting for its result", now)
+        uid = next((row.cancelled_by for row in case.rows if row.cancelled_by), None)
+        return _ended(case, uid and await self._commands.user_name(uid))
+
+
+def _by_queue(case: Case, now: int) -> Observation | Failed | None:
+    """None where squeue's rows do not settle it."""
+    if verdict.live_rows(case.rows):
+        return _unreadable(case.rows) or _live(case.handle, case.rows, now)
+    return _ended(case) if len(case.rows) >= case.parts and not case.lacks_canceller else None
+
+
+def _unreadable(rows: Sequence[Row]) -> Failed | None:
+    return next((Failed(row.reason) for row in rows if row.state == UNREADABLE), None)
 
 
 def by_job(rows: Sequence[Row]) -> Mapping[tuple[str | None, str], list[Row]]:
@@ -126,7 +139,7 @@ def _merged(listed: Sequence[Row], recorded: Sequence[Row], markers: Markers) ->
 
 
 def _memo(handle: Handle, rows: Sequence[Row]) -> Memo | None:
-    memo = {name: value for name, value in handle.attempt.memo.items() if name != "unclear_since"}
+    memo = {name: value for name, value in handle.attempt.memo.items() if name != UNCLEAR_SINCE}
     if requeues := max(row.restarts for row in rows):
         memo["requeues"] = requeues
     return None if memo == handle.attempt.memo else memo
@@ -140,17 +153,6 @@ def _live(handle: Handle, rows: Sequence[Row], now: int) -> Observation:
         outcome = Outcome(conclusion="timed_out", cause="job", reason=limit_reason(minutes), state="TIMEOUT")
         return replace(observation, outcome=outcome)
     return observation
-
-
-def _unknown(case: Case, waiting_for: str, memo: Memo | None = None) -> Observation:
-    attempt = case.handle.attempt
-    return Observation(
-        "running" if attempt.started_at else "queued",
-        attempt.state,
-        waiting_for,
-        attempt.started_at,
-        memo=memo,
-    )
 
 
 def _ended(case: Case, canceller: str | None = None) -> Observation:

@@ -22,8 +22,10 @@ _SQUEUE_ROW = re.compile(
     re.ASCII,
 )
 _SACCT_ROW = re.compile(_COMMON + r"(?P<path>[^|]*)\|(?P<name>.*)", re.ASCII)
-_OWN_ROW = re.compile(r"\d.*\|(.*/attempts/)?rf-[0-9a-f]{8}-")
+_OWN_ROW = re.compile(r"(\d+).*\|(?:.*/attempts/)?(rf-[0-9a-f]{8}-[^|/]*)")
 _OWN_PATH = re.compile(r"/attempts/([^/]+)(?:/job/batch\.sh)?$")
+
+UNREADABLE = "UNREADABLE"  # the state of a row of ours that has an unknown shape; its reason is the line
 
 
 class Row(NamedTuple):
@@ -44,8 +46,8 @@ class Row(NamedTuple):
 
 
 def read_squeue(text: str) -> list[Row]:
-    rows = []
-    for match in _matches(text, _SQUEUE_ROW, "squeue"):
+    matches, rows = _matches(text, _SQUEUE_ROW, "squeue")
+    for match in matches:
         row = _row(match)
         if match["signal"] is None:  # before Slurm 23, a raw wait status
             row = row._replace(code=row.code >> 8 & 0xFF, signal=row.code & 0x7F)
@@ -60,24 +62,26 @@ def read_squeue(text: str) -> list[Row]:
 def read_sacct(text: str) -> list[Row]:
     """The last run of each part. Its earlier runs count as restarts."""
     latest: dict[tuple[str, str, str], Row] = {}
-    for row in map(_row, _matches(text, _SACCT_ROW, "sacct")):
+    matches, unreadable = _matches(text, _SACCT_ROW, "sacct")
+    for row in map(_row, matches):
         earlier = latest.get(row[:3])
         latest[row[:3]] = row._replace(restarts=earlier.restarts + 1) if earlier else row
-    return list(latest.values())
+    return [*latest.values(), *unreadable]
 
 
-def _matches(text: str, pattern: re.Pattern[str], command: str) -> list[re.Match[str]]:
-    """Lines of no known shape are a site's chatter. The header tells an empty list from no answer."""
+def _matches(text: str, pattern: re.Pattern[str], command: str) -> tuple[list[re.Match[str]], list[Row]]:
+    """The lines that can be read, and those of ours that cannot. The rest is a site's chatter."""
     lines = text.split("\n")
-    if not any(line.upper().startswith("JOBID|") for line in lines):
+    if not any(line.upper().startswith("JOBID|") for line in lines):  # an empty list has a header too
         raise UnavailableError(f"{command} printed no list of jobs")
-    matches = []
+    matches, unreadable = [], []
     for line in lines:
         if match := pattern.fullmatch(line):
             matches.append(match)
-        elif _OWN_ROW.match(line):  # to pass over it would be to call a live job lost
-            raise UnavailableError(f"{command} printed a line that runferry cannot read: {line[:300]}")
-    return matches
+        elif own := _OWN_ROW.match(line):  # to pass over it would be to call a live job lost
+            reason = f"{command} printed a line that runferry cannot read: {line[:300]}"
+            unreadable.append(Row(own[1], "", own[2], UNREADABLE, reason=reason))
+    return matches, unreadable
 
 
 def _row(match: re.Match[str]) -> Row:

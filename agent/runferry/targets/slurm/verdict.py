@@ -6,7 +6,7 @@ from runferry.model.outcome import Cause, Conclusion, Outcome
 from runferry.targets.interface import Observation
 from runferry.targets.slurm.output import Row
 from runferry.targets.workspace.markers import Markers
-from runferry.targets.workspace.target import exit_reason, limit_reason
+from runferry.targets.batch.endings import exit_reason, limit_reason
 
 OUTPUT_NOT_OPENED = 53  # Slurm reports this errno as a signal
 MAX_DETAIL_LINES = 50
@@ -117,11 +117,3 @@ def with_true_code(row: Row, markers: Markers) -> Row:
     if row.state == "FAILED" and part and part.end and part.end.code and part.end.code & 0x7F == row.code:
         return row._replace(code=part.end.code)
     return row
-
-
-def from_markers(markers: Markers, parts: int) -> Outcome | None:
-    """What the job itself left, for when Slurm has forgotten it. A job that was told to stop proves nothing."""
-    codes = [end.code for end in markers.ends if not end.stopped]
-    if code := next(filter(None, codes), None):
-        return Outcome(conclusion="failure", cause="job", reason=exit_reason(code), exitcode=code)
-    return Outcome(conclusion="success", exitcode=0) if len(codes) >= parts else None

@@ -17,11 +17,7 @@ from runferry.targets.workspace.layout import Layout
 
 _FUNCTIONS = Path(__file__).with_name("job.sh").read_text()
 
-_RANKS = """\
-export RUNFERRY_RANK="${SLURM_PROCID:-${RUNFERRY_RANK:-0}}"
-export RUNFERRY_NODE_RANK="${SLURM_NODEID:-${RUNFERRY_NODE_RANK:-0}}"
-export RUNFERRY_LOCAL_RANK="${SLURM_LOCALID:-${RUNFERRY_LOCAL_RANK:-0}}"
-"""
+_RANKS = ("RUNFERRY_RANK", "RUNFERRY_NODE_RANK", "RUNFERRY_LOCAL_RANK")
 
 
 @dataclass(frozen=True)
@@ -31,6 +27,7 @@ class Frame:
     identity: str  # sets rf_id, rf_part, rf_run, rf_array, rf_log and rf_signals
     prepare: str  # makes the environment, before `setup`
     start: str  # ends by calling rf_supervise
+    ranks: tuple[str, str, str] = _RANKS  # the variables that give a task its rank, node and place on the node
 
 
 @dataclass(frozen=True)
@@ -79,7 +76,7 @@ def make_bundle(
             raise InputError(f"The secret {name} holds a NUL character, which no variable can")
     scripts = {
         "batch.sh": _outer_script(layout, launch, setup, frame),
-        "task.sh": _task_script(layout, launch),
+        "task.sh": _task_script(layout, launch, frame),
         "script": spec.script.text if spec.script else spec.run or "",
     }
     secrets = {"secrets": exports(launch.secrets)} if launch.secrets else {}
@@ -108,11 +105,12 @@ def _outer_script(layout: Layout, launch: Launch, setup: Sequence[str], frame: F
     return "\n".join(lines) + "\n"
 
 
-def _task_script(layout: Layout, launch: Launch) -> str:
+def _task_script(layout: Layout, launch: Launch, frame: Frame) -> str:
     """For any POSIX shell, since an image may have no bash."""
     spec = launch.spec
     script = f"{layout.attempt(launch.mark)}/job/script"
-    text = _RANKS + exports({name: value for name, value in spec.env.items() if name != "GITHUB_WORKSPACE"})
+    text = "".join(f'export {ours}="${{{given}:-0}}"\n' for ours, given in zip(_RANKS, frame.ranks, strict=True))
+    text += exports({name: value for name, value in spec.env.items() if name != "GITHUB_WORKSPACE"})
     if launch.secrets:
         text += f". {quote(layout.private(launch.mark))}/secrets || exit\n"
     if spec.working_directory:

@@ -1,4 +1,4 @@
-"""The half of a target that only concerns files, which is the same for Slurm and for local processes."""
+"""The half of a target that only concerns files, which is the same under every batch scheduler."""
 
 import asyncio
 import signal
@@ -16,7 +16,6 @@ from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.lease import hold_lease
 from runferry.targets.workspace.logs import LogFollower
 
-T = TypeVar("T")
 
 
 class WorkspaceTarget:
@@ -54,27 +53,3 @@ class WorkspaceTarget:
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         await self.folder.forget_secrets(handle.mark for handle in handles)
         return {}
-
-
-def build_each(
-    launches: Sequence[Launch], build: Callable[[Launch], T]
-) -> tuple[list[T], dict[str, Refused]]:
-    """A secret or a login that cannot be used is seen only now, and costs only its own job."""
-    built, refused = [], {}
-    for launch in launches:
-        try:
-            built.append(build(launch))
-        except InputError as error:
-            refused[launch.mark] = Refused(str(error))
-    return built, refused
-
-
-def exit_reason(code: int) -> str:
-    """A shell gives 128+N for a command that signal N ended."""
-    if code - 128 in range(1, 16):
-        return f"Exited with code {code}, as after signal {code - 128} ({signal.Signals(code - 128).name})"
-    return f"Exited with code {code}"
-
-
-def limit_reason(minutes: float) -> str:
-    return f"Hit its limit of {minutes:g} minute{'' if minutes == 1 else 's'}"

@@ -1,0 +1,84 @@
+"""Runs a scheduler's commands on a host, many jobs to a call, with only the environment that they need."""
+
+import os
+from collections.abc import Sequence
+from shlex import join
+from typing import NamedTuple
+
+from runferry.model.config import BatchConfig
+from runferry.targets.hosts.interface import Host, Result
+from runferry.targets.workspace.script import exports
+
+COMMAND_SECONDS = 45
+SLOW_SECONDS = 5
+TIMED_OUT = 124
+
+_FOR_JOBS = ("HOME", "USER", "LOGNAME", "LD_LIBRARY_PATH")
+DEFAULT_VARIABLES = ("LD_LIBRARY_PATH", "KRB5CCNAME", "KRB5_CONFIG")  # for any scheduler's commands
+
+
+class Reply(NamedTuple):
+    """The exit code of one submit command, and all that it printed."""
+
+    code: int
+    text: str
+
+    @property
+    def was_killed(self) -> bool:
+        return self.code == TIMED_OUT or 128 < self.code < 255
+
+
+def clean_environment(
+    config: BatchConfig, program: str, for_jobs: Sequence[str] = (), for_commands: Sequence[str] = ()
+) -> str:
+    """Shell text that finds `program`, and hides from it all variables but those that it needs.
+
+    Variables such as SBATCH_PARTITION then have no effect. The text also defines `within SECONDS COMMAND`,
+    and the array `job_environment`, which holds the few NAME=value pairs that a job may start with.
+    """
+    for_jobs = (*_FOR_JOBS, *for_jobs)
+    for_commands = (*DEFAULT_VARIABLES, *for_commands, *config.command_env)
+    # A shell on this host starts without the daemon's variables. Over SSH, those of the login count.
+    own = {name: os.environ[name] for name in for_commands if name in os.environ and not config.ssh}
+    return f"""\
+type {program} >/dev/null 2>&1 || . /etc/profile >/dev/null 2>&1
+for name in $(compgen -e); do
+    [[ $name =~ ^(PATH|{"|".join((*for_jobs, *for_commands))})$ ]] || export -n "$name"
+done
+unset -f $(compgen -A function)
+job_environment=(PATH=/usr/local/bin:/usr/bin:/bin)
+for name in {join(for_jobs)}; do [ -z "${{!name}}" ] || job_environment+=("$name=${{!name}}"); done
+{exports(own)}within() {{
+    hash "$2" 2>/dev/null || {{ echo "$2: command not found" >&2; return 127; }}
+    timeout -k 1 "$@"
+}}
+"""
+
+
+class Commands:
+    """A shell on the scheduler's host, in which every script starts with the same prelude."""
+
+    def __init__(self, host: Host, prelude: str = "") -> None:
+        self.host = host
+        self._prelude = prelude
+
+    async def run(self, script: str, seconds: float = COMMAND_SECONDS) -> Result:
+        result = await self.host.run(self._prelude + script, seconds + 15)
+        if result.code == TIMED_OUT:
+            return result._replace(stderr=b"no answer in time")
+        return result
+
+    async def submit(self, commands: Sequence[str]) -> list[Reply]:
+        """Run them in order. Once the scheduler is seen to be slow the rest are not tried, and have no reply."""
+        script = f"""\
+reply() {{
+    printf '\\0%d\\0' "$1"
+    [ "$1" = 0 ] || [ $((SECONDS - began)) -lt {SLOW_SECONDS} ] || exit 0
+    [ $((SECONDS - first)) -lt {COMMAND_SECONDS} ] || exit 0
+    began=$SECONDS
+}}
+first=$SECONDS began=$SECONDS
+"""
+        script += "".join(f"{{ {command}\n}} 2>&1; reply $?\n" for command in commands)
+        fields = (await self.run(script, 2 * COMMAND_SECONDS)).checked("submit jobs").split("\0")
+        return [Reply(int(code), text) for text, code in zip(fields[:-1:2], fields[1::2], strict=True)]

@@ -1,0 +1,71 @@
+"""How a job ended, in words that are the same under every scheduler, and when its scheduler no longer knows."""
+
+import signal
+from typing import cast
+
+from runferry.model.outcome import Outcome
+from runferry.targets.batch.scheduler import Forgotten
+from runferry.targets.interface import Handle, Observation
+from runferry.targets.workspace.markers import Markers
+
+LOST_SECONDS = 90  # for a scheduler's history, and NFS, to catch up with a job that has left the queue
+UNCLEAR_SINCE = "unclear_since"  # in a memo: when the job was first missed
+
+
+def exit_reason(code: int) -> str:
+    """A shell gives 128+N for a command that signal N ended."""
+    if code - 128 in range(1, 16):
+        return f"Exited with code {code}, as after signal {code - 128} ({signal.Signals(code - 128).name})"
+    return f"Exited with code {code}"
+
+
+def limit_reason(minutes: float) -> str:
+    return f"Hit its limit of {minutes:g} minute{'' if minutes == 1 else 's'}"
+
+
+def seconds_unclear(handle: Handle, now: float) -> float:
+    return now - cast(float, handle.attempt.memo.get(UNCLEAR_SINCE, now))
+
+
+def still_unclear(handle: Handle, waiting_for: str, now: float | None = None) -> Observation:
+    """Leave the attempt as it was. With `now`, start counting `seconds_unclear`."""
+    attempt = handle.attempt
+    phase = "running" if attempt.started_at else "queued"
+    memo = None if now is None else {UNCLEAR_SINCE: now} | attempt.memo
+    return Observation(phase, attempt.state, waiting_for, attempt.started_at, memo=memo)
+
+
+def judge_forgotten(
+    scheduler: str, handle: Handle, forgotten: Forgotten, markers: Markers, now: float
+) -> Observation:
+    """Go by what the job left. Its own word for success counts only where the scheduler keeps no history."""
+    outcome, patience = _from_markers(handle, markers), forgotten.history_seconds
+    if patience is None:
+        if handle.stopping and not outcome:
+            outcome = Outcome(conclusion="cancelled", reason="Cancelled")
+        patience = 0 if outcome or len(markers.ends) >= _scripts_of(handle) else LOST_SECONDS
+    elif outcome and outcome.conclusion == "success":
+        outcome = None
+    if patience and seconds_unclear(handle, now) < patience:
+        return still_unclear(handle, f"It has left {scheduler}'s queue; waiting for its result", now)
+    reason = f"{scheduler} no longer knows the job, and has no record of how it ended"
+    return Observation(
+        "ended",
+        started_at=markers.started_at,
+        ended_at=max((end.at for end in markers.ends), default=None),
+        outcome=outcome or Outcome(conclusion="failure", cause="lost", reason=reason),
+    )
+
+
+def _scripts_of(handle: Handle) -> int:
+    """Each task of an array runs the script, and leaves its own markers."""
+    memo = handle.attempt.memo
+    return cast(int, memo["parts"]) if memo.get("array") else 1
+
+
+def _from_markers(handle: Handle, markers: Markers) -> Outcome | None:
+    """The exit code of a job that was told to stop proves nothing."""
+    codes = [end.code for end in markers.ends if not end.stopped]
+    if code := next(filter(None, codes), None):
+        return Outcome(conclusion="failure", cause="job", reason=exit_reason(code), exitcode=code)
+    return Outcome(conclusion="success", exitcode=0) if len(codes) >= _scripts_of(handle) else None

@@ -1,0 +1,78 @@
+"""Slurm, as the batch layer sees it. A job is known by its name, which is its attempt's mark."""
+
+import re
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+
+from runferry.model.config import SlurmConfig
+from runferry.targets.batch.commands import Reply
+from runferry.targets.batch.scheduler import Listed, Submission
+from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Refused, Site
+from runferry.targets.slurm.allocation import array_size, components_of
+from runferry.targets.slurm.commands import SlurmCommands
+from runferry.targets.slurm.demand import demand_of
+from runferry.targets.slurm.diagnose import diagnose
+from runferry.targets.slurm.observer import Observer, Seen
+from runferry.targets.slurm.output import read_job_id
+from runferry.targets.slurm.script import make_submission
+from runferry.targets.slurm.verdict import ENDED
+from runferry.targets.workspace.folder import Folder
+
+_LATER = re.compile(
+    r"Submit\w*Limit|MaxSubmit|temporarily|Unable to contact|connect failure|inactive or drain|standby mode"
+    r"|munge|authentication|I/O error|rate limit|submissions disabled|queue (is )?full|nodes are busy",
+    re.IGNORECASE,
+)
+_MAYBE_QUEUED = re.compile(
+    r"timed out|Zero Bytes|Connection reset|Communication \w+ failure|Unexpected m|Insane", re.IGNORECASE
+)
+
+
+class Slurm:
+    """One Slurm cluster, reached through its commands."""
+
+    name = "Slurm"
+
+    def __init__(self, config: SlurmConfig, site: Site, folder: Folder) -> None:
+        self.commands = SlurmCommands(folder.host, config)
+        self._config = config
+        self._folder = folder
+        self._observer = Observer(self.commands, folder, site.clock)
+
+    async def prepare(self, launch: Launch) -> Submission:
+        components = components_of(self._config.defaults, launch.spec)
+        return make_submission(self._config, self._folder.layout, launch, components)
+
+    def read_reply(self, reply: Reply) -> str | Refused | Deferred | None:
+        if reply.code == 0 and (job_id := read_job_id(reply.text)):
+            return job_id
+        lines = [re.sub(r"^sbatch: (error: )?", "", line).strip() for line in reply.text.splitlines()]
+        message = "; ".join(dict.fromkeys(filter(None, lines)))[-1000:]
+        if _LATER.search(message):
+            return Deferred(f"Slurm does not take the job for now: {message}")
+        if reply.code == 0 or reply.was_killed or _MAYBE_QUEUED.search(message):
+            return None
+        return Refused(f"sbatch refused the job: {message or f'exit code {reply.code}'}")
+
+    def memo(self, job: Launch | Handle) -> Memo:
+        components = components_of(self._config.defaults, job.spec)
+        tasks = array_size(components[0], job.spec.where)
+        return {
+            "parts": tasks or len(components),
+            "array": bool(tasks),
+            "minutes": demand_of(job.spec, components).minutes,
+        }
+
+    async def list_jobs(self) -> Sequence[Listed]:
+        return [Listed(row.job, row.mark, row.state not in ENDED) for row in (await self.commands.squeue()).rows]
+
+    async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Seen]:
+        return await self._observer.observe(handles)
+
+    async def cancel(self, marks: Collection[str]) -> Mapping[str, Failed]:
+        """The ids come from the queue as it is now. `scancel --name` would load the queue once for each job."""
+        live = {job.job_id: job.mark for job in await self.list_jobs() if job.is_live and job.mark in marks}
+        complaints = await self.commands.scancel(sorted(live)) if live else {}
+        return {live[job]: Failed(f"scancel failed: {words}") for job, words in complaints.items() if job in live}
+
+    def diagnose(self, has_workspace: bool) -> AsyncIterator[Diagnosis]:
+        return diagnose(self._config, self.commands, self._folder, has_workspace)

@@ -1,0 +1,114 @@
+"""A whole kind of target on the batch layer, for the scheduler of tinyq.sh. Its jobs really run."""
+
+import math
+from functools import partial
+from pathlib import Path
+from shlex import join
+from typing import Literal
+
+import pytest
+
+from runferry.errors import InputError
+from runferry.model.config import BatchConfig
+from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES
+from runferry.model.state import Demand
+from runferry.targets import kinds
+from runferry.targets.batch.commands import Commands, clean_environment
+from runferry.targets.batch.scheduler import Forgotten, Listed, Submission
+from runferry.targets.batch.script import start_task
+from runferry.targets.batch.target import BatchTarget
+from runferry.targets.hosts import open_host
+from runferry.targets.interface import Diagnosis, Observation, Refused
+from runferry.targets.workspace.layout import MAIN_LOG, Layout
+from runferry.targets.workspace.script import Frame, check_text, make_bundle
+from tests.support.slurm import driving
+
+POLICY_KEYS = kinds.PolicyKeys(partitions=True, accounts=False)
+
+
+class TinyqConfig(BatchConfig):
+    kind: Literal["tinyq"] = "tinyq"
+    spool: str
+
+
+def tinyq(config, *arguments):
+    return join(["bash", str(Path(__file__).with_suffix(".sh")), config.spool, *arguments])
+
+
+def make_submission(config, layout, launch):
+    frame = Frame(
+        identity=f"rf_id=$TINYQ_JOB rf_log={MAIN_LOG}",
+        prepare="export RUNFERRY_NODES=1 RUNFERRY_HEAD=127.0.0.1",
+        start=start_task(launch.spec),
+    )
+    folder, seconds = layout.attempt(launch.mark), math.ceil(inspect(config, launch.spec).minutes * 60)
+    submit = tinyq(
+        config, "submit", launch.mark, str(seconds), f"{folder}/out/{MAIN_LOG}", f"{folder}/job/batch.sh"
+    )
+    bundle = make_bundle(layout, launch, config.setup, frame)
+    return Submission(bundle, f'within 45 env -i "${{job_environment[@]}}" {submit}')
+
+
+class Tinyq:
+    name = "tinyq"
+
+    def __init__(self, config, folder):
+        self.commands = Commands(folder.host, clean_environment(config, "bash"))
+        self.config, self.layout = config, folder.layout
+
+    async def prepare(self, launch):
+        return make_submission(self.config, self.layout, launch)
+
+    def read_reply(self, reply):
+        if reply.was_killed:
+            return None
+        return Refused(reply.text) if reply.code else reply.text.strip()
+
+    def memo(self, job):
+        return {}
+
+    async def rows(self):
+        result = await self.commands.run(tinyq(self.config, "list"))
+        return [line.split() for line in result.checked("list jobs").splitlines()]
+
+    async def list_jobs(self):
+        return [Listed(job, name) for job, name, _ in await self.rows()]
+
+    async def observe(self, handles):
+        live = {name: Observation("running", "R", started_at=int(at)) for _, name, at in await self.rows()}
+        return {handle.mark: live.get(handle.mark, Forgotten()) for handle in handles}
+
+    async def cancel(self, marks):
+        (await self.commands.run(tinyq(self.config, "kill", *marks))).checked("cancel jobs")
+        return {}
+
+    async def diagnose(self, has_workspace):
+        yield Diagnosis("tinyq", "ok", f"It has {len(await self.rows())} jobs")
+
+
+def inspect(config, spec):
+    check_text(spec)
+    if (spec.nodes or 1) * (spec.tasks_per_node or 1) > 1:
+        raise InputError(f"{spec.where}: tinyq runs one task for each job")
+    return Demand(minutes=spec.timeout_minutes or DEFAULT_TIMEOUT_MINUTES)
+
+
+def preview(config, launch):
+    layout = Layout.of(config.workspace, launch.mark)
+    return make_submission(config, layout, launch).preview(layout)
+
+
+def open_target(config, site):
+    return BatchTarget(open_host(config), config.workspace, site, partial(Tinyq, config))
+
+
+@pytest.fixture
+def tinyq_config(tmp_path, monkeypatch):
+    monkeypatch.setitem(kinds.KINDS, "tinyq", __name__)
+    return TinyqConfig(workspace=str(tmp_path / "work space"), spool=str(tmp_path / "tinyq"))
+
+
+@pytest.fixture
+async def tinyq_target(tinyq_config, tmp_path):
+    async with driving(tinyq_config, tmp_path) as driver:
+        yield driver
