@@ -19,9 +19,9 @@ import pytest
 from runferry.model.config import LocalConfig, SlurmConfig
 from runferry.model.plan import JobSpec, TextFile
 from runferry.model.state import Attempt
+from runferry.targets.batch import commands
 from runferry.targets.interface import Accepted, Handle, Launch, Site, make_mark
 from runferry.targets.kinds import kind_of
-from runferry.targets.batch import commands
 from runferry.targets.slurm import diagnose, observer
 from tests.support.lab import lab_env
 from tests.support.waiting import until

@@ -37,7 +37,7 @@ def tinyq(config, *arguments):
 
 def make_submission(config, layout, launch):
     frame = Frame(
-        identity=f"rf_id=$TINYQ_JOB rf_log={MAIN_LOG}",
+        identity="rf_id=$TINYQ_JOB",
         prepare="export RUNFERRY_NODES=1 RUNFERRY_HEAD=127.0.0.1",
         start=start_task(launch.spec),
     )

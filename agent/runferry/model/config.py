@@ -48,10 +48,22 @@ class TargetSection(Section):
     registries: tuple[str, ...] = ()  # names under [registries] whose logins its jobs pull with
 
 
-class SlurmConfig(TargetSection, SshConfig):
-    kind: Literal["slurm"]
+def _variable_name(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("each is the name of an environment variable, without a value")
+    return name
+
+
+class BatchConfig(TargetSection, SshConfig):
+    """The keys of every target that is a batch scheduler with a shared file system."""
+
     workspace: Annotated[str, AfterValidator(_cluster_folder)]
     setup: tuple[str, ...] = ()
+    command_env: tuple[Annotated[str, AfterValidator(_variable_name)], ...] = ()  # never for jobs
+
+
+class SlurmConfig(BatchConfig):
+    kind: Literal["slurm"]
     defaults: dict[str, str | int | bool] = {}  # long sbatch options
     container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
 

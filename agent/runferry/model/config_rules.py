@@ -5,7 +5,7 @@ import zoneinfo
 from collections.abc import Collection, Iterable, Iterator
 from urllib.parse import urlsplit
 
-from runferry.model.config import Config, KubernetesConfig, SlurmConfig, SshConfig
+from runferry.model.config import BatchConfig, Config, KubernetesConfig, SlurmConfig, SshConfig
 from runferry.model.globs import S3, WILDCARD
 from runferry.model.policy import Policy, Rule
 from runferry.model.toml_lines import KeyPath, dotted, position
@@ -85,8 +85,9 @@ def _targets(config: Config) -> Iterator[Problem]:
         if isinstance(target, KubernetesConfig):
             label = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
             yield from _form((*key, "namespace"), target.namespace, label, "lower-case letters, digits and -")
-        if isinstance(target, SlurmConfig):
+        if isinstance(target, BatchConfig):
             yield from _ssh(key, target)
+        if isinstance(target, SlurmConfig):
             for option in target.defaults:
                 expected = "a long sbatch option without its leading dashes"
                 yield from _name((*key, "defaults", option), r"[a-z][a-z0-9_-]*", expected)

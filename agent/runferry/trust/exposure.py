@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from runferry.model.config import Config, KubernetesConfig, LocalConfig, SlurmConfig, SshConfig
+from runferry.model.config import BatchConfig, Config, KubernetesConfig, LocalConfig, SshConfig
 
 OWN_USER_FIX = 'Give jobs a user of their own: see "Run jobs as another Unix user" in docs/security.md.'
 
@@ -36,7 +36,7 @@ def targets_of_own_user(config: Config) -> list[str]:
     return [
         name
         for name, target in config.targets.items()
-        if isinstance(target, LocalConfig) or (isinstance(target, SlurmConfig) and _is_own_login(target.ssh))
+        if isinstance(target, LocalConfig) or (isinstance(target, BatchConfig) and _is_own_login(target.ssh))
     ]
 
 

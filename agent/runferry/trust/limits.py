@@ -29,8 +29,10 @@ def check_job(
         demand = kind_of(target).inspect(target, spec)
     _check_amounts(policy, spec, demand)
     _check_images(policy, spec, demand, vouched_images)
-    if target.kind == "slurm":
+    applies = kind_of(target).POLICY_KEYS
+    if applies.partitions:
         _check_choice("partition", policy.partitions, demand.partitions, spec)
+    if applies.accounts:
         _check_choice("account", policy.accounts, demand.accounts, spec)
     check_s3(config, policy, [*spec.logs, *spec.artifacts, *spec.evidence], spec.where)
     return spec, demand

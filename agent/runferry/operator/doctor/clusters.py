@@ -8,7 +8,7 @@ from pathlib import Path
 from shlex import quote
 
 from runferry.errors import RunferryError
-from runferry.model.config import Config, SlurmConfig
+from runferry.model.config import BatchConfig, Config
 from runferry.operator.targets import connected
 from runferry.targets.hosts import open_host
 from runferry.targets.interface import Diagnosis
@@ -27,13 +27,13 @@ async def diagnose_target(config: Config, name: str) -> AsyncIterator[Diagnosis]
         if name in targets_of_own_user(config):
             detail = f"Jobs run as {own_user()}, so they can read the App's key and every secret"
             yield Diagnosis(EXPOSURE, "warning", detail, OWN_USER_FIX)
-        elif isinstance(section, SlurmConfig) and any(each.subject == "workspace" for each in found):
+        elif isinstance(section, BatchConfig) and any(each.subject == "workspace" for each in found):
             yield await _exposure_over_ssh(config, section)
     except (RunferryError, OSError) as error:
         yield Diagnosis("connection", "failure", str(error), f"Check [targets.{name}] in the config.")
 
 
-async def _exposure_over_ssh(config: Config, section: SlurmConfig) -> Diagnosis:
+async def _exposure_over_ssh(config: Config, section: BatchConfig) -> Diagnosis:
     """Asks the job user to read each key. The digest tells the daemon's file from another of that path."""
     digests = await asyncio.to_thread(_digests, private_files(config))
     host = open_host(section)

@@ -1,14 +1,13 @@
 """Runs a job's tasks in its `image`: what any container runtime needs, and Apptainer."""
 
 import re
-from collections.abc import Sequence
 from shlex import join, quote
 from typing import NamedTuple
 
 from runferry.errors import InputError
-from runferry.model.images import DOCKER_HUB, HUB_AUTH, HUB_REGISTRY, is_file, normalise, registry_of
+from runferry.model.images import is_file, normalise, registry_of
 from runferry.model.plan import JobSpec
-from runferry.targets.interface import Launch, Login
+from runferry.targets.interface import Launch
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import exports
 
@@ -36,7 +35,9 @@ def check_container(spec: JobSpec) -> None:
             )
         for path in (mount.source, mount.destination):
             if set(path) & set(',:\\"') or not path.isprintable():
-                raise InputError(f"{spec.where}: on this target a mount's path cannot hold , : \\ or \": {path!r}")
+                raise InputError(
+                    f"{spec.where}: on this target a mount's path cannot hold , : \\ or \": {path!r}"
+                )
 
 
 def private_files(runtime: str, launch: Launch) -> dict[str, str]:

@@ -30,9 +30,14 @@ def seconds_unclear(handle: Handle, now: float) -> float:
 def still_unclear(handle: Handle, waiting_for: str, now: float | None = None) -> Observation:
     """Leave the attempt as it was. With `now`, start counting `seconds_unclear`."""
     attempt = handle.attempt
-    phase = "running" if attempt.started_at else "queued"
     memo = None if now is None else {UNCLEAR_SINCE: now} | attempt.memo
-    return Observation(phase, attempt.state, waiting_for, attempt.started_at, memo=memo)
+    return Observation(
+        "running" if attempt.started_at else "queued",
+        attempt.state,
+        waiting_for,
+        attempt.started_at,
+        memo=memo,
+    )
 
 
 def judge_forgotten(

@@ -115,7 +115,9 @@ class BatchTarget(WorkspaceTarget):
         found: dict[str, Found] = {}
         for handle in handles:
             try:
-                found[handle.mark] = self._by_claim(handle, claims.get(handle.mark) or listed.get(handle.mark))
+                found[handle.mark] = self._by_claim(
+                    handle, claims.get(handle.mark) or listed.get(handle.mark)
+                )
             except InputError as error:  # the target's settings have changed since the submit
                 found[handle.mark] = Failed(str(error))
             except Exception as error:

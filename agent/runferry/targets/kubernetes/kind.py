@@ -11,10 +11,13 @@ from runferry.model.config import KubernetesConfig
 from runferry.model.plan import JobSpec
 from runferry.model.state import Demand
 from runferry.targets.interface import Launch, Site, Target, make_mark
+from runferry.targets.kinds import PolicyKeys
 from runferry.targets.kubernetes.objects import Object, containers_of, dig, each
 from runferry.targets.kubernetes.rendering.render import render
 from runferry.targets.kubernetes.rendering.run_job import HELPERS
 from runferry.targets.kubernetes.workloads import deadline_of, pod_groups
+
+POLICY_KEYS = PolicyKeys(partitions=False, accounts=False)
 
 _GPU = re.compile(r".*/(gpu|mig-)[^/]*")
 

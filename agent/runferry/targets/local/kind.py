@@ -6,12 +6,12 @@ from pathlib import Path
 from runferry.model.config import LocalConfig
 from runferry.model.plan import JobSpec
 from runferry.model.state import Demand
-from runferry.targets.interface import Launch, Site, Target
-from runferry.targets.local.script import make_submission, shape_of
-from runferry.targets.local.scheduler import LocalScheduler
 from runferry.targets.batch.target import BatchTarget
 from runferry.targets.hosts.local import LocalHost
+from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
+from runferry.targets.local.scheduler import LocalScheduler
+from runferry.targets.local.script import make_submission, shape_of
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import check_text
 

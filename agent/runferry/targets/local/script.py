@@ -13,7 +13,7 @@ from runferry.targets.batch.scheduler import Submission
 from runferry.targets.interface import Launch
 from runferry.targets.slurm.allocation import components_of, minutes_in, whole
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
-from runferry.targets.workspace.script import Bundle, Frame, exports, make_bundle
+from runferry.targets.workspace.script import Frame, exports, make_bundle
 
 MAX_TASKS = 256
 
@@ -61,7 +61,7 @@ def make_submission(config: LocalConfig, layout: Layout, launch: Launch) -> Subm
     elif nodes * per_node > 1:
         command = f'{start} --stop-at-failure --open-mode=append --output="$rf_dir/out/rank-%t.log" {command}'
     frame = Frame(
-        identity=f"rf_id=$RUNFERRY_CLAIM rf_part=0 rf_run=0 rf_array= rf_log={MAIN_LOG} rf_signals=",
+        identity="rf_id=$RUNFERRY_CLAIM",
         prepare=prepare,
         start=f"{stand_ins}rf_supervise exec {command}",
     )

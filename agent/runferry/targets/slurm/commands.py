@@ -2,16 +2,16 @@
 
 import asyncio
 import re
-from collections.abc import Collection, Sequence
-from shlex import join, quote
+from collections.abc import Collection
+from shlex import join
 from typing import NamedTuple
 
 from runferry.errors import UnavailableError
-from runferry.targets.hosts.interface import Host, Result
-from runferry.targets.slurm.output import SACCT_FORMAT, SQUEUE_FORMAT, Row, read_sacct, read_squeue
 from runferry.model.config import SlurmConfig
 from runferry.targets.batch.commands import COMMAND_SECONDS, Commands, clean_environment
+from runferry.targets.hosts.interface import Host
 from runferry.targets.slurm.options import cluster_in
+from runferry.targets.slurm.output import SACCT_FORMAT, SQUEUE_FORMAT, Row, read_sacct, read_squeue
 
 ACCOUNTING_SECONDS = 10  # sacct waits for ever on a stopped slurmdbd
 FOR_COMMANDS = ("SLURM_JWT",)

@@ -7,7 +7,7 @@ from uuid import uuid4
 from runferry.errors import InputError, UnavailableError
 from runferry.model.config import SlurmConfig
 from runferry.targets.batch.commands import DEFAULT_VARIABLES
-from runferry.targets.hosts.interface import HostError, HostKeyError, Result, Span
+from runferry.targets.hosts.interface import Result
 from runferry.targets.interface import Diagnosis
 from runferry.targets.slurm.commands import FOR_COMMANDS, NoAccountingError, SlurmCommands
 from runferry.targets.slurm.options import as_arguments, cluster_in, from_mapping

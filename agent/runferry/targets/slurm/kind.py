@@ -6,15 +6,15 @@ from runferry.errors import InputError
 from runferry.model.config import SlurmConfig
 from runferry.model.plan import JobSpec
 from runferry.model.state import Demand
-from runferry.targets.interface import Launch, Site, Target
-from runferry.targets.slurm.allocation import components_of
 from runferry.targets.batch.containers import check_container
-from runferry.targets.slurm.demand import demand_of
-from runferry.targets.slurm.script import make_submission
-from runferry.targets.slurm.scheduler import Slurm
 from runferry.targets.batch.target import BatchTarget
 from runferry.targets.hosts import open_host
+from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
+from runferry.targets.slurm.allocation import components_of
+from runferry.targets.slurm.demand import demand_of
+from runferry.targets.slurm.scheduler import Slurm
+from runferry.targets.slurm.script import make_submission
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import check_text
 

@@ -9,7 +9,13 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import paced
 from runferry.model.base import Clock
 from runferry.model.outcome import Outcome
-from runferry.targets.batch.endings import LOST_SECONDS, UNCLEAR_SINCE, limit_reason, seconds_unclear, still_unclear
+from runferry.targets.batch.endings import (
+    LOST_SECONDS,
+    UNCLEAR_SINCE,
+    limit_reason,
+    seconds_unclear,
+    still_unclear,
+)
 from runferry.targets.batch.faults import report_bug
 from runferry.targets.batch.scheduler import Forgotten
 from runferry.targets.interface import Failed, Handle, Memo, Observation

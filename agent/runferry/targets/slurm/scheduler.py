@@ -63,7 +63,9 @@ class Slurm:
         }
 
     async def list_jobs(self) -> Sequence[Listed]:
-        return [Listed(row.job, row.mark, row.state not in ENDED) for row in (await self.commands.squeue()).rows]
+        return [
+            Listed(row.job, row.mark, row.state not in ENDED) for row in (await self.commands.squeue()).rows
+        ]
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Seen]:
         return await self._observer.observe(handles)
@@ -72,7 +74,9 @@ class Slurm:
         """The ids come from the queue as it is now. `scancel --name` would load the queue once for each job."""
         live = {job.job_id: job.mark for job in await self.list_jobs() if job.is_live and job.mark in marks}
         complaints = await self.commands.scancel(sorted(live)) if live else {}
-        return {live[job]: Failed(f"scancel failed: {words}") for job, words in complaints.items() if job in live}
+        return {
+            live[job]: Failed(f"scancel failed: {words}") for job, words in complaints.items() if job in live
+        }
 
     def diagnose(self, has_workspace: bool) -> AsyncIterator[Diagnosis]:
         return diagnose(self._config, self.commands, self._folder, has_workspace)

@@ -5,25 +5,24 @@ names, files and environment are carried out by that script, so that Slurm's own
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from shlex import quote
 
 from runferry.model.config import SlurmConfig
 from runferry.model.plan import JobSpec
-from runferry.targets.interface import Launch
 from runferry.targets.batch import containers
 from runferry.targets.batch.commands import COMMAND_SECONDS
 from runferry.targets.batch.containers import Container
 from runferry.targets.batch.scheduler import Submission
 from runferry.targets.batch.script import LOGIN, start_task
+from runferry.targets.interface import Launch
 from runferry.targets.slurm import pyxis
 from runferry.targets.slurm.commands import FOR_COMMANDS
-from runferry.targets.slurm.allocation import components_of
 from runferry.targets.slurm.demand import demand_of
 from runferry.targets.slurm.options import Options, as_arguments, cluster_in
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
-from runferry.targets.workspace.script import Bundle, Frame, exports, make_bundle
+from runferry.targets.workspace.script import Frame, exports, make_bundle
 
 _PLACE = "export RUNFERRY_NODES=$SLURM_JOB_NUM_NODES RUNFERRY_HEAD=$HOSTNAME\n"
 _AFTER_LOGIN = Path(__file__).with_name("login.sh").read_text()
@@ -37,7 +36,9 @@ _KEPT_BACK = {"job-name", "output", "error", "input", "open-mode", "chdir", "exp
 _DROPPED = {"get-user-env", "parsable", "quiet", "verbose", "ignore-pbs"}
 
 
-def make_submission(config: SlurmConfig, layout: Layout, launch: Launch, components: list[Options]) -> Submission:
+def make_submission(
+    config: SlurmConfig, layout: Layout, launch: Launch, components: list[Options]
+) -> Submission:
     first, folder = components[0], layout.attempt(launch.mark)
     launch = _with_exports(launch, first)
     spec, is_pyxis = launch.spec, config.container_runtime == "pyxis"
@@ -53,7 +54,9 @@ def make_submission(config: SlurmConfig, layout: Layout, launch: Launch, compone
     frame = Frame(
         identity=_identity(config, first),
         prepare=_PLACE if in_image else _PLACE + LOGIN + _AFTER_LOGIN,
-        start="\n".join([*after_setup, *_as_submitted(spec, first), _start(spec, first, container, is_pyxis)]),
+        start="\n".join(
+            [*after_setup, *_as_submitted(spec, first), _start(spec, first, container, is_pyxis)]
+        ),
         ranks=("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"),
     )
     bundle = make_bundle(layout, launch, () if in_image else config.setup, frame, private)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from runferry.model.outcome import Cause, Conclusion, Outcome
+from runferry.targets.batch.endings import exit_reason, limit_reason
 from runferry.targets.interface import Observation
 from runferry.targets.slurm.output import Row
 from runferry.targets.workspace.markers import Markers
-from runferry.targets.batch.endings import exit_reason, limit_reason
 
 OUTPUT_NOT_OPENED = 53  # Slurm reports this errno as a signal
 MAX_DETAIL_LINES = 50

@@ -13,7 +13,7 @@ from shlex import join, quote
 from runferry.errors import InputError
 from runferry.model.plan import JobSpec
 from runferry.targets.interface import Launch
-from runferry.targets.workspace.layout import Layout
+from runferry.targets.workspace.layout import MAIN_LOG, Layout
 
 _FUNCTIONS = Path(__file__).with_name("job.sh").read_text()
 
@@ -24,10 +24,12 @@ _RANKS = ("RUNFERRY_RANK", "RUNFERRY_NODE_RANK", "RUNFERRY_LOCAL_RANK")
 class Frame:
     """What a kind of target puts into the outer script. All of it is shell text."""
 
-    identity: str  # sets rf_id, rf_part, rf_run, rf_array, rf_log and rf_signals
+    identity: str  # sets rf_id, and may set rf_part, rf_run, rf_array, rf_log and rf_signals
     prepare: str  # makes the environment, before `setup`
     start: str  # ends by calling rf_supervise
-    ranks: tuple[str, str, str] = _RANKS  # the variables that give a task its rank, node and place on the node
+    ranks: tuple[str, str, str] = (
+        _RANKS  # the variables that give a task its rank, node and place on the node
+    )
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ def _outer_script(layout: Layout, launch: Launch, setup: Sequence[str], frame: F
         "#!/bin/bash",
         f"rf_dir={quote(layout.attempt(launch.mark))}",
         f"rf_source={quote(source)}",
+        f"rf_part=0 rf_run=0 rf_array= rf_log={MAIN_LOG} rf_signals=",
         frame.identity,
         "",
         _FUNCTIONS,
@@ -109,7 +112,9 @@ def _task_script(layout: Layout, launch: Launch, frame: Frame) -> str:
     """For any POSIX shell, since an image may have no bash."""
     spec = launch.spec
     script = f"{layout.attempt(launch.mark)}/job/script"
-    text = "".join(f'export {ours}="${{{given}:-0}}"\n' for ours, given in zip(_RANKS, frame.ranks, strict=True))
+    text = "".join(
+        f'export {ours}="${{{given}:-0}}"\n' for ours, given in zip(_RANKS, frame.ranks, strict=True)
+    )
     text += exports({name: value for name, value in spec.env.items() if name != "GITHUB_WORKSPACE"})
     if launch.secrets:
         text += f". {quote(layout.private(launch.mark))}/secrets || exit\n"

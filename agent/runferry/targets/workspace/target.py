@@ -1,21 +1,17 @@
 """The half of a target that only concerns files, which is the same under every batch scheduler."""
 
 import asyncio
-import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import quote
-from typing import TypeVar
 
-from runferry.errors import InputError
 from runferry.targets.hosts.interface import Host
-from runferry.targets.interface import Failed, FileSink, Handle, Launch, LogRead, Omission, Refused, Site
+from runferry.targets.interface import Failed, FileSink, Handle, LogRead, Omission, Site
 from runferry.targets.workspace.files import collect
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.lease import hold_lease
 from runferry.targets.workspace.logs import LogFollower
-
 
 
 class WorkspaceTarget:
