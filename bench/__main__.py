@@ -20,6 +20,7 @@ STAGES = (
     ("thousand",),
     ("scale", "pickup"),
     ("results",),
+    ("busy",),
 )
 NAMES = [name for stage in STAGES for name in stage]
 NEEDS = {"kubernetes": "kubernetes", "results": "s3"}

@@ -14,6 +14,7 @@ REQUESTS = 10
 
 async def busy_logs(jobs, minutes, world):
     """Every job writes a line a second."""
+    world.github.options.checks_are_content = False
     seconds, world.config["targets"]["dgx"]["max_jobs"] = 60 * minutes, jobs
 
     def written_at(check, number):

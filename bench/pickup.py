@@ -7,7 +7,7 @@ from bench.figures import main, show_delays
 from bench.lab import open_lab
 from bench.rig import open_rig, time_of
 
-TARGETS = {1: 1.5, 5: 1.5, 100: 20}
+TARGETS = {1: 1.5, 5: 1.5, 100: 6}
 
 
 async def pick_up(repositories, samples):

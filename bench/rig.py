@@ -141,6 +141,7 @@ async def open_rig(target, *, probed=False):
     """The daemon is not started yet. Its jobs are left to end with their cluster."""
     github = new_sandbox(app_id=secrets.randbelow(2**31 - 1) + 1)
     github.options.latency_seconds = LATENCY_SECONDS
+    github.options.checks_are_content = False  # `busy` and `hour` measure the other case
     with tempfile.TemporaryDirectory(prefix="runferry-rig-") as folder:
         async with AsyncExitStack() as server:
             await server.enter_async_context(serve(github))

@@ -6,6 +6,9 @@ from asyncio import sleep
 
 import pytest
 
+from runferry.errors import InputError
+from runferry.github.limits import CONTENT_NOTICE
+from runferry.sandbox.wire import Response
 from tests.support.played import now, played
 from tests.support.replies import a_job
 
@@ -79,3 +82,48 @@ async def test_too_many_clients_slow_down_until_github_stops_refusing_them(play)
     for daemon in daemons:
         await daemon.end()
     assert await asyncio.gather(*submits) == [0] * 25
+
+
+@played
+async def test_a_client_finds_the_limits_notice_on_an_earlier_request(play):
+    told, untold = play.client(), play.client()
+    submits = [told.submit()]
+    await (await play.next_request()).status("queued", description=CONTENT_NOTICE)
+    await sleep(5)
+    submits.append(untold.submit())
+
+    errors = await asyncio.gather(*submits, return_exceptions=True)
+
+    assert [CONTENT_NOTICE in str(error) for error in errors] == [True, True]
+    assert f"waiting: {CONTENT_NOTICE}" in untold.view.text
+
+
+@played
+async def test_a_proxys_page_is_an_outage_and_neither_a_refusal_nor_a_withdrawal(play):
+    async def login_page(method, url, headers, body):
+        if "/deployments" in url:
+            return Response(200, {"content-type": "text/html"}, b"<html>Please sign in</html>")
+        return await handle(method, url, headers, body)
+
+    handle, client = play.github.handle, play.client()
+    play.github.handle = login_page
+    submit = client.submit()
+    await sleep(30)
+    assert "Please sign in</html>'; trying again" in client.view.text
+    play.github.handle = handle
+    daemon = await play.accept()
+    await sleep(5)
+
+    play.github.handle = login_page
+    client.around.signalled.set()
+
+    assert (await submit, daemon.withdrawn) == (130, False)
+    assert "could not withdraw" in client.view.text
+
+
+@played
+async def test_a_payload_that_github_finds_too_large_is_a_clear_error(play):
+    play.github.options.payload_bytes = 1000
+
+    with pytest.raises(InputError, match=r"could not be posted.*payload is too long"):
+        await play.client().submit()

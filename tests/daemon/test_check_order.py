@@ -10,7 +10,8 @@ SAME = {"top": {"name": "ci"}, "detach": True}
 
 def use_up_the_content_limit(world, for_seconds):
     budget = world.life.parts.api.budgets[world.github.installation().id]
-    budget.spend(Cost(creations=500), asyncio.get_running_loop().time() - 3610 + for_seconds)
+    now = asyncio.get_running_loop().time()
+    budget.push_back(Cost(creations=1), "was submitted too quickly", for_seconds, now)
 
 
 def conclusions(world):
@@ -18,7 +19,7 @@ def conclusions(world):
 
 
 @simulated
-async def test_a_green_that_was_held_back_is_not_written_over_a_newer_red(world):
+async def test_a_summary_that_was_held_back_is_not_written_over_a_newer_red(world):
     world.start()
     await asyncio.sleep(1)
     with world.github.faults.outage("POST /graphql", status=422):
@@ -28,7 +29,7 @@ async def test_a_green_that_was_held_back_is_not_written_over_a_newer_red(world)
     await world.run({"a": {"EXIT": 1}}, ci_job=older.ci_job.run.rerun(), **SAME)
     await older.ended()
 
-    assert conclusions(world) == ["success", "failure"]
+    assert conclusions(world) == ["cancelled", "failure"]
 
 
 @simulated
@@ -50,8 +51,10 @@ async def test_a_summary_that_may_not_be_created_yet_holds_up_no_other_verdict(w
     world.start()
     longer = await world.post({"a": {"SECONDS": 30}})
     await world.until(lambda: longer.answer and len(longer.checks) == 2)
-    use_up_the_content_limit(world, for_seconds=3000)
     await world.post({"a": {}})
+    world.github.faults.fail("POST /graphql")
+    await world.until(lambda: len(world.logged("request.admitted")) == 2)
+    use_up_the_content_limit(world, for_seconds=3000)
 
     await world.until(lambda: longer.summary.conclusion == "success", 60)
 

@@ -77,13 +77,12 @@ async def test_a_first_start_reruns_no_history(world):
 async def test_after_a_lost_state_folder_requests_end_with_that_error_and_jobs_are_swept(
     world, github_was_told
 ):
-    if not github_was_told:
-        world.github.faults.fail("POST .*/statuses", times=None)
     world.start()
     posted = await world.post({"a": {"SECONDS": 1000}})
     await world.until(lambda: len(posted.checks) == 2 and world.logged("job.started"))
     await world.stop()
-    world.github.faults.clear()
+    if not github_was_told:  # as an earlier release could leave it, which started jobs before that status
+        posted.deployment.statuses.clear()
     shutil.rmtree(world.folder / "state")
     world.start()
 

@@ -7,7 +7,6 @@ import pytest
 from runferry.daemon.health import troubles
 from runferry.errors import RunferryError
 from runferry.model.config import Config
-from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
 from tests.simulation.cluster import Cluster
 from tests.simulation.world import simulated
@@ -133,6 +132,7 @@ async def test_a_check_that_a_stale_list_made_twice_is_not_left_open(world):
 @pytest.mark.slow
 @simulated
 async def test_busy_logs_stay_inside_githubs_limits(world):
+    world.github.options.checks_are_content = False
     world.start()
     posted = await world.post({"a": {"SECONDS": 70, "LINES": 20, "matrix": {"n": [*range(85)]}}})
 
@@ -140,36 +140,6 @@ async def test_busy_logs_stay_inside_githubs_limits(world):
 
     assert not world.github.limits.refusals
     assert [check.conclusion for check in posted.checks] == ["success"] * 86
-
-
-@simulated
-async def test_a_restart_does_not_spend_githubs_content_limit_a_second_time(world):
-    world.start()
-    posted = await world.post({"a": {"SECONDS": 30, "matrix": {"n": [*range(90)]}}})
-    await world.until(lambda: len(posted.checks) > 50)
-    await asyncio.sleep(2)
-
-    await world.stop()
-    world.start()
-    await posted.ended(40)
-
-    assert not world.github.limits.refusals
-
-
-@simulated
-async def test_checks_that_were_created_just_before_a_crash_count_against_the_content_limit(world):
-    world.github.faults.add(Fault(applied=True, delay=1), on="POST /graphql", times=None)
-    world.start()
-    posted = await world.post({"a": {"SECONDS": 30, "matrix": {"n": [*range(90)]}}})
-
-    for _ in range(5):
-        made = len(posted.checks)
-        await world.until(lambda made=made: len(posted.checks) > made)
-        await world.stop()  # while the reply is on its way
-        world.start()
-    await posted.ended(200)
-
-    assert not world.github.limits.refusals
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from runferry.daemon.report import sheets
+from runferry.daemon.report import pending
 from runferry.results.check_text import CheckOutput, job_output
 from tests.simulation.world import simulated
 
@@ -62,9 +62,10 @@ async def test_a_status_that_is_rejected_for_a_minute_is_still_posted(world):
 @pytest.mark.parametrize(("status", "days"), [(404, 0), (502, 15)])
 @simulated
 async def test_a_request_whose_status_can_never_be_posted_closes_in_the_end(world, status, days):
-    world.github.faults.fail("POST .*/statuses", status=status, times=None)
     world.start()
     await world.post({"a": {}})
+    await world.until(lambda: world.cluster.runs)
+    world.github.faults.fail("POST .*/statuses", status=status, times=None)
     await world.until(lambda: world.logged("request.finished"))
 
     world.skew = days * 24 * 3600
@@ -75,7 +76,7 @@ async def test_a_request_whose_status_can_never_be_posted_closes_in_the_end(worl
 @pytest.mark.parametrize("output", ["job_output", "summary_output"])
 @simulated
 async def test_a_verdict_whose_text_github_rejects_arrives_without_it(world, monkeypatch, output):
-    monkeypatch.setattr(sheets, output, lambda *_: CheckOutput("Too long", "x" * 70_000))
+    monkeypatch.setattr(pending, output, lambda *_: CheckOutput("Too long", "x" * 70_000))
 
     posted = await world.run({"a": {"EXIT": 1}})
     await closed(world)
@@ -92,7 +93,7 @@ async def test_a_check_that_cannot_be_rendered_gets_its_verdict_and_holds_up_no_
             raise ValueError("A bug")
         return job_output(request, job, tail, now)
 
-    monkeypatch.setattr(sheets, "job_output", fail_on_b)
+    monkeypatch.setattr(pending, "job_output", fail_on_b)
 
     posted = await world.run({"a": {}, "b": {}})
     await closed(world)

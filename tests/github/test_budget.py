@@ -1,27 +1,54 @@
 import pytest
 
-from runferry.github.budget import Budget, Cost, Priority
+from runferry.github.budget import REMEMBER_SECONDS, Budget, Cost, Priority
 from runferry.github.limits import Quota, is_limited, pause_seconds
 from runferry.github.transport import Response, proxy_for
 
 CREATE, UPDATE = Cost("graphql", creations=1), Cost("graphql", updates=1)
 
 
-def test_less_urgent_calls_leave_a_reserve_for_verdicts():
-    budget = Budget()
-    while budget.allows(CREATE, Priority.CHECK, 0):
-        budget.spend(CREATE, 0)
+def fill(budget, priority, seconds):
+    """Create checks as fast as the budget allows, and return how many."""
+    made = 0
+    for now in range(seconds):
+        while budget.allows(CREATE, priority, now):
+            budget.spend(CREATE, now)
+            made += 1
+    return made
 
-    assert budget.allows(CREATE, Priority.VERDICT, 0)
-    assert budget.allows(UPDATE, Priority.TAIL, 0)
-    assert budget.allows(CREATE, Priority.CHECK, 62)
+
+def test_creations_are_only_spaced_out_until_github_shows_that_it_counts_them():
+    assert fill(Budget(), Priority.CHECK, 1) == 20
+    assert fill(Budget(), Priority.CHECK, 180) > 500
+
+
+def test_once_creations_count_the_less_urgent_leave_a_reserve_and_updates_go_on():
+    budget = Budget()
+    budget.push_back(CREATE, "was submitted too quickly", 60, 0)
+    assert not budget.allows(CREATE, Priority.VERDICT, 59)
+    assert budget.allows(UPDATE, Priority.TAIL, 59)
+
+    assert fill(budget, Priority.CHECK, 600) == 125
+    assert budget.allows(CREATE, Priority.FAILURE, 600)
+    assert budget.allows(CREATE, Priority.CHECK, REMEMBER_SECONDS)
+
+
+def test_slow_replies_space_calls_out_and_stop_polls_before_githubs_90_seconds():
+    budget = Budget()
+    while budget.allows(Cost(), Priority.POLL, 0):
+        budget.spend_time("core", 0.25, 0)
+
+    assert budget.spacing("core", seconds_a_minute=15) == 1
+    assert "response time" in budget.obstacle(Cost(), Priority.POLL, 0)
+    assert budget.allows(UPDATE, Priority.VERDICT, 0)
+    assert budget.allows(Cost(), Priority.POLL, 61)
 
 
 def test_tails_slow_down_and_then_stop_as_the_quota_runs_out():
     budget, paces = Budget(), []
     for remaining in (5000, 3000, 2000, 1000):
         budget.learn("graphql", Quota(5000, remaining, 0), resets_at=3000)
-        paces.append(budget.tail_seconds(0))
+        paces.append(budget.turn_seconds(0))
 
     assert paces == sorted(set(paces))
     assert not budget.allows(UPDATE, Priority.TAIL, 0)
@@ -31,13 +58,13 @@ def test_tails_slow_down_and_then_stop_as_the_quota_runs_out():
 
 def test_when_github_pushes_back_everything_waits_and_tails_stay_slower():
     budget = Budget()
-    before = budget.tail_seconds(0)
+    before = budget.turn_seconds(0)
 
     budget.push_back(UPDATE, "secondary rate limit", 60, 0)
 
     assert not budget.allows(UPDATE, Priority.VERDICT, 59)
     assert budget.allows(UPDATE, Priority.VERDICT, 60)
-    assert budget.tail_seconds(60) > before
+    assert budget.turn_seconds(60) > before
 
 
 SPENT = {"x-ratelimit-limit": "5000", "x-ratelimit-remaining": "0", "x-ratelimit-reset": "1100"}

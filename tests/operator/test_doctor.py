@@ -265,7 +265,8 @@ def assert_round_trip(ended, stack, targets=1):
     steps = ("request", *["job"] * targets, "check", "cancel", "clean-up")
     assert (ended.code, live) == (0, [(step, "ok") for step in steps]), with_status(ended, "failure")
     assert stack.check("runferry-doctor (manual): doctor").conclusion == "success"
-    assert stack.check("runferry-doctor (manual): doctor-cancel").conclusion == "cancelled"
+    assert stack.check("runferry-doctor (manual): doctor-cancel").conclusion == "neutral"
+    assert {check.conclusion for check in stack.github.checks()} == {"success", "neutral"}
     assert not (stack.state_dir / "doctor").exists()
 
 

@@ -11,6 +11,7 @@ from yarl import URL
 
 from runferry.client.caller import Caller, Issuer
 from runferry.errors import UnavailableError
+from runferry.event_loop import loop_time
 from runferry.github import limits
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.transport import API_HEADERS, Response, Transport, send_following_rename
@@ -22,7 +23,7 @@ DOUBTED_401S = 5  # one stray answer must not end a request that has run for hou
 
 
 class Api:
-    """A `path` is relative to the repository, such as "/deployments"."""
+    """The client's connection to GitHub. A `path` is relative to the repository, such as "/deployments"."""
 
     def __init__(
         self, caller: Caller, transport: Transport, clock: Clock, say: Callable[[str], None]
@@ -31,6 +32,7 @@ class Api:
         self.clock = clock
         self.quota: limits.Quota | None = None
         self.limits_hit = 0
+        self.response_seconds = 0.0  # a moving average
         self._transport = transport
         self._say = say
         self._known: dict[str, tuple[str, Any]] = {}  # address -> ETag and content
@@ -103,14 +105,15 @@ class Api:
     ) -> Response:
         url = f"{self.caller.api_url}/repos/{self.caller.repository}{address}"
         headers = API_HEADERS | more | {"Authorization": f"Bearer {self.caller.token}"}
+        began = loop_time()
         response = await send_following_rename(self._transport, method, url, headers, body)
+        self.response_seconds += (min(loop_time() - began, 1) - self.response_seconds) / 8
         self.quota = limits.quota_of(response) or self.quota
         if limits.is_limited(response):
             self._limited_until = self.clock() + max(1, limits.pause_seconds(response, self.clock()))
             self.limits_hit += 1
             raise LimitedError(response.message)
-        if response.status >= 500:
-            raise UnavailableError(f"GitHub answered {response.status}")
+        response.raise_if_outage()
         if response.status >= 300 and response.status != 304:
             raise RejectedError(response.status, response.message)
         return response

@@ -54,7 +54,8 @@ class Follower:
                 raise UnavailableError(
                     f"no daemon took the request in time. Is `runferry serve` running with the queue "
                     f"{self._submission.queue!r}, is its App installed on {self._api.caller.repository}, "
-                    "and does its config list that repository?"
+                    "and does its config list that repository? If so, `runferry status` shows what holds it up, "
+                    "such as one of GitHub's rate limits"
                 )
             await self._pause()
 
@@ -120,4 +121,4 @@ class Follower:
 
     async def _pause(self) -> None:
         age = self._api.clock() - self._started_at
-        await asyncio.sleep(self._pace.between_polls(age, self._api.limits_hit))
+        await asyncio.sleep(self._pace.between_polls(age, self._api.limits_hit, self._api.response_seconds))

@@ -13,6 +13,8 @@ HOUR = 3600
 AT_ONCE = 0.10  # of the quota may be spent when the hour begins,
 OVER_THE_HOUR = 0.34  # and this much more as it goes by
 RESERVE = 0.20  # with less than this left, nothing is spent on logs
+PAUSE_IN_CALLS = 16  # ten clients then take 67 s of response time a minute, of the 90 that GitHub allows
+LONGEST_PAUSE = 8
 LONGEST_SILENCE = 300  # where other workflows alone keep the total above the line
 
 
@@ -24,9 +26,10 @@ class Pace:
     late: float = 2  # ten clients then make 600 calls a minute, of the 900 that GitHub allows
     with_storage: float = 15  # of the check, while the log comes from storage
 
-    def between_polls(self, age: float, limits_hit: int) -> float:
+    def between_polls(self, age: float, limits_hit: int, response_seconds: float) -> float:
         """A client that has hit a limit is one of many, so it polls less often from then on."""
-        return (self.early if age < 15 else self.late) * (1 + min(limits_hit, 7))
+        late = max(self.late, min(PAUSE_IN_CALLS * response_seconds, LONGEST_PAUSE))
+        return (self.early if age < 15 else late) * (1 + min(limits_hit, 7))
 
     def may_read(self, quota: Quota | None, now: float, waited: float) -> bool:
         if quota is None or now >= quota.reset:

@@ -2,21 +2,25 @@
 
 import math
 import re
+from datetime import datetime
 
 from runferry.client.api import Api
 from runferry.client.posting import Posted
 from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.github.errors import RejectedError
+from runferry.github.limits import CONTENT_NOTICE, NOTICE_SECONDS
 from runferry.model.base import Json
 from runferry.model.origin import ACTIONS_BOT
+from runferry.model.payload import TASK
 from runferry.model.reply import Reply, decode_reply, join_pages, page_name
 
 FINAL = ("success", "failure", "error")
 LONGEST_ABSENCE = 600  # seconds for which a check that was there may answer 404
+UNANSWERED_SECONDS = 20  # after which a notice is first looked for; each further look waits twice as long
 
 
 class RefusedError(InputError):
-    pass
+    """The daemon will not run the request."""
 
 
 class WithdrawnError(RunferryError):
@@ -26,6 +30,8 @@ class WithdrawnError(RunferryError):
 
 
 class Watch:
+    """Reads one request's statuses and summary check, and keeps what they last said."""
+
     def __init__(self, api: Api, posted: Posted) -> None:
         self._api = api
         self._posted = posted
@@ -38,6 +44,8 @@ class Watch:
         self._dropped = False  # withdrawn, or refused by an App that proved itself with a check
         self.read_at = -math.inf
         self.changed_at = api.clock()
+        self._notice_pause = UNANSWERED_SECONDS
+        self._notice_due = api.clock() + UNANSWERED_SECONDS
 
     @property
     def completed(self) -> bool:
@@ -64,7 +72,7 @@ class Watch:
         of_apps = sorted(filter(self._could_be_the_apps, listed), key=lambda status: status["id"])
         statuses = [status for status in of_apps if status["state"] != "queued"]
         if held := [status for status in of_apps if status["state"] == "queued"]:
-            self.held = f"{held[-1]['description']} (says {held[-1]['creator']['login']})"
+            self.held = _quoted(held[-1])
         for status in statuses:
             if self.check is None and status["state"] != "error":
                 await self._accept(status)
@@ -77,6 +85,10 @@ class Watch:
             self._dropped = True
             who = (withdrawals[0]["creator"] or {}).get("login", "someone")
             raise WithdrawnError(f"the request was withdrawn by {who} before a daemon took it")
+        elif not self.held and not statuses and self._api.clock() >= self._notice_due:
+            self._notice_pause *= 2
+            self._notice_due = self._api.clock() + self._notice_pause
+            self.held = await self._find_notice(until)
 
     async def read_check(self) -> None:
         if self.check is None:
@@ -100,6 +112,20 @@ class Watch:
             texts += [page["output"]["text"] or "" for page in pages if page["app"]["id"] == app]
         self.reply = join_pages(self.reply, texts) or self.reply
         return self.reply.pages == 1
+
+    async def _find_notice(self, until: float) -> str | None:
+        """Under GitHub's limit on new content, the daemon tells only one of a repository's waiting requests."""
+        params = {"environment": self._posted.submission.queue, "task": TASK}
+        listed = await self._api.get("/deployments", params, until) or []
+        created = {each["id"]: datetime.fromisoformat(each["created_at"]).timestamp() for each in listed}
+        own = created.pop(self._posted.deployment, math.inf)
+        for other in sorted(
+            (each for each in created if own - created[each] <= NOTICE_SECONDS), reverse=True
+        ):
+            for status in await self._api.get(f"/deployments/{other}/statuses", None, until) or []:
+                if status["description"] == CONTENT_NOTICE and self._could_be_the_apps(status):
+                    return _quoted(status)
+        return None
 
     def _could_be_the_apps(self, status: Json) -> bool:
         creator = status["creator"] or {}
@@ -149,6 +175,10 @@ class Watch:
         if check is not self.check:
             self.check, self.changed_at = check, self.read_at
             self.reply = decode_reply(check["output"]["text"]) or self.reply
+
+
+def _quoted(status: Json) -> str:
+    return f"{status['description']} (says {status['creator']['login']})"
 
 
 def _wrote(status: Json, check: Json) -> bool:

@@ -12,6 +12,8 @@ import structlog
 
 from runferry.daemon import carry
 from runferry.daemon.parts import Parts
+from runferry.daemon.rate_limits import require_room
+from runferry.daemon.report.refusals import remember_refusal
 from runferry.daemon.transitions import stop_request
 from runferry.errors import DiskError, InputError, UnavailableError
 from runferry.github import checks, queue
@@ -19,8 +21,8 @@ from runferry.github.api import parse_time
 from runferry.github.budget import Priority
 from runferry.github.errors import RejectedError
 from runferry.model.origin import Origin, Repository
-from runferry.model.rivals import superseded
 from runferry.model.state import Request
+from runferry.model.superseding import superseded
 from runferry.results import markdown
 from runferry.results.check_text import CheckOutput
 from runferry.store import rows
@@ -123,6 +125,7 @@ class Admitter:
                 return Refusal(_name_clash(request, attempt), request.origin, request.intent.submission.file)
             if parts.holds:  # it began while this request was being looked at
                 raise UnavailableError("Not admitting")
+            require_room(parts, request)
             others = list(record.requests.values())
             record.add(request)
             origin = request.origin
@@ -172,7 +175,7 @@ class Admitter:
         if origin and isinstance(refusal, Refusal) and refusal.leaves_check:
             with suppress(RejectedError):
                 link = await self._explain(origin, deployment, refusal)
-        await queue.post_status(api, repository, deployment["id"], "error", reason, link, Priority.FAILURE)
+        await queue.post_status(api, repository, deployment["id"], "error", reason, link, Priority.ADMISSION)
         self._log(repository, deployment).warning("request.refused", reason=reason, **_who(origin))
         self._parts.status.refused += 1
         self._parts.status.refusals.append(
@@ -186,6 +189,7 @@ class Admitter:
         external_id = f"deployment-{deployment['id']}"
         for check in await checks.list_checks(api, origin.repository, origin.head_sha, check_name=name):
             if check["external_id"] == external_id:
+                remember_refusal(self._parts, origin, refusal.file, deployment["id"], check["id"])
                 return str(check["html_url"])
         output = {
             "title": markdown.one_line(f"Refused: {refusal}", 200),
@@ -193,9 +197,9 @@ class Admitter:
         }
         body = {"name": name, "head_sha": origin.head_sha, "external_id": external_id, "output": output}
         body |= {"status": "completed", "conclusion": "failure"}
-        return str(
-            (await api.write(origin.repository, "POST", "/check-runs", body, Priority.FAILURE))["html_url"]
-        )
+        check = await api.write(origin.repository, "POST", "/check-runs", body, Priority.ADMISSION)
+        remember_refusal(self._parts, origin, refusal.file, deployment["id"], check["id"])
+        return str(check["html_url"])
 
     def _log(self, repository: Repository, deployment: queue.Deployment) -> Any:
         return log.bind(repository=repository.name, deployment=deployment["id"])

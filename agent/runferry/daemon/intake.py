@@ -1,20 +1,27 @@
-"""Polls each repository's queue, and gives every new deployment a task that admits or refuses it."""
+"""Polls each repository's queue, and gives every new deployment a task that admits or refuses it.
+
+A poll with an ETag costs no quota, but it does cost GitHub's time. So where an installation has too many
+repositories for that, one GraphQL query says which of them have news, and the quiet ones are seldom polled.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
 
 import structlog
 
+from runferry.backoff import Backoff
 from runferry.daemon.admit import Admitter
-from runferry.daemon.looping import repeat
+from runferry.daemon.looping import repeat, rest
 from runferry.daemon.parts import Parts
+from runferry.daemon.rate_limits import NoRoomError, RateLimits
 from runferry.daemon.repositories import Repositories
-from runferry.daemon.tries import Tries
 from runferry.daemon.watch import Watcher
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
-from runferry.github.errors import RejectedError
-from runferry.github.queue import Cursor, Deployment, Queue
+from runferry.github.budget import POLL_SECONDS_A_MINUTE
+from runferry.github.errors import LimitedError, RejectedError
+from runferry.github.queue import REPOSITORIES_IN_A_QUERY, Cursor, Deployment, Queue, latest_deployments
+from runferry.github.retries import Retries
 from runferry.model.origin import Repository
 from runferry.outage import Outage
 
@@ -22,6 +29,10 @@ log = structlog.get_logger()
 
 POLL_SECONDS = 0.75
 SECONDS_PER_REPOSITORY = 0.15  # 400 of GitHub's 900 points a minute, however many there are
+SCAN_SECONDS = 3  # between GraphQL queries, which are used when a round of polls would take longer
+SCAN_SECONDS_A_MINUTE = 20  # of response time
+QUIET_FACTOR = 4  # how much less often a repository is polled while the query answers for it
+LIST_LAG_SECONDS = 30  # for how long a deployment that the query showed is sought in the list
 DISCOVERY_SECONDS = 600
 DISCOVERY_SECONDS_WHILE_MISSING = 30
 HELD_SECONDS = 60  # between looks at a deployment that may not be admitted yet: each costs quota
@@ -30,15 +41,39 @@ IN_HAND = 200  # deployments of one repository that are held in memory
 
 @dataclass
 class Inbox:
+    """One repository's queue, and how far the daemon has got with it."""
+
     queue: Queue
     cursor: Cursor
     outage: Outage
     in_hand: set[int] = field(default_factory=set)
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
-    updated: dict[int, str] = field(default_factory=dict)
+    updated: dict[int, str] = field(
+        default_factory=dict
+    )  # when each deployment had changed, at the last poll
+    poll_now: asyncio.Event = field(default_factory=asyncio.Event)
+    scanned: dict[int, str] | None = None  # the same from the GraphQL query, while that answers
+    scan_changed_at: float = 0  # event loop time
+
+    def is_new(self, deployment_id: int) -> bool:
+        return deployment_id not in self.cursor and deployment_id not in self.in_hand
+
+    def note_scan(self, latest: dict[int, str] | None) -> None:
+        """Ask for a poll if the query shows news."""
+        if latest != self.scanned:
+            self.scan_changed_at = loop_time()
+        has_changed = self.scanned is not None and latest != self.scanned
+        is_sought = loop_time() - self.scan_changed_at < LIST_LAG_SECONDS and any(
+            map(self.is_new, latest or ())
+        )
+        if (has_changed and latest is not None) or is_sought:
+            self.poll_now.set()
+        self.scanned = latest
 
 
 class Intake:
+    """Finds the repositories to serve, and runs a polling loop for each and a scanning loop for each installation."""
+
     def __init__(self, parts: Parts, tasks: asyncio.TaskGroup, admitter: Admitter, watcher: Watcher) -> None:
         self._parts = parts
         self._tasks = tasks
@@ -47,9 +82,12 @@ class Intake:
         self._repositories = Repositories(parts)
         self._inboxes: dict[int, Inbox] = {}  # kept for good, since deployments may still be in hand
         self._polls: dict[int, asyncio.Task[None]] = {}
+        self._installations: dict[int, list[Inbox]] = {}  # of the repositories that are served now
+        self._limits = RateLimits(parts)
         self._discover_now = asyncio.Event()
 
     async def run(self) -> None:
+        self._tasks.create_task(self._limits.run())
         outage = self._parts.status.new_outage("installations")
         await repeat(self._parts, "discover", self._discover, self._discover_now, outage, spacing=10)
 
@@ -58,9 +96,13 @@ class Intake:
         for gone in self._polls.keys() - served.keys():
             self._polls.pop(gone).cancel()
             self._parts.status.outages.pop(("queue", self._inboxes[gone].outage.name), None)
+        self._installations = {installation: [] for installation in self._installations}
         for place, repository in enumerate(served.values()):
             inbox = self._inboxes[repository.id] = self._inboxes.get(repository.id) or self._open(repository)
             inbox.queue.repository = repository
+            if repository.installation not in self._installations:
+                self._tasks.create_task(self._scan_forever(repository.installation))
+            self._installations.setdefault(repository.installation, []).append(inbox)
             if repository.id not in self._polls:
                 self._parts.status.outages["queue", inbox.outage.name] = inbox.outage
                 polling = self._poll_forever(inbox, place * SECONDS_PER_REPOSITORY)
@@ -84,11 +126,42 @@ class Intake:
                 inbox.outage.failed(error)
                 self._discover_now.set()
                 return DISCOVERY_SECONDS_WHILE_MISSING
-            period = max(POLL_SECONDS, len(self._polls) * SECONDS_PER_REPOSITORY)
-            return max(0, began + period - loop_time())
+            except LimitedError:
+                pass  # RateLimits reports it. Asking the budget again costs nothing, so there is no back-off.
+            installation = inbox.queue.repository.installation
+            period = max(
+                POLL_SECONDS, len(self._polls) * SECONDS_PER_REPOSITORY, self._round_seconds(installation)
+            )
+            return max(0, began + period * (1 if inbox.scanned is None else QUIET_FACTOR) - loop_time())
 
-        await asyncio.sleep(delay)
-        await repeat(self._parts, f"intake:{inbox.queue.repository.id}", step)
+        await rest(inbox.poll_now, delay)
+        await repeat(self._parts, f"intake:{inbox.queue.repository.id}", step, inbox.poll_now)
+
+    def _round_seconds(self, installation: int) -> float:
+        """How long it takes to poll each of an installation's repositories once, within GitHub's limits."""
+        spacing = self._parts.api.budgets[installation].spacing("core", POLL_SECONDS_A_MINUTE)
+        return len(self._installations[installation]) * max(SECONDS_PER_REPOSITORY, spacing)
+
+    async def _scan_forever(self, installation: int) -> None:
+        api = self._parts.api
+
+        async def step() -> float:
+            began, inboxes = loop_time(), self._installations[installation]
+            is_needed = len(inboxes) > 1 and self._round_seconds(installation) > SCAN_SECONDS
+            starts = range(0, len(inboxes) if is_needed else 0, REPOSITORIES_IN_A_QUERY)
+            latest: dict[int, dict[int, str]] = {}
+            try:
+                for start in starts:
+                    some = inboxes[start : start + REPOSITORIES_IN_A_QUERY]
+                    latest |= await latest_deployments(api, [inbox.queue.repository for inbox in some])
+            finally:
+                for inbox in inboxes:
+                    inbox.note_scan(latest.get(inbox.queue.repository.id))
+            spacing = max(SCAN_SECONDS, api.budgets[installation].spacing("graphql", SCAN_SECONDS_A_MINUTE))
+            return max(0, began + spacing * max(1, len(starts)) - loop_time())
+
+        outage = self._parts.status.new_outage("scan", installation=str(installation))
+        await repeat(self._parts, f"scan:{installation}", step, outage=outage)
 
     async def _poll(self, inbox: Inbox) -> None:
         if len(inbox.in_hand) > IN_HAND // 2:  # listing a backlog again costs many pages
@@ -100,7 +173,7 @@ class Intake:
             number = deployment["id"]
             if inbox.updated.get(number, deployment["updated_at"]) != deployment["updated_at"]:
                 self._watcher.hurry(number)  # it has a new status, which may be a withdrawal
-            if number in inbox.cursor or number in inbox.in_hand:
+            if not inbox.is_new(number):
                 continue
             if len(inbox.in_hand) >= IN_HAND:
                 inbox.queue.forget()
@@ -119,17 +192,31 @@ class Intake:
         self._parts.record.set_value(f"cursor:{inbox.queue.repository.id}", stored)
 
     async def _keep_offering(self, inbox: Inbox, deployment: Deployment) -> None:
-        named, tries = {"repository": inbox.queue.repository.name, "deployment": deployment["id"]}, Tries()
+        named, retries = (
+            {"repository": inbox.queue.repository.name, "deployment": deployment["id"]},
+            Retries(),
+        )
+        limited = Backoff(HELD_SECONDS)  # each try costs quota, even one that ends at a limit
         while True:
             try:
                 async with inbox.turns:
                     await self._admitter.handle(inbox.queue.repository, deployment)
                 return
+            except NoRoomError as error:
+                await self._limits.wait_for_room(error.request)
+                continue
+            except LimitedError:
+                seconds = limited.failed()
             except (UnavailableError, OSError) as error:
-                seconds = tries.failed(error)
-                if tries.is_hopeless:  # such as a deployment that was deleted meanwhile
+                seconds = retries.failed(error)
+                if retries.is_hopeless:  # such as a deployment that was deleted meanwhile
                     log.warning("request.refused", reason=str(error), **named)
                     return
+                is_reported = (
+                    self._parts.holds or self._parts.api.outage.error or self._parts.api.issuer_outage.error
+                )
+                if retries.is_newly_persistent and not retries.rejections and not is_reported:
+                    log.warning("request.delayed", error=str(error), **named)
             except Exception:  # one deployment must not end the daemon
                 log.exception("loop.failed", loop="admit", **named)
                 return

@@ -12,6 +12,8 @@ NAMES_KEY = "repository-names"
 
 
 class Repositories:
+    """Matches the App's installations with the config, and remembers names across renames."""
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._installations = Installations(parts.api)

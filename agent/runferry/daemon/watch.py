@@ -12,16 +12,16 @@ from runferry.daemon.followup import cancel_steps, has_steps_left
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
 from runferry.daemon.transitions import stop_request
-from runferry.daemon.tries import PERSISTENT, Tries
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import queue
-from runferry.github.budget import Priority
+from runferry.github.budget import WATCH_SECONDS_A_MINUTE, Priority
 from runferry.github.errors import RejectedError
+from runferry.github.retries import Retries
 from runferry.model.origin import ACTIONS_BOT
 from runferry.model.state import Request
 
-# 240 of GitHub's 900 points a minute. With many requests, each is asked about less often.
+# At most 240 of GitHub's 900 points a minute. With many requests, each is asked about less often.
 SPACING_SECONDS = 0.25
 
 
@@ -35,7 +35,7 @@ class Sign:
     reason: Callable[[Any], str | None]
     due: float = 0  # event loop time
     etag: str | None = None
-    tries: Tries = field(default_factory=Tries)
+    retries: Retries = field(default_factory=Retries)
 
 
 def _withdrawal(statuses: Any) -> str | None:
@@ -60,7 +60,8 @@ def signs_of(request: Request) -> Iterator[Sign]:
     origin, deployment = request.origin, request.intent.deployment
     if deployment is None:
         return
-    yield Sign(request, queue.statuses_path(deployment.id), 2, _withdrawal)
+    # Admission has just read the statuses, and the acceptance is about to change them.
+    yield Sign(request, queue.statuses_path(deployment.id), 2, _withdrawal, due=loop_time() + 1)
     if origin.approval:
         yield Sign(request, f"/pulls/{origin.pull_request}", 4, _closed_or_pushed(origin.sha))
     if request.intent.submission.detach:
@@ -75,12 +76,16 @@ def signs_of(request: Request) -> Iterator[Sign]:
 
 
 class Watcher:
+    """The loop that reads the signs of all open requests, one at a time, the most overdue first."""
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._signs: dict[str, list[Sign]] = {}
+        self._not_before = 0.0  # event loop time
         self._wake = parts.record.wake_on_change()
 
     def hurry(self, deployment_id: int) -> None:
+        """Read this deployment's statuses next."""
         for signs in self._signs.values():
             if signs and signs[0].path == queue.statuses_path(deployment_id):
                 signs[0].due = -math.inf
@@ -90,6 +95,8 @@ class Watcher:
         await repeat(self._parts, "watch", self._step, self._wake, spacing=SPACING_SECONDS)
 
     async def _step(self) -> float | None:
+        if (seconds := self._not_before - loop_time()) > 0:
+            return seconds
         self._signs = {
             request.id: self._signs.get(request.id) or list(signs_of(request))
             for request in self._parts.record.requests.values()
@@ -105,24 +112,26 @@ class Watcher:
         if sign is None or sign.due > now:
             return sign.due - now if sign else None
         sign.due = now + sign.seconds
-        await self._look(sign)
+        budget = self._parts.api.budget_of(sign.request.origin.repository)
+        self._not_before = now + budget.spacing("core", WATCH_SECONDS_A_MINUTE)
+        await self._read(sign)
         return 0
 
-    async def _look(self, sign: Sign) -> None:
+    async def _read(self, sign: Sign) -> None:
         parts, request = self._parts, sign.request
         try:
             response = await parts.api.read(
                 request.origin.repository, sign.path, None, sign.etag, Priority.POLL
             )
         except RejectedError as error:  # unlike a 304 it costs quota, which the queue poll needs too
-            sign.tries.failed(error)
-            sign.due = max(sign.due, sign.tries.not_before)
-            if sign.tries.rejections == PERSISTENT:
+            sign.retries.failed(error)
+            sign.due = max(sign.due, sign.retries.not_before)
+            if sign.retries.is_newly_persistent:
                 parts.log(request).warning("watch.rejected", path=sign.path, error=str(error))
             return
-        except UnavailableError:
+        except UnavailableError:  # an outage or a rate limit, each of which is logged as such
             return
-        sign.tries = Tries()
+        sign.retries = Retries()
         if response.status == 200:
             sign.etag = response.headers.get("etag")
             if reason := sign.reason(response.json()):

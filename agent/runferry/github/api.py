@@ -40,6 +40,8 @@ def parse_time(text: str) -> float:
 
 
 class Api:
+    """The daemon's connection to GitHub, with a token and a budget for each installation."""
+
     def __init__(self, config: GitHubConfig, key: RSAPrivateKey, transport: Transport, clock: Clock) -> None:
         self.config = config
         self.transport = transport
@@ -57,6 +59,9 @@ class Api:
     def installation_of(self, repository: Repository) -> int:
         """The App may have been installed anew since a request was admitted."""
         return self.installations.get(repository.id, repository.installation)
+
+    def budget_of(self, repository: Repository) -> Budget:
+        return self.budgets[self.installation_of(repository)]
 
     async def get(self, repository: Repository, path: str, params: Params | None = None) -> Any:
         return (await self.read(repository, path, params)).json()
@@ -97,10 +102,17 @@ class Api:
         installation = self.installation_of(repository)
         return (await self.as_installation(installation, method, address, body, cost, priority)).json()
 
-    async def graphql(self, installation: int, query: str, variables: object, cost: Cost) -> Any:
+    async def graphql(
+        self,
+        installation: int,
+        query: str,
+        variables: object,
+        cost: Cost,
+        priority: Priority = Priority.VERDICT,
+    ) -> Any:
         """The whole reply, `errors` included: some mutations of a call may have been carried out."""
         body = {"query": query, "variables": variables}
-        response = await self.as_installation(installation, "POST", "/graphql", body, cost)
+        response = await self.as_installation(installation, "POST", "/graphql", body, cost, priority)
         reply = response.json()
         for error in reply.get("errors") or ():
             if limits.is_limit_error(message := f"{error.get('type', '')} {error.get('message')}"):
@@ -135,11 +147,14 @@ class Api:
         etag: str | None = None,
     ) -> Response:
         budget = self.budgets[installation]
-        if not budget.allows(cost, priority, loop_time()):
-            raise LimitedError("Waiting for GitHub's rate limit")
+        if obstacle := budget.obstacle(cost, priority, loop_time()):
+            raise LimitedError(f"Waiting for {obstacle}")
         budget.spend(cost, loop_time())
         with self._credentials_of(installation):
-            response = await self._send(method, address, await self._token(installation), body, etag)
+            token = await self._token(installation)
+            began = loop_time()
+            response = await self._send(method, address, token, body, etag)
+            budget.spend_time(cost.resource, loop_time() - began, loop_time())
             if response.status == 401:  # revoked, or expired by GitHub's clock
                 self._tokens.pop(installation, None)
                 response = await self._send(method, address, await self._token(installation), body, etag)
@@ -192,8 +207,7 @@ class Api:
         content = None if body is None else json.dumps(body).encode()
         try:
             response = await send_following_rename(self.transport, method, url, headers, content)
-            if response.status >= 500:
-                raise UnavailableError(f"GitHub answered {response.status}")
+            response.raise_if_outage()
         except UnavailableError as error:
             self.outage.failed(error)
             raise

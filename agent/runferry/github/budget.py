@@ -1,6 +1,11 @@
-"""One installation's share of GitHub's limits. Less urgent calls stop early, which leaves a reserve for verdicts."""
+"""What one installation has spent of GitHub's limits, and which calls it can still afford.
+
+Less urgent calls stop early, which leaves a reserve for verdicts. Nobody knows whether checks and statuses
+count against the limit on new content, so that limit is counted always but obeyed only once GitHub has shown it.
+"""
 
 import math
+import statistics
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum
@@ -9,23 +14,43 @@ from typing import Literal
 from runferry.github.limits import Quota
 
 Resource = Literal["core", "graphql"]
+Write = Literal["creations", "updates"]
 
-TAIL_SECONDS = 1.0  # GitHub advises one write a second
-CAUTION_SECONDS = 24 * 3600
+CONTENT_AN_HOUR = 500
+REMEMBER_SECONDS = 7 * 24 * 3600  # for how long a limit on new content is assumed, once GitHub has shown it
+LONGEST_CALL_SECONDS = 10  # GitHub ends a call then, so the rest of a longer wait was not its work
+TURN_SECONDS = 1.0  # GitHub advises one write a second
+TURN_SECONDS_IF_UPDATES_COUNT = 30.0
+BATCH_SIZE = 20  # from about 40 mutations, GitHub is reported to answer 502 after making the writes
+SMALLEST_BATCH = 5
+SMALL_BATCH_SECONDS = 600
+
+# Of the 90 s of response time that GitHub allows in a minute, each kind of periodic call aims at this many.
+POLL_SECONDS_A_MINUTE = 45
+WATCH_SECONDS_A_MINUTE = 17
+TURN_SECONDS_A_MINUTE = 10
 
 
 class Priority(Enum):
-    """The value is the share of each limit that such calls may use."""
+    """How urgent a call is, given as the share of each limit that may be spent before such calls stop."""
 
-    VERDICT = 0.97
-    FAILURE = 0.8  # a refusal, or a new check for a job that failed
-    POLL = 0.78
-    CHECK = 0.7
-    TAIL = 0.65
+    VERDICT = 0.97, 10.0, 0.99  # response time only estimates GitHub's work, so it never holds back a verdict
+    ADMISSION = 0.95, 0.97, 0.92  # taking on a request, or refusing it
+    POLL = 0.92, 0.95, 0.0
+    FAILURE = 0.8, 0.92, 0.88  # a job's verdict, or a new check for a job that failed
+    CHECK = 0.7, 0.88, 0.25  # this share of new content leaves room for 120 requests in the same hour
+    TAIL = 0.65, 0.85, 0.2
+
+    def __init__(self, of_calls: float, of_time: float, of_content: float) -> None:
+        self.of_calls = of_calls  # the hourly quota, and the points and new content of a minute
+        self.of_time = of_time  # the response time of a minute
+        self.of_content = of_content  # the new content of an hour
 
 
 @dataclass(frozen=True)
 class Cost:
+    """What one call takes from the limits."""
+
     resource: Resource = "core"
     creations: int = 0
     updates: int = 0
@@ -36,99 +61,159 @@ class Cost:
 
 
 class Window:
-    """What was spent in the last `seconds`."""
+    """What was spent of a limit in the last `seconds`."""
 
     def __init__(self, limit: int, seconds: float) -> None:
         self._limit = limit
         self._seconds = seconds
-        self.spent: deque[tuple[float, int]] = deque()
-        self._total = 0
+        self.spent: deque[tuple[float, float]] = deque()
+        self._total = 0.0
 
-    def spend(self, amount: int, now: float) -> None:
+    def spend(self, amount: float, now: float) -> None:
         self._forget(now)
         if amount:
             self.spent.append((now, amount))
             self._total += amount
 
-    def room(self, priority: Priority, now: float) -> int:
+    def room(self, share: float, now: float) -> float:
         self._forget(now)
-        return int(self._limit * priority.value) - self._total
+        return self._limit * share - self._total
 
     def _forget(self, now: float) -> None:
         while self.spent and self.spent[0][0] < now - self._seconds:
             self._total -= self.spent.popleft()[1]
 
 
-def _content_windows() -> list[Window]:
-    return [Window(80, 61), Window(500, 3610)]
+class ContentLimit:
+    """GitHub's limit on new content, as it would apply to one kind of write."""
+
+    def __init__(self) -> None:
+        self.minute, self.hour = Window(80, 61), Window(CONTENT_AN_HOUR, 3610)
+        self.assumed_until = -math.inf
+        self.paused_until = -math.inf
+
+    def is_assumed(self, now: float) -> bool:
+        return now < self.assumed_until
+
+    def spend(self, amount: int, now: float) -> None:
+        self.minute.spend(amount, now)
+        self.hour.spend(amount, now)
+
+    def room_this_hour(self, priority: Priority, now: float) -> float:
+        if now < self.paused_until:
+            return 0
+        return self.hour.room(priority.of_content, now) if self.is_assumed(now) else math.inf
+
+    def room(self, priority: Priority, now: float) -> float:
+        this_minute = self.minute.room(priority.of_calls, now) if self.is_assumed(now) else math.inf
+        return min(this_minute, self.room_this_hour(priority, now))
 
 
 class Budget:
-    """`now` is the event loop's time, which never steps."""
+    """One installation's account of the limits. `now` is the event loop's time, which never steps."""
 
     def __init__(self) -> None:
-        self._points = {"core": Window(900, 61), "graphql": Window(2000, 61)}
-        self._creations = _content_windows()
-        self._writes = _content_windows()  # binds only once GitHub has shown that updates count as content
-        self._paused_until: dict[str, float] = {}
-        self._cautious_until = -math.inf
-        self._tail_stretch = 1.0
-        self._resets: dict[Resource, float] = {}
         self.quotas: dict[Resource, Quota] = {}
+        # If updates count as content, they share the limit with creations, so that entry counts both.
+        self.content: dict[Write, ContentLimit] = {"creations": ContentLimit(), "updates": ContentLimit()}
+        self._points = {"core": Window(900, 61), "graphql": Window(2000, 61)}
+        self._time, self._graphql_time = Window(90, 60), Window(60, 60)
+        self._burst = Window(BATCH_SIZE, 2)  # spaces out the creation of job checks
+        self._response_times = {resource: deque([0.0], maxlen=15) for resource in ("core", "graphql")}
+        self._paused_until: dict[Resource, float] = {}
+        self._resets: dict[Resource, float] = {}
+        self._turn_stretch = 1.0
+        self._small_batch, self._small_batch_until = BATCH_SIZE, -math.inf
+
+    def obstacle(self, cost: Cost, priority: Priority, now: float) -> str | None:
+        """The limit that such a call has to wait for, in words. None if it can be made now."""
+        if now < self._paused_until.get(cost.resource, -math.inf):
+            return "the end of a pause that GitHub asked for"
+        quota = self._current_quota(cost.resource, now)
+        if quota and _spare(quota, priority) <= 0:
+            return "GitHub's hourly quota"
+        if self._points[cost.resource].room(priority.of_calls, now) < cost.points:
+            return "GitHub's limit on calls in a minute"
+        times = (self._time, self._graphql_time) if cost.resource == "graphql" else (self._time,)
+        if any(window.room(priority.of_time, now) <= 0 for window in times):
+            return "GitHub's limit on response time in a minute"
+        return None if self._fits_content(cost, priority, now) else "GitHub's limit on new content"
 
     def allows(self, cost: Cost, priority: Priority, now: float) -> bool:
-        if now < self._paused_until.get(cost.resource, -math.inf):
-            return False
-        if self._points[cost.resource].room(priority, now) < cost.points:
-            return False
-        quota = self._current_quota(cost.resource, now)
-        if quota and quota.remaining <= quota.limit * (Priority.VERDICT.value - priority.value):
-            return False
-        return cost.creations <= self.creations_left(priority, now) and (
-            cost.creations + cost.updates <= self.writes_left(priority, now)
-        )
+        return self.obstacle(cost, priority, now) is None
 
-    def creations(self) -> list[tuple[float, int]]:
-        """When, and how many, for about the last hour."""
-        return list(self._creations[-1].spent)
+    def response_seconds(self, resource: Resource) -> float:
+        """How long a call has usually taken of late."""
+        return statistics.median_high(self._response_times[resource])
 
-    def creations_left(self, priority: Priority, now: float) -> int:
-        return max(0, min(window.room(priority, now) for window in self._creations))
+    def spacing(self, resource: Resource, seconds_a_minute: float) -> float:
+        """The time from one call to the next that keeps their response time to `seconds_a_minute`."""
+        return self.response_seconds(resource) * 60 / seconds_a_minute
 
-    def writes_left(self, priority: Priority, now: float) -> float:
-        if now < self._paused_until.get("writes", -math.inf):
-            return 0
-        if now >= self._cautious_until or priority is Priority.VERDICT:
-            return math.inf
-        return max(0, min(window.room(priority, now) for window in self._writes))
+    def turn_seconds(self, now: float) -> float:
+        """The time between two writes of checks that can wait, so that they last until the quota resets."""
+        if self.content["updates"].is_assumed(now):
+            return TURN_SECONDS_IF_UPDATES_COUNT
+        seconds = max(TURN_SECONDS * self._turn_stretch, self.spacing("graphql", TURN_SECONDS_A_MINUTE))
+        return max(seconds, self.seconds_per_spare_call(now))
 
-    def tail_seconds(self, now: float) -> float:
-        """The time between two calls that carry only log tails, so that they last until the quota resets."""
-        seconds = 30.0 if now < self._cautious_until else TAIL_SECONDS * self._tail_stretch
-        if quota := self._current_quota("graphql", now):
-            spare = quota.remaining - quota.limit * (Priority.VERDICT.value - Priority.TAIL.value)
-            seconds = max(seconds, (self._resets["graphql"] - now) / max(spare, 1))
-        return seconds
+    def seconds_per_spare_call(self, now: float) -> float:
+        """How far apart GraphQL calls must be for the part of the quota that is not in reserve to last."""
+        quota = self._current_quota("graphql", now)
+        return (self._resets["graphql"] - now) / max(_spare(quota, Priority.TAIL), 1) if quota else 0
+
+    def batch_size(self, now: float) -> int:
+        """How many mutations one call may carry."""
+        return self._small_batch if now < self._small_batch_until else BATCH_SIZE
+
+    def shrink_batches(self, failed_size: int, now: float) -> None:
+        if failed_size > SMALLEST_BATCH:
+            self._small_batch = max(failed_size // 2, SMALLEST_BATCH)
+            self._small_batch_until = now + SMALL_BATCH_SECONDS
 
     def spend(self, cost: Cost, now: float) -> None:
         self._points[cost.resource].spend(cost.points, now)
-        for window in self._creations:
-            window.spend(cost.creations, now)
-        for window in self._writes:
-            window.spend(cost.creations + cost.updates, now)
+        self._burst.spend(cost.creations, now)
+        self.content["creations"].spend(cost.creations, now)
+        self.content["updates"].spend(cost.creations + cost.updates, now)
         if cost.updates:
-            self._tail_stretch = max(1.0, self._tail_stretch * 0.99)
+            self._turn_stretch = max(1.0, self._turn_stretch * 0.99)
+
+    def spend_time(self, resource: Resource, seconds: float, now: float) -> None:
+        seconds = min(seconds, LONGEST_CALL_SECONDS)
+        self._response_times[resource].append(seconds)
+        self._time.spend(seconds, now)
+        if resource == "graphql":
+            self._graphql_time.spend(seconds, now)
 
     def learn(self, resource: Resource, quota: Quota, resets_at: float) -> None:
         self.quotas[resource] = quota
         self._resets[resource] = resets_at
 
     def push_back(self, cost: Cost, message: str, seconds: float, now: float) -> None:
-        about_content = "content creation" in message or "submitted too quickly" in message
-        self._paused_until["writes" if about_content else cost.resource] = now + seconds
-        self._tail_stretch = min(self._tail_stretch * 2, 32)
-        if about_content and cost.updates and not cost.creations:
-            self._cautious_until = now + CAUTION_SECONDS
+        """Obey a refusal. One about new content stops only the kind of write that was refused."""
+        if "content creation" in message or "submitted too quickly" in message:
+            refused = self.content["creations" if cost.creations else "updates"]
+            refused.paused_until = now + seconds
+            refused.assumed_until = self.content["creations"].assumed_until = now + REMEMBER_SECONDS
+        else:
+            self._paused_until[cost.resource] = now + seconds
+            self._turn_stretch = min(self._turn_stretch * 2, 32)
+
+    def _fits_content(self, cost: Cost, priority: Priority, now: float) -> bool:
+        if not cost.creations and not cost.updates:
+            return True
+        if cost.creations and cost.creations > self.content["creations"].room(priority, now):
+            return False
+        writes = self.content["updates"]
+        if priority in (Priority.VERDICT, Priority.ADMISSION):
+            return now >= writes.paused_until
+        is_spaced = cost.creations <= max(0, self._burst.room(1, now))
+        return is_spaced and cost.creations + cost.updates <= writes.room(priority, now)
 
     def _current_quota(self, resource: Resource, now: float) -> Quota | None:
         return self.quotas[resource] if now < self._resets.get(resource, -math.inf) else None
+
+
+def _spare(quota: Quota, priority: Priority) -> float:
+    return quota.remaining - quota.limit * (Priority.VERDICT.of_calls - priority.of_calls)

@@ -6,19 +6,21 @@ from datetime import UTC, datetime
 from typing import Any
 
 from runferry.errors import UnavailableError
+from runferry.event_loop import loop_time
 from runferry.github.api import Api
-from runferry.github.budget import Cost, Priority
+from runferry.github.budget import Cost
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.limits import is_limit_error
 from runferry.model.origin import Repository
 from runferry.results.check_text import Annotation, CheckOutput
 
-BATCH_SIZE = 20  # from about 40, GitHub is reported to answer 502 after making the writes
 REJECTIONS = {"FORBIDDEN": 403, "NOT_FOUND": 404, "UNPROCESSABLE": 422, "VALIDATION": 422}
 
 
 @dataclass(frozen=True)
 class CheckWrite:
+    """All that one check should show."""
+
     repository: Repository
     head_sha: str
     name: str
@@ -34,6 +36,8 @@ class CheckWrite:
 
 @dataclass(frozen=True)
 class CheckRun:
+    """How GitHub identifies a check that was written."""
+
     id: int
     node_id: str
     url: str
@@ -50,21 +54,27 @@ async def write_checks(api: Api, writes: Sequence[CheckWrite]) -> list[CheckRun 
     for index, write in enumerate(writes):
         verb = "update" if write.node_id else "create"
         declared.append(f"$c{index}: {verb.capitalize()}CheckRunInput!")
-        calls.append(f"c{index}: {verb}CheckRun(input: $c{index}) {{ checkRun {{ id databaseId url }} }}")
+        calls.append(f"c{index}: {verb}CheckRun(input: $c{index}) {{ checkRun {{ id databaseId }} }}")
         variables[f"c{index}"] = _input(write)
     query = f"mutation({', '.join(declared)}) {{ {' '.join(calls)} }}"
+    installation, was_down = api.installation_of(writes[0].repository), api.outage.error
+    results: list[CheckRun | UnavailableError]
     try:
-        reply = await api.graphql(
-            api.installation_of(writes[0].repository), query, variables, cost_of(writes)
-        )
+        reply = await api.graphql(installation, query, variables, cost_of(writes))
+        results = [_result(reply, alias, write) for alias, write in zip(variables, writes, strict=True)]
     except UnavailableError as error:
-        return [error] * len(writes)
-    return [_result(reply, alias) for alias in variables]
+        results = [error] * len(writes)
+    # A batch that is too large gets a 502, a timeout or RESOURCE_LIMITS_EXCEEDED from a GitHub that was well.
+    if not was_down and any(type(result) is UnavailableError for result in results):
+        api.budgets[installation].shrink_batches(len(writes), loop_time())
+    return results
 
 
-def _result(reply: dict[str, Any], alias: str) -> CheckRun | UnavailableError:
+def _result(reply: dict[str, Any], alias: str, write: CheckWrite) -> CheckRun | UnavailableError:
     if check := ((reply.get("data") or {}).get(alias) or {}).get("checkRun"):
-        return CheckRun(check["databaseId"], check["id"], check["url"])
+        # Clients read the id from this address, and GitHub promises no shape for the check's own `url`.
+        url = f"{write.repository.html_url}/runs/{check['databaseId']}"
+        return CheckRun(check["databaseId"], check["id"], url)
     for error in reply.get("errors") or ():
         if (error.get("path") or [alias])[0] != alias:
             continue
@@ -120,6 +130,15 @@ async def list_checks(api: Api, repository: Repository, sha: str, **filters: str
     ]
 
 
+async def make_neutral(api: Api, repository: Repository, check_id: int) -> None:
+    """Keep a check that has served its purpose from marking its commit as broken.
+
+    `neutral` satisfies branch protection, so this is never for a check whose name can be required.
+    """
+    body = {"status": "completed", "conclusion": "neutral"}
+    await api.write(repository, "PATCH", f"/check-runs/{check_id}", body)
+
+
 async def close_open_checks(
     api: Api, repository: Repository, sha: str, request_id: str, conclusion: str, output: CheckOutput
 ) -> None:
@@ -131,4 +150,4 @@ async def close_open_checks(
                 body = {"status": "completed", "conclusion": conclusion, "output": text}
                 if check["started_at"]:  # of checks that share a name, the one completed last counts
                     body["completed_at"] = check["started_at"]
-                await api.write(repository, "PATCH", f"/check-runs/{check['id']}", body, Priority.FAILURE)
+                await api.write(repository, "PATCH", f"/check-runs/{check['id']}", body)

@@ -12,7 +12,7 @@ MAX_PAGES = 100
 
 
 class Installations:
-    """Asks with ETags, so that looking again costs no quota."""
+    """Lists the App's repositories. It asks with ETags, so that looking again costs no quota."""
 
     def __init__(self, api: Api) -> None:
         self._api = api

@@ -6,9 +6,16 @@ from runferry.github.transport import Response
 
 DEFAULT_PAUSE_SECONDS = 60
 
+# The description of the `queued` status by which the daemon tells clients that their requests must wait.
+# A status is new content too, so one speaks for all that its repository posts in the next NOTICE_SECONDS.
+CONTENT_NOTICE = "GitHub's limit on new content (500 an hour) leaves the daemon no room for more requests yet"
+NOTICE_SECONDS = 900
+
 
 @dataclass(frozen=True)
 class Quota:
+    """The hourly quota of one token, as a reply's headers give it."""
+
     limit: int
     remaining: int
     reset: float  # seconds since the epoch

@@ -1,16 +1,25 @@
 """The queue of requests: a repository's deployments, and their statuses."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from runferry.errors import UnavailableError
 from runferry.github.api import Api, Params, parse_time
-from runferry.github.budget import Priority
+from runferry.github.budget import Cost, Priority
 from runferry.model.origin import Repository
 from runferry.model.payload import TASK
 
 PAGE_SIZE = 30  # a payload can take 60 KB
 MAX_PAGES = 30
 OVERLAP_SECONDS = 300  # a deployment may appear in the list later than a newer one
+
+REPOSITORIES_IN_A_QUERY = 100
+LATEST_QUERY = """query($ids: [ID!]!, $queue: String!) { nodes(ids: $ids) { ... on Repository {
+    deployments(environments: [$queue], orderBy: {field: CREATED_AT, direction: ASC}, last: 5) {
+        nodes { databaseId updatedAt }
+    }
+} } }"""
 
 Deployment = dict[str, Any]
 
@@ -34,7 +43,7 @@ class Cursor:
 
 
 class Queue:
-    """GitHub lists the newest first, but does not promise to, so either order works."""
+    """Lists one repository's deployments. GitHub does not promise the newest first, so either order works."""
 
     def __init__(self, api: Api, repository: Repository) -> None:
         self.repository = repository
@@ -72,6 +81,26 @@ class Queue:
     def forget(self) -> None:
         """Have the next poll list everything again."""
         self._front, self._etag = 1, None
+
+
+async def latest_deployments(api: Api, repositories: Sequence[Repository]) -> dict[int, dict[int, str]]:
+    """For each repository's id, its last few deployments: their ids, and when each last changed.
+
+    One call answers for up to REPOSITORIES_IN_A_QUERY of one installation, less any that GitHub cannot read.
+    """
+    variables = {"ids": [repository.node_id for repository in repositories], "queue": api.config.queue}
+    installation = api.installation_of(repositories[0])
+    reply = await api.graphql(installation, LATEST_QUERY, variables, Cost("graphql"), Priority.POLL)
+    nodes = (reply.get("data") or {}).get("nodes") or []
+    if not any(nodes):
+        raise UnavailableError(f"GitHub listed no repository's deployments: {reply.get('errors')}"[:500])
+    return {
+        repository.id: {
+            each["databaseId"]: each["updatedAt"] for each in node["deployments"]["nodes"] if each
+        }
+        for repository, node in zip(repositories, nodes, strict=True)
+        if node
+    }
 
 
 def statuses_path(deployment_id: int) -> str:

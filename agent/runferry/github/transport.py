@@ -7,6 +7,7 @@ import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,11 +28,24 @@ DOWNLOAD_TIMEOUT = aiohttp.ClientTimeout(total=1800, connect=10, sock_read=60)
 
 @dataclass(frozen=True)
 class Response:
+    """A reply from GitHub, or from whatever answered in its place."""
+
     status: int
     headers: Mapping[str, str]  # names in lower case
     body: bytes
 
+    def raise_if_outage(self) -> None:
+        """A server error is an outage. So is a 200 that is not JSON, such as a proxy's login page."""
+        if self.status >= 500:
+            raise UnavailableError(f"GitHub answered {self.status}")
+        if self.status == 200:
+            self.json()
+
     def json(self) -> Any:
+        return self._parsed
+
+    @cached_property
+    def _parsed(self) -> Any:
         try:
             return json.loads(self.body)
         except ValueError:
@@ -84,6 +98,8 @@ def proxy_for(url: str) -> str | None:
 
 
 class HttpTransport:
+    """The transport over a real network."""
+
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
 

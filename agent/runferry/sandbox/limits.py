@@ -60,6 +60,8 @@ class Window:
 
 
 class Limits:
+    """What each caller has spent, and the refusals that follow."""
+
     def __init__(self, world: World) -> None:
         self._world = world
         self._quotas: defaultdict[tuple[str, str], Quota] = defaultdict(Quota)
@@ -91,7 +93,9 @@ class Limits:
     def spend_points(self, caller: Caller, resource: str, *, write: bool, operations: int = 1) -> None:
         options = self._world.options
         points = WRITE_POINTS if write else READ_POINTS
-        cpu = operations * options.cpu_seconds_per_operation
+        cpu = max(
+            operations * options.cpu_seconds_per_operation, options.latency_seconds * options.latency_is_cpu
+        )
         costs = [("cpu", MINUTE, cpu, options.cpu_seconds_per_minute)]
         if resource == "graphql":
             costs.append(("graphql points", MINUTE, points, options.graphql_points_per_minute))

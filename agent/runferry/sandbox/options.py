@@ -27,6 +27,7 @@ class Options:
 
     # What only users report, or nobody says.
     cpu_seconds_per_operation: float = 0.02  # a REST call, or one field of a GraphQL request
+    latency_is_cpu: bool = False  # a call takes at least `latency_seconds` of GitHub's CPU
     checks_are_content: bool = True  # creating a check or a deployment status
     every_write_is_content: bool = False
     limit_status: int = 403  # or 429
@@ -37,4 +38,5 @@ class Options:
     status_bumps_deployment: bool = True  # its updated_at, and so the list's ETag
     list_lag_seconds: float = 0.0  # how long a new item is missing from lists
     check_lag_seconds: float = 0.0  # how long a new check answers 404
+    mutations_carried_out: int = 100  # those after them in a request fail with RESOURCE_LIMITS_EXCEEDED
     mutations_for_502: int = 40  # a request with this many is carried out, then answered with 502

@@ -3,96 +3,100 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from runferry.daemon.report.sheets import Sheet
+from runferry.daemon.report.pending import PendingCheck
 from runferry.github.budget import Budget, Cost, Priority
-from runferry.github.checks import BATCH_SIZE
 from runferry.model import progress
 
 SUMMARIES_IN_A_BATCH = 4  # they are slow to render
 ROWS_IN_A_BATCH = 100  # past this many jobs in its summaries, those that have only new log lines wait
+TIGHT_QUOTA_SECONDS = 2  # when the quota spares a call less often, jobs' verdicts wait to share one
 
 
 @dataclass(frozen=True)
-class Tray:
+class WritePriority:
+    """A class of writes: which share of the budget they may use, and whether they are sent at once."""
+
     name: str
-    priority: Priority
-    urgent: bool  # the others wait for their turn, about once a second
+    share: Priority
+    is_urgent: bool  # the others wait for the installation's next turn, about once a second
 
 
-NEW_SUMMARY = Tray("new summary", Priority.VERDICT, True)
-JOB_VERDICT = Tray("job verdict", Priority.FAILURE, True)
-NEW_FAILED = Tray("new, failed", Priority.FAILURE, True)
-NEW_DONE = Tray("new, done", Priority.CHECK, True)
-VERDICT = Tray("verdict", Priority.VERDICT, True)
-NEW_RUNNING = Tray("new, running", Priority.CHECK, False)
-STATE = Tray("state", Priority.CHECK, False)
-NEW_WAITING = Tray("new, waiting", Priority.TAIL, False)
-TAIL = Tray("tail", Priority.TAIL, False)
+NEW_SUMMARY = WritePriority("new summary", Priority.VERDICT, True)
+JOB_VERDICT = WritePriority("job verdict", Priority.FAILURE, True)
+NEW_FAILED = WritePriority("new, failed", Priority.FAILURE, True)
+NEW_DONE = WritePriority("new, done", Priority.CHECK, True)
+VERDICT = WritePriority("verdict", Priority.VERDICT, True)
+NEW_RUNNING = WritePriority("new, running", Priority.CHECK, False)
+STATE = WritePriority("state", Priority.CHECK, False)
+NEW_WAITING = WritePriority("new, waiting", Priority.TAIL, False)
+TAIL = WritePriority("tail", Priority.TAIL, False)
 ORDER = (NEW_SUMMARY, JOB_VERDICT, NEW_FAILED, NEW_DONE, VERDICT, NEW_RUNNING, STATE, NEW_WAITING, TAIL)
 
 
-def tray_for(sheet: Sheet, only_log: bool) -> Tray:
-    job, check = sheet.job, sheet.check
+def priority_of(pending: PendingCheck, only_log: bool) -> WritePriority:
+    job, check = pending.job, pending.check
     if check.id is None:
         if job is None:
             return NEW_SUMMARY
-        if sheet.is_final:
+        if pending.is_final:
             return NEW_FAILED if progress.has_failed(job) else NEW_DONE
         return NEW_RUNNING if job.phase in ("running", "ending") else NEW_WAITING
-    if sheet.is_final and not check.closed:
+    if pending.is_final and not check.closed:
         return JOB_VERDICT if job else VERDICT
     return TAIL if only_log else STATE
 
 
 class Backlog:
+    """One installation's pending checks, in a queue for each priority. A check is in it at most once."""
+
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._trays: dict[Tray, dict[str, Sheet]] = {tray: {} for tray in ORDER}
-        self._filed: dict[str, Tray] = {}
+        self._queues: dict[WritePriority, dict[str, PendingCheck]] = {priority: {} for priority in ORDER}
+        self._priorities: dict[str, WritePriority] = {}
         self.next_turn = 0.0  # event loop time
 
-    def __len__(self) -> int:
-        return len(self._filed)
-
     def __contains__(self, external_id: str) -> bool:
-        return external_id in self._filed
+        return external_id in self._priorities
 
-    def file(self, sheet: Sheet, only_log: bool = False) -> None:
-        """A check that is filed already keeps its place and its history of failures."""
-        key, earlier = sheet.external_id, self._filed.get(sheet.external_id)
+    def add(self, pending: PendingCheck, only_log: bool = False) -> None:
+        """A check that is queued already keeps its place and its history of failures."""
+        key, earlier = pending.external_id, self._priorities.get(pending.external_id)
         if earlier and only_log:
             return
-        sheet = self._trays[earlier][key] if earlier else sheet
-        tray = tray_for(sheet, only_log)
-        if earlier is not tray:
+        pending = self._queues[earlier][key] if earlier else pending
+        priority = priority_of(pending, only_log)
+        if earlier is not priority:
             self.remove(key)
-            self._trays[tray][key], self._filed[key] = sheet, tray
+            self._queues[priority][key], self._priorities[key] = pending, priority
 
     def remove(self, external_id: str) -> None:
-        if tray := self._filed.pop(external_id, None):
-            del self._trays[tray][external_id]
+        if priority := self._priorities.pop(external_id, None):
+            del self._queues[priority][external_id]
 
-    def batch(self, now: float, urgent: bool) -> list[Sheet]:
+    def batch(self, now: float, only_urgent: bool) -> list[PendingCheck]:
         """A check whose last write failed goes alone, so that it cannot take others down with it."""
-        batch: list[Sheet] = []
+        batch: list[PendingCheck] = []
         creations = summaries = rows = 0
-        for tray in ORDER:
-            for sheet in self._due(tray, now) if tray.urgent == urgent else ():
-                is_new, is_summary = sheet.check.id is None, sheet.job is None
-                is_full = summaries == SUMMARIES_IN_A_BATCH or (tray is TAIL and rows >= ROWS_IN_A_BATCH)
-                if (sheet.tries.failures and batch) or (is_summary and is_full):
+        for priority in self._urgent(now) if only_urgent else ORDER:
+            for pending in self._due(priority, now):
+                is_new, is_summary = pending.check.id is None, pending.job is None
+                is_full = summaries == SUMMARIES_IN_A_BATCH or (priority is TAIL and rows >= ROWS_IN_A_BATCH)
+                if (pending.retries.failures and batch) or (is_summary and is_full):
                     continue
-                cost = Cost("graphql", creations + is_new, len(batch) + 1 - creations - is_new)
-                if not self._budget.allows(
-                    cost if is_new else Cost("graphql", 0, len(batch) + 1), tray.priority, now
-                ):
+                new = creations + 1 if is_new else 0  # an update does not wait for room for creations
+                if not self._budget.allows(Cost("graphql", new, len(batch) + 1 - new), priority.share, now):
                     break
-                batch.append(sheet)
-                creations, summaries = cost.creations, summaries + is_summary
-                rows += len(sheet.request.jobs) * is_summary
-                if sheet.tries.failures or len(batch) == BATCH_SIZE:
+                batch.append(pending)
+                creations, summaries = creations + is_new, summaries + is_summary
+                rows += len(pending.request.jobs) * is_summary
+                if pending.retries.failures or len(batch) >= self._budget.batch_size(now):
                     return batch
         return batch
 
-    def _due(self, tray: Tray, now: float) -> Iterator[Sheet]:
-        return (sheet for sheet in self._trays[tray].values() if sheet.tries.not_before <= now)
+    def _urgent(self, now: float) -> list[WritePriority]:
+        if self._budget.seconds_per_spare_call(now) > TIGHT_QUOTA_SECONDS:
+            return [NEW_SUMMARY, VERDICT]
+        return [priority for priority in ORDER if priority.is_urgent]
+
+    def _due(self, priority: WritePriority, now: float) -> Iterator[PendingCheck]:
+        return (each for each in self._queues[priority].values() if each.retries.not_before <= now)

@@ -1,18 +1,18 @@
 """Keeps each deployment's status in step with its summary check, and closes requests that need nothing more."""
 
 import asyncio
-from contextlib import suppress
 
 from runferry.daemon.followup import holds_verdict
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
-from runferry.daemon.report.spending import store_creations
+from runferry.daemon.rate_limits import store_creations
+from runferry.daemon.report.refusals import clear_refusals
 from runferry.daemon.report.writer import CheckWriter
-from runferry.daemon.tries import Tries
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import checks, queue
 from runferry.github.errors import RejectedError
+from runferry.github.retries import Retries
 from runferry.model.state import Request
 from runferry.results.check_text import CheckOutput
 
@@ -21,11 +21,13 @@ GIVE_UP_SECONDS = 14 * 24 * 3600  # GitHub has marked the checks stale by then
 
 
 class Closer:
+    """The loop that posts each request's statuses, and takes it out of memory when all is written."""
+
     def __init__(self, parts: Parts, writer: CheckWriter, wrote_summary: asyncio.Event) -> None:
         self._parts = parts
         self._writer = writer
         self._wake = wrote_summary
-        self._tries: dict[str, Tries] = {}  # of requests whose last call failed
+        self._retries: dict[str, Retries] = {}  # of requests whose last call failed
 
     async def run(self) -> None:
         await repeat(self._parts, "close", self._step, self._wake)
@@ -33,15 +35,17 @@ class Closer:
     async def _step(self) -> float:
         parts, now = self._parts, loop_time()
         for request in sorted(parts.record.requests.values(), key=self._rank):
-            tries = self._tries.get(request.id) or Tries()
-            if now < tries.not_before:
+            retries = self._retries.get(request.id) or Retries()
+            if now < retries.not_before:
                 continue
             try:
-                await self._tend(request, tries)
-                self._tries.pop(request.id, None)
+                await self._tend(request, retries)
+                self._retries.pop(request.id, None)
             except UnavailableError as error:
-                tries.failed(error)
-                self._tries[request.id] = tries
+                retries.failed(error)
+                self._retries[request.id] = retries
+                if retries.is_newly_persistent and not parts.api.outage.error:
+                    parts.log(request).warning("status.delayed", error=str(error))
                 if parts.api.outage.error:  # a timeout for each request would look like a stuck loop
                     break
         await parts.record.commit()
@@ -49,23 +53,24 @@ class Closer:
 
     def _rank(self, request: Request) -> tuple[float, bool]:
         """Those that failed last go last. Otherwise verdicts first, since a client is waiting for each."""
-        tries = self._tries.get(request.id)
-        return tries.not_before if tries else 0, not request.check.closed
+        retries = self._retries.get(request.id)
+        return retries.not_before if retries else 0, not request.check.closed
 
-    async def _tend(self, request: Request, tries: Tries) -> None:
+    async def _tend(self, request: Request, retries: Retries) -> None:
         if self._waited(request) > GIVE_UP_SECONDS and not holds_verdict(request):
             self._parts.log(request).warning("request.abandoned")
             await self._close(request)
             return
-        await self._post_status(request, tries)
+        await self._post_status(request, retries)
         if self._is_settled(request):
             await self._close_twins(request)
+            await clear_refusals(self._parts, request)
             await self._close(request)
 
     def _waited(self, request: Request) -> float:
         return 0 if request.ended_at is None else self._parts.clock() - request.ended_at
 
-    async def _post_status(self, request: Request, tries: Tries) -> None:
+    async def _post_status(self, request: Request, retries: Retries) -> None:
         deployment, outcome = request.intent.deployment, request.outcome
         state, description = "in_progress", f"Admitted as request {request.id}"
         if outcome and request.check.closed:
@@ -78,20 +83,23 @@ class Closer:
                 self._parts.api, repository, deployment.id, state, description, request.check.url
             )
         except RejectedError as error:
-            if not tries.is_hopeless:
+            if not retries.is_hopeless:
                 raise
             self._parts.log(request).warning("status.rejected", state=state, error=str(error))
         store_creations(self._parts, request, coming=0)
         request.status = state
-        self._parts.record.save(request)
+        self._parts.record.changed(request)  # its jobs have been waiting for the first status
 
     async def _close_twins(self, request: Request) -> None:
+        """Complete the duplicates that a create without an answer may have left open."""
         if request.check.doubted or any(job.check.doubted for job in request.jobs):
             origin, twin = request.origin, CheckOutput("Duplicate", "See the other check of this name.")
-            with suppress(RejectedError):
+            try:
                 await checks.close_open_checks(
                     self._parts.api, origin.repository, origin.head_sha, request.id, "cancelled", twin
                 )
+            except RejectedError as error:
+                self._parts.log(request).warning("check.rejected", name=twin.title, error=str(error))
 
     async def _close(self, request: Request) -> None:
         parts = self._parts

@@ -24,11 +24,12 @@ from runferry.daemon.parts import Parts
 from runferry.daemon.transitions import stop_request
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks, loop_time
+from runferry.github import checks
 from runferry.github.transport import API_HEADERS, Transport, open_transport
 from runferry.model.config import Config, KubernetesConfig
 from runferry.model.origin import MANUAL
 from runferry.model.policy import RepoConfig
-from runferry.model.state import Request
+from runferry.model.state import Job, Request
 from runferry.operator.doctor.recording import Recorder
 from runferry.targets.interface import Diagnosis
 
@@ -76,12 +77,14 @@ async def _round_trip(trip: Trip, transport: Transport) -> AsyncIterator[Diagnos
     login = (await _get(trip.caller, transport, "/user"))["login"]
     branch = (await _get(trip.caller, transport, f"/repos/{trip.caller.repository}"))["default_branch"]
     config = _own_config(trip, login)
-    async with _daemon(config, transport) as (parts, daemon), aiohttp.ClientSession() as unused_storage:
+    sent: list[Session] = []
+    async with _daemon(config, transport, sent) as (parts, daemon), aiohttp.ClientSession() as unused_storage:
         api = Api(trip.caller, transport, time.time, trip.view.say)
 
         async def send(name: str, command: str, cancel: bool) -> Request:
             around = Surroundings({}, trip.view, confirm_seconds=STEP_SECONDS)
             session = Session(api, unused_storage, around)
+            sent.append(session)
             order = Order(
                 file=RUN_FILE,
                 root=config.state_dir,
@@ -100,9 +103,8 @@ async def _round_trip(trip: Trip, transport: Transport) -> AsyncIterator[Diagnos
                 raise Surprise(f"The job on {job.target} did not pass: {job.outcome and job.outcome.reason}")
             yield Diagnosis("job", "ok", f"It ran on {job.target} as {job.attempts[-1].native_id}")
         yield await _check("check", parts, passed, "success")
-        yield await _check(
-            "cancel", parts, await send("doctor-cancel", "sleep 240", cancel=True), "cancelled"
-        )
+        cancelled = await send("doctor-cancel", "sleep 240", cancel=True)
+        yield await _check("cancel", parts, cancelled, "cancelled")
         await _until(lambda: not parts.record.requests, "the daemon to release the jobs")
     yield Diagnosis("clean-up", "ok", "No job or workspace is left on the targets")
 
@@ -139,7 +141,9 @@ def _run_file(trip: Trip, name: str, command: str) -> str:
 
 
 @asynccontextmanager
-async def _daemon(config: Config, transport: Transport) -> AsyncIterator[tuple[Parts, asyncio.Task[None]]]:
+async def _daemon(
+    config: Config, transport: Transport, sent: list[Session]
+) -> AsyncIterator[tuple[Parts, asyncio.Task[None]]]:
     """If the clean-up fails the state folder stays, and the next run takes up what this one left."""
     await asyncio.to_thread(config.state_dir.parent.mkdir, mode=0o700, parents=True, exist_ok=True)
     async with AsyncExitStack() as stack:
@@ -151,6 +155,7 @@ async def _daemon(config: Config, transport: Transport) -> AsyncIterator[tuple[P
             try:
                 if not daemon.done():
                     await _clean_up(parts)
+                    await _leave_commit_unmarked(parts, sent)
                     stack.push_async_callback(asyncio.to_thread, shutil.rmtree, config.state_dir, True)
             finally:
                 await end_tasks(daemon)
@@ -169,6 +174,17 @@ async def _clean_up(parts: Parts) -> None:
                 raise Surprise(f"{target.name} still has {', '.join(each.name for each in left)}")
             await target.backend.remove([each for each in left if each.kind == "job"] or left)
             await asyncio.sleep(1)
+
+
+async def _leave_commit_unmarked(parts: Parts, sent: list[Session]) -> None:
+    """Turn the trip's cancelled and failed checks neutral. They bear its own queue's name, which nothing requires."""
+    await _until(lambda: not parts.record.requests, "the last checks to be written")
+    for session in sent:
+        if request := await parts.record.find(session.request):
+            rows: list[Request | Job] = [request, *request.jobs]
+            for row in rows:
+                if row.check.id and row.outcome and row.outcome.conclusion != "success":
+                    await checks.make_neutral(parts.api, request.origin.repository, row.check.id)
 
 
 async def _follow(

@@ -1,8 +1,8 @@
-"""Check runs over GraphQL, where one request carries many writes and each fails on its own."""
+"""Check runs and the latest deployments over GraphQL, where each field of a request fails on its own."""
 
 import json
 import re
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -18,7 +18,7 @@ from runferry.sandbox.shapes import repo_page
 from runferry.sandbox.wire import ApiError, Json, Response, not_found, reply, timestamp
 
 MOST_NODES = 100
-ERROR_TYPES = {403: "FORBIDDEN", 404: "NOT_FOUND"}
+ERROR_TYPES = {403: "FORBIDDEN", 404: "NOT_FOUND", 413: "RESOURCE_LIMITS_EXCEEDED"}
 
 _snake = cache(to_snake)
 
@@ -72,6 +72,7 @@ class _Root:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._world = call.world
+        self._mutations = 0
 
     def rateLimit(self, _info: object) -> Json:
         quota = self._call.limits.quota(self._call.caller, "graphql")
@@ -80,7 +81,8 @@ class _Root:
     def node(self, _info: object, id: str) -> Json | ApiError:
         try:
             if id.startswith("R_"):
-                return _show_repository(self._repository(id, "metadata", "read"))
+                repo = self._repository(id, "metadata", "read")
+                return _show_repository(repo) | {"deployments": partial(self._deployments, repo)}
             check = self._world.checks_by_id.get(_number("CR", id))
             repo = self._repository(f"R_{check.repository_id if check else 0}", "checks", "read")
             return self._show(checks.find_check(self._world, repo, _number("CR", id)))
@@ -97,7 +99,7 @@ class _Root:
     def createCheckRun(self, _info: object, input: Json) -> Json:
         repo = self._repository(input["repositoryId"], "checks", "write")
         new = parse_body(checks.NewCheck, json.dumps(_as_rest(input)))
-        self._spend_content("check")
+        self._pay_for_write("check")
         check = checks.create_check(self._world, self._call.caller, repo, new)
         return {"checkRun": self._show(check), "clientMutationId": input.get("clientMutationId")}
 
@@ -105,11 +107,35 @@ class _Root:
         repo = self._repository(input["repositoryId"], "checks", "write")
         check = checks.find_check(self._world, repo, _number("CR", input["checkRunId"]))
         change = parse_body(checks.CheckChange, json.dumps(_as_rest(input)))
-        self._spend_content("update")
+        self._pay_for_write("update")
         checks.update_check(self._world, self._call.caller, check, change)
         return {"checkRun": self._show(check), "clientMutationId": input.get("clientMutationId")}
 
-    def _spend_content(self, kind: str) -> None:
+    def _deployments(
+        self,
+        repo: Repository,
+        _info: object,
+        environments: list[str] | None = None,
+        last: int = 0,
+        orderBy: Json | None = None,
+    ) -> Json:
+        authorize(self._call.caller, repo, "deployments", "read")
+        if not 1 <= last <= MOST_NODES:
+            raise ApiError(422, f"You must provide a `last` value of 1 to {MOST_NODES}.")
+        listed = self._call.listed(repo.deployments.values())
+        found = [each for each in listed if environments is None or each.environment in environments]
+        if orderBy and orderBy["direction"] == "DESC":
+            found.reverse()
+        return {
+            "nodes": [
+                {"databaseId": each.id, "updatedAt": timestamp(each.updated_at)} for each in found[-last:]
+            ]
+        }
+
+    def _pay_for_write(self, kind: str) -> None:
+        self._mutations += 1
+        if self._mutations > self._world.options.mutations_carried_out:
+            raise ApiError(413, "Resource limits for this query exceeded.")
         try:
             self._call.limits.spend_content(self._call.caller, kind)
         except ApiError:

@@ -13,18 +13,23 @@ HOPELESS = 11  # rejections, which take about eight minutes
 
 
 @dataclass(slots=True)
-class Tries:
+class Retries:
+    """The failures of one call so far, and when it is due again. Waiting for a rate limit is no failure."""
+
     failures: int = 0
     rejections: int = 0
     not_before: float = 0  # event loop time
+    is_newly_persistent: bool = False  # true after the one failure that should be logged
 
     @property
     def is_hopeless(self) -> bool:
         return self.rejections >= HOPELESS
 
     def failed(self, error: Exception) -> float:
-        """Returns the seconds until the next try."""
-        self.failures += not isinstance(error, LimitedError)
+        """Count the error, and return the seconds until the next try."""
+        is_failure = not isinstance(error, LimitedError)
+        self.failures += is_failure
+        self.is_newly_persistent = is_failure and self.failures == PERSISTENT
         if isinstance(error, RejectedError):
             self.rejections += 1
             return self.pause(backoff_seconds(self.rejections, LONGEST_PAUSE_WHEN_REJECTED))

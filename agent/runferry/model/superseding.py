@@ -19,7 +19,7 @@ def superseded(arrived: Request, others: Iterable[Request]) -> Iterator[tuple[Re
             yield older, f"The newer request {newer.id} of its concurrency group took its place"
 
 
-def awaits_namesake(request: Request, in_order: Iterable[Request]) -> bool:
+def must_wait_for_older_check(request: Request, in_order: Iterable[Request]) -> bool:
     """GitHub heeds the latest check of a name, so an older request must get its summary first."""
     earlier = takewhile(lambda other: other is not request, in_order)
     unwritten = (other for other in earlier if other.intent.deployment and other.check.id is None)

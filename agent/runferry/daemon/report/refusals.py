@@ -1,0 +1,39 @@
+"""The checks of refused requests, which turn neutral once the same run file has passed on the same commit.
+
+Their names hold "(refused)", so none of them is the check that branch protection requires.
+"""
+
+from runferry.daemon.parts import Parts
+from runferry.github import checks
+from runferry.github.errors import RejectedError
+from runferry.model.origin import MANUAL, Origin
+from runferry.model.state import Request
+
+KEY = "refusal-checks"
+REMEMBERED = 200
+
+
+def remember_refusal(parts: Parts, origin: Origin, file: str | None, deployment: int, check: int) -> None:
+    entry = {"place": _place(origin, file), "deployment": deployment, "check": check}
+    others = [each for each in parts.record.get_value(KEY) or [] if each != entry]
+    parts.record.set_value(KEY, [*others, entry][-REMEMBERED:])
+
+
+async def clear_refusals(parts: Parts, request: Request) -> None:
+    """Only a whole request that succeeded clears a refusal, and only one that was posted before it."""
+    submission, deployment = request.intent.submission, request.intent.deployment
+    if not deployment or submission.only or request.status != "success":
+        return
+    place = _place(request.origin, submission.file)
+    for entry in parts.record.get_value(KEY) or []:
+        if entry["place"] == place and entry["deployment"] < deployment.id:
+            try:
+                await checks.make_neutral(parts.api, request.origin.repository, entry["check"])
+            except RejectedError as error:
+                parts.log(request).warning("check.rejected", name="(refused)", error=str(error))
+            parts.record.set_value(KEY, [each for each in parts.record.get_value(KEY) if each != entry])
+
+
+def _place(origin: Origin, file: str | None) -> list[object]:
+    """A person's request says nothing about a workflow's, nor the other way round."""
+    return [origin.repository.id, origin.head_sha, file, origin.event == MANUAL]
