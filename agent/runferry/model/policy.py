@@ -28,11 +28,14 @@ class Policy(Section):
     images: tuple[str, ...] | None = None
     partitions: tuple[str, ...] | None = None
     accounts: tuple[str, ...] | None = None
+    qos: tuple[str, ...] | None = None
+    exclusive: bool = True  # whether a Slurm job may ask for whole nodes
     secrets: tuple[str, ...] = ()  # names under [secrets]
     max_nodes: int | None = Field(default=None, gt=0)
     max_gpus: int | None = Field(default=None, ge=0)
     max_minutes: float | None = Field(default=None, gt=0)
     max_jobs: int | None = Field(default=None, gt=0)
+    max_total_gpus: int | None = Field(default=None, ge=0)  # held at once
     submodules: tuple[str, ...] = ()  # the owner's private repositories that `checkout` may read
     s3_prefixes: tuple[str, ...] = ()  # where `tests` and `artifacts` may point
     open_links: bool | None = None  # show links into storage in checks; None: if the repository is private

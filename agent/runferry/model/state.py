@@ -32,6 +32,8 @@ class Demand(Value):
     images: tuple[str, ...] = ()
     partitions: tuple[str, ...] = ()
     accounts: tuple[str, ...] = ()
+    qos: tuple[str, ...] = ()
+    exclusive: bool = False  # it keeps others off its nodes, however few GPUs it names
     uncountable: str = ""  # why a figure is None, naming the option
     notes: tuple[str, ...] = ()  # for the check, such as an overridden namespace
 

@@ -12,7 +12,7 @@ import typer
 from runferry.errors import InputError
 from runferry.model.config import Config
 from runferry.model.config_file import load_config
-from runferry.operator.doctor import clusters, github, host, stores
+from runferry.operator.doctor import clusters, github, host, policy, stores
 from runferry.results.tail import printable
 from runferry.results.wording import plural
 from runferry.targets.interface import Diagnosis
@@ -79,6 +79,8 @@ def read(config_file: Path, report: Report) -> Config | None:
 
 async def examine(config: Config, config_file: Path, report: Report) -> None:
     report.add("this host", host.diagnose(config, config_file))
+    if warnings := list(policy.diagnose(config)):
+        report.add("policy", warnings)
     await report.follow("GitHub", github.diagnose(config))
     for name in config.targets:
         await report.follow(f"target {name}", clusters.diagnose_target(config, name))

@@ -94,6 +94,10 @@ def _repos(choices: Choices) -> Iterator[str]:
         yield _line("#max_gpus", 16, "of one job; also max_nodes, max_minutes")
         yield _line("#max_jobs", 20, "at once")
         yield _line("#refs", ["main", "refs/pull/*"])
+        yield "# The keys above must stay above the rules. The first rule that matches overrides them."
+        yield f"[[repos.{_toml(name)}.rules]]"
+        yield 'when = { actors = ["dependabot[bot]"] }'
+        yield _line("trusted", False, "no secrets, and only on a target with a job user of its own")
         yield ""
 
 

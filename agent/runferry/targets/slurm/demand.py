@@ -37,6 +37,8 @@ def demand_of(spec: JobSpec, components: Sequence[Options]) -> Demand:
         images=tuple(dict.fromkeys(str(image) for image in images if image)),
         partitions=_names(components, "partition"),
         accounts=_names(components, "account"),
+        qos=_names(components, "qos"),
+        exclusive=any("exclusive" in options for options in components),
         uncountable="; ".join(dict.fromkeys(reasons)),
     )
 
