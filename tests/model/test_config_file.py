@@ -7,6 +7,7 @@ from runferry.model.toml_lines import line_of
 HEAD = 'state_dir = "state"\n[github]\napp_id = 1\nprivate_key_file = "app.pem"\n'
 SLURM = '[targets.dgx]\nkind = "slurm"\nworkspace = "/ci"\n'
 REPO = '[repos."a/b"]\ntargets = "dgx"\n'
+RULE = '[[repos."a/b".rules]]\nwhen = {fork = true}\n'
 
 
 @pytest.fixture
@@ -105,6 +106,12 @@ def test_only_targets_still_refuses_a_misspelt_section(load):
         (HEAD + SLURM + REPO + 'secrets = ["HF"]', 10, "there is no [secrets.HF]"),
         (HEAD + SLURM + REPO + 'publish = ["tb"]', 10, "there is no [destinations.tb]"),
         (HEAD + SLURM + REPO + 's3_prefixes = ["ci"]', 10, "s3://BUCKET"),
+        (HEAD + SLURM + REPO + RULE + RULE + "max_nodes = 0", 14, 'b".rules[2].max_nodes must be greater'),
+        (HEAD + SLURM + REPO + RULE + RULE + 'targets = ["x"]', 14, "there is no [targets.x]"),
+        (HEAD + SLURM + REPO + RULE + RULE.replace("fork", "frok"), 13, "Did you mean 'fork'?"),
+        (HEAD + SLURM + REPO + RULE.replace("fork = true", "refs = []"), 11, "would never apply"),
+        (HEAD + SLURM + REPO + RULE.replace("when = {fork = true}", ""), 10, "rules[1]] needs 'when'"),
+        (HEAD + SLURM + REPO + RULE + "rules = []", 12, "unknown key 'rules'"),
         (HEAD + SLURM + REPO + "max_nodes = 0", 10, "greater than 0"),
         (HEAD + SLURM + REPO + "max_minutes = inf", 10, "must be a number"),
         (HEAD + SLURM + REPO + "refs = [\n  1,\n]", 10, "must be a valid string"),

@@ -34,8 +34,14 @@ def rule(when, **keys):
         (rule({"fork": True}, targets=["quarantine"]), None),
         (rule({"fork": True}, targets=["quarantine"], secrets=["TOKEN"]), "Rule 1 of a/b is for untrusted"),
         (rule({"fork": True}, targets=["here"]), "refused on here"),
-        (rule({"fork": True}, targets=["dgx2"]), "On dgx2 they have the Unix user jobs, as trusted jobs do on dgx."),
-        (rule({"actors": ["bot"]}, trusted=False, targets=["eks"]), "the namespace ci, as trusted jobs do on eks."),
+        (
+            rule({"fork": True}, targets=["dgx2"]),
+            "On dgx2 they have the Unix user jobs, as trusted jobs do on dgx.",
+        ),
+        (
+            rule({"actors": ["bot"]}, trusted=False, targets=["eks"]),
+            "the namespace ci, as trusted jobs do on eks.",
+        ),
     ],
 )
 def test_a_policy_gets_its_warning_or_none(section, warning):

@@ -23,7 +23,7 @@ from runferry.targets.workspace.layout import MAIN_LOG, Layout
 from runferry.targets.workspace.script import Frame, check_text, make_bundle
 from tests.support.slurm import driving
 
-POLICY_KEYS = kinds.PolicyKeys(partitions=True, accounts=False)
+POLICY_KEYS = kinds.PolicyKeys(partitions=True, accounts=False, qos=False)
 
 
 class TinyqConfig(BatchConfig):

@@ -5,12 +5,13 @@ import asyncio
 import pytest
 from structlog.testing import CapturingLogger
 
-from runferry.errors import UnavailableError
+from runferry.errors import InputError, UnavailableError
 from runferry.model.config import GitHubConfig
 from runferry.model.sealing import PrivateKey, seal_secrets
 from runferry.sandbox.world import generate_key
 from runferry.targets.interface import Login
 from runferry.trust.oidc import issuer_of
+from runferry.trust.planning import check_again
 from runferry.trust.refusal import Refusal
 from runferry.trust.secrets import job_secrets, request_masker
 from tests.support.posting import submission
@@ -152,6 +153,11 @@ async def test_jobs_get_the_pinned_image_and_the_submission_stays_as_sent(gate, 
     request = await gate.admit(gate.posted(request=sent))
     assert request.jobs[0].spec.image == request.intent.settings.vars["IMAGE"] == PINNED
     assert request.intent.submission == sent
+
+    check_again(gate.config(), request.origin, request.jobs[0])  # as after a restart
+    gate.policy["images"] = ["ghcr.io/acme/other"]
+    with pytest.raises(InputError, match="images: "):
+        check_again(gate.config(), request.origin, request.jobs[0])
 
 
 async def test_a_job_at_each_limit_is_admitted_and_one_that_asks_for_no_time_gets_the_limit(gate, github):

@@ -119,9 +119,15 @@ async def test_qos_exclusive_and_a_job_that_alone_is_over_the_total(admit, gate)
     for job, message in [
         ({}, "qos: job test .* must name its QOS. Allowed: ci"),
         ({"slurm": {"q": "urgent"}}, "qos: urgent is not allowed"),
-        ({"gpus-per-node": 1, "slurm": {"qos": "ci", "exclusive": True}}, "exclusive: job test .* --exclusive"),
+        (
+            {"gpus-per-node": 1, "slurm": {"qos": "ci", "exclusive": True}},
+            "exclusive: job test .* --exclusive",
+        ),
         ({"slurm": {"qos": "ci", "exclusive": "user"}}, "exclusive: "),
-        ({"nodes": 2, "gpus-per-node": 8, "slurm": {"qos": "ci"}}, "max_total_gpus: 16 GPUs is over the limit of 8"),
+        (
+            {"nodes": 2, "gpus-per-node": 8, "slurm": {"qos": "ci"}},
+            "max_total_gpus: 16 GPUs is over the limit of 8",
+        ),
     ]:
         with pytest.raises(Refusal, match=message):
             await admit(job)

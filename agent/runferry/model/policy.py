@@ -109,7 +109,9 @@ class RepoConfig(Policy):
         }
         values["trusted"] &= may_be_trusted and not (rule and rule.when.fork and not values["forks"])
         if not values["trusted"]:
-            inherited = (key for key in NOT_INHERITED_BY_UNTRUSTED if rule and not rule.gives(key))
+            inherited = (
+                key for key in NOT_INHERITED_BY_UNTRUSTED if self.trusted and not (rule and rule.gives(key))
+            )
             for key in (*NEVER_FOR_UNTRUSTED, *inherited):
                 del values[key]
         return Policy.model_construct(**values)

@@ -24,6 +24,7 @@ class PolicyKeys(NamedTuple):
 
     partitions: bool
     accounts: bool
+    qos: bool
 
 
 class Kind(Protocol):

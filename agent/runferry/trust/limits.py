@@ -20,22 +20,34 @@ def check_job(
 ) -> tuple[JobSpec, Demand]:
     """Return the job with its time limit settled, and what it asks of its target."""
     target = config.targets[spec.target or ""]
-    if not policy.trusted and spec.target in targets_of_own_user(config):
-        problem = f"an untrusted request may not use {spec.target}, whose jobs run as the daemon's user"
-        raise broken_rule("trusted", problem)
     demand = kind_of(target).inspect(target, spec)
     if _may_shorten_default_time(policy, spec, demand):
         spec = spec.model_copy(update={"timeout_minutes": policy.max_minutes})
         demand = kind_of(target).inspect(target, spec)
+    check_demand(config, policy, spec, demand, vouched_images)
+    return spec, demand
+
+
+def check_demand(
+    config: Config, policy: Policy, spec: JobSpec, demand: Demand, vouched_images: Collection[str]
+) -> None:
+    if not policy.trusted and spec.target in targets_of_own_user(config):
+        problem = f"an untrusted request may not use {spec.target}, whose jobs run as the daemon's user"
+        raise broken_rule("trusted", problem)
+    if demand.exclusive and not policy.exclusive:
+        raise broken_rule(
+            "exclusive", f"{_job(spec)} asks for whole nodes with --exclusive, which is not allowed"
+        )
     _check_amounts(policy, spec, demand)
     _check_images(policy, spec, demand, vouched_images)
-    applies = kind_of(target).POLICY_KEYS
+    applies = kind_of(config.targets[spec.target or ""]).POLICY_KEYS
     if applies.partitions:
-        _check_choice("partition", policy.partitions, demand.partitions, spec)
+        _check_choice("partitions", "partition", policy.partitions, demand.partitions, spec)
     if applies.accounts:
-        _check_choice("account", policy.accounts, demand.accounts, spec)
+        _check_choice("accounts", "account", policy.accounts, demand.accounts, spec)
+    if applies.qos:
+        _check_choice("qos", "QOS", policy.qos, demand.qos, spec)
     check_s3(config, policy, [*spec.logs, *spec.artifacts, *spec.evidence], spec.where)
-    return spec, demand
 
 
 def check_s3(config: Config, policy: Policy, globs: Iterable[str], where: str) -> None:
@@ -62,6 +74,7 @@ def _check_amounts(policy: Policy, spec: JobSpec, demand: Demand) -> None:
     amounts = (
         ("max_nodes", "nodes", policy.max_nodes, demand.nodes),
         ("max_gpus", "GPUs", policy.max_gpus, demand.gpus),
+        ("max_total_gpus", "GPUs", policy.max_total_gpus, demand.gpus),  # or the job would wait for ever
         ("max_minutes", "minutes", policy.max_minutes, demand.minutes),
     )
     for rule, unit, limit, amount in amounts:
@@ -85,14 +98,16 @@ def _check_images(policy: Policy, spec: JobSpec, demand: Demand, vouched: Collec
             raise broken_rule("images", f"{image} is not allowed, in {_job(spec)}", policy.images)
 
 
-def _check_choice(noun: str, allowed: tuple[str, ...] | None, chosen: tuple[str, ...], spec: JobSpec) -> None:
+def _check_choice(
+    key: str, noun: str, allowed: tuple[str, ...] | None, chosen: tuple[str, ...], spec: JobSpec
+) -> None:
     if allowed is None:
         return
     if not chosen:  # the scheduler would pick one that nobody here can see
-        raise broken_rule(f"{noun}s", f"{_job(spec)} must name its {noun}", allowed)
+        raise broken_rule(key, f"{_job(spec)} must name its {noun}", allowed)
     for name in chosen:
         if name not in allowed:
-            raise broken_rule(f"{noun}s", f"{name} is not allowed, in {_job(spec)}", allowed)
+            raise broken_rule(key, f"{name} is not allowed, in {_job(spec)}", allowed)
 
 
 def _job(spec: JobSpec) -> str:

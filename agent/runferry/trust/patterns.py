@@ -22,6 +22,12 @@ def image_matches(image: str, pattern: str) -> bool:
     return all(map(fnmatchcase, _parts(normalise(image), default_version="latest"), wanted))
 
 
+def repository_matches(image: str, pattern: str) -> bool:
+    """Whether the pattern would take the image under some tag or digest."""
+    host, repository, _ = _parts(normalise(pattern), default_version="*")
+    return image_matches(image, f"{host}/{repository}")
+
+
 def is_under(url: str, prefix: str) -> bool:
     """The slash matters: to S3, the prefix `team` also lists `team-b/`."""
     return _is_plain_path(url) and url.startswith(prefix.rstrip("/") + "/")

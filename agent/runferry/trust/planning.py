@@ -13,8 +13,10 @@ from runferry.model.runfile.plan import make_plan
 from runferry.model.runfile.targets import assign_targets
 from runferry.model.state import Job, Step
 from runferry.model.submission import Submission
-from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN
-from runferry.trust.limits import check_job, check_s3
+from runferry.targets.kinds import kind_of
+from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN, check_caller
+from runferry.trust.limits import check_demand, check_job, check_s3
+from runferry.trust.patterns import repository_matches
 from runferry.trust.refusal import broken_rule
 
 _STEPS = {  # a step's name: the policy's key that grants it, and its key in the run file
@@ -28,6 +30,8 @@ _STEPS = {  # a step's name: the policy's key that grants it, and its key in the
 
 @dataclass(frozen=True)
 class Checked:
+    """A plan that the policy allows."""
+
     settings: Settings
     jobs: list[Job]
     steps: dict[str, Step]  # those that are settled already
@@ -60,6 +64,26 @@ def plan_checked(
     steps = {name: Step(status="skipped", summary=reason) for name, reason in skipped.items()}
     check_s3(config, policy, settings.publish.files if settings.publish else (), submission.file)
     return Checked(settings, jobs, steps)
+
+
+def check_again(config: Config, origin: Origin, job: Job) -> None:
+    """Raises InputError if this config would not admit a job that an earlier one did."""
+    section = listed_section(config, origin.repository.name)
+    policy = section.policy_for(origin)
+    check_caller(section, origin)
+    if origin.trusted and not policy.trusted:
+        raise broken_rule("trusted", "the request was admitted as trusted, and no longer is")
+    if job.target not in config.targets.keys() & policy.targets:
+        raise broken_rule("targets", f"{job.target} is not allowed", policy.targets)
+    target, spec = config.targets[job.target], job.spec.model_copy(update={"target": job.target})
+    demand = kind_of(target).inspect(target, spec)
+    # The daemon may have pinned an allowed tag to its digest, and the record does not keep that tag.
+    pinned = [
+        image
+        for image in demand.images
+        if "@" in image and any(repository_matches(image, pattern) for pattern in policy.images or ())
+    ]
+    check_demand(config, policy, spec, demand, pinned)
 
 
 def listed_section(config: Config, repository: str) -> RepoConfig:

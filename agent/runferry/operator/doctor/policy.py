@@ -36,7 +36,8 @@ def diagnose(config: Config) -> Iterator[Diagnosis]:
 def _grants_to_any_branch(section: RepoConfig) -> Iterator[str]:
     """Tries such runs against the policy, with each actor and workflow that it names."""
     conditions = [rule.when for rule in section.rules]
-    actors = {"", *(login for each in (section, *section.rules, *conditions) for login in each.actors or ())}
+    lists = [*(each.actors for each in section.all_policies()), *(when.actors for when in conditions)]
+    actors = {"", *(login for logins in lists for login in logins or ())}
     workflows = {"", *(file for when in conditions for file in when.workflows or ())}
     repository = Repository(id=0, name="", installation=0)
     for (event, ref, keys), actor, workflow in product(UNREVIEWED_RUNS, actors, workflows):

@@ -17,7 +17,7 @@ from runferry.targets.kubernetes.rendering.render import render
 from runferry.targets.kubernetes.rendering.run_job import HELPERS
 from runferry.targets.kubernetes.workloads import deadline_of, pod_groups
 
-POLICY_KEYS = PolicyKeys(partitions=False, accounts=False)
+POLICY_KEYS = PolicyKeys(partitions=False, accounts=False, qos=False)
 
 _GPU = re.compile(r".*/(gpu|mig-)[^/]*")
 

@@ -15,7 +15,7 @@ from runferry.targets.local.script import make_submission, shape_of
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import check_text
 
-POLICY_KEYS = PolicyKeys(partitions=False, accounts=False)
+POLICY_KEYS = PolicyKeys(partitions=False, accounts=False, qos=False)
 
 
 def inspect(config: LocalConfig, spec: JobSpec) -> Demand:

@@ -18,7 +18,7 @@ from runferry.targets.slurm.script import make_submission
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import check_text
 
-POLICY_KEYS = PolicyKeys(partitions=True, accounts=True)
+POLICY_KEYS = PolicyKeys(partitions=True, accounts=True, qos=True)
 
 
 def inspect(config: SlurmConfig, spec: JobSpec) -> Demand:
