@@ -20,7 +20,7 @@ from runferry.model.config import LocalConfig, SlurmConfig
 from runferry.model.plan import JobSpec, TextFile
 from runferry.model.state import Attempt
 from runferry.targets.batch import commands
-from runferry.targets.interface import Accepted, Handle, Launch, Site, make_mark
+from runferry.targets.interface import Accepted, Handle, Launch, LogRead, Observation, Site, make_mark
 from runferry.targets.kinds import kind_of
 from runferry.targets.slurm import diagnose, observer
 from tests.support.lab import lab_env
@@ -70,10 +70,14 @@ class Run:
     streams: dict = field(default_factory=dict)
     is_read: bool = False
     stopping: bool = False
+    only_log_end: bool = False
+    notes: list = field(default_factory=list)
 
     @property
     def handle(self):
-        return Handle(self.launch.request_id, self.launch.spec, self.attempt, self.stopping)
+        return Handle(
+            self.launch.request_id, self.launch.spec, self.attempt, self.stopping, self.only_log_end
+        )
 
     @property
     def log(self):
@@ -106,7 +110,7 @@ class Driver:
 
     async def restart(self, **changes):
         """A new target object, which remembers nothing."""
-        await self.target.folder.host.close()
+        await self.target.folder.close()
         self.config = self.config.model_copy(update=changes)
         self.target = self.open()
 
@@ -126,6 +130,9 @@ class Driver:
         return run
 
     async def submit(self, *runs):
+        for run in runs:
+            if run.launch.source:
+                await self.target.stage(run.launch.request_id, run.launch.source)
         answers = await self.target.submit([run.launch for run in runs])
         return [self.adopt(run, answers.get(run.launch.mark)) for run in runs]
 
@@ -139,7 +146,7 @@ class Driver:
         seen = await self.target.observe([run.handle for run in live]) if live else {}
         for run in live:
             run.seen = observation = seen.get(run.launch.mark)
-            if observation:
+            if isinstance(observation, Observation):
                 attempt = run.attempt
                 attempt.state, attempt.ended_at = observation.state, observation.ended_at
                 attempt.started_at = observation.started_at or attempt.started_at
@@ -151,7 +158,8 @@ class Driver:
         unread = [run for run in runs if not run.is_read]
         reads = await self.target.read_logs([run.handle for run in unread])
         for run in unread:
-            if read := reads.get(run.launch.mark):
+            if isinstance(read := reads.get(run.launch.mark), LogRead):
+                run.notes += read.notes
                 for piece in read.pieces:
                     run.streams[piece.stream] = run.streams.get(piece.stream, b"") + piece.data
                 run.attempt.log_cursor = read.cursor
@@ -194,7 +202,7 @@ class Driver:
             jobs = [leftover for leftover in await self.target.leftovers() if leftover.kind == "job"]
             await self.target.remove(jobs)
         finally:
-            await self.target.folder.host.close()
+            await self.target.folder.close()
 
 
 @pytest.fixture

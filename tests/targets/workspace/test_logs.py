@@ -91,17 +91,17 @@ async def test_a_log_that_appears_late_is_read_to_its_end(any_target, hidden):
 
 
 @pytest.mark.parametrize(
-    ("state", "ended_at", "grew_at", "read_to_end_at"),
+    ("conclusion", "ended_at", "grew_at", "read_to_end_at"),
     [
-        ("FAILED", 2, 0, 10),
-        ("FAILED", 9, 0, 12),
-        ("FAILED", 2, 9, 11),
-        ("FAILED", 9999, 0, 12),
-        ("TIMEOUT", 2, 0, 12),
+        ("failure", 2, 0, 10),
+        ("failure", 9, 0, 12),
+        ("failure", 2, 9, 11),
+        ("failure", 9999, 0, 12),
+        ("timed_out", 2, 0, 12),
     ],
 )
 async def test_a_killed_jobs_log_settles_from_its_end_and_not_from_the_poll(
-    local_target, state, ended_at, grew_at, read_to_end_at
+    local_target, conclusion, ended_at, grew_at, read_to_end_at
 ):
     run, now = local_target.prepare("true"), 0
     site = dataclasses.replace(local_target.target.site, clock=lambda: now)
@@ -114,7 +114,7 @@ async def test_a_killed_jobs_log_settles_from_its_end_and_not_from_the_poll(
             (out / "main.log").write_text("line\n" * (now + 1))
         if now == 10:
             run.attempt.ended_at = ended_at
-            run.attempt.outcome = Outcome(conclusion="failure", state=state, exitcode=137)
+            run.attempt.outcome = Outcome(conclusion=conclusion, exitcode=137)
         reads = await follower.read([run.handle])
         if run.attempt.outcome and not reads[run.launch.mark].more:
             break

@@ -166,9 +166,8 @@ async def test_a_submit_that_lands_after_it_was_given_up_runs_nothing(any_target
     assert not list(any_target.scratch.joinpath(any_target.config.workspace).rglob("ran"))
 
 
-@pytest.mark.parametrize("files", [None, {"a": "b"}], ids=["no source", "source"])
-async def test_a_workspace_that_cannot_be_written_defers_the_job(any_target, files):
+async def test_a_workspace_that_cannot_be_written_defers_the_job(any_target):
     await any_target.restart(workspace="/dev/null/workspace")
-    [run] = await any_target.submit(any_target.prepare("true", files=files))
+    [run] = await any_target.submit(any_target.prepare("true"))
     assert isinstance(run.answer, Deferred)
     assert "/dev/null" in run.answer.reason

@@ -91,7 +91,7 @@ class BatchTarget(WorkspaceTarget):
     async def _write_scripts(self, submissions: Sequence[Submission]) -> dict[str, Deferred]:
         """Return those that could not be written. All go in one call, and one by one only if that fails."""
         try:
-            await self.folder.stage([each.bundle for each in submissions], self.site.clock())
+            await self.folder.write_jobs([each.bundle for each in submissions])
         except UnavailableError as error:
             if len(submissions) == 1 or not await self._is_workspace_usable():
                 return {each.mark: Deferred(str(error)) for each in submissions}
@@ -101,7 +101,7 @@ class BatchTarget(WorkspaceTarget):
 
     async def _is_workspace_usable(self) -> bool:
         try:
-            return (await self._diagnose_workspace()).status == "ok"
+            return (await self.folder.diagnose()).status == "ok"
         except UnavailableError:
             return False
 
@@ -125,7 +125,9 @@ class BatchTarget(WorkspaceTarget):
         await self.folder.forget_secrets(mark for mark, claim in claims.items() if claim == REVOKED)
         return found
 
-    def _by_claim(self, handle: Handle, claim: str | None) -> Found:
+    def _by_claim(self, handle: Handle, claim: str | Failed | None) -> Found:
+        if isinstance(claim, Failed):
+            return claim
         if not claim:
             return Failed(f"Could not make or read {self.layout.attempt(handle.mark)}/claim")
         if claim != REVOKED:
@@ -143,7 +145,12 @@ class BatchTarget(WorkspaceTarget):
         except UnavailableError as error:
             return seen | {handle.mark: Failed(str(error)) for handle, _ in forgotten}
         name, now = self.scheduler.name, self.site.clock()
-        return seen | {h.mark: judge_forgotten(name, h, each, markers[h.mark], now) for h, each in forgotten}
+        for handle, each in forgotten:
+            left = markers[handle.mark]
+            seen[handle.mark] = (
+                left if isinstance(left, Failed) else judge_forgotten(name, handle, each, left, now)
+            )
+        return seen
 
     async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         failed = await self.scheduler.cancel({handle.mark for handle in handles}) if handles else {}
@@ -164,8 +171,9 @@ class BatchTarget(WorkspaceTarget):
         jobs = {each.name: each.mark for each in leftovers if each.kind == "job" and each.mark}
         failed = await self.scheduler.cancel(set(jobs.values())) if jobs else {}
         await self.folder.forget_secrets(jobs.values())
-        await self.folder.remove(leftovers)
-        return {name: failed[mark] for name, mark in jobs.items() if mark in failed}
+        await self.forget({each.mark for each in leftovers if each.mark})
+        uncancelled = {name: failed[mark] for name, mark in jobs.items() if mark in failed}
+        return uncancelled | await self.folder.remove(leftovers)
 
     async def diagnose(self) -> Sequence[Diagnosis]:
         found: list[Diagnosis] = []
@@ -187,13 +195,6 @@ class BatchTarget(WorkspaceTarget):
             await self.folder.host.read([Span("/", 0, 1)])
             yield Diagnosis("host key", "ok", "The server is the known host")
             yield Diagnosis("SSH", "ok", f"Commands and SFTP work, as {user}")
-        yield (workspace := await self._diagnose_workspace())
+        yield (workspace := await self.folder.diagnose())
         async for diagnosis in self.scheduler.diagnose(workspace.status == "ok"):
             yield diagnosis
-
-    async def _diagnose_workspace(self) -> Diagnosis:
-        result = await self.folder.host.run(f"{self.folder.enter}ln -s . probe-$$ && rm probe-$$")
-        if result.code:
-            fix = "Set `workspace` to a folder that the job user can write and make links in."
-            return Diagnosis("workspace", "failure", result.complaint, fix)
-        return Diagnosis("workspace", "ok", f"{self.layout.root} can be written")

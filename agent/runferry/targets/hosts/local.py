@@ -8,13 +8,25 @@ import pwd
 import shutil
 import signal
 import stat
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import islice
 from pathlib import Path
 
 from runferry.errors import UnavailableError
-from runferry.targets.hosts.interface import BASH, COMMAND_SECONDS, MAX_ENTRIES, Entry, Result, Root, Span
+from runferry.targets.hosts.interface import (
+    BASH,
+    COMMAND_SECONDS,
+    Entry,
+    Found,
+    Result,
+    Root,
+    Scan,
+    Span,
+    Unreadable,
+)
 
 INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "SLURM_CONF", "SLURM_CONF_SERVER")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO)
@@ -30,6 +42,12 @@ def plain_environment() -> dict[str, str]:
 
 
 class LocalHost:
+    """Runs commands as child processes, and reads files in threads."""
+
+    @property
+    def bulk(self) -> "LocalHost":
+        return self
+
     async def close(self) -> None:
         """There is no connection."""
 
@@ -62,51 +80,101 @@ class LocalHost:
 
     async def put(self, source: Path, destination: str) -> None:
         try:
-            await asyncio.to_thread(shutil.copyfile, source, destination)
+            await asyncio.wrap_future(_in_own_thread(lambda: shutil.copyfile(source, destination)))
         except OSError as error:
             raise UnavailableError(f"Could not write {destination}: {error.strerror}") from error
 
-    async def scan(self, base: str, roots: Sequence[Root]) -> Sequence[Entry]:
-        entries = (entry for root in roots for entry in _walk(base, root))
-        return await asyncio.to_thread(list, islice(entries, MAX_ENTRIES))
+    async def scan(self, base: str, roots: Sequence[Root], seconds: float, limit: int) -> Scan:
+        walk = _Walk(base, limit)
+        work = _in_own_thread(lambda: walk.run(roots))
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.wrap_future(work), seconds)
+        finally:
+            walk.is_stopped = True
+
+        async def is_running() -> bool:
+            return not work.done()
+
+        *finished, unfinished = walk.found
+        return Scan(finished, replace(unfinished, entries=unfinished.entries[:]), not walk.room, is_running)
 
     async def resolve(self, paths: Sequence[str]) -> Sequence[str]:
         return await asyncio.to_thread(lambda: [os.path.realpath(path) for path in paths])
 
-    async def read(self, spans: Sequence[Span]) -> Sequence[bytes | None]:
+    async def read(self, spans: Sequence[Span]) -> Sequence[bytes | Unreadable | None]:
         return await asyncio.to_thread(lambda: [_read(span) for span in spans])
 
 
-def _walk(base: str, root: Root) -> Iterator[Entry]:
-    waiting = [(root.path, root.depth)]
-    while waiting:
-        path, depth = waiting.pop()
+def _in_own_thread(work: Callable[[], object]) -> Future[object]:
+    """For work that may hang or take long. In the shared pool it would hold up other work, and the exit."""
+    future: Future[object] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
         try:
-            status = os.lstat(f"{base}/{path}")
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class _Walk:
+    """One scan, which a thread carries out while the event loop may look at how far it has come."""
+
+    def __init__(self, base: str, limit: int) -> None:
+        self._base = base
+        self.room = limit
+        self.found = [Found()]  # the last is the root that is being listed
+        self.is_stopped = False
+
+    def run(self, roots: Sequence[Root]) -> None:
+        for root in roots:
+            waiting = [(root.folder, 0)]
+            while waiting:
+                if self.is_stopped or not self.room:
+                    return
+                path, level = waiting.pop()
+                waiting += [(f"{path}/{name}", level + 1) for name in self._visit(root, path, level)]
+            self.found.append(Found())
+
+    def _visit(self, root: Root, path: str, level: int) -> Sequence[str]:
+        """Note a file, or return the names in a folder that are to be visited."""
+        found, is_on_the_way = self.found[-1], level < len(root.way)
+        try:
+            status = os.lstat(f"{self._base}/{path}")
             if stat.S_ISDIR(status.st_mode):
-                names = os.listdir(f"{base}/{path}") if depth else []  # noqa: PTH208 - pathlib is slow
-                waiting += [(f"{path}/{name}", depth - 1) for name in names]
-            elif stat.S_ISLNK(status.st_mode) or fnmatchcase(path.rpartition("/")[2], root.name):
-                yield _entry(path, status)
+                if level < len(root.way) + root.depth:
+                    names = os.listdir(f"{self._base}/{path}")  # noqa: PTH208 - pathlib is slow
+                    return [name for name in names if name == root.way[level]] if is_on_the_way else names
+            elif not is_on_the_way and (
+                stat.S_ISLNK(status.st_mode) or fnmatchcase(path.rpartition("/")[2], root.name)
+            ):
+                found.entries.append(_entry(path, status))
+                self.room -= 1
         except OSError as error:
+            found.is_missing |= error.errno == errno.ENOENT and not level
             if error.errno not in _ABSENT:
-                raise UnavailableError(f"Could not list {base}/{path}: {error.strerror}") from error
+                found.error = f"{path}: {error.strerror}"
+        return []
 
 
 def _entry(path: str, status: os.stat_result) -> Entry:
-    facts = (status.st_size, status.st_ino, int(status.st_mtime))
+    facts = (status.st_size, status.st_ino, status.st_mtime_ns)
     if stat.S_ISREG(status.st_mode):
         return Entry(path, "file", *facts)
     return Entry(path, "link" if stat.S_ISLNK(status.st_mode) else "special", *facts)
 
 
-def _read(span: Span) -> bytes | None:
+def _read(span: Span) -> bytes | Unreadable | None:
     try:
         return _read_regular(span)
     except OSError as error:
         if error.errno in _ABSENT or span.inode is not None:  # the latter will be read again
             return None
-        raise UnavailableError(f"Could not read {span.path}: {error.strerror}") from error
+        return Unreadable(f"Could not read {span.path}: {error.strerror}")
 
 
 def _read_regular(span: Span) -> bytes | None:

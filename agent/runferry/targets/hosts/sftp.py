@@ -3,10 +3,11 @@
 import asyncio
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 import asyncssh
 
-from runferry.targets.hosts.interface import Span
+from runferry.targets.hosts.interface import Span, Unreadable
 
 OPEN_FILES = 400  # sftp-server may commonly hold 1,024
 PARALLEL_READS = 32
@@ -15,17 +16,19 @@ _UNREADABLE = (asyncssh.SFTPNoSuchFile, asyncssh.SFTPPermissionDenied)
 
 
 class Sftp:
+    """An SFTP channel, and the files that are kept open on it."""
+
     def __init__(self, client: asyncssh.SFTPClient) -> None:
         self.client = client
         self._kept: dict[str, tuple[int, asyncssh.SFTPClientFile]] = {}  # least recently used first
 
-    async def read(self, spans: Sequence[Span]) -> list[bytes | None]:
-        contents: list[bytes | None] = []
+    async def read(self, spans: Sequence[Span]) -> list[bytes | Unreadable | None]:
+        contents: list[bytes | Unreadable | None] = []
         for start in range(0, len(spans), PARALLEL_READS):
             contents += await asyncio.gather(*map(self._read, spans[start : start + PARALLEL_READS]))
         return contents
 
-    async def _read(self, span: Span) -> bytes | None:
+    async def _read(self, span: Span) -> bytes | Unreadable | None:
         if not span.length:
             return b""
         file = None
@@ -36,12 +39,11 @@ class Sftp:
             data: bytes = await file.read(span.length, span.offset)
         except _UNREADABLE:
             return None
-        except asyncssh.SFTPFailure:  # such as a stale NFS handle; the next read opens it anew
+        except asyncssh.SFTPFailure as error:  # such as a stale NFS handle; the next read opens it anew
             if file:
-                await file.close()
-            if span.inode is None:
-                raise
-            return None
+                with suppress(asyncssh.SFTPFailure):
+                    await file.close()
+            return None if span.inode is not None else Unreadable(f"Could not read {span.path}: {error}")
         if span.inode is None or span.path in self._kept:
             await file.close()
         else:

@@ -21,6 +21,8 @@ _CODE_DIGITS = 3
 
 
 class Shell:
+    """Runs one script at a time. A random token ends each reply."""
+
     def __init__(self, process: asyncssh.SSHClientProcess[bytes]) -> None:
         self._process = process
 

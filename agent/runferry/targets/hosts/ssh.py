@@ -1,14 +1,12 @@
-"""A host behind one kept SSH connection, which is opened again whenever it is found closed."""
+"""A host behind a kept SSH connection, which is opened again whenever it is found closed."""
 
 import asyncio
 import os
-from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
-from shlex import join, quote
-from typing import Literal
+from shlex import join
 
 import asyncssh
 
@@ -16,34 +14,26 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.model.config import SshConfig
 from runferry.targets.hosts.connection import as_unavailable, connect
+from runferry.targets.hosts.find import find_script, read_rows
 from runferry.targets.hosts.interface import (
     COMMAND_SECONDS,
-    MAX_ENTRIES,
-    Entry,
     HostError,
     Result,
     Root,
+    Scan,
     Span,
+    Unreadable,
+    is_process_running,
 )
 from runferry.targets.hosts.sftp import Sftp
 from runferry.targets.hosts.shell import Shell
 
 SHELLS = 4  # with SFTP, 5 channels: sshd allows 10, and refuses some well below that
 SLOWEST_UPLOAD = 100_000  # bytes a second
+LONG_LISTING_ROWS = 5000  # more are read in a thread
 RETRY_SECONDS = 2  # after a failed login; many in a row get an address banned
 
 _STUCK = (TimeoutError, asyncssh.ChannelOpenError, asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection)
-_PRINT = r"-printf '%y %s %i %Ts %p\0'"
-_KINDS: dict[str, Literal["file", "link"]] = {"f": "file", "l": "link"}
-_EXPECTED = (
-    "No such file",
-    "Not a directory",
-    "Permission denied",
-    "Too many levels",
-    "name too long",
-    "Broken pipe",
-    "write error",
-)
 
 
 class Session:
@@ -65,14 +55,25 @@ class Session:
 
 
 class SshHost:
+    """Runs commands in a few kept shells, and moves files over SFTP."""
+
     def __init__(self, config: SshConfig) -> None:
         self._config = config
         self._session: Session | None = None
         self._failure: tuple[float, HostError] | None = None
         self._opening = asyncio.Lock()
         self._shells = asyncio.Semaphore(SHELLS)
+        self._bulk: SshHost | None = None
+
+    @property
+    def bulk(self) -> "SshHost":
+        """A second connection: on one, a short reply would queue behind all that a transfer has in flight."""
+        self._bulk = self._bulk or SshHost(self._config)
+        return self._bulk
 
     async def close(self) -> None:
+        if self._bulk:
+            await self._bulk.close()
         session, self._session = self._session, None
         if session:
             session.drop()
@@ -98,22 +99,15 @@ class SshHost:
                 sftp = await self._sftp(session)
                 await sftp.client.put(source, os.fsencode(destination), follow_symlinks=True)
 
-    async def scan(self, base: str, roots: Sequence[Root]) -> Sequence[Entry]:
-        groups: dict[tuple[int, str], list[str]] = defaultdict(list)
-        for root in roots:
-            groups[root.depth, root.name].append(root.path)
-        finds = "\n".join(
-            f"find {join(paths)} -maxdepth {depth} ! -type d \\( -type l -o -name {quote(name)} \\) {_PRINT}"
-            for (depth, name), paths in groups.items()
-        )
-        folder = quote(base)
-        result = await self.run(
-            f"[ -e {folder} ] || exit 0; cd {folder} || exit\n{{ {finds or ':'}\n}} | head -z -n {MAX_ENTRIES}"
-        )
-        for line in result.stderr.decode(errors="replace").splitlines():
-            if not any(words in line for words in _EXPECTED):
-                raise UnavailableError(f"Could not list {base}: {line}")
-        return list(map(_entry, result.stdout.split(b"\0")[:-1]))
+    async def scan(self, base: str, roots: Sequence[Root], seconds: float, limit: int) -> Scan:
+        result = await self.run(find_script(base, roots, seconds, limit), seconds + COMMAND_SECONDS)
+        if result.code:
+            raise UnavailableError(f"Could not list {base}: {result.complaint}")
+        pid, *rows, _ = result.stdout.split(b"\0")
+        read = partial(read_rows, roots, rows)
+        *finished, unfinished = await asyncio.to_thread(read) if len(rows) > LONG_LISTING_ROWS else read()
+        is_at_limit = len(rows) >= limit + len(roots)
+        return Scan(finished, unfinished, is_at_limit, partial(is_process_running, self, int(pid)))
 
     async def resolve(self, paths: Sequence[str]) -> Sequence[str]:
         if not paths:
@@ -122,7 +116,7 @@ class SshHost:
         result.checked("resolve links")
         return os.fsdecode(result.stdout).split("\0")[:-1]
 
-    async def read(self, spans: Sequence[Span]) -> Sequence[bytes | None]:
+    async def read(self, spans: Sequence[Span]) -> Sequence[bytes | Unreadable | None]:
         with as_unavailable(self._config.ssh):
             async with self._using(COMMAND_SECONDS) as session:
                 return await (await self._sftp(session)).read(spans)
@@ -163,9 +157,3 @@ class SshHost:
             session.drop()
             fix = "sshd must offer it, and the account's shell start-up files must print nothing."
             raise HostError(f"SFTP did not start on {self._config.ssh}: {error}", fix) from error
-
-
-@lru_cache(maxsize=8192)  # from one pass over the logs to the next, few rows change
-def _entry(row: bytes) -> Entry:
-    kind, size, inode, modified, path = os.fsdecode(row).split(" ", 4)
-    return Entry(path, _KINDS.get(kind, "special"), int(size), int(inode), int(modified))

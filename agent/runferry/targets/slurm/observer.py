@@ -93,9 +93,12 @@ class Observer:
         seen: dict[str, Seen] = {}
         for case in cases:
             mark = case.handle.mark
+            if isinstance(left := markers[mark], Failed):
+                seen[mark] = left
+                continue
             try:
                 rows = recorded[case.handle.attempt.native_id, mark]
-                case.rows = _merged(case.rows, rows, markers[mark])
+                case.rows = _merged(case.rows, rows, left)
                 seen[mark] = _unreadable(rows) or await self._by_accounting(case)
             except UnavailableError as error:
                 seen[mark] = Failed(str(error))

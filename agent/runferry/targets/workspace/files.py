@@ -1,96 +1,158 @@
 """Finds the files that an attempt wrote and globs name, without leaving its workspace."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
-from runferry.errors import InputError, UnavailableError
+from runferry.errors import UnavailableError
 from runferry.model.globs import Globs, fixed_parts
-from runferry.targets.hosts.interface import MAX_ENTRIES, Entry, Host, Root, Span
+from runferry.targets.hosts.interface import Entry, Host, Root, Span, Unreadable
 from runferry.targets.interface import FileSink, Handle, Omission
-from runferry.targets.workspace.folder import Folder
+from runferry.targets.workspace import listing
+from runferry.targets.workspace.folder import Folder, output_root
 from runferry.targets.workspace.layout import work_folder
+from runferry.targets.workspace.markers import read_markers
 
 ANY_DEPTH = 64
 CHUNK_BYTES = 4 << 20
 BATCH_FILES = 32  # small files are fetched together, to hide the network's delay
 SMALL_BYTES = 128 << 10
+BULK_BYTES = 1 << 20  # files that are larger together go over the bulk connection
+
+DELETED = "The job's folder on the cluster was deleted before runferry had read it"
 
 
-def roots_of(globs: Globs, work: str) -> list[Root]:
+def roots_of(globs: Globs, mark: str, work: str) -> list[Root]:
     roots = set()
     for parts in globs.patterns:
         fixed = fixed_parts(parts)
         depth = ANY_DEPTH if "**" in parts else len(parts) - len(fixed)
         name = parts[-1] if depth and not set(parts[-1]) & set("[\\") else "*"
-        roots.add(Root("/".join((work, *fixed)), depth, name))
+        roots.add(Root(mark, depth, name, (work, *fixed)))
     return sorted(roots)
 
 
-def checkout_time(entries: Iterable[Entry]) -> int | None:
-    """The time that every file of the job's copy of the repository was given."""
-    return next((e.modified for e in entries if e.path.partition("/")[2] == "job/checkout"), None)
+def stamps_root(mark: str) -> Root:
+    """The files whose times were given to the attempt's copies of the repository, to the nanosecond.
+
+    A job starts only once the clock has passed that time. So a file that still has it was not written by
+    the job, and any other was.
+    """
+    return Root(f"{mark}/job", 1, "checkout*")
 
 
 async def collect(folder: Folder, handle: Handle, patterns: Sequence[str], sink: FileSink) -> list[Omission]:
-    work, globs = await _last_work_folder(folder, handle), Globs(patterns)
-    base = f"{await folder.attempts()}/{work}"
-    files, passed_over = await _find(folder, handle.mark, work, globs)
+    search = _Search(folder, handle.mark, await _last_work_folder(folder, handle), Globs(patterns))
+    files = await search.find()
+    base = await folder.attempts()
+    host = folder.host.bulk if sum(entry.size for entry in files.values()) > BULK_BYTES else folder.host
     names = sorted(files)
     for start in range(0, len(names), BATCH_FILES):
-        batch = names[start : start + BATCH_FILES]
-        heads = await folder.host.read([Span(f"{base}/{files[name]}", 0, SMALL_BYTES) for name in batch])
-        for name, head in zip(batch, heads, strict=True):
+        paths = {name: f"{base}/{files[name].path}" for name in names[start : start + BATCH_FILES]}
+        heads = await _read(host, [Span(path, 0, SMALL_BYTES) for path in paths.values()])
+        for (name, path), head in zip(paths.items(), heads, strict=True):
             if head is None:
-                passed_over[name] = "it cannot be read"
+                search.passed_over[name] = "it cannot be read"
             else:
-                await sink(name, _content(folder.host, f"{base}/{files[name]}", head))
-    return [Omission(why, name) for name, why in sorted(passed_over.items())]
+                await sink(name, _content(host, path, head))
+    unnamed = [Omission(why) for why in sorted(search.gaps)]
+    return unnamed + [Omission(why, name) for name, why in sorted(search.passed_over.items())]
 
 
 async def _last_work_folder(folder: Folder, handle: Handle) -> str:
     """A requeued job starts in a new folder. The tasks of an array share one."""
     memo = handle.attempt.memo
     if memo.get("array"):
-        return f"{handle.mark}/{work_folder(0)}"
-    markers = (await folder.markers([handle.mark]))[handle.mark]
-    return f"{handle.mark}/{work_folder(max(markers.run, int(str(memo.get('requeues', 0)))))}"
+        return work_folder(0)
+    markers = read_markers((await folder.lister.list_one(handle.mark, [output_root(handle.mark)])).entries)
+    return work_folder(max(markers.run, int(str(memo.get("requeues", 0)))))
 
 
-async def _find(folder: Folder, mark: str, work: str, globs: Globs) -> tuple[dict[str, str], dict[str, str]]:
-    """Each file's name with where in the workspace it really lies, and why others were passed over."""
-    roots = roots_of(globs, work)
-    unwritten = checkout_time((await folder.scan([Root(f"{mark}/job/checkout", 0)]))[mark])
-    named = {entry.path.removeprefix(f"{work}/"): entry for entry in await _list(folder, roots)}
-    # A listing enters no link, but the way to where it starts may hold one.
-    ways = {root.path.removeprefix(work).lstrip("/") for root in roots}
-    ways |= {name for name, entry in named.items() if entry.kind == "link" and globs.may_match_under(name)}
-    links = await _links_among(folder, work, sorted(ways))
-    named = {name: entry for name, entry in named.items() if links.keys().isdisjoint(_ways_to(name))}
-    passed_over = {
-        way or ".": "it is a link out of the workspace" for way, real in links.items() if real is None
-    }
-    taken = {entry for name, entry in named.items() if globs.matches(name)}
-    behind = await _behind_links(folder, links, {root.name for root in roots})
-    named |= {name: entry for name, entry in behind.items() if entry not in taken}  # no report counts twice
+class _Search:
+    """One search for the files of an attempt's work folder, with what it had to leave out."""
 
-    files = {}
-    for name, entry in named.items():
-        if not globs.matches(name):
-            continue
-        if entry.kind != "file":
-            passed_over[name] = "it is not a regular file"
-        elif not name.isprintable():
-            passed_over[name] = "its name is not printable text"
-        elif entry.modified != unwritten:
-            files[name] = entry.path.removeprefix(f"{work}/")
-    return files, passed_over
+    def __init__(self, folder: Folder, mark: str, work: str, globs: Globs) -> None:
+        self._folder = folder
+        self._mark = mark
+        self._roots = roots_of(globs, mark, work)
+        self._work = f"{mark}/{work}"
+        self._globs = globs
+        self.passed_over: dict[str, str] = {}  # why, by name
+        self.gaps: set[str] = set()  # why files are missing whose names are unknown
 
+    async def find(self) -> dict[str, Entry]:
+        """By the name under which the globs match it. The entry's path is where it really lies."""
+        entries = await self._list(self._roots)
+        named = {entry.path.removeprefix(f"{self._work}/"): entry for entry in entries}
+        links = await self._links(named)
+        self.passed_over |= {
+            way or ".": "it is a link out of the workspace" for way, real in links.items() if real is None
+        }
+        behind = await self._behind(links)
+        stamps = {entry.modified_ns for entry in await self._list([stamps_root(self._mark)])}
+        files = await asyncio.to_thread(self._choose, named, links, behind, stamps)  # there may be 100,000
+        if files and not stamps:
+            self.gaps.add("The job removed job/checkout, so its files cannot be told from the repository's")
+            return {}
+        return files
 
-async def _list(folder: Folder, roots: Sequence[Root]) -> Sequence[Entry]:
-    entries = await folder.host.scan(await folder.attempts(), roots) if roots else []
-    if len(entries) >= MAX_ENTRIES:
-        raise InputError(f"The job's globs lead to {MAX_ENTRIES:,} files or more")
-    return entries
+    def _choose(
+        self, named: dict[str, Entry], links: Mapping[str, object], behind: dict[str, Entry], stamps: set[int]
+    ) -> dict[str, Entry]:
+        matching = {
+            name: entry
+            for name, entry in named.items()
+            if self._globs.matches(name) and links.keys().isdisjoint(_ways_to(name))
+        }
+        taken = set(matching.values())  # no report counts twice
+        matching |= {n: e for n, e in behind.items() if e not in taken and self._globs.matches(n)}
+        files = {}
+        for name, entry in matching.items():
+            if entry.kind != "file":
+                self.passed_over[name] = "it is not a regular file"
+            elif not name.isprintable():
+                self.passed_over[name] = "its name is not printable text"
+            elif entry.modified_ns not in stamps:
+                files[name] = entry
+        return files
+
+    async def _list(self, roots: Sequence[Root]) -> Sequence[Entry]:
+        found = await self._folder.lister.list_one(self._mark, roots)
+        if found.is_cut:
+            self.gaps.add(
+                f"The job's globs lead to over {listing.MAX_ENTRIES:,} files; the rest were left out"
+            )
+        if found.is_missing:
+            self.gaps.add(DELETED)
+        return found.entries
+
+    async def _links(self, named: Mapping[str, Entry]) -> dict[str, str | None]:
+        """Where each path leads that has a link in it: None if out of the workspace."""
+        ways = {"/".join(root.way[1:]) for root in self._roots}
+        ways |= {n for n, entry in named.items() if entry.kind == "link" and self._globs.may_match_under(n)}
+        base = await self._folder.attempts()
+        paths = {way: f"{base}/{self._work}/{way}".rstrip("/") for way in sorted(ways)}
+        reals = await self._folder.host.resolve(list(paths.values()))
+        return {
+            way: real.removeprefix(f"{base}/") if f"{real}/".startswith(f"{base}/{self._work}/") else None
+            for (way, path), real in zip(paths.items(), reals, strict=True)
+            if real != path
+        }
+
+    async def _behind(self, links: Mapping[str, str | None]) -> dict[str, Entry]:
+        """What lies behind the links that stay inside the workspace, by its name through the link."""
+        ways: dict[str, list[str]] = defaultdict(list)
+        for way, real in links.items():
+            if real:
+                ways[real].append(way)
+        shapes = {(0, "*")} | {(ANY_DEPTH, root.name) for root in self._roots}
+        roots = [Root(self._mark, *shape, tuple(real.split("/")[1:])) for real in ways for shape in shapes]
+        return {
+            way + entry.path.removeprefix(real): entry
+            for entry in await self._list(roots)
+            for real in _ways_to(entry.path)
+            for way in ways.get(real, ())
+        }
 
 
 def _ways_to(path: str) -> list[str]:
@@ -98,38 +160,20 @@ def _ways_to(path: str) -> list[str]:
     return ["/".join(parts[:length]) for length in range(len(parts) + 1)]
 
 
-async def _links_among(folder: Folder, work: str, ways: Sequence[str]) -> dict[str, str | None]:
-    """Where each leads that has a link in it: None if out of the workspace."""
-    base = await folder.attempts()
-    paths = [f"{base}/{work}/{way}".rstrip("/") for way in ways]
-    return {
-        way: real.removeprefix(f"{base}/") if f"{real}/".startswith(f"{base}/{work}/") else None
-        for way, path, real in zip(ways, paths, await folder.host.resolve(paths), strict=True)
-        if real != path
-    }
-
-
-async def _behind_links(folder: Folder, links: Mapping[str, str | None], names: set[str]) -> dict[str, Entry]:
-    ways: dict[str, list[str]] = defaultdict(list)
-    for way, real in links.items():
-        if real:
-            ways[real].append(way)
-    roots = [Root(real, 0) for real in ways] + [
-        Root(real, ANY_DEPTH, name) for real in ways for name in names
-    ]
-    return {
-        way + entry.path.removeprefix(real): entry
-        for entry in await _list(folder, roots)
-        for real in _ways_to(entry.path)
-        for way in ways.get(real, ())
-    }
+async def _read(host: Host, spans: Sequence[Span]) -> list[bytes | None]:
+    contents = []
+    for content in await host.read(spans):
+        if isinstance(content, Unreadable):
+            raise UnavailableError(content.reason)
+        contents.append(content)
+    return contents
 
 
 async def _content(host: Host, path: str, head: bytes) -> AsyncIterator[bytes]:
     yield head
     offset, is_whole = len(head), len(head) < SMALL_BYTES
     while not is_whole:
-        [data] = await host.read([Span(path, offset, CHUNK_BYTES)])
+        [data] = await _read(host, [Span(path, offset, CHUNK_BYTES)])
         if data is None:
             raise UnavailableError(f"{path} went away while it was being read")
         yield data

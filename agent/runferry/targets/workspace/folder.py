@@ -1,29 +1,48 @@
 """An instance's folder on a host: putting attempts into it, looking at them, and clearing them away."""
 
 import asyncio
-import time
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from shlex import join, quote
 from uuid import uuid4
+from weakref import WeakValueDictionary
 
-from runferry.targets.hosts.interface import Entry, Host, Root
-from runferry.targets.interface import Leftover
+from runferry.errors import UnavailableError
+from runferry.targets.hosts.interface import Host, HostError, Result, Root
+from runferry.targets.interface import Diagnosis, Failed, Leftover
 from runferry.targets.workspace.layout import REVOKED, Layout
+from runferry.targets.workspace.listing import Lister
 from runferry.targets.workspace.markers import Markers, read_markers
 from runferry.targets.workspace.script import Bundle
+from runferry.targets.workspace.steps import Steps
 
-REMOVE_SECONDS = 600
-CHECKOUT_AGE_SECONDS = 3600  # so that no file a job writes has the checkout's time, even on a skewed clock
+REMOVE_SECONDS = 30  # for one folder. After that its removal goes on by itself, and the next one begins
+REMOVE_ROOT_SECONDS = 600
+REMOVALS_AT_ONCE = 2  # the other shells of the bulk connection stay free for slow listings
+PROBE_BYTES = 1 << 20
+
+_FUNCTIONS = Path(__file__).with_name("folder.sh").read_text()
+_PROBE = f"(trap 'rm -f probe-$$' EXIT; head -c {PROBE_BYTES} /dev/urandom >probe-$$)"
+_FULL = re.compile(r"No space left on device|quota exceeded")
+_MAKE_ROOM = "Free some space there, raise the quota, or lower `workspace_hours`."
 
 
 class Folder:
+    """WORKSPACE/rf-INSTANCE. Calls that serve many attempts give each its own result."""
+
     def __init__(self, host: Host, layout: Layout) -> None:
         self.host = host
         self.layout = layout
+        self.lister = Lister(host, self.attempts)
+        self._steps = Steps(self.enter + _FUNCTIONS)
         self._attempts: str | None = None
-        self._uploading = asyncio.Lock()
+        self._uploads: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by destination
+        self._removing = asyncio.Semaphore(REMOVALS_AT_ONCE)
+
+    async def close(self) -> None:
+        await self.lister.forget()
+        await self.host.close()
 
     @property
     def enter(self) -> str:
@@ -38,68 +57,94 @@ class Folder:
             self._attempts = result.checked(f"use {self.layout.root}").rstrip("\n")
         return self._attempts
 
-    async def stage(self, bundles: Sequence[Bundle], now: float) -> None:
-        """Write all that attempts need in order to start. The cost of a copy of the source falls on the job."""
-        sources = {(b.launch.request_id, b.launch.source) for b in bundles if b.launch.source}
-        for request_id, source in sources:  # first, so that a failure leaves no secret behind
+    async def write_jobs(self, bundles: Sequence[Bundle]) -> None:
+        """Make the attempts' folders, with their scripts and secrets. Each job unpacks the source itself."""
+        for request_id, source in {
+            (b.launch.request_id, b.launch.source) for b in bundles if b.launch.source
+        }:
             await self.upload(request_id, source)
         jobs = [f"attempts/{bundle.launch.mark}" for bundle in bundles]
         folders = {f"{job}/{name}" for job in jobs for name in ("out", "job")}
         folders |= {self.layout.shared(bundle.launch.shared_owner) for bundle in bundles}
-        stamp = time.strftime("%Y%m%d%H%M.%S", time.gmtime(now - CHECKOUT_AGE_SECONDS))
-        lines = [
-            "set -e",
-            join(["mkdir", "-p", *folders]),
-            "TZ=UTC0 " + join(["touch", "-t", stamp, *(f"{job}/job/checkout" for job in jobs)]),
-        ]
+        lines = ["set -e", join(["mkdir", "-p", *folders])]
         for job, bundle in zip(jobs, bundles, strict=True):
-            lines += _write(f"{job}/job", bundle.files)
+            lines += _file_commands(f"{job}/job", bundle.files)
         lines += [join(["chmod", "u+x", *(f"{job}/job/script" for job in jobs)]), "umask 077"]
         for bundle in bundles:
             if bundle.private:
                 private = self.layout.private(bundle.launch.mark)
-                lines += [join(["mkdir", "-p", private]), *_write(private, bundle.private)]
-        (await self.host.run(self.enter + "\n".join(lines))).checked(f"write to {self.layout.root}")
+                lines += [join(["mkdir", "-p", private]), *_file_commands(private, bundle.private)]
+        await self._write("\n".join(lines))
 
     async def upload(self, request_id: str, archive: Path) -> None:
+        """Copy an archive into the request's folder, unless it is there. Different ones go side by side."""
         destination = self.layout.archive(request_id, archive)
-        async with self._uploading:
+        async with self._uploads.setdefault(destination, asyncio.Lock()):
             folder = quote(self.layout.request(request_id))
-            result = await self.host.run(f"{self.enter}mkdir -p {folder} && ls {folder}")
-            if destination.rpartition("/")[2] in result.checked(f"write to {self.layout.root}").split():
+            if (
+                destination.rpartition("/")[2]
+                in (await self._write(f"mkdir -p {folder} && ls {folder}")).split()
+            ):
                 return
             partial = f"{destination}.{uuid4().hex[:8]}"
-            await self.host.put(archive, partial)
-            (await self.host.run(join(["mv", partial, destination]))).checked("store the source")
+            try:
+                await self.host.bulk.put(archive, partial)
+            except UnavailableError:
+                # SFTP calls a full disk a mere "Failure". A write from the shell gives the cause.
+                await self._write(f'{_PROBE}; code=$?; rm -f {quote(partial)}; exit "$code"')
+                raise
+            await self._write(join(["mv", partial, destination]))
 
-    async def claims(self, marks: Iterable[str], revoke: Iterable[str] = ()) -> dict[str, str]:
+    async def _write(self, script: str) -> str:
+        result = await self.host.run(self.enter + script)
+        if error := self._full_error(result):
+            raise error
+        return result.checked(f"write to {self.layout.root}")
+
+    def _full_error(self, result: Result) -> HostError | None:
+        cause = _FULL.search(result.complaint) if result.code else None
+        return (
+            HostError(f"The workspace {self.layout.workspace} is full: {cause[0]}", _MAKE_ROOM)
+            if cause
+            else None
+        )
+
+    async def diagnose(self) -> Diagnosis:
+        """Make a link and write some data, as jobs do. A full disk may still take an empty file."""
+        result = await self.host.run(f"{self.enter}ln -s . link-$$ && rm link-$$ && {_PROBE}")
+        if error := self._full_error(result):
+            return Diagnosis("workspace", "failure", error.detail, error.fix)
+        if result.code:
+            fix = "Set `workspace` to a folder that the job user can write and make links in."
+            return Diagnosis("workspace", "failure", result.complaint, fix)
+        return Diagnosis("workspace", "ok", f"{self.layout.root} can be written")
+
+    async def claims(self, marks: Iterable[str], revoke: Collection[str] = ()) -> dict[str, str | Failed]:
         """The id of the job that holds each attempt. One that is revoked before a job claims it can never run."""
-        lines = [
-            f"mkdir -p attempts/{mark} && ln -s {REVOKED} attempts/{mark}/claim 2>/dev/null"
-            for mark in map(quote, revoke)
-        ]
-        lines += [f'echo {mark} "$(readlink attempts/{mark}/claim)"' for mark in map(quote, marks)]
-        text = (await self.host.run(self.enter + "\n".join(lines))).checked("read the attempts' claims")
-        return {words[0]: words[1] for words in map(str.split, text.splitlines()) if len(words) == 2}
+        commands = {mark: _on_attempt("read_claim", mark) for mark in marks}
+        commands |= {mark: f"{_on_attempt('revoke_claim', mark)} {REVOKED}" for mark in revoke}
+        claims = await self._steps.run(self.host, commands)
+        return {
+            mark: text if isinstance(text, Failed) else text.strip() for mark, text in claims.items() if text
+        }
 
-    async def scan(self, roots: Sequence[Root]) -> Mapping[str, list[Entry]]:
-        """By mark. Paths start with the mark."""
-        found: dict[str, list[Entry]] = defaultdict(list)
-        if roots:
-            for entry in await self.host.scan(await self.attempts(), roots):
-                found[entry.path.partition("/")[0]].append(entry)
-        return found
+    async def markers(self, marks: Sequence[str]) -> dict[str, Markers | Failed]:
+        found = await self.lister.list_each({mark: [output_root(mark)] for mark in marks})
+        slow = Failed("Its folder is slow to list")
+        listings = {m: found.get(m) or self.lister.latest(m, [output_root(m)]) or slow for m in marks}
+        return {
+            mark: each if isinstance(each, Failed) else read_markers(each.entries)
+            for mark, each in listings.items()
+        }
 
-    async def markers(self, marks: Sequence[str]) -> dict[str, Markers]:
-        found = await self.scan([Root(f"{mark}/out", 1) for mark in marks])
-        return {mark: read_markers(found[mark]) for mark in marks}
+    async def forget_secrets(self, marks: Iterable[str]) -> dict[str, Failed]:
+        commands = {mark: _on_attempt("forget_secrets", mark) for mark in marks}
+        return _failures(await self._steps.run(self.host, commands))
 
-    async def forget_secrets(self, marks: Iterable[str]) -> None:
-        if folders := [f"attempts/{mark}/job" for mark in marks]:
-            # A job in a container may have put a link there, to a folder that it cannot reach itself.
-            await self._delete(
-                f'set --; for job in {join(folders)}; do [ -L "$job" ] || set -- "$@" "$job/private"; done'
-            )
+    async def trim(self, request_id: str, marks: Iterable[str]) -> dict[str, Failed]:
+        """Remove the request's archives, and what is unchanged of these attempts' copies of the repository."""
+        commands = {request_id: join(["delete_archives", f"requests/{request_id}"])}
+        return await self._remove(commands | {mark: _on_attempt("trim", mark) for mark in marks})
 
     async def leftovers(self) -> list[Leftover]:
         root = quote(self.layout.root)
@@ -113,30 +158,42 @@ class Folder:
                 leftovers.append(Leftover("workspace", self.layout.attempt(name), mark=name))
         return leftovers
 
-    async def remove(self, leftovers: Sequence[Leftover]) -> None:
+    async def remove(self, leftovers: Sequence[Leftover]) -> dict[str, Failed]:
+        """Delete the workspaces among them. Failures are by the leftover's name."""
         paths = [leftover.name for leftover in leftovers if leftover.kind == "workspace"]
         parents = (self.layout.attempt(""), self.layout.request(""))
         for path in paths:
             parent, slash, name = path.rpartition("/")
             if parent + slash not in parents or name in ("", ".", ".."):
                 raise ValueError(f"{path} is not a workspace of this instance")
-        if paths:
-            await self._delete(f"set -- {join(paths)}")
+        return await self._remove({path: join(["delete", path]) for path in paths})
 
     async def remove_root(self) -> None:
         """For an instance that will never come back, as a trial's."""
-        await self._delete(f"set -- {quote(self.layout.root)}")
+        script = _FUNCTIONS + join(["delete", self.layout.root])
+        (await self.host.run(script, REMOVE_ROOT_SECONDS)).checked("remove files")
 
-    async def _delete(self, choice: str) -> None:
-        """`choice` is shell text that sets "$@" to the paths."""
-        # Jobs leave read-only folders, as Go and Bazel do. `find` follows no link to unlock them.
-        script = (
-            f'{choice}\nrm -rf -- "$@" 2>/dev/null && exit\n'
-            'find "$@" -type d ! -perm -700 -exec chmod u+rwx {} \\; 2>/dev/null; rm -rf -- "$@"'
-        )
-        (await self.host.run(self.enter + script, REMOVE_SECONDS)).checked("remove files")
+    async def _remove(self, commands: Mapping[str, str]) -> dict[str, Failed]:
+        if not commands:
+            return {}
+        async with self._removing:
+            return _failures(await self._steps.run(self.host.bulk, commands, REMOVE_SECONDS))
 
 
-def _write(folder: str, files: Mapping[str, str]) -> list[str]:
+def output_root(mark: str) -> Root:
+    """The folder that holds an attempt's logs and markers."""
+    return Root(f"{mark}/out", 1)
+
+
+def _on_attempt(function: str, mark: str) -> str:
+    """A call of one of folder.sh's functions."""
+    return join([function, f"attempts/{mark}"])
+
+
+def _failures(results: Mapping[str, str | Failed]) -> dict[str, Failed]:
+    return {key: result for key, result in results.items() if isinstance(result, Failed)}
+
+
+def _file_commands(folder: str, files: Mapping[str, str]) -> list[str]:
     """`printf` is built into bash, so the text is on no command line."""
     return [f"printf %s {quote(text)} >{quote(f'{folder}/{name}')}" for name, text in files.items()]

@@ -19,14 +19,24 @@ if [ "$rf_run" != 0 ]; then
     [ "$rf_array" ] || rf_work=$rf_work.$rf_run
 fi
 
-# Every file of the copy gets the time of job/checkout, which tells it from what the job writes.
+# Every file of the copy gets the same time, which is now. job/checkout keeps it, and the job starts only
+# when the file system's clock has passed it. So that exact time tells the copy from what the job writes.
 rf_check_out() {
+    local suffix=${rf_work##*/work} tries=0
+    local stamp=$rf_dir/job/checkout$suffix ready=$rf_dir/job/ready$suffix
+    (set -C; : >"$stamp") 2>/dev/null # the tasks of an array share the first one's
+    touch -r "$stamp" "$stamp" || return # rounds it, where `touch` is less exact than the file system
+    [ -d "$rf_work" ] || rf_unpack "$stamp" || return
+    while echo >"$ready" && [ ! "$ready" -nt "$stamp" ] && ((tries++ < 100)); do command -p sleep 0.02; done
+}
+
+# Makes the work folder, which appears only when it is complete. Nothing in it counts as the job's own.
+rf_unpack() {
     local copy=$rf_work.$rf_part.partial
     [ "$rf_source" ] || { mkdir -p "$rf_work"; return; }
-    [ ! -d "$rf_work" ] || return 0
     mkdir -p "$copy" &&
         tar -xzf "$rf_source" -C "$copy" --strip-components=1 --no-same-owner &&
-        find "$copy" -type f -exec touch -r "$rf_dir/job/checkout" {} + || return
+        find "$copy" ! -type d -exec touch -h -r "$1" {} + || return
     [ "$rf_array" ] || { mv "$copy" "$rf_work"; return; }
     mv -T "$copy" "$rf_work" 2>/dev/null || rm -rf "$copy" # another task was first
 }

@@ -6,6 +6,8 @@ WORKSPACE/rf-INSTANCE/
   attempts/MARK/
     claim             a link, made once: to the id of the job that may run here, or to "revoked"
     job/              the scripts; job/private/ holds secrets until the attempt is released
+      checkout        an empty file with the time that every file of work/ was given; checkout.N for work.N/
+      ready           written when work/ was complete, just before the job began; ready.N likewise
     out/              logs, and the markers of start and end
     work/             the job's copy of the repository; work.N/ after requeue N
 """
@@ -20,6 +22,8 @@ MAIN_LOG = "main.log"
 
 @dataclass(frozen=True)
 class Layout:
+    """The paths of one instance's files in a workspace."""
+
     workspace: str
     instance: str
 

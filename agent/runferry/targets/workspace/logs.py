@@ -1,28 +1,38 @@
 """Follows the logs of all attempts in one pass: one listing, then a read of each file that grew."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple, cast
 
+from runferry.event_loop import loop_time
 from runferry.model.globs import Globs
 from runferry.model.wording import escaped
-from runferry.targets.hosts.interface import Entry, Root, Span
-from runferry.targets.interface import Handle, LogPiece, LogRead, Memo, Site
-from runferry.targets.workspace.files import checkout_time, roots_of
-from runferry.targets.workspace.folder import Folder
+from runferry.targets.hosts.interface import Entry, Root, Span, Unreadable
+from runferry.targets.interface import LOG_END_BYTES, Failed, Handle, LogPiece, LogRead, Memo, Site
+from runferry.targets.workspace.files import DELETED, roots_of, stamps_root
+from runferry.targets.workspace.folder import Folder, output_root
 from runferry.targets.workspace.layout import MAIN_LOG, work_folder
+from runferry.targets.workspace.listing import Listing
 from runferry.targets.workspace.markers import Markers, read_markers
 
 PASS_BYTES = 8 << 20
 READ_BYTES = 4 << 20
 LINE_BYTES = 64 << 10  # a longer line comes in parts
 PASS_FILES = 100  # beyond it, the files that waited longest go first
+FILES_CHARGED = 10  # the most that one attempt takes of those, however many it has
 MAX_STREAMS = 1024  # of one attempt's `logs`
 GLOB_PAUSE_FACTOR = 10
 MAX_GLOB_PAUSE_SECONDS = 30
 WAKE_SECONDS = 10  # how long a marker hurries the scheduler's query
 LATE_MARKER_SECONDS = 65  # NFS may hide a new file for a minute
 SETTLE_SECONDS = 2  # for a job that was killed, and so says nothing of its log's length
+
+_LINE_END = re.compile(rb"\r?\n|\r")
+_NOTED = "noted"  # the cursor's key for the notes that were given. Every other key has a slash
+_CROWDED = "The job put too many files beside its log, so some of its output may be missing"
 
 
 class Source(NamedTuple):
@@ -32,44 +42,69 @@ class Source(NamedTuple):
     stream: str
     entry: Entry
     offset: int
+    is_mid_line: bool  # the offset lies in a line whose start was skipped
 
 
 @dataclass
 class Watch:
-    """What saves work between passes. Losing it loses nothing."""
+    """What is known of one attempt's files. It saves work between passes, and losing it loses nothing."""
 
     globs: Globs
     listing: list[Entry] = field(default_factory=list)  # of out/
-    matched: list[Entry] = field(default_factory=list)  # of where its globs lead
+    followed: list[Entry] = field(default_factory=list)  # the files that the job wrote and its globs match
+    stamps: set[int] = field(default_factory=set)  # see `stamps_root`
+    stamped: set[str] = field(default_factory=set)  # the work folders that existed when those were read
     markers: Markers = field(default_factory=Markers)
+    notes: dict[str, str] = field(default_factory=dict)  # by subject
     changed_at: float = 0  # of the listing
     marked_at: float = 0
     read_at: float = 0
     ended_at: float | None = None
     idle_at: Memo | None = None  # a cursor after which this listing has nothing to give
+    is_deleted: bool = False
+    # These three are in the event loop's time.
+    final_from: float = 0  # a listing that began later shows the attempt as it ended
+    globs_listed_at: float = 0
+    globs_due_at: float = 0
+
+    def note(self, subject: str, text: str) -> None:
+        if subject not in self.notes:
+            self.notes[subject], self.idle_at = text, None
 
 
 class LogFollower:
+    """Reads what is new in attempts' own logs, and in the files that their `logs` globs match."""
+
     def __init__(self, folder: Folder, site: Site) -> None:
         self._folder = folder
         self._site = site
         self._watches: dict[str, Watch] = {}
-        self._globs_due_at = 0.0
 
-    async def read(self, handles: Sequence[Handle]) -> Mapping[str, LogRead]:
-        watches = {h.mark: self._watches.get(h.mark) or Watch(Globs(h.spec.logs)) for h in handles}
-        self._watches = watches
-        own = await self._folder.scan([Root(f"{handle.mark}/out", 1) for handle in handles])
-        now = self._site.clock()
+    def forget(self, marks: Iterable[str]) -> None:
+        for mark in marks:
+            self._watches.pop(mark, None)
+
+    async def read(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
+        watches = {handle.mark: self._watch(handle) for handle in handles}
+        # An ended attempt is always in the result, also while it waits for its listing or its turn.
+        reads: dict[str, LogRead | Failed] = {
+            h.mark: LogRead([], h.attempt.log_cursor, more=True) for h in handles if h.attempt.outcome
+        }
+        listings = await self._folder.lister.list_each({mark: [output_root(mark)] for mark in watches})
+        now, listed = self._site.clock(), []
         for handle in handles:
-            _note(handle, watches[handle.mark], own[handle.mark], now)
-        if any(_is_ahead(handle, watches[handle.mark], now) for handle in handles):
+            listing, watch = listings.get(handle.mark), watches[handle.mark]
+            if isinstance(listing, Failed):
+                reads[handle.mark] = listing
+            elif listing and listing.began_at >= watch.final_from:
+                await self._take_listing(handle.mark, watch, listing, now)
+                listed.append(handle)
+        if any(_is_ahead(handle, watches[handle.mark], now) for handle in listed):
             self._site.wake()
-        await self._list_globs([handle for handle in handles if handle.spec.logs], now)
+        await self._list_globs({h.mark: watches[h.mark] for h in listed if h.spec.logs}, now)
 
-        due = [h for h in handles if h.attempt.outcome or watches[h.mark].idle_at != h.attempt.log_cursor]
+        due = [h for h in listed if h.attempt.outcome or watches[h.mark].idle_at != h.attempt.log_cursor]
         due.sort(key=lambda handle: (handle.attempt.outcome is None, watches[handle.mark].read_at))
-        reads = {h.mark: LogRead([], h.attempt.log_cursor, more=True) for h in due if h.attempt.outcome}
         batch = _fill_pass(due, watches)
         base = await self._folder.attempts() if batch else ""
         spans = [span._replace(path=f"{base}/{span.path}") for _, parts in batch for _, span in parts]
@@ -77,64 +112,111 @@ class LogFollower:
         for handle, parts in batch:
             watch = watches[handle.mark]
             read = _advance(handle, watch, [(source, span, next(contents)) for source, span in parts], now)
-            if read.pieces or read.more or handle.attempt.outcome:
+            if isinstance(read, Failed) or read.pieces or read.notes or read.more or handle.attempt.outcome:
                 reads[handle.mark] = read
         return reads
 
-    async def _list_globs(self, handles: Sequence[Handle], now: float) -> None:
+    def _watch(self, handle: Handle) -> Watch:
+        watch = self._watches.get(handle.mark) or Watch(Globs(handle.spec.logs))
+        self._watches[handle.mark] = watch
+        if handle.attempt.outcome and watch.ended_at is None:
+            watch.ended_at, watch.final_from, watch.globs_due_at = self._site.clock(), loop_time(), 0
+        return watch
+
+    async def _take_listing(self, mark: str, watch: Watch, listing: Listing, now: float) -> None:
+        if listing.entries != watch.listing:
+            watch.listing, watch.idle_at, watch.changed_at = listing.entries, None, now
+            if (markers := read_markers(listing.entries)) != watch.markers:
+                watch.markers, watch.marked_at = markers, now
+        if listing.is_cut:
+            watch.note("crowded", _CROWDED)
+        if listing.is_missing and not watch.is_deleted:
+            folder = (await self._folder.lister.list_each({mark: [Root(mark, 0)]})).get(mark)
+            if isinstance(folder, Listing) and folder.is_missing:
+                watch.is_deleted = True
+                watch.note("deleted", f"{DELETED}: {self._folder.layout.attempt(mark)}")
+
+    async def _list_globs(self, watches: Mapping[str, Watch], now: float) -> None:
         """A glob may take in a large tree, so a slow listing is followed by a long pause."""
-        watches = self._watches
-        if now < self._globs_due_at:
-            handles = [handle for handle in handles if handle.attempt.outcome]
-        if not handles:
-            return
-        roots = [Root(f"{handle.mark}/job/checkout", 0) for handle in handles]
-        for handle in handles:
-            for run in range(watches[handle.mark].markers.run + 1):
-                roots += roots_of(watches[handle.mark].globs, f"{handle.mark}/{work_folder(run)}")
-        found = await self._folder.scan(roots)
-        self._globs_due_at = now + min((self._site.clock() - now) * GLOB_PAUSE_FACTOR, MAX_GLOB_PAUSE_SECONDS)
-        for handle in handles:
-            watch = watches[handle.mark]
-            if found[handle.mark] != watch.matched:
-                watch.matched, watch.idle_at, watch.changed_at = found[handle.mark], None, now
+        lister = self._folder.lister
+        wanted = {
+            mark: [
+                root
+                for run in range(watch.markers.run + 1)
+                for root in roots_of(watch.globs, mark, work_folder(run))
+            ]
+            for mark, watch in watches.items()
+            if loop_time() >= watch.globs_due_at
+        }
+        listings = await lister.list_each(wanted)
+        # The stamps are read after the files, since a work folder appears only when its stamp is there.
+        folders = {mark: _work_folders(each) for mark, each in listings.items() if isinstance(each, Listing)}
+        unstamped = [mark for mark in folders if not folders[mark] <= watches[mark].stamped]
+        stamps = await lister.list_each({mark: [stamps_root(mark)] for mark in unstamped})
+        for mark, listing in listings.items():
+            watch = watches[mark]
+            if isinstance(found := stamps.get(mark), Listing):
+                watch.stamps, watch.stamped = {entry.modified_ns for entry in found.entries}, folders[mark]
+            if isinstance(failure := found or listing, Failed):
+                watch.note("unlisted", f"The files of `logs` cannot be followed for now. {failure.reason}")
+                watch.globs_listed_at = loop_time()
+            elif isinstance(listing, Listing) and folders[mark] <= watch.stamped:
+                await _take_matches(watch, listing, now)
 
 
-def _note(handle: Handle, watch: Watch, listing: list[Entry], now: float) -> None:
-    if handle.attempt.outcome and watch.ended_at is None:
-        watch.ended_at = now
-    if listing != watch.listing:
-        watch.listing, watch.idle_at, watch.changed_at = listing, None, now
-        if (markers := read_markers(listing)) != watch.markers:
-            watch.markers, watch.marked_at = markers, now
+def _work_folders(listing: Listing) -> set[str]:
+    return {entry.path.split("/", 2)[1] for entry in listing.entries}
+
+
+async def _take_matches(watch: Watch, listing: Listing, now: float) -> None:
+    is_long = len(listing.entries) > MAX_STREAMS
+    matches = await asyncio.to_thread(_matches, watch, listing) if is_long else _matches(watch, listing)
+    if listing.is_cut or len(matches) > MAX_STREAMS:
+        watch.note("many", f"`logs` leads to too many files. At most {MAX_STREAMS:,} of them are followed.")
+    if (followed := matches[:MAX_STREAMS]) != watch.followed:
+        watch.followed, watch.idle_at, watch.changed_at = followed, None, now
+    watch.globs_listed_at = listing.began_at
+    if listing.began_at >= watch.final_from:
+        watch.globs_due_at = loop_time() + min(listing.seconds * GLOB_PAUSE_FACTOR, MAX_GLOB_PAUSE_SECONDS)
+
+
+def _matches(watch: Watch, listing: Listing) -> list[Entry]:
+    """One more than can be followed, at most. A file that is being followed keeps its place."""
+    known = {entry.path for entry in watch.followed}
+    written = {e for e in listing.entries if e.kind == "file" and e.modified_ns not in watch.stamps}
+    ordered = sorted(written, key=lambda entry: (entry.path not in known, entry.path))
+    matching = (entry for entry in ordered if watch.globs.matches(_split(entry)[1]))
+    return list(islice(matching, MAX_STREAMS + 1))
+
+
+def _split(entry: Entry) -> tuple[str, str]:
+    """The attempt's folder that it lies in, and its path there."""
+    folder, _, name = entry.path.partition("/")[2].partition("/")
+    return folder, name
 
 
 def _is_ahead(handle: Handle, watch: Watch, now: float) -> bool:
     """Whether the job has said something that the scheduler has not yet been heard to say."""
-    if handle.attempt.outcome or not watch.markers.parts or now - watch.marked_at > WAKE_SECONDS:
+    attempt = handle.attempt
+    if attempt.outcome or not watch.markers.parts or now - watch.marked_at > WAKE_SECONDS:
         return False
-    return handle.attempt.state in (None, "PENDING") or watch.markers.all_ended
+    return attempt.started_at is None or attempt.requeued_at is not None or watch.markers.all_ended
 
 
 def _sources(handle: Handle, watch: Watch) -> list[Source]:
-    unwritten = checkout_time(watch.matched)
-    sources, followed = [], 0
-    for entry in sorted({*watch.listing, *watch.matched}):
-        _, folder, name = [*entry.path.split("/", 2), ""][:3]
-        if entry.kind != "file" or folder == "job":
-            continue
+    own = [entry for entry in watch.listing if entry.kind == "file" and entry.path.endswith(".log")]
+    sources = []
+    for entry in sorted(own + watch.followed):
+        folder, name = _split(entry)
+        stream = escaped(name)
         if folder == "out":
-            if not name.endswith(".log"):
-                continue
             stream = "" if name == MAIN_LOG else name.removesuffix(".log").replace("-", " ")
-        elif watch.globs.matches(name) and entry.modified != unwritten and followed < MAX_STREAMS:
-            stream, followed = escaped(name), followed + 1
-        else:
-            continue
         key = escaped(f"{folder}/{name}")
-        offset, inode = cast(list[int], handle.attempt.log_cursor.get(key, [0, 0]))
-        is_same_file = offset <= entry.size and (folder == "out" or inode == entry.inode)
-        sources.append(Source(key, stream, entry, offset if is_same_file else 0))
+        offset, inode, *is_mid_line = cast(list[int], handle.attempt.log_cursor.get(key, [0, 0]))
+        if offset <= entry.size and (folder == "out" or inode == entry.inode):
+            sources.append(Source(key, stream, entry, offset, any(is_mid_line)))
+        else:  # it was replaced or emptied
+            sources.append(Source(key, stream, entry, 0, is_mid_line=False))
     return sorted(sources, key=lambda source: source.entry.size - source.offset)  # a flood goes last
 
 
@@ -145,43 +227,60 @@ def _fill_pass(
     batch = []
     room, files = PASS_BYTES, PASS_FILES
     for handle in due:
-        if room <= 0 or files <= 0:
+        if files <= 0:
             break
         parts = []
         has_ended = handle.attempt.outcome is not None
+        room = max(room, LINE_BYTES)  # another job's flood never keeps this one's few lines waiting
         for source in _sources(handle, watches[handle.mark]):
-            waiting = source.entry.size - source.offset
+            start = source.offset
+            if handle.only_log_end:
+                start = max(start, source.entry.size - LOG_END_BYTES)
+            waiting = source.entry.size - start
             if not waiting and not has_ended:
                 continue
             # At the end a file is opened anew and read past its listed size, which NFS may have cached.
             wanted = waiting + LINE_BYTES if has_ended else waiting
-            length = min(wanted, READ_BYTES) if room > 0 else 0
+            length = min(wanted, READ_BYTES, max(room, LINE_BYTES)) if room > 0 else 0
             inode = None if has_ended else source.entry.inode
-            parts.append((source, Span(source.entry.path, source.offset, length, inode)))
-            room, files = room - min(length, waiting), files - 1
+            parts.append((source, Span(source.entry.path, start, length, inode)))
+            room -= min(length, waiting)
+        files -= min(len(parts), FILES_CHARGED)
         batch.append((handle, parts))
     return batch
 
 
 def _advance(
-    handle: Handle, watch: Watch, parts: Sequence[tuple[Source, Span, bytes | None]], now: float
-) -> LogRead:
+    handle: Handle, watch: Watch, parts: Sequence[tuple[Source, Span, bytes | Unreadable | None]], now: float
+) -> LogRead | Failed:
+    """Turn what was read of one attempt's files into pieces, and move its cursor past them."""
     has_ended = handle.attempt.outcome is not None
     may_grow = has_ended and _may_grow(handle, watch, now)
     cursor, pieces, more = dict(handle.attempt.log_cursor), [], False
     for source, span, data in parts:
+        if isinstance(data, Unreadable):
+            return Failed(data.reason)
         if data is None:
             continue
         is_cut = len(data) == span.length and (has_ended or span.offset + len(data) < source.entry.size)
         more |= is_cut
+        start, is_mid_line = span.offset, source.is_mid_line or span.offset > source.offset
+        if is_mid_line:
+            line_end = _LINE_END.search(data)
+            dropped = line_end.end() if line_end else len(data)
+            start, data, is_mid_line = start + dropped, data[dropped:], not line_end
         if is_cut or may_grow or not has_ended:
             data = _whole_lines(data)
-        if data:
-            pieces.append(LogPiece(source.stream, data))
-            cursor[source.key] = [source.offset + len(data), source.entry.inode]
+        if data or start > source.offset:
+            pieces.append(LogPiece(source.stream, data, skipped=start - source.offset))
+            cursor[source.key] = [start + len(data), source.entry.inode, *([1] if is_mid_line else [])]
+    noted = cast(list[str], cursor.get(_NOTED, []))
+    notes = {subject: text for subject, text in watch.notes.items() if subject not in noted}
+    if notes:
+        cursor[_NOTED] = [*noted, *notes]
     watch.read_at = now
     watch.idle_at = None if more else cursor
-    return LogRead(pieces, cursor, more or may_grow)
+    return LogRead(pieces, cursor, more or may_grow, list(notes.values()))
 
 
 def _whole_lines(data: bytes) -> bytes:
@@ -192,15 +291,20 @@ def _whole_lines(data: bytes) -> bytes:
 def _may_grow(handle: Handle, watch: Watch, now: float) -> bool:
     """Whether the shared file system may still be hiding some of an ended attempt's log."""
     attempt, markers = handle.attempt, watch.markers
-    waited = now - (watch.ended_at or now)
+    waited = now - (now if watch.ended_at is None else watch.ended_at)
+    if watch.is_deleted or not attempt.outcome:
+        return False
+    if handle.spec.logs and watch.globs_listed_at < watch.final_from:
+        return True
     if markers.all_ended:
         own = (f"{handle.mark}/out/{MAIN_LOG}", f"{handle.mark}/out/task-")
         listed = sum(entry.size for entry in watch.listing if entry.path.startswith(own))
         return listed < sum(end.log_size for end in markers.ends) and waited < LATE_MARKER_SECONDS
-    state, code = (attempt.outcome.state, attempt.outcome.exitcode) if attempt.outcome else (None, None)
-    if state in ("COMPLETED", "FAILED") and code is not None and code < 128:
+    conclusion, code = attempt.outcome.conclusion, attempt.outcome.exitcode
+    has_exited = conclusion == "success" or (conclusion, attempt.outcome.cause) == ("failure", "job")
+    if has_exited and code is not None and code < 128:
         return waited < LATE_MARKER_SECONDS  # it was not killed, so it left a marker
-    if state in ("FAILED", "NODE_FAIL") and attempt.ended_at:
-        # It may have died long before the poll that told of it. For a cancel, Slurm's time is only the signal's.
-        waited = max(waited, now - max(attempt.ended_at + 1, watch.changed_at))  # Slurm rounds down
+    if conclusion == "failure" and attempt.ended_at:
+        # It may have died long before the poll that told of it. A cancel's time is only that of the signal.
+        waited = max(waited, now - max(attempt.ended_at + 1, watch.changed_at))  # schedulers round down
     return attempt.started_at is not None and waited < SETTLE_SECONDS

@@ -11,6 +11,8 @@ _MARKER = re.compile(r"(started|exited|stopped)\.(\d+)\.(\d+)(?:\.(\d+)\.(\d+))?
 
 
 class End(NamedTuple):
+    """What a job said as it ended."""
+
     code: int
     stopped: bool  # it was told to end, so its code says nothing of its work
     log_size: int
@@ -28,6 +30,8 @@ class Part:
 
 @dataclass
 class Markers:
+    """All that one attempt has said of its starts and ends."""
+
     parts: dict[int, Part] = field(default_factory=dict)  # by array index; 0 for a plain job
 
     @property

@@ -1,10 +1,11 @@
 """The half of a target that only concerns files, which is the same under every batch scheduler."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 
+from runferry.errors import UnavailableError
 from runferry.targets.hosts.interface import Host
 from runferry.targets.interface import Failed, FileSink, Handle, LogRead, Omission, Site
 from runferry.targets.workspace.files import collect
@@ -15,6 +16,8 @@ from runferry.targets.workspace.logs import LogFollower
 
 
 class WorkspaceTarget:
+    """Serves the lease, sources, logs and files from a workspace on a host."""
+
     def __init__(self, host: Host, workspace: str, site: Site) -> None:
         self.site = site
         self.layout = Layout(workspace, site.instance)
@@ -25,7 +28,7 @@ class WorkspaceTarget:
         try:
             await asyncio.Event().wait()
         finally:
-            await self.folder.host.close()
+            await self.folder.close()
 
     async def hold_lease(self, holder: str, seconds: float) -> None:
         await hold_lease(self.folder, holder, seconds)
@@ -34,18 +37,27 @@ class WorkspaceTarget:
         await self.folder.upload(request_id, archive)
 
     async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
-        """Everything stays for the sweep."""
+        if failed := await self.folder.trim(request_id, [handle.mark for handle in passed]):
+            raise UnavailableError(
+                "; ".join(f"{name}: {each.reason}" for name, each in failed.items())[:1000]
+            )
 
     async def find_shared(self, request_id: str) -> bool | None:
         result = await self.folder.host.run(f"[ ! -d {quote(self.layout.shared(request_id))} ] || echo found")
         return "found" in result.checked(f"look into {self.layout.root}")
 
-    async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead]:
+    async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
         return await self._logs.read(handles)
 
     async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
         return await collect(self.folder, handle, globs, sink)
 
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
-        await self.folder.forget_secrets(handle.mark for handle in handles)
-        return {}
+        marks = {handle.mark for handle in handles}
+        await self.forget(marks)
+        return await self.folder.forget_secrets(marks)
+
+    async def forget(self, marks: Collection[str]) -> None:
+        """Drop what is kept in memory about attempts that will not be asked about again."""
+        self._logs.forget(marks)
+        await self.folder.lister.forget(marks)

@@ -1,0 +1,80 @@
+"""A scan as a shell script around GNU find, and how its output is read."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import groupby
+from shlex import join, quote
+from typing import Literal
+
+from runferry.targets.hosts.interface import Entry, Found, Root
+
+_END_OF_ROOT = "/dev/null"  # given to find after each root. For it, find prints an empty row and flushes
+_KINDS: dict[str, Literal["file", "link"]] = {"f": "file", "l": "link"}
+_HARMLESS = ("No such file", "Not a directory", "Permission denied", "Too many levels", "name too long")
+
+
+def find_script(base: str, roots: Sequence[Root], seconds: float, limit: int) -> str:
+    """Prints the id of the process that lists, and then its rows. Each of them ends with NUL.
+
+    The script does not wait for that process, so a listing that hangs holds no SSH channel.
+    """
+    finds = [
+        _find_command(list(alike))
+        for _, alike in groupby(roots, lambda root: (root[1:], root.folder.count("/")))
+    ]
+    return "\n".join(
+        [
+            f"if [ -e {quote(base)} ]; then cd {quote(base)} || exit; else cd /dev; fi",  # no root is in /dev
+            "exec 3< <(exec 2>&1",
+            *finds,
+            ")",
+            r"printf '%s\0' $!",
+            f"timeout {seconds:f} cat <&3 2>/dev/null | head -z -n {limit + len(roots)}",
+        ]
+    )
+
+
+def _find_command(roots: Sequence[Root]) -> str:
+    """For roots that differ only in their folder."""
+    first = roots[0]
+    words = ["find", *(path for root in roots for path in (root.folder, _END_OF_ROOT))]
+    words += ["-regextype", "posix-extended", "-maxdepth", str(len(first.way) + first.depth)]
+    words += ["-path", _END_OF_ROOT, "-printf", r"\0\c", "-o"]
+    if first.way:
+        folder = "/".join("[^/]+" for _ in first.folder.split("/"))
+        names = [re.sub(r"[][\\.*+?^$(){}|]", r"\\\g<0>", name) for name in first.way]
+        leading_there = folder + "".join(f"(/{name}" for name in names) + "(/.*)?" + ")?" * len(names)
+        words += ["!", "-regex", leading_there, "-prune", "-o"]
+        words += ["-regex", "/".join([folder, *names]) + "(/.*)?"]
+    words += ["!", "-type", "d", "(", "-type", "l", "-o", "-name", first.name, ")"]
+    return join([*words, "-printf", r"%y %s %i %T@ %p\0"])
+
+
+def read_rows(roots: Sequence[Root], rows: Sequence[bytes]) -> list[Found]:
+    """One item for each root that was finished, and one more for what came after them."""
+    found = [Found()]
+    for row in rows:
+        while row.startswith(b"find: "):  # a complaint is a line before the row that follows it
+            line, _, row = row.partition(b"\n")
+            _note_complaint(found[-1], roots[len(found) - 1], line.decode(errors="replace"))
+        if row:
+            found[-1].entries.append(_entry(row))
+        else:
+            found.append(Found())
+    return found
+
+
+def _note_complaint(found: Found, root: Root, line: str) -> None:
+    found.is_missing |= line.startswith(f"find: '{root.folder}': No such file")
+    if not any(words in line.rpartition(": ")[2] for words in _HARMLESS):
+        found.error = line.removeprefix("find: ")
+
+
+@lru_cache(maxsize=8192)  # from one pass over the logs to the next, few rows change
+def _entry(row: bytes) -> Entry:
+    kind, size, inode, modified, path = os.fsdecode(row).split(" ", 4)
+    seconds, _, fraction = modified.partition(".")
+    modified_ns = int(seconds) * 10**9 + int(fraction[:9].ljust(9, "0"))
+    return Entry(path, _KINDS.get(kind, "special"), int(size), int(inode), modified_ns)

@@ -1,0 +1,50 @@
+# What the daemon does to one attempt's folder. The job may have changed anything in it, so no link is followed.
+
+read_claim() { readlink "$1/claim" || [ ! -L "$1/claim" ]; }
+
+revoke_claim() { # FOLDER WORD
+    mkdir -p "$1" || return
+    ln -s "$2" "$1/claim" 2>/dev/null || [ -L "$1/claim" ] || ln -s "$2" "$1/claim"
+    readlink "$1/claim"
+}
+
+is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
+
+# Jobs leave read-only folders, as Go and Bazel do.
+delete() {
+    rm -rf -- "$1" 2>/dev/null && return
+    find "$1" -type d ! -perm -700 -exec chmod u+rwx {} \; 2>/dev/null
+    rm -rf -- "$1"
+}
+
+forget_secrets() {
+    local folder
+    for folder in "$1" "$1/job"; do
+        is_folder "$folder" || return 0
+        [ -w "$folder" ] && [ -x "$folder" ] || chmod u+rwx "$folder"
+    done
+    [ ! -e "$1/job/private" ] || delete "$1/job/private"
+}
+
+delete_archives() { ! is_folder "$1" || rm -f -- "$1"/source-*; }
+
+# Removes the files that still have the time which rf_check_out gave them, and the folders that are then empty.
+trim() {
+    local work stamp ready before unchanged spared
+    is_folder "$1" || return 0
+    for work in "$1"/work*; do
+        stamp=$1/job/checkout${work##*/work} ready=$1/job/ready${work##*/work}
+        is_folder "$work" && [ -f "$stamp" ] || continue
+        before=$(($(date -r "$stamp" +%s%N) - 1))
+        unchanged=(-newermt "@${before%?????????}.${before: -9}" ! -newer "$stamp")
+        [ ! -f "$ready" ] || unchanged+=(! -cnewer "$ready") # a copy that the job made with `cp -p` stays
+        # .git stays whole if the job changed more than its index, which even `git status` writes.
+        if [ "$(find "$work/.git" -type f ! -name index ! \( "${unchanged[@]}" \) -print -quit 2>/dev/null)" ]; then
+            spared=(! -path "$work/.git/*")
+        else
+            spared=()
+            delete "$work/.git"
+        fi
+        find "$work" -mindepth 1 "${spared[@]}" \( ! -type d "${unchanged[@]}" -o -type d -empty \) -delete || return
+    done
+}
