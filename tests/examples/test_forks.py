@@ -42,7 +42,8 @@ async def test_a_fork_is_told_the_comment_and_is_green_after_it(cluster_folder, 
     assert f"{lab_env('slurm')['LAB_USER']} has news" in approved.stdout
     check = stack.check("runferry: gpu")
     assert (check.conclusion, check.head_sha) == ("success", pull.head_sha)
-    assert "Not tested" in check.summary and "but this run used the default branch" in check.summary
+    assert "that the pull request changes" in check.summary
+    assert f"that the pull request changes: {RUN_FILE}" in approved.output
 
     again = stack.client("submit", RUN_FILE, job=ordinary.ci_job.run.rerun())
     pull.push({"new.txt": "more"})

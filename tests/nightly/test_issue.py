@@ -226,3 +226,12 @@ async def test_each_node_s_error_is_shown_once(night):
     await night.finish(request, FAILED)
     errors = re.findall(r"Error in `(.*)`:\n\n```text\n(.*)\n```", night.issues[0].body)
     assert errors == [("rank 0, rank 2", "NCCL error: peer gone"), ("rank 1", "CUDA error: ECC")]
+
+
+async def test_a_grant_that_was_taken_back_opens_no_issue(night):
+    request = await night.admit(TOP)
+    await night.record.commit()
+    night.policy["rules"] = [{"when": {"refs": ["main"]}, "issues": False}]
+    await night.start()
+    request = await night.finish(night.record.requests[request.id], FAILED)
+    assert (request.steps["issue"].summary, night.issues) == ("The operator no longer grants issues", [])

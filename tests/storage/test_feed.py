@@ -34,7 +34,9 @@ BADGE = "badges/acme/jax/main/nightly.json"
 class Scene:
     def __init__(self, folder, storage, session):
         self.storage, self.feed, self.lines, self.days_ahead = storage, Feed(session), [], 0
-        config = Config(state_dir=folder, github={"app_id": 1, "private_key_file": "unused"})
+        rules = [{"when": {"actors": ["ungranted"]}, "badges": False}]
+        repos = {"acme/jax": {"targets": [], "badges": True, "rules": rules}}
+        config = Config(state_dir=folder, github={"app_id": 1, "private_key_file": "unused"}, repos=repos)
         record = Record(connect(folder), self.now)
         self.parts = Parts(
             config, self.now, record, Spool(folder, 1 << 30), None, {}, storage, None, Status(self.now)
@@ -207,8 +209,9 @@ async def test_retention_spares_what_is_young_open_inherited_or_not_its_own(scen
         ({"run_id": 4}, "brightgreen"),
         ({"run_id": 6, "event": "pull_request"}, "brightgreen"),
         ({"run_id": 6, "badge": Badge(label="GPU", when=When(events=["schedule"]))}, "brightgreen"),
+        ({"run_id": 6, "actor": "ungranted"}, "brightgreen"),
     ],
-    ids=["newer", "older", "pull request", "when"],
+    ids=["newer", "older", "pull request", "when", "not granted"],
 )
 async def test_the_badge_follows_the_newest_run_of_the_branch(scene, later, color):
     for conclusion, run in (("success", {"run_id": 5}), ("failure", later)):

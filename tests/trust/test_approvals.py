@@ -36,7 +36,7 @@ async def test_the_approved_commit_runs_untrusted_under_the_usual_name(admit, gi
     assert (request.intent.check_name, job.target) == ("runferry: ci", "quarantine")
     assert job.spec.env["GITHUB_SHA"] == pull.head_sha
     assert (request.intent.settings.issue, request.steps["issue"].status) == (None, "skipped")
-    assert request.intent.untested == ()
+    assert request.notes == []
 
 
 async def test_a_comment_that_is_no_valid_approval_is_refused_and_leaves_no_check(admit, github):
@@ -140,10 +140,8 @@ async def test_scripts_are_the_commits_and_the_rest_is_the_default_branchs(admit
     )
     assert request.jobs[0].spec.script.text == SCRIPT.format("fork")
     assert request.jobs[0].spec.metrics.baseline.text == '{"loss": 1}'
-    assert request.intent.untested == tuple(
-        f"The pull request changes {path}, but this run used the default branch's."
-        for path in (RUN_FILE, "base.json")
-    )
+    [note] = request.notes
+    assert note.endswith(f"that the pull request changes: {RUN_FILE}, base.json")
 
     for changes, sent, message in [
         ({"job.sub": "#!/bin/bash\n#SBATCH --gpus=9\n"}, {}, "max_gpus: "),

@@ -165,7 +165,6 @@ class Intent(Value):
     check_name: str
     deployment: Deployment | None  # None for a request that the daemon made itself, which GitHub does not see
     admitted_at: float
-    untested: tuple[str, ...] = ()  # notes on changes of an approved pull request that this run leaves out
 
 
 class Request(BaseModel):

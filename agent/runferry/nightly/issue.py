@@ -16,6 +16,8 @@ TITLE_BYTES = 256
 
 
 async def keep_issue(context: Context, request: Request, step: Step) -> Ending:
+    if not ((policy := context.config.policy(request.origin)) and policy.issues):
+        return Ending("skipped", "The operator no longer grants issues")
     passed = bool(step.memo["passed"])
     tracker, key = IssueTracker(context, request), _streak_key(request)
     async with tracker.lock:

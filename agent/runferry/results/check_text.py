@@ -132,8 +132,7 @@ def summary_output(request: Request, now: float) -> CheckOutput:
     """The request's check. Its `text` is left empty for the machine-readable reply."""
     jobs = sorted(request.jobs, key=wording.severity)
     notes = (markdown.text(f"{job.spec.name}: {note}", 400) for job in jobs for note in sections.notes(job))
-    caveats = sections.bullets("Not tested", map(markdown.text, request.intent.untested), 2000)
-    above = markdown.document([_request_headline(request), caveats, *_explanations(jobs)], 20_000)
+    above = markdown.document([_request_headline(request), *_explanations(jobs)], 20_000)
     below = markdown.document(
         [
             _measurements(jobs),

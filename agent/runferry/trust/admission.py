@@ -43,7 +43,7 @@ class Admission:
         config = self._config
         posted = Deployment(id=deployment["id"], created_at=parse_time(deployment["created_at"]))
         origin, file, leaves_check = None, None, False
-        untested: tuple[str, ...] = ()
+        notes: list[str] = []
         try:
             section = listed_section(config, repository.name)
             envelope = await asyncio.to_thread(read_payload, deployment.get("payload"))
@@ -57,7 +57,7 @@ class Admission:
             origin = origin.model_copy(update={"trusted": section.policy_for(origin).trusted})
             check_caller(section, origin, identity.trigger)
             if origin.approval:
-                submission, untested = await with_approved_scripts(
+                submission, notes = await with_approved_scripts(
                     self._api, submission, origin, identity.origin.sha
                 )
             checked = await self._plan(config, submission, origin)
@@ -73,9 +73,8 @@ class Admission:
             ),
             deployment=posted,
             admitted_at=self._clock(),
-            untested=untested,
         )
-        return Request(intent=intent, jobs=checked.jobs, steps=checked.steps)
+        return Request(intent=intent, jobs=checked.jobs, steps=checked.steps, notes=notes)
 
     def _check_address_and_time(self, config: Config, submission: Submission, posted: Deployment) -> None:
         if submission.queue.lower() != config.github.queue.lower():  # a token for one queue opens no other

@@ -21,13 +21,13 @@ MOST_LISTED_FILES = 3000  # GitHub lists no more of a pull request's files
 
 async def with_approved_scripts(
     api: Api, submission: Submission, origin: Origin, default_sha: str
-) -> tuple[Submission, tuple[str, ...]]:
+) -> tuple[Submission, list[str]]:
     """Return the submission to plan from, and notes on the pull request's changes that this run does not test."""
     repository = origin.repository
     plan = await asyncio.to_thread(make_plan, submission, origin.context())
     scripts = {job.script.path for job in plan.jobs if job.script}
     changed, is_complete = await _changed_paths(api, origin)
-    files, notes = dict(submission.files), []
+    files, untested, notes = dict(submission.files), [], []
     for name, sent in submission.files.items():
         path = posixpath.normpath(name)
         if path.startswith(("/", "../")):
@@ -47,12 +47,17 @@ async def with_approved_scripts(
                 f"approval: {path} is not the default branch's. The workflow must check that out"
             )
         if path in changed:
-            notes.append(f"The pull request changes {path}, but this run used the default branch's.")
+            untested.append(path)
+    if untested:
+        names = ", ".join(untested)
+        notes.append(
+            f"This run used the default branch's version of files that the pull request changes: {names}"
+        )
     if not is_complete:
         notes.append(
             "The pull request has too many files to tell whether it changes the run file or what that names."
         )
-    return submission.model_copy(update={"files": files}), tuple(notes)
+    return submission.model_copy(update={"files": files}), notes
 
 
 async def _changed_paths(api: Api, origin: Origin) -> tuple[set[str], bool]:

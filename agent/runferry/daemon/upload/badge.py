@@ -43,6 +43,8 @@ async def publish_badge(parts: Parts, storage: Storage, request: Request, lock: 
 def _why_not(parts: Parts, request: Request, badge: Badge) -> str | None:
     if is_cancelled(request):
         return "The run was cancelled"
+    if not ((policy := parts.config.policy(request.origin)) and policy.badges):
+        return "The operator no longer grants badges"
     if tuple(parts.record.get_value(badge_key(request)) or ()) > order_of(request):
         return "A newer run has set the badge"
     return why_skipped(request, "badge", badge.when)
