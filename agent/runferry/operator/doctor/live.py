@@ -178,12 +178,13 @@ async def _clean_up(parts: Parts) -> None:
 
 async def _leave_commit_unmarked(parts: Parts, sent: list[Session]) -> None:
     """Turn the trip's cancelled and failed checks neutral. They bear its own queue's name, which nothing requires."""
-    await _until(lambda: not parts.record.requests, "the last checks to be written")
+    with suppress(Surprise):  # it would hide the surprise that ended the trip
+        await _until(lambda: not parts.record.requests, "the last checks to be written")
     for session in sent:
         if request := await parts.record.find(session.request):
             rows: list[Request | Job] = [request, *request.jobs]
             for row in rows:
-                if row.check.id and row.outcome and row.outcome.conclusion != "success":
+                if row.check.id and not (row.outcome and row.outcome.conclusion == "success"):
                     await checks.make_neutral(parts.api, request.origin.repository, row.check.id)
 
 
