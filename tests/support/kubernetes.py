@@ -16,7 +16,7 @@ from runferry.errors import UnavailableError
 from runferry.model.config import KubernetesConfig
 from runferry.model.state import Attempt
 from runferry.model.yaml import read_documents, to_data
-from runferry.targets.interface import Accepted, Handle, Launch, Site, make_mark
+from runferry.targets.interface import Accepted, Handle, Launch, Observation, Site, make_mark
 from runferry.targets.kubernetes import kind
 from runferry.targets.kubernetes.workloads import EVENT, KUEUE_WORKLOADS, LEASE, RESOURCES, Resource
 from runferry.trust.masking import Masker
@@ -39,6 +39,7 @@ KINDS = RESOURCES | {
         KUEUE_WORKLOADS[1],
         Resource("ServiceAccount", "v1", "serviceaccounts"),
         Resource("ResourceQuota", "v1", "resourcequotas"),
+        Resource("LimitRange", "v1", "limitranges"),
         Resource("Role", "rbac.authorization.k8s.io/v1", "roles"),
         Resource("RoleBinding", "rbac.authorization.k8s.io/v1", "rolebindings"),
     )
@@ -398,20 +399,22 @@ class Driver:
                 run.stopping = True
             if not any(task.done() for task in self._tasks):
                 await asyncio.gather(*(run.ended() for run in self.runs))
-            if self.runs:
-                await self.target.release([run.handle for run in self.runs])
+            await until(self._release_all)
         finally:
             await self.stop()
             for run in self.runs[:5]:
                 print(run.seen, run.log[-3000:], sep="\n")  # shown when the test fails
         assert not list(self.folder.glob("kubernetes/*/*"))
 
+    async def _release_all(self):
+        return not self.runs or not await self.target.release([run.handle for run in self.runs])
+
     def _pack(self, mark, files):
         path = self.folder / f"{mark}.tar.gz"
         with tarfile.open(path, "w:gz", compresslevel=1) as archive:
             for name, data in files.items():
                 member = tarfile.TarInfo(f"top/{name}")
-                member.size, member.mtime, member.mode = len(data), time.time() - 5, 0o755
+                member.size, member.mtime, member.mode = len(data), time.time() - 3600, 0o755
                 archive.addfile(member, io.BytesIO(data))
         return path
 
@@ -424,12 +427,12 @@ class Driver:
 
     async def _observe(self, runs):
         if due := [run for run in runs if run.stopping and not run.cancelled]:
-            await self.target.cancel([run.handle for run in due])
+            failures = await self.target.cancel([run.handle for run in due])
             for run in due:
-                run.cancelled = True
+                run.cancelled = run.launch.mark not in failures
         observations = await self.target.observe([run.handle for run in runs]) if runs else {}
         for run in runs:
-            if seen := observations.get(run.launch.mark):
+            if isinstance(seen := observations.get(run.launch.mark), Observation):
                 run.seen = seen
                 run.attempt.memo = json.loads(json.dumps(seen.memo or run.attempt.memo))
                 run.attempt.started_at = run.attempt.started_at or seen.started_at

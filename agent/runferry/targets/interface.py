@@ -60,6 +60,7 @@ class Site:
     clock: Clock
     wake: Callable[[], None]  # asks for an `observe` now
     masking: Callable[[str], Awaitable[Masking]] = _no_masking  # by mark, for what a target must store itself
+    min_free_bytes: int = 0  # what a target that stores things in `state_dir` must leave free
 
 
 @dataclass(frozen=True)
@@ -218,7 +219,7 @@ class Target(Protocol):
 
     async def find(
         self, handles: Sequence[Handle]
-    ) -> Mapping[str, Accepted | Deferred | Untraceable | Failed]:
+    ) -> Mapping[str, Accepted | Refused | Deferred | Untraceable | Failed]:
         """Settle submits whose result was never stored. Deferred needs proof that the job never ran nor will."""
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:

@@ -6,6 +6,7 @@ import pytest
 
 from runferry.model.state import Attempt
 from runferry.targets.interface import Handle, Launch
+from runferry.targets.kubernetes.objects import each
 from runferry.targets.kubernetes.rendering.render import render
 from runferry.targets.kubernetes.status import progress
 from runferry.targets.kubernetes.status.describe import events_of, index_warnings
@@ -16,6 +17,8 @@ from tests.support.kubernetes import config_of, container, custom_workloads, ite
 MARK = "rf-0123abcd-a-1"
 START = 1_800_000_000
 RUNNING = {"running": {}}
+STARTED = {"running": {"startedAt": datetime.fromtimestamp(START + 5, UTC).isoformat()}}
+PULLING = {"waiting": {"reason": "ContainerCreating"}}
 CUSTOM = custom_workloads(template(container("true")))
 
 
@@ -39,6 +42,7 @@ class History:
         self.workload = render(config_of(), Launch("request", self.spec, MARK)).workload
         self.workload["metadata"] |= {"uid": "workload", "resourceVersion": "1", "creationTimestamp": at(0)}
         self.seen, self.events = KnownObjects(workload=self.workload), []
+        self.queue_entry = None
         self.memo = progress.AttemptMemo(workload=progress.Reference.to(self.workload)).model_dump(
             mode="json"
         )
@@ -58,15 +62,17 @@ class History:
         }
         self.seen.note(pod, gone=deleted)
 
-    def warn(self, job_name, reason, seconds):
-        about = {"kind": "Job", "name": job_name, "uid": job_name}
-        self.events.append({"involvedObject": about, "reason": reason, "lastTimestamp": at(seconds)})
+    def warn(self, job_name, reason, seconds, message=""):
+        """About a Job that the workload's controller made, or with no name about the workload."""
+        about = {"kind": "Job", "name": job_name, "uid": job_name} if job_name else {"uid": "workload"}
+        event = {"involvedObject": about, "reason": reason, "message": message, "lastTimestamp": at(seconds)}
+        self.events.append(event)
 
     def outcome(self, *moments):
         for seconds in moments:
             handle = Handle("request", self.spec, Attempt(mark=MARK, submitted_at=START, memo=self.memo))
             events = events_of(self.seen, index_warnings(self.events))
-            facts = progress.Facts(self.seen, events, None, START + seconds)
+            facts = progress.Facts(self.seen, events, self.queue_entry, START + seconds)
             seen = progress.observe(config_of(), handle, facts)
             self.memo = seen.memo or self.memo
         return seen.outcome
@@ -114,10 +120,11 @@ def test_a_bare_pod_that_kueue_preempts_is_the_clusters_fault():
 
 def test_run_time_starts_afresh_after_a_preemption_that_the_daemon_missed():
     history = History([job("true")], timeout_minutes=10)
-    assert history.outcome(0) is None
+    history.pod("p", "Running", {"main": STARTED})
+    assert history.outcome(10) is None
     history.status(condition("Suspended", 3000, "False"))
     assert history.outcome(3100) is None
-    assert history.outcome(3700).conclusion == "timed_out"
+    assert history.outcome(3701).conclusion == "timed_out"
 
 
 @pytest.mark.parametrize(
@@ -192,3 +199,107 @@ def test_a_deleted_pod_that_exits_0_under_an_operator(kind, word, ended, peer_bo
     history.pod("peer", "Succeeded", {"main": exited(0, 45)}, born=peer_born)
     history.status(condition(word, 50))
     assert history.outcome(100).cause == cause
+
+
+def test_run_time_counts_from_when_no_pod_waits_for_a_node_or_an_image():
+    history = History([job("true", parallelism=2)], timeout_minutes=1)
+    history.pod("early", "Running", {"main": STARTED})
+    history.pod("late", "Pending", {"main": PULLING})
+    assert history.outcome(10, 1200) is None
+    history.pod("late", "Running", {"main": STARTED})
+    assert history.outcome(1210, 1270) is None
+    outcome = history.outcome(1271)
+    assert (outcome.conclusion, outcome.reason) == ("timed_out", "Hit its limit of 1m 00s")
+
+
+@pytest.mark.parametrize("ended_by_cluster", [False, True])
+def test_a_pod_that_never_fits_is_a_queue_timeout_however_short_the_limit(ended_by_cluster):
+    history = History([job("true")], timeout_minutes=1)
+    unschedulable = [condition("PodScheduled", status="False", reason="Unschedulable")]
+    history.pod("p", "Pending", {"main": PULLING}, conditions=unschedulable)
+    assert history.outcome(1, 800) is None
+    if ended_by_cluster:
+        history.pod("p", "Pending", {"main": PULLING}, deleted=True, conditions=unschedulable)
+        history.status(condition("Failed", reason="DeadlineExceeded"))
+    assert history.outcome(801 if ended_by_cluster else 902).cause == "queue_timeout"
+
+
+@pytest.mark.parametrize(
+    ("code", "ended", "conclusion"),
+    [(0, 80, "success"), (0, 200, "timed_out"), (3, 64, "failure"), (143, 65, "timed_out")],
+)
+def test_a_job_that_ran_past_its_limit_while_the_daemon_was_away_timed_out(code, ended, conclusion):
+    history = History([job("true")], timeout_minutes=1)
+    history.pod("p", "Failed" if code else "Succeeded", {"main": exited(code, ended)})
+    history.status(condition("Failed" if code else "Complete"), succeeded=int(not code))
+    assert history.outcome(1000).conclusion == conclusion
+
+
+def test_fetching_files_is_not_run_time():
+    history = History(run="true", artifacts="out", timeout_minutes=1)
+    history.pod("p", "Running", {"job": STARTED, "runferry-files": STARTED})
+    assert history.outcome(10) is None
+    done = {"terminated": exited(0)["terminated"] | {"reason": "Completed"}}
+    history.pod("p", "Running", {"job": done, "runferry-files": STARTED})
+    assert history.outcome(500) is None
+
+
+def test_a_job_that_the_release_started_keeps_its_clocks():
+    history = History([job("true")])
+    del history.workload["metadata"]["annotations"]
+    history.workload["spec"]["activeDeadlineSeconds"] = 600
+    released = {"workload": history.memo["workload"], "admitted_at": START, "troubles": {"start": START}}
+    history.memo = released
+    history.pod("p", "Running", {"main": STARTED})
+    assert (history.outcome(590), history.outcome(601).reason) == (None, "Hit its limit of 10m 00s")
+    history.memo = released
+    history.pod("p", "Pending", {"main": {"waiting": {"reason": "ErrImagePull"}}})
+    assert history.outcome(301).state == "ErrImagePull"
+
+
+INVALID = (
+    'Job.batch "test-slice-0" is invalid: spec.template.spec.containers[0].volumeMounts[0].name: Not found'
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason", "message", "cause"),
+    [
+        ("JobSet", "JobCreationFailed", INVALID, "job"),
+        ("JobSet", "HeadlessServiceCreationFailed", "services is forbidden: a policy says no", "job"),
+        ("JobSet", "PVCCreationFailed", "admission webhook denied the request", "job"),
+        ("MPIJob", "ValidationError", "Found validation errors: spec.slotsPerWorker", "job"),
+        ("MPIJob", "MPIJobFailed", "worker pod created failed: Pod is invalid: spec", "job"),
+        ("MPIJob", "MPIJobFailed", "1/2 workers are evicted", None),
+        ("JobSet", "JobCreationFailed", "forbidden: exceeded quota: q", None),
+        ("JobSet", "JobCreationFailed", 'jobs.batch "test-slice-0" already exists', None),
+    ],
+)
+def test_children_that_cannot_be_created_fail_the_job_at_once_unless_that_may_pass(
+    kind, reason, message, cause
+):
+    history = History([CUSTOM[kind]])
+    history.warn(None, reason, 1, message)
+    outcome = history.outcome(2)
+    assert (outcome and outcome.cause) == cause
+    assert not outcome or message in outcome.reason
+
+
+def test_a_deactivated_kueue_workload_ends_and_is_not_retried():
+    history = History([job("true", suspend=True)])
+    history.queue_entry = {"spec": {"active": True}}
+    assert history.outcome(10) is None
+    history.queue_entry = {"spec": {"active": False}}
+    assert history.outcome(20).cause == "lost"
+    bare = History([item("Pod", **template(container("true")))])
+    stopped = [condition("TerminationTarget", 20, reason="WorkloadEvictedDueToDeactivated")]
+    bare.pod("test", "Failed", {"main": exited(143)}, deleted=True, conditions=stopped)
+    assert bare.outcome(100).state == "Deactivated"
+
+
+@pytest.mark.parametrize("own", [None, "OnFailure"])
+@pytest.mark.parametrize("kind", CUSTOM)
+def test_the_pods_of_an_operator_do_not_restart_unless_asked_to(kind, own):
+    workload = History([custom_workloads(template(container("true"), restartPolicy=own))[kind]]).workload
+    path = "spec.replicatedJobs.*.template.spec.template.spec" if kind == "JobSet" else "spec.*.*"
+    assert set(each(workload, f"{path}.restartPolicy")) == {own or "Never"}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from runferry.errors import UnavailableError
 from runferry.targets.interface import Refused
 from runferry.targets.kubernetes.objects import QUEUE
 from runferry.targets.kubernetes.workloads import templates_of
@@ -78,6 +79,26 @@ async def test_kueues_own_time_limit_is_a_timeout(kube, k8s):
     assert (await run.ended()).verdict == ("timed_out", "job", None)
 
 
+async def test_a_workload_that_is_deactivated_ends(kube, k8s):
+    kube.start(queue="gpus")
+    run = await kube.submit([job("true")])
+    metadata = {"name": "job-test", "ownerReferences": owned_by(await k8s.get("Job"))}
+    await k8s.create(item("Workload", metadata=metadata, spec={"active": False}))
+    assert (await run.ended()).outcome.reason == "Its Kueue workload was deactivated"
+
+
+async def test_a_jobset_whose_jobs_are_invalid_fails_at_once(kube, k8s):
+    pod = template(container("true", volumeMounts=[{"name": "absent", "mountPath": "/v"}]))
+    run = await kube.submit([custom_workloads(pod)["JobSet"]])
+    with pytest.raises(UnavailableError) as refusal:
+        await k8s.create(job(pod, "test-slice-0"))
+    [about] = owned_by(await k8s.get("JobSet"))
+    event = {"type": "Warning", "reason": "JobCreationFailed", "message": str(refusal.value)}
+    await k8s.create(item("Event", involvedObject=about | {"namespace": k8s.namespace}, **event))
+    assert (await run.ended()).verdict == ("failure", "job", None)
+    assert 'volumeMounts[0].name: Not found: "absent"' in run.outcome.reason
+
+
 async def test_a_bare_pod_waits_behind_kueues_gate(kube, k8s):
     kube.start(queue="gpus")
     run = await kube.submit([item("Pod", **template(container("true")))])
@@ -114,7 +135,7 @@ async def test_the_condition_decides_and_workers_that_stay_are_ended(kube, k8s, 
 async def test_a_controller_that_misses_the_deadline_does_not_extend_it(kube, k8s):
     run = await kube.submit([custom_workloads(template(container("true")))["JobSet"]], timeout_minutes=10)
     await start_pod(k8s, await k8s.get("JobSet"), "slice", FOREVER)
-    await run.logged("up")
+    await until(lambda: run.attempt.memo["running_since"])
     kube.skew = 11 * 60
     assert (await run.ended()).verdict == ("timed_out", "job", None)
 

@@ -1,14 +1,10 @@
 """The pure parts of following a log: resuming a stream, and holding lines until the daemon has stored them."""
 
-import re
-import subprocess
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runferry.model.globs import Globs
-from runferry.targets.kubernetes.globs import expression_of
+from runferry.targets.interface import LOG_END_BYTES, Site
 from runferry.targets.kubernetes.logs import buffer, streams
 from runferry.targets.kubernetes.logs.buffer import OVERFLOW, LogBuffer
 from runferry.targets.kubernetes.logs.streams import GAP, LogLines
@@ -71,68 +67,61 @@ def test_the_end_of_a_stream(data, text):
     assert reader.feed(data) + reader.finish() == text
 
 
+def buffer_in(folder, min_free_bytes=0):
+    return LogBuffer(Site("k8s", "0123abcd", folder, lambda: 0, lambda: None, min_free_bytes=min_free_bytes))
+
+
+async def drained(held, only_end=False):
+    cursor, pieces = {}, []
+    while True:
+        read = await held.read(cursor, 100_000, only_end)
+        cursor, pieces = read.cursor, [*pieces, *read.pieces]
+        if not read.more:
+            return pieces
+
+
+LINES_OF_64K = [b"%05d" % number * 13_107 + b"\n" for number in range(20)]
+
+
 async def test_a_read_is_repeated_until_its_cursor_comes_back(tmp_path):
-    held = LogBuffer(tmp_path)
+    held = buffer_in(tmp_path)
     for number in range(3):
         await held.add("key", "stream", b"line %d\n" % number, ("t", number))
-    first, again = await held.read({}, 60), await held.read({}, 60)
-    assert (first, first.more, first.cursor["streams"]) == (again, True, {"key": ["t", 1]})
-    rest = await held.read(first.cursor, 60)
+    released = {"streams": {"old": ["s", 1]}, "backlog": "0123abcd", "entries": 7}
+    first, again = await held.read(released, 10), await held.read(released, 10)
+    assert (first, first.more, first.cursor["streams"]) == (again, True, {"old": ["s", 1], "key": ["t", 1]})
+    rest = await held.read(first.cursor, 10)
     assert ([piece.data for piece in rest.pieces], rest.more) == ([b"line 2\n"], False)
     assert (await held.read(rest.cursor, 10)).pieces == ()
-    held.close()
-
-
-async def test_the_bound_is_on_what_waits_and_going_past_it_leaves_a_mark(tmp_path, monkeypatch):
-    monkeypatch.setattr(buffer, "FILE_BYTES", 90)
-    monkeypatch.setattr(buffer, "MOST_FILES", 3)
-    held, cursor, got = LogBuffer(tmp_path), {}, b""
-    for number in range(130):
-        if number < 120:
-            await held.add("key", "", b"%04d\n" % number, ("t", number))
-        if not 100 <= number < 120:
-            read = await held.read(cursor, 100)
-            cursor, got = read.cursor, got + b"".join(piece.data for piece in read.pieces)
-    kept, mark, after = got.partition(OVERFLOW)
-    assert (mark, after, cursor["streams"]) == (OVERFLOW, b"", {"key": ["t", 119]})
-    assert 100 < len(kept) / 5 < 110
-    assert kept == b"".join(b"%04d\n" % number for number in range(len(kept) // 5))
-    held.close()
 
 
 @pytest.mark.parametrize(
-    "glob",
-    [
-        "*.txt",
-        "a/*.txt",
-        "a/**/*.txt",
-        "**/c.txt",
-        "a/**",
-        "a",
-        "./a/b",
-        "a/?.txt",
-        "a/[!b].txt",
-        "a/[^b].txt",
-        "a/[!-b].txt",
-        "a/[!b-].txt",
-        "a*[!x]c.txt",
-        "x+(y).txt",
-    ],
+    ("most_bytes", "min_free_bytes", "kept"),
+    [(1 << 30, 0, 20), (8 << 16, 0, 8), (1 << 30, 1 << 60, 4)],
+    ids=["room", "buffer full", "disk full"],
 )
-def test_grep_in_the_pod_reads_a_glob_as_the_other_targets_do(glob):
-    paths = [
-        "c.txt",
-        "cxtxt",
-        "a/b.txt",
-        "a/c.txt",
-        "a/b/c.txt",
-        "a/b/c.bin",
-        "ab/c.txt",
-        "abc.txt",
-        "x+(y).txt",
-    ]
-    listing = "".join(f"./{path}\n" for path in paths)
-    found = subprocess.run(
-        ["grep", "-E", expression_of([glob])], input=listing, capture_output=True, text=True, check=True
-    )
-    assert re.findall(r"\./(.*)", found.stdout) == [path for path in paths if Globs([glob]).matches(path)]
+async def test_without_room_the_oldest_text_goes_and_leaves_a_mark(
+    tmp_path, monkeypatch, most_bytes, min_free_bytes, kept
+):
+    monkeypatch.setattr(buffer, "FILE_BYTES", 100_000)
+    monkeypatch.setattr(buffer, "MOST_BYTES", most_bytes)
+    held = buffer_in(tmp_path, min_free_bytes)
+    for number, line in enumerate(LINES_OF_64K):
+        await held.add("key", "", line, ("t", number))
+    assert bool(held._files) == (not min_free_bytes)
+    got = b"".join(piece.data for piece in await drained(held))
+    assert got == (OVERFLOW if kept < 20 else b"") + b"".join(LINES_OF_64K[-kept:])
+    assert not held._files
+
+
+async def test_for_only_the_end_the_rest_is_counted_and_each_stream_goes_on_at_a_line(tmp_path):
+    held = buffer_in(tmp_path)
+    await held.add("quiet", "quiet", b"early\n", ("t", 0))
+    await held.add("long", "long", b"the first half of a s3c", ("t", 0))
+    for number, line in enumerate(LINES_OF_64K):
+        await held.add("loud", "loud", line, ("t", number))
+    await held.add("long", "long", b"ret\nnext\n", ("t", 1))
+    pieces = await drained(held, only_end=True)
+    assert b"".join(piece.data for piece in pieces) == b"".join(LINES_OF_64K[-4:]) + b"next\n"
+    skipped = {piece.stream: piece.skipped for piece in pieces if piece.skipped}
+    assert skipped == {"quiet": 6, "long": 27, "loud": (20 << 16) - LOG_END_BYTES}

@@ -9,10 +9,10 @@ import yaml
 from runferry.errors import InputError
 from runferry.targets.interface import Launch, Login
 from runferry.targets.kubernetes import kind
-from runferry.targets.kubernetes.objects import MARK, QUEUE, dig
+from runferry.targets.kubernetes.objects import MARK, QUEUE, containers_of, dig, each
 from runferry.targets.kubernetes.rendering import manifest
 from runferry.targets.kubernetes.rendering.render import render
-from runferry.targets.kubernetes.workloads import deadline_of, is_suspended, templates_of
+from runferry.targets.kubernetes.workloads import deadline_of, is_suspended, run_seconds_of, templates_of
 from tests.support.kubernetes import (
     IMAGE,
     config_of,
@@ -256,7 +256,8 @@ def test_every_kind_gets_marks_a_deadline_and_the_queue(workload):
         "in namespace ci, not other.",
         "in queue ci, not fast.",
     ]
-    assert (is_suspended(bundle.workload), deadline_of(bundle.workload)) == (True, 90)
+    assert (is_suspended(bundle.workload), run_seconds_of(bundle.workload)) == (True, 90)
+    assert deadline_of(bundle.workload) == 90 + 900 + 300 + 1800  # with time to be scheduled and to pull
     assert ('"backoffLimit": 0' in json.dumps(bundle.workload)) == (workload["kind"] != "Pod")
     for pod in templates_of(bundle.workload):
         assert (pod["metadata"]["labels"][MARK], pod["spec"]["automountServiceAccountToken"]) == (
@@ -274,8 +275,9 @@ def test_every_kind_gets_marks_a_deadline_and_the_queue(workload):
     ],
 )
 def test_a_manifests_own_limits_are_kept(own, expected):
-    spec = rendered([job("true", **own)]).workload["spec"]
-    assert (spec.get("backoffLimit"), spec["activeDeadlineSeconds"]) == expected
+    workload = rendered([job("true", **own)]).workload
+    assert (workload["spec"].get("backoffLimit"), run_seconds_of(workload)) == expected
+    assert deadline_of(workload) == own.get("activeDeadlineSeconds", 24600)
 
 
 def test_a_pod_cannot_put_off_its_end():
@@ -413,3 +415,10 @@ def test_a_name_leaves_room_for_what_its_controller_appends(name, tail, excess):
     sent = rendered([ALL_KINDS[name]], set={f"{name}.metadata.name": given}).workload["metadata"]["name"]
     assert len(sent + tail) <= 63
     assert (sent == given) == (not excess)
+
+
+def test_a_pod_that_asks_only_for_gpus_fits_a_queue_that_covers_only_gpus():
+    spec = spec_of(run="true", gpus_per_node=8, artifacts="out")
+    [pod] = templates_of(render(config_of(), Launch("request", spec, "rf-0123abcd-a-1")).workload)
+    assert len(containers := containers_of(pod)) == 3
+    assert {name for amounts in each(containers, "*.resources.*") for name in amounts} == {"nvidia.com/gpu"}

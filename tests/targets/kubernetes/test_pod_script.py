@@ -1,5 +1,6 @@
 """pod.sh with this machine's shells and GNU tools, as in most real images. The lab's pods have only busybox."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -8,12 +9,14 @@ from importlib.resources import files
 import pytest
 
 from runferry.errors import UnavailableError
-from runferry.targets.kubernetes.files.fetched import FetchedFiles, choose_files, receive
-from runferry.targets.kubernetes.globs import expression_of
+from runferry.model.globs import Globs, as_expressions
+from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
 from runferry.trust.masking import Masker
 from tests.support.kubernetes import spec_of
 from tests.support.slurm import pack
 from tests.support.waiting import until
+
+ROOM = 1 << 40
 
 
 class Pod:
@@ -23,7 +26,9 @@ class Pod:
             (folder / name).mkdir()
         text = files("runferry.targets.kubernetes.rendering").joinpath("pod.sh").read_text()
         (folder / "pod.sh").write_text(
-            text.replace("/runferry/", f"{self.folder}/").replace("sleep 1", "sleep 0.05")
+            text.replace("/runferry/", f"{self.folder}/")
+            .replace("sleep 1", "sleep 0.05")
+            .replace("most_followed=1024", "most_followed=3")
         )
 
     def start(self, *arguments):
@@ -65,14 +70,14 @@ ONE_FAILS = """
 )
 def test_tasks_end_with_the_first_failure(pod, script, code):
     pod.set_script(script)
-    assert pod.call("run_tasks", 2)[1] == code
+    assert pod.call("run_tasks", 2, "unlimited")[1] == code
     assert (pod.folder / "state/ended").exists()
 
 
 @pytest.mark.parametrize("trap", ["exit 0", ""], ids=["exits 0", "ignores it"])
 def test_a_deleted_pod_never_exits_0(pod, trap):
     pod.set_script(f"trap '{trap}' TERM; echo up; while [ ! -e ../state/ended ]; do sleep 0.05; done")
-    with pod.start("run_tasks", 1) as process:
+    with pod.start("run_tasks", 1, "unlimited") as process:
         assert process.stdout.readline() == b"up\n"
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 143
@@ -106,19 +111,20 @@ async def test_source_in_and_written_files_out(pod, tmp_path):
     for name, data in written.items():
         (pod.folder / "workspace" / name).write_bytes(data)
 
-    follow = (expression_of(["out/a*.txt", "out/old.txt"]), "./out")
+    follow = ("\n".join(as_expressions(["out/*.txt", "!out/back*"])), "./out")
     assert pod.call("follow", "lines", *follow)[0].decode() == "[out/a b é.txt] one\n"
     assert pod.call("follow", "all", *follow)[0].decode() == "[out/a b é.txt] two\n"
 
     paths, passed_over = choose_files(
-        pod.call("list_written", "./out")[0], spec_of(run="true", artifacts="out")
+        [pod.call("list_written", "./out")[0]], spec_of(run="true", artifacts="out"), ROOM
     )
     names = "".join(f"./{path}\0" for path in [*paths, "vanished"]).encode()
     archive, code = pod.call("pack_files", len(names), data=names)
     fetched, collected = FetchedFiles(tmp_path / "fetched"), {}
     masker = Masker(["three"])
-    places = await receive(fetched.begin(0), masker, lambda write: write(archive))
-    fetched.finish(0, "uid", places, passed_over, masker)
+    receipt = Receipt("uid", passed_over=passed_over)
+    await receive(fetched.begin(0), receipt, masker, lambda: ROOM, lambda write: write(archive))
+    fetched.finish(0, receipt, masker)
     assert not any(b"three" in path.read_bytes() for path in (tmp_path / "fetched").iterdir())
 
     async def sink(name, content):
@@ -127,5 +133,71 @@ async def test_source_in_and_written_files_out(pod, tmp_path):
     assert await fetched.collect(1, ["**"], sink) == []
     assert (collected, code) == (written | {"out/back\\slash.txt": b"***\n"}, 0)
     with pytest.raises(UnavailableError, match="arrived broken"):
-        await receive(fetched.begin(0), masker, lambda write: write(archive[:514]))
+        await receive(fetched.begin(0), receipt, masker, lambda: ROOM, lambda write: write(archive[:514]))
     assert fetched.missing(1) == ["The files of node 0 are missing: its pod ended before they were fetched"]
+
+
+def test_tasks_end_at_their_limit_without_the_daemon(pod):
+    pod.set_script("exec sleep 600")
+    assert pod.call("run_tasks", 1, 0.1)[1] == 143
+
+
+def test_a_file_counts_as_written_by_its_time_whatever_its_content_or_mode(pod, tmp_path):
+    files = dict.fromkeys(("committed.xml", "rewritten.xml", "chmod.xml"), "same")
+    source = pack(tmp_path / "source.tar.gz", files).read_bytes()
+    workspace = pod.folder / "workspace"
+    (workspace / "link.xml").symlink_to("committed.xml")
+    assert pod.call("take_source", len(source), data=source) == (b"", 0)
+    assert (
+        abs((workspace / "committed.xml").stat().st_mtime - (pod.folder / "state/fed").stat().st_mtime) < 60
+    )
+    (workspace / "chmod.xml").chmod(0o700)
+    next_second = (workspace / "rewritten.xml").stat().st_mtime + 1  # `await_source` waits for it
+    os.utime(workspace / "rewritten.xml", (next_second, next_second))
+    listing = pod.call("list_written", ".")[0]
+    assert choose_files([listing], spec_of(run="true", tests="*.xml"), ROOM) == (["rewritten.xml"], {})
+
+
+def test_past_the_limit_of_followed_files_the_log_says_so_once(pod):
+    for number in range(5):
+        (pod.folder / f"workspace/{number}.log").write_text("line\n")
+    follow = ("follow", "lines", "\n".join(as_expressions(["*.log"])), ".")
+    note, *lines = pod.call(*follow)[0].decode().splitlines()
+    assert (note, len(lines)) == (
+        "runferry-note: logs matches more than 3 files. The others are not followed.",
+        3,
+    )
+    assert pod.call(*follow)[0] == b""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give the workspace to another user")
+def test_git_works_in_a_workspace_that_is_another_users(pod):
+    workspace = pod.folder / "workspace"
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    os.chown(workspace, 1234, 1234)
+    assert subprocess.run(
+        ["git", "status"], cwd=workspace, env={}, capture_output=True, check=False
+    ).returncode
+    pod.set_script("git status --short")
+    assert pod.call("run_tasks", 1, "unlimited")[1] == 0
+
+
+def test_a_pod_reads_globs_as_the_other_targets_do(pod):
+    paths = [
+        "c.txt",
+        "cxtxt",
+        "a/b.txt",
+        "a/c.txt",
+        "a/b/c.txt",
+        "a/b/c.bin",
+        "ab/c.txt",
+        "abc.txt",
+        "x+(y).txt",
+    ]
+    singles = "*.txt a/*.txt a/**/*.txt **/c.txt a/** a . ./a/b a/?.txt a/[!b].txt a/[^b].txt a/[!-b].txt a/[!b-].txt"
+    lists = [[glob] for glob in (*singles.split(), "a*[!x]c.txt", "x+(y).txt")]
+    lists += [["a", "!**/*.bin"], ["**", "!a/?"], ["**", "!a", "a/b/*.txt"]]
+    for globs in lists:
+        with pod.start("matching", "\n".join(as_expressions(globs))) as process:
+            found = process.communicate("".join(f"./{path}\n" for path in paths).encode())[0].decode().split()
+        assert found == [f"./{path}" for path in paths if Globs(globs).matches(path)] != [], globs

@@ -8,7 +8,7 @@ import pytest
 from runferry.targets.kubernetes.files import pod_exec
 from runferry.targets.kubernetes.objects import statuses_of
 from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, pod_command
-from tests.support.kubernetes import IMAGE, TOLD_MOUNT, TOLD_VOLUME, wait_for
+from tests.support.kubernetes import IMAGE, TOLD_MOUNT, TOLD_VOLUME, item, wait_for
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.kubernetes
@@ -172,3 +172,44 @@ async def test_a_deadline_that_passes_while_a_pod_waits_for_the_daemon_is_no_tim
     kube.start()
     assert (await run.ended()).verdict == ("success", None, 0)
     assert await kube.collect(run, "out.txt") == ({"out.txt": b"kept\n"}, [])
+
+
+async def test_the_checkout_is_dated_now_and_only_what_the_job_wrote_counts(kube):
+    script = """
+        printf same >out/rewritten.xml; chmod 600 out/chmod.xml; printf new | tee out/new.xml >out/excluded.xml
+        find . -type f -mmin +10
+    """
+    source = dict.fromkeys(("out/committed.xml", "out/rewritten.xml", "out/chmod.xml"), b"same")
+    globs = ["out", "!**/excluded.*"]
+    run = await kube.run(run=script, source=source, tests=globs)
+    assert (run.verdict, run.log) == (("success", None, 0), "")
+    assert await kube.collect(run, "out") == ({"out/new.xml": b"new", "out/rewritten.xml": b"same"}, [])
+
+
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "runAsUser": 1234,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+LIMITS = {"cpu": "200m", "memory": "64Mi"}
+NAMESPACE_RULES = {
+    "a quota that the job fills": item(
+        "ResourceQuota", spec={"hard": {f"limits.{key}": value for key, value in LIMITS.items()}}
+    ),
+    "a minimum": item("LimitRange", spec={"limits": [{"type": "Container", "min": LIMITS, "max": LIMITS}]}),
+}
+
+
+@pytest.mark.parametrize("rule", NAMESPACE_RULES.values(), ids=NAMESPACE_RULES)
+async def test_the_helpers_pass_wherever_the_jobs_container_does(kube, k8s, rule):
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    await k8s.api.call("PATCH", f"/api/v1/namespaces/{k8s.namespace}", {"metadata": {"labels": labels}})
+    await k8s.create(rule)
+    main = {"name": MAIN, "securityContext": RESTRICTED, "resources": {"limits": LIMITS}}
+    run = await kube.run(
+        run="cp README out; echo more >>README", artifacts="out", kubernetes={"containers": [main]}
+    )
+    assert run.verdict == ("success", None, 0)
+    assert await kube.collect(run, "out") == ({"out": b"read me\n"}, [])

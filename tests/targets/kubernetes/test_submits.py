@@ -1,13 +1,17 @@
 """Exactly once, names, clean-up, the lease and `doctor`, on a real cluster."""
 
 import asyncio
+import json
+from functools import partial
 
 import pytest
 
 from runferry.errors import UnavailableError
-from runferry.targets.interface import Deferred, LeaseHeldError, Refused, Untraceable
-from runferry.targets.kubernetes.cluster.api import Api
+from runferry.targets.interface import Accepted, Deferred, Failed, LeaseHeldError, Refused, Untraceable
+from runferry.targets.kubernetes import calls
+from runferry.targets.kubernetes.cluster.api import Api, ApiError
 from runferry.targets.kubernetes.cluster.diagnose import KUEUE_RIGHTS, RIGHTS
+from runferry.targets.kubernetes.rendering import render
 from runferry.targets.kubernetes.workloads import RESOURCES, Resource
 from tests.support.kubernetes import FOREVER, container, indexed, item, job, template
 from tests.support.waiting import until
@@ -32,8 +36,8 @@ async def interrupted_submit(kube, monkeypatch, kind, arrives, script="echo ran"
     run = kube.prepare([*COMPANIONS, job(script)], **WITH_SECRET)
     with monkeypatch.context() as patch:
         patch.setattr(Api, "create", dying)
-        with pytest.raises(UnavailableError):
-            await kube.start().submit([run.launch])
+        assert await kube.start().submit([run.launch]) == {}
+    assert await kube.target.find([run.handle]) == {run.launch.mark: Failed("cut off")}
     await kube.stop()
     return run
 
@@ -140,13 +144,67 @@ async def test_the_sweep_sees_and_removes_only_what_has_this_instances_mark(kube
     assert (await kube.target.leftovers(), await k8s.contents()) == ([], before)
 
 
-async def test_the_deadline_ends_a_job_without_the_daemon(kube, k8s):
-    run = await kube.submit([job(FOREVER)], timeout_minutes=0.05)
+async def test_the_time_limit_ends_a_job_without_the_daemon(kube, k8s, monkeypatch):
+    script = await kube.submit(run=FOREVER, checkout=False, timeout_minutes=0.05)
+    monkeypatch.setattr(render, "PULL_SECONDS", 0)
+    await kube.restart(schedule_grace_seconds=0, start_grace_seconds=0)
+    manifest = await kube.submit([job(FOREVER)], timeout_minutes=0.05)
     await kube.stop()
-    await until(lambda: k8s.list("Event", fieldSelector="reason=DeadlineExceeded"))
-    await until(lambda: k8s.has_no("Pod"))
+    for reason in ("DeadlineExceeded", "BackoffLimitExceeded"):
+        await until(partial(k8s.list, "Event", fieldSelector=f"reason={reason}"))
+    await until(lambda: k8s.list("Pod", fieldSelector="status.phase=Failed"))
     kube.start()
-    assert (await run.ended()).verdict == ("timed_out", "job", None)
+    assert (await script.ended()).verdict == ("timed_out", "job", None)
+    assert (await manifest.ended()).outcome.state == "DeadlineExceeded"
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "answer"),
+    [
+        (403, 'jobs.batch "test" is forbidden: status unknown for quota: q', Deferred),
+        (403, 'pods "test" is forbidden: not yet ready to handle request', Deferred),
+        (403, 'error looking up service account ci/default: serviceaccount "default" not found', Deferred),
+        (422, 'Job.batch "test" is invalid: Invalid value: "try again"', Refused),
+        (403, 'pods "test" is forbidden: violates PodSecurity "restricted:latest"', Refused),
+    ],
+)
+async def test_only_a_refusal_that_passes_is_tried_again(kube, monkeypatch, status, message, answer):
+    async def refusing(api, content):
+        raise ApiError(status, json.dumps({"message": message}).encode())
+
+    monkeypatch.setattr(Api, "create", refusing)
+    assert isinstance((await kube.submit([job("true")])).answer, answer)
+
+
+async def test_a_job_whose_calls_hang_or_fail_holds_up_no_other(kube, k8s, monkeypatch):
+    create, delete, answers = Api.create, Api.delete, asyncio.Event()
+
+    async def slow(api, content):
+        if content["metadata"]["name"] == "slow":
+            await answers.wait()
+        return await create(api, content)
+
+    async def broken(api, content):
+        if content["metadata"]["name"] == "slow":
+            raise KeyError("a bug")
+        await delete(api, content)
+
+    monkeypatch.setattr(Api, "create", slow)
+    monkeypatch.setattr(calls, "PATIENCE_SECONDS", 0.1)
+    stuck, neighbour = (kube.prepare([job("true", name, suspend=True)]) for name in ("slow", "neighbour"))
+    [(mark, accepted)] = (await kube.start().submit([stuck.launch, neighbour.launch])).items()
+    kube.take(neighbour, accepted)
+    assert (mark, await kube.target.find([stuck.handle])) == (neighbour.launch.mark, {})
+    answers.set()
+    [accepted] = (await until(lambda: kube.target.find([stuck.handle]))).values()
+    assert isinstance(kube.take(stuck, accepted).answer, Accepted)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Api, "delete", broken)
+        failures = await kube.target.cancel([stuck.handle, neighbour.handle])
+    assert failures[stuck.launch.mark] == Failed("An error in runferry (KeyError)")
+    await neighbour.ended()
+    assert await k8s.get("Job", "slow")
 
 
 async def test_one_daemon_holds_the_lease(kube):

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from runferry.daemon.parts import Parts
 from runferry.errors import InputError, UnavailableError
-from runferry.model.globs import S3, Globs, fixed_start, in_workspace
+from runferry.model.globs import S3, Globs, fixed_start, in_buckets, in_workspace
 from runferry.model.paths import is_plain
 from runferry.model.wording import escaped
 from runferry.store.storage import Storage, Stored, bucket_config, open_storage
@@ -55,13 +55,13 @@ class Fetcher:
 
     async def fetch(self, target: Target, globs: Sequence[str]) -> Haul:
         haul = self._haul
-        addresses = [glob for glob in globs if glob.startswith(S3)]
+        addresses = list(in_buckets(globs))
         await asyncio.to_thread(shutil.rmtree, haul.folder, ignore_errors=True)
         try:
             if local := in_workspace(globs):
                 await self._from_target(target, local)
-            for address in addresses:
-                await self._from_s3(address, whole_keys=len(addresses) > 1)
+            for address, wanted in addresses:
+                await self._from_s3(address, wanted, whole_keys=len(addresses) > 1)
         except (_FullError, InputError) as error:
             haul.gaps.append(str(error))
         return haul
@@ -72,19 +72,19 @@ class Fetcher:
             is_wanted = each.path is None or wanted.asks_for(each.path)  # not a virtualenv's links, say
             (self._haul.gaps if is_wanted else self._haul.notes).append(_in_words(each))
 
-    async def _from_s3(self, address: str, whole_keys: bool) -> None:
+    async def _from_s3(self, address: str, wanted: Globs, whole_keys: bool) -> None:
         bucket, _, glob = address.removeprefix(S3).partition("/")
         try:
             async with open_storage(bucket_config(bucket, self._parts.config.storage)) as storage:
-                await self._from_bucket(storage, glob, whole_keys)
+                await self._from_bucket(storage, glob, wanted, whole_keys)
         except UnavailableError as error:
             if self._patient:
                 raise
             self._haul.gaps.append(f"{address} cannot be read: {error}")
 
-    async def _from_bucket(self, storage: Storage, glob: str, whole_keys: bool) -> None:
+    async def _from_bucket(self, storage: Storage, glob: str, wanted: Globs, whole_keys: bool) -> None:
         literal = fixed_start(glob)
-        wanted, stale = Globs([glob]), 0
+        stale = 0
         since = math.floor(self._handle.attempt.submitted_at)  # S3 keeps whole seconds
         async for stored in _promptly(storage.list(literal)):
             if stored.key.endswith("/") or not wanted.matches(stored.key):

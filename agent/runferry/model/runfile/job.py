@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runferry.model.expressions import EXPRESSION, look_up
-from runferry.model.globs import S3
+from runferry.model.globs import is_s3
 from runferry.model.plan import JobSpec, Settings, TextFile
 from runferry.model.runfile import matrix
 from runferry.model.runfile.environment import refuse_clashes
@@ -95,7 +95,7 @@ def _check_values(spec: JobSpec) -> None:
     if len(set(destinations)) < len(destinations):
         raise BadValueError("has two mounts with the same destination")
     for place in (*spec.evidence, *spec.artifacts) if spec.manifest else ():
-        if not place.startswith(S3):
+        if not is_s3(place):
             raise BadValueError(
                 f"is a manifest, so it has no workspace in which to find {quoted(place)}. "
                 "Name the s3:// prefix that it uploads to, or for tests write 'tests: {log: true}'"

@@ -141,9 +141,11 @@ JOB = Section(
         "env": Key(named(converted(TEXT, env_value), env_name, is_text=True), "Environment variables."),
         "secrets": Key(many(_SECRET), "Secrets that it gets as environment variables."),
         "checkout": Key(_CHECKOUT, "What it gets of the repository, or false for nothing."),
-        "logs": Key(many(values.GLOB), "Globs of files to follow live, beside its own output."),
+        "logs": Key(values.glob_list(values.GLOB), "Globs of files to follow live, beside its own output."),
         "tests": Key(TESTS, "Test reports, which must show a pass and no failure."),
-        "artifacts": Key(many(values.GLOB_OR_PREFIX), "Globs or s3:// prefixes of files to keep."),
+        "artifacts": Key(
+            values.glob_list(values.GLOB_OR_PREFIX), "Globs or s3:// prefixes of files to keep."
+        ),
         "metrics": Key(METRICS, "Metrics to hold to a baseline."),
     },
     hints={

@@ -28,7 +28,7 @@ from runferry.model.runfile.shapes import (
     section,
     whole_number,
 )
-from runferry.model.runfile.values import GLOB_OR_PREFIX, inner_path
+from runferry.model.runfile.values import GLOB_OR_PREFIX, glob_list, inner_path
 from runferry.model.wording import quoted, suggestion
 from runferry.model.yaml import Node
 
@@ -117,7 +117,7 @@ _PUBLISH = section(
     Publish,
     {
         "files": Key(
-            many(GLOB_OR_PREFIX, may_be_empty=False), "Globs in the jobs' workspaces.", required=True
+            glob_list(GLOB_OR_PREFIX, may_be_empty=False), "Globs in the jobs' workspaces.", required=True
         ),
         "to": Key(LINE, "A destination that the operator has named.", required=True),
         "folder": Key(_dated(inner_path), "The folder there; may use ${{ date }}.", required=True),

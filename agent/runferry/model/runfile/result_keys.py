@@ -17,9 +17,9 @@ from runferry.model.runfile.shapes import (
     section,
     whole_number,
 )
-from runferry.model.runfile.values import DECIMAL, FILE, GLOB_OR_PREFIX
+from runferry.model.runfile.values import DECIMAL, FILE, GLOB_OR_PREFIX, glob_list
 
-_FILES = many(GLOB_OR_PREFIX, may_be_empty=False)
+_FILES = glob_list(GLOB_OR_PREFIX, may_be_empty=False)
 
 
 def _tests(**fields: Any) -> TestsSpec:

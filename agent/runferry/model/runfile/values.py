@@ -5,13 +5,14 @@ import re
 from dataclasses import replace
 
 from runferry.model.expressions import whole_expression
-from runferry.model.globs import S3
+from runferry.model.globs import NOT, is_s3
 from runferry.model.plan import Mount, TextFile
 from runferry.model.runfile.scope import Scope
 from runferry.model.runfile.shapes import (
     ANY_SCALAR,
     BadValueError,
     Shape,
+    many,
     matching,
     one_line,
     or_expression,
@@ -45,17 +46,34 @@ def inner_path(text: str) -> str:
 def _glob(text: str) -> str:
     if "://" in text:
         raise BadValueError("must be a path or glob in the job's workspace")
-    if text.startswith("!"):
-        raise BadValueError("must name what to take (a glob cannot start with !)")
-    return inner_path(text)
+    path = inner_path(text.removeprefix(NOT))
+    if text == NOT:
+        raise BadValueError("must have a glob after the !")
+    if text.startswith(NOT):
+        return NOT + path
+    return f"./{path}" if path.startswith(NOT) else path  # as `./!name`, a file's own name can start with it
 
 
 def _glob_or_prefix(text: str) -> str:
-    if not text.startswith(S3):
+    if not is_s3(text):
         return _glob(text)
-    if not re.fullmatch(r"s3://[A-Za-z0-9][\w.-]+/.+", text) or ".." in text.split("/"):
+    if not re.fullmatch(r"!?s3://[A-Za-z0-9][\w.-]+/.+", text) or ".." in text.split("/"):
         raise BadValueError("must be s3://BUCKET/PREFIX, without '..'")
     return text
+
+
+def glob_list(item: Shape[str], *, may_be_empty: bool = True) -> Shape[tuple[str, ...]]:
+    listed = many(item, may_be_empty=may_be_empty)
+
+    def read(node: Node, scope: Scope, key: str) -> tuple[str, ...]:
+        globs = listed.read(node, scope, key)
+        if globs and all(glob.startswith(NOT) for glob in globs):
+            raise node.error(
+                f"'{key}' only excludes. Put a glob that names what to take before those with !."
+            )
+        return globs
+
+    return Shape(read, listed.schema)
 
 
 def _working_directory(text: str) -> str:

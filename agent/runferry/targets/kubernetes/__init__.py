@@ -4,6 +4,6 @@
                                                               ├─▶ logs   (a stream for each container)
                                                               └─▶ files  (the source in, written files out)
 
-`target` implements the daemon's interface, with one `follower` for each live attempt. `objects` and
-`workloads` describe Kubernetes objects for all the others.
+`target` implements the daemon's interface, with one `follower` for each live attempt, and `calls` keeps
+a slow attempt from holding up the rest. `objects` and `workloads` describe Kubernetes objects for all the others.
 """

@@ -9,9 +9,9 @@ from runferry.targets.interface import Handle, Memo, Observation
 from runferry.targets.kubernetes.cluster.context import Cluster
 from runferry.targets.kubernetes.files.fetched import FetchedFiles
 from runferry.targets.kubernetes.files.transfers import Transfers
-from runferry.targets.kubernetes.globs import deciding_globs
 from runferry.targets.kubernetes.logs.streams import LogStreams
 from runferry.targets.kubernetes.objects import Object, is_deleting
+from runferry.targets.kubernetes.rendering.run_job import deciding_globs
 from runferry.targets.kubernetes.status import progress
 from runferry.targets.kubernetes.status.describe import Warnings, events_of
 from runferry.targets.kubernetes.status.progress import AttemptMemo, Facts
@@ -85,7 +85,7 @@ class Follower:
     async def _require_all_reports(self, handle: Handle, observation: Observation) -> Observation:
         """One node's test reports must not speak for another's that are missing."""
         succeeded = observation.outcome and observation.outcome.conclusion == "success"
-        if not (succeeded and deciding_globs(handle.spec)):
+        if not (succeeded and deciding_globs(handle.spec).patterns):
             return observation
         if missing := await asyncio.to_thread(self.fetched.missing, handle.spec.nodes or 1):
             outcome = Outcome(conclusion="failure", cause="lost", reason=missing[0], state=observation.state)

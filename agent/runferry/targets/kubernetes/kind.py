@@ -15,7 +15,7 @@ from runferry.targets.kinds import PolicyKeys
 from runferry.targets.kubernetes.objects import Object, containers_of, dig, each
 from runferry.targets.kubernetes.rendering.render import render
 from runferry.targets.kubernetes.rendering.run_job import HELPERS
-from runferry.targets.kubernetes.workloads import deadline_of, pod_groups
+from runferry.targets.kubernetes.workloads import pod_groups, run_seconds_of
 
 POLICY_KEYS = PolicyKeys(partitions=False, accounts=False, qos=False)
 
@@ -41,7 +41,7 @@ def inspect(config: KubernetesConfig, spec: JobSpec) -> Demand:
     return Demand(
         nodes=nodes,
         gpus=gpus,
-        minutes=(deadline_of(bundle.workload) or 0) / 60,
+        minutes=run_seconds_of(bundle.workload) / 60,
         images=tuple(dict.fromkeys(images)),
         uncountable=uncountable,
         notes=tuple(dict.fromkeys(bundle.notes)),

@@ -13,6 +13,7 @@ MARK = LABEL_PREFIX + "mark"
 WORKLOAD = LABEL_PREFIX + "workload"  # on the one object whose state decides
 WORKLOAD_NAME = LABEL_PREFIX + "workload-name"  # an annotation on pods, whose names begin with it
 CONTAINERS = LABEL_PREFIX + "containers"  # an annotation on pods: their own, as against injected ones
+RUN_SECONDS = LABEL_PREFIX + "run-seconds"  # an annotation on the workload: its limit on run time
 QUEUE = "kueue.x-k8s.io/queue-name"
 
 LONGEST_LABEL = 63

@@ -3,11 +3,11 @@
 import asyncio
 import dataclasses
 import itertools
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from runferry.errors import InputError, UnavailableError
 from runferry.model.config import KubernetesConfig
 from runferry.model.plan import JobSpec
 from runferry.targets.interface import (
@@ -27,6 +27,7 @@ from runferry.targets.interface import (
     Site,
     Untraceable,
 )
+from runferry.targets.kubernetes.calls import Calls, reason_of
 from runferry.targets.kubernetes.cluster.api import Api, ignoring
 from runferry.targets.kubernetes.cluster.context import Cluster
 from runferry.targets.kubernetes.cluster.diagnose import diagnose
@@ -36,18 +37,19 @@ from runferry.targets.kubernetes.cluster.tasks import Tasks
 from runferry.targets.kubernetes.cluster.watches import Watches
 from runferry.targets.kubernetes.files.fetched import FetchedFiles
 from runferry.targets.kubernetes.follower import Follower
-from runferry.targets.kubernetes.globs import kept_globs
 from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, labels_of, title_of
 from runferry.targets.kubernetes.rendering.render import render, workload_of
+from runferry.targets.kubernetes.rendering.run_job import kept_globs
 from runferry.targets.kubernetes.status.describe import index_warnings
 from runferry.targets.kubernetes.status.progress import AttemptMemo
 from runferry.targets.kubernetes.workloads import EVENT, POD, RESOURCES
 
-AT_ONCE = 8
 READ_BYTES = 4 << 20
+READ_SHARES = 8  # one job gets at most this part of a read while others wait for their turn
 FOLDER = "Folder"
 
-Item = TypeVar("Item", Launch, Handle)
+Item = TypeVar("Item")
+Marked = TypeVar("Marked", Launch, Handle)
 Result = TypeVar("Result")
 
 
@@ -64,11 +66,16 @@ class KubernetesTarget:
         self._followed: dict[str, Follower] = {}
         self._cluster = Cluster(config, site, self._api, self._tasks, self._watches, self._folder)
         self._turns = itertools.count()
+        self._submit_failures: dict[str, Failed] = {}  # until `find` has told them
+        self._submits, self._observations = Calls(), Calls(site.wake)
+        self._cancels, self._releases, self._removals = Calls(), Calls(), Calls()
 
     async def serve(self) -> None:
         try:
             await self._tasks.own()
         finally:
+            for calls in (self._submits, self._observations, self._cancels, self._releases, self._removals):
+                await calls.stop()
             while self._followed:
                 self._followed.popitem()[1].logs.close()
             await self._api.close()
@@ -91,21 +98,31 @@ class KubernetesTarget:
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Accepted | Refused | Deferred]:
         if problem := await self._watches.problem(POD):
             return {launch.mark: Deferred(str(problem)) for launch in launches}
-        return await _for_each(launches, self._submit)
+        answers = await self._each(self._submits, _by_mark(launches), self._submit)
+        self._submit_failures |= {
+            mark: answer for mark, answer in answers.items() if isinstance(answer, Failed)
+        }
+        return {mark: answer for mark, answer in answers.items() if not isinstance(answer, Failed)}
 
-    async def find(self, handles: Sequence[Handle]) -> Mapping[str, Accepted | Deferred | Untraceable]:
-        async def find(handle: Handle) -> Accepted | Deferred | Untraceable | None:
+    async def find(
+        self, handles: Sequence[Handle]
+    ) -> Mapping[str, Accepted | Refused | Deferred | Untraceable | Failed]:
+        """A submit that is still under way, or whose error has not been told, gives the answer."""
+
+        async def find(handle: Handle) -> Accepted | Deferred | Untraceable | Failed | None:
+            if failure := self._submit_failures.pop(handle.mark, None):
+                return failure
             launch = Launch(handle.request_id, handle.spec, handle.mark)
-            result = await self._submitter.find(
-                handle, await asyncio.to_thread(workload_of, self._config, launch)
-            )
+            wanted = await asyncio.to_thread(workload_of, self._config, launch)
+            result = await self._submitter.find(handle, wanted)
             if result and not isinstance(result, Accepted):
                 await self._forget(handle.mark)
             return result
 
-        return await _for_each(handles, find)
+        answers = await self._each(self._submits, _by_mark(handles), find)
+        return {mark: answer for mark, answer in answers.items() if answer}
 
-    async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation]:
+    async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
         if problem := await self._watches.problem(POD):
             raise problem
         await self._watches.problem(EVENT)
@@ -115,18 +132,23 @@ class KubernetesTarget:
             follower = self._follow(handle.mark, handle.spec, handle.attempt.log_cursor)
             return await follower.observe(handle, warnings, queue)
 
-        return await _for_each(handles, observe)
+        return await self._each(self._observations, _by_mark(handles), observe)
 
-    async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead]:
-        reads = {}
+    async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
+        """The streams have done the slow part, so this only empties their buffers."""
+        reads: dict[str, LogRead | Failed] = {}
         is_current = bool(handles) and not await self._watches.problem(POD)
         room, first = READ_BYTES, next(self._turns) % max(len(handles), 1)
         for index, handle in enumerate([*handles[first:], *handles[:first]]):  # each is first in turn
-            cursor, ended = handle.attempt.log_cursor, handle.attempt.outcome is not None
-            share = room // min(len(handles) - index, AT_ONCE)
-            read = await self._follow(handle.mark, handle.spec, cursor).logs.read(cursor, share, ended)
+            try:
+                logs = self._follow(handle.mark, handle.spec, handle.attempt.log_cursor).logs
+                read = await logs.read(handle, room // min(len(handles) - index, READ_SHARES))
+            except Exception as error:
+                reads[handle.mark] = Failed(reason_of(error))
+                continue
             room -= sum(len(piece.data) for piece in read.pieces)
-            reads[handle.mark] = dataclasses.replace(read, more=read.more or (ended and not is_current))
+            may_have_missed_pods = bool(handle.attempt.outcome) and not is_current
+            reads[handle.mark] = dataclasses.replace(read, more=read.more or may_have_missed_pods)
         return reads
 
     async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
@@ -134,16 +156,17 @@ class KubernetesTarget:
             if handle.attempt.memo and not self._watches.known[handle.mark].deleted:
                 await self._api.delete(AttemptMemo.model_validate(handle.attempt.memo).workload.stub)
 
-        await _for_each(handles, cancel, strict=True)
-        return {}
+        return await self._failures(self._cancels, _by_mark(handles), cancel)
 
     async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
-        if handle.spec.manifest or not kept_globs(handle.spec):
+        if handle.spec.manifest or not kept_globs(handle.spec).patterns:
             return []
         return await self._fetched(handle.mark).collect(handle.spec.nodes or 1, globs, sink)
 
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         async def release(handle: Handle) -> None:
+            for calls in (self._observations, self._cancels):
+                await calls.stop(handle.mark)
             if handle.attempt.memo:
                 notes = AttemptMemo.model_validate(handle.attempt.memo)
                 for item in (notes.workload, *notes.companions):
@@ -153,8 +176,7 @@ class KubernetesTarget:
             await self._forget(handle.mark)
             self._watches.release(handle.mark)
 
-        await _for_each(handles, release, strict=True)
-        return {}
+        return await self._failures(self._releases, _by_mark(handles), release)
 
     async def leftovers(self) -> Sequence[Leftover]:
         found = [
@@ -169,21 +191,46 @@ class KubernetesTarget:
         return [*found, *(Leftover("workspace", f"{FOLDER}/{path.name}", path.name) for path in folders)]
 
     async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:
-        chosen = {(leftover.name, leftover.mark) for leftover in leftovers}
         objects = await self._marked(f"{INSTANCE}={self._site.instance}")
-        await self._submitter.delete_all(
-            [x for x in objects if (title_of(x), labels_of(x).get(MARK)) in chosen]
-        )
+        named = {(title_of(item), labels_of(item).get(MARK)): item for item in objects}
+        groups: dict[str, list[Leftover]] = defaultdict(list)  # an attempt's objects are deleted in order
         for leftover in leftovers:
-            if leftover.mark and leftover.kind == "workspace":
-                await self._forget(leftover.mark)
-        return {}
+            groups[leftover.mark or leftover.name].append(leftover)
+
+        async def remove(group: list[Leftover]) -> None:
+            keys = [(leftover.name, leftover.mark) for leftover in group]
+            await self._submitter.delete_all([named[key] for key in keys if key in named])
+            for leftover in group:
+                if leftover.mark and leftover.kind == "workspace":
+                    await self._forget(leftover.mark)
+
+        failures = await self._failures(self._removals, groups, remove)
+        return {leftover.name: failure for key, failure in failures.items() for leftover in groups[key]}
+
+    async def _each(
+        self, calls: Calls, items: Mapping[str, Item], work: Callable[[Item], Awaitable[Result]]
+    ) -> dict[str, Result | Failed]:
+        """Raises only if the work failed for all, and the watch on pods shows that the cluster is the cause."""
+        results = await calls.run(items, work)
+        all_failed = results and all(isinstance(result, Failed) for result in results.values())
+        if all_failed and (problem := await self._watches.problem(POD)):
+            raise problem
+        return results
+
+    async def _failures(
+        self, calls: Calls, items: Mapping[str, Item], work: Callable[[Item], Awaitable[None]]
+    ) -> dict[str, Failed]:
+        """For the methods where no result means success, so that unfinished work must count as failed."""
+        results = dict.fromkeys(items, Failed("Kubernetes has not answered yet")) | await self._each(
+            calls, items, work
+        )
+        return {key: failure for key, failure in results.items() if failure}
 
     async def _submit(self, launch: Launch) -> Accepted | Refused | Deferred:
         try:
             bundle = await asyncio.to_thread(render, self._config, launch)
-        except InputError as error:  # the config has changed since admission
-            return Refused(str(error))
+        except Exception as error:  # the config has changed since admission, or the job has met a bug
+            return Refused(reason_of(error))
         self._follow(launch.mark, launch.spec, {})
         if launch.source:
             await asyncio.to_thread(self._fetched(launch.mark).link_source, launch.source)
@@ -222,25 +269,5 @@ class KubernetesTarget:
         return objects
 
 
-async def _for_each(
-    items: Sequence[Item], work: Callable[[Item], Awaitable[Result | None]], strict: bool = False
-) -> dict[str, Result]:
-    """Results by mark. Without an answer an item is left out; the call fails if all are, or if it is `strict`."""
-    results: dict[str, Result] = {}
-    errors: list[UnavailableError] = []
-    waiting = iter(items)
-
-    async def worker() -> None:
-        for item in waiting:
-            try:
-                if (result := await work(item)) is not None:
-                    results[item.mark] = result
-            except UnavailableError as error:
-                errors.append(error)
-
-    async with asyncio.TaskGroup() as group:
-        for _ in range(min(AT_ONCE, len(items))):
-            group.create_task(worker())
-    if errors and (strict or not results):
-        raise errors[0]
-    return results
+def _by_mark(items: Sequence[Marked]) -> dict[str, Marked]:
+    return {item.mark: item for item in items}

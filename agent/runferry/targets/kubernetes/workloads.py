@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from runferry.targets.kubernetes.objects import Object, dig, each, name_of
+from runferry.targets.kubernetes.objects import RUN_SECONDS, Object, dig, each, name_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Shape:
     succeeded: tuple[str, ...]  # condition types, or phases
     failed: tuple[str, ...]
     retries: bool = True  # `limits` also take backoffLimit
-    defaults: Mapping[str, Object] = field(default_factory=dict)
+    restarts: str | None = None  # from a group to the mapping whose restartPolicy defaults to Never
     forced: Mapping[str, Object] = field(default_factory=dict)  # by path; None removes
     tail: str = ""  # the longest that its controller appends to its name, by a group and its last indexes
     jobs: str | None = None  # what follows its own name in those of the Jobs that it makes, as a pattern
@@ -66,6 +66,7 @@ def _kubeflow(replicas: str, jobs: str | None = None) -> Shape:
         failed=("Failed",),
         # By default workers keep their GPUs after the end or the deadline. `All` would remove the evidence.
         forced={"spec.runPolicy": {"cleanPodPolicy": "Running"}},
+        restarts="",
         tail="-worker-{0}",
         jobs=jobs,
     )
@@ -90,7 +91,7 @@ WORKLOADS = {
         succeeded=("Succeeded",),
         failed=("Failed",),
         retries=False,
-        defaults={"spec": {"restartPolicy": "Never"}},  # with Always, it could never end
+        restarts="spec",  # with Always, it could never end
     ),
     Resource("JobSet", "jobset.x-k8s.io/v1alpha2", "jobsets"): Shape(
         groups="spec.replicatedJobs.*",
@@ -102,6 +103,7 @@ WORKLOADS = {
         failed=("Failed",),
         # It would make a finished Job again once that is deleted.
         forced={"spec.replicatedJobs.*.template.spec": {"ttlSecondsAfterFinished": None}},
+        restarts="template.spec.template.spec",  # with OnFailure it runs twice, and its exit code is deleted
         tail="-{group}-{0}-{1}-xxxxx",
         jobs=r"-{group}-\d+",
     ),
@@ -170,3 +172,8 @@ def is_suspended(workload: Object) -> bool:
 
 def deadline_of(workload: Object) -> int | None:
     return max(each(workload, shape_of(workload).limits + ".activeDeadlineSeconds"), default=None)
+
+
+def run_seconds_of(workload: Object) -> int:
+    """Its limit on run time. Without the annotation, as from earlier releases, that is its deadline."""
+    return int((dig(workload, "metadata.annotations") or {}).get(RUN_SECONDS) or deadline_of(workload) or 0)

@@ -1,7 +1,7 @@
 """Calls to one namespace of a cluster, with plain dicts in and out.
 
-kubernetes-asyncio reads the kubeconfig, runs exec plugins and sets up TLS. Its generated models are not
-used: they are slow, and drop the fields that they do not know.
+kubernetes-asyncio sets up TLS and the connections. Its generated models are not used: they are slow, and
+drop the fields that they do not know.
 """
 
 import asyncio
@@ -14,11 +14,13 @@ from typing import Any
 import aiohttp
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.client.rest import RESTClientObject
-from kubernetes_asyncio.config import load_incluster_config, load_kube_config
+from kubernetes_asyncio.config import load_incluster_config
+from multidict import CIMultiDict
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.model.config import KubernetesConfig
+from runferry.targets.kubernetes.cluster.kubeconfig import Headers, Kubeconfig
 from runferry.targets.kubernetes.objects import Object, name_of, uid_of
 from runferry.targets.kubernetes.workloads import Resource, resource_of
 
@@ -56,7 +58,8 @@ class Api:
     def __init__(self, config: KubernetesConfig) -> None:
         self._config = config
         self._settings: Any = None
-        self._loader: Any = None
+        self._kubeconfig = config.kubeconfig and Kubeconfig(config.kubeconfig, config.context)
+        self._headers: Headers = []
         self._clients: dict[object, Any] = {}  # by the TLS files, which an exec plugin may renew
         self._renew_at = 0.0
         self._rejected = False
@@ -155,7 +158,7 @@ class Api:
         with self._as_unavailable():
             for last_try in (False, True):
                 client, headers = await self._credentials()
-                headers |= {"Accept": accept}
+                headers["Accept"] = accept
                 if method == "PATCH":
                     headers["Content-Type"] = "application/merge-patch+json"
                 url = self._settings.host + path
@@ -187,7 +190,7 @@ class Api:
                 raise
             raise UnavailableError(f"No answer from Kubernetes: {str(error) or 'timed out'}") from error
 
-    async def _credentials(self) -> tuple[Any, dict[str, str]]:
+    async def _credentials(self) -> tuple[Any, CIMultiDict[str]]:
         async with self._renewing:
             now = loop_time()
             try:
@@ -201,22 +204,19 @@ class Api:
                 raise UnavailableError(
                     f"Cannot get credentials from {source}: {str(error) or 'timed out'}"
                 ) from error
-        token = self._settings.api_key.get("BearerToken")
-        return client, {"User-Agent": "runferry"} | ({"Authorization": token.strip()} if token else {})
+        return client, CIMultiDict([("User-Agent", "runferry"), *self._headers])
 
     async def _load(self) -> None:
-        """Files are read again, since tokens rotate. A plugin runs again when its token nears its end."""
-        kubeconfig, settings = self._config.kubeconfig, Configuration()
-        if not kubeconfig:
-            load_incluster_config(settings, try_refresh_token=False)
-        elif hasattr(self._loader, "exec_plugin_expiry") and not self._rejected:
-            await self._loader.load_and_set(settings)
+        settings, headers = Configuration(), []
+        # Python 3.13 would refuse the CA of an older cluster, which has no key identifiers. kubectl takes it.
+        settings.disable_strict_ssl_verification = True
+        if self._kubeconfig:
+            headers = await self._kubeconfig.load(settings, self._rejected)
         else:
-            await asyncio.to_thread(kubeconfig.read_bytes)  # the library would call a missing file invalid
-            self._loader = await load_kube_config(
-                str(kubeconfig), self._config.context, settings, persist_config=False
-            )
-        self._settings = settings
+            load_incluster_config(settings, try_refresh_token=False)
+        if token := settings.api_key.get("BearerToken"):
+            headers.append(("Authorization", token.strip()))
+        self._settings, self._headers = settings, headers
 
     def _client(self) -> Any:
         settings = self._settings

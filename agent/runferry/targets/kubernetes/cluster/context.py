@@ -1,5 +1,6 @@
 """What the attempts on one target share."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,3 +21,8 @@ class Cluster:
     tasks: Tasks
     watches: Watches
     folder: Path  # holds each attempt's fetched files
+
+
+def spare_bytes(site: Site) -> int:
+    """How much the target may still write to the daemon's disk."""
+    return shutil.disk_usage(site.state_dir).free - site.min_free_bytes

@@ -6,12 +6,24 @@ Whatever was made before it is taken back when it is refused, here or, after a c
 
 from collections.abc import Iterable
 
+from runferry.errors import UnavailableError
 from runferry.model.base import Clock
 from runferry.targets.interface import Accepted, Deferred, Handle, Refused, Untraceable
 from runferry.targets.kubernetes.cluster.api import CALL_SECONDS, METADATA_ONLY, Api, ApiError, ignoring
-from runferry.targets.kubernetes.objects import MARK, WORKLOAD, Object, labels_of, name_of, title_of, uid_of
+from runferry.targets.kubernetes.objects import (
+    MARK,
+    WORKLOAD,
+    Object,
+    dig,
+    each,
+    labels_of,
+    name_of,
+    title_of,
+    uid_of,
+)
 from runferry.targets.kubernetes.rendering.render import Bundle
-from runferry.targets.kubernetes.status.describe import last_seen
+from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, SMALL, ZERO, resources_like
+from runferry.targets.kubernetes.status.describe import is_passing, last_seen
 from runferry.targets.kubernetes.status.progress import AttemptMemo, Reference
 from runferry.targets.kubernetes.workloads import COMPANIONS, EVENT, POD, Resource, resource_of
 
@@ -29,6 +41,7 @@ class Submitter:
     async def create(self, bundle: Bundle) -> Accepted | Refused | Deferred:
         """Raises UnavailableError where the result is not known."""
         made: list[Object] = []
+        await self._meet_limit_ranges(bundle.workload)
         for item in bundle.objects:
             try:
                 made.append(await self._api.create(item))
@@ -68,6 +81,28 @@ class Submitter:
         for item in sorted(objects, key=lambda item: WORKLOAD not in labels_of(item)):
             await self._api.delete(item)
 
+    async def _meet_limit_ranges(self, workload: Object) -> None:
+        """Give the files helper more than zero CPU and memory where the namespace sets a minimum or a ratio.
+
+        The Role cannot read LimitRanges, so the pod is tried as a dry run.
+        """
+        pod = dig(workload, "spec.template.spec")
+        containers = {entry.get("name"): entry for entry in each(pod, "containers.*")}
+        helper, main = containers.get(FILES), containers.get(MAIN)
+        if not (helper and main and helper.get("resources")) or helper["resources"] != resources_like(
+            main, ZERO
+        ):
+            return
+        trial = {"metadata": {"name": name_of(workload)}, "spec": pod}
+        for larger in (resources_like(main, SMALL), resources_like(main)):
+            try:
+                await self._api.call("POST", self._api.path(POD), trial, dryRun="All")
+            except UnavailableError as error:
+                if " per Container is " in str(error):
+                    helper["resources"] = larger
+                    continue
+            return
+
     async def _accept(self, workload: Object, companions: list[Object]) -> Accepted:
         owner = {
             "apiVersion": workload["apiVersion"],
@@ -91,7 +126,7 @@ class Submitter:
                     f"{title} exists already and is not runferry's. Remove it, or use another name."
                 )
             return Deferred(f"Another runferry job holds the name {title}")
-        if error.status in (401, 409, 429) or error.status >= 500 or "exceeded quota" in str(error):
+        if error.status in (401, 408, 409, 429) or error.status >= 500 or is_passing(str(error)):
             return Deferred(f"{title}: {error}")
         return Refused(f"{title}: {error}")
 

@@ -5,11 +5,13 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from runferry.backoff import Backoff
 from runferry.errors import UnavailableError
 from runferry.targets.kubernetes.cluster.api import Api, ApiError
 from runferry.targets.kubernetes.cluster.tasks import Tasks
-from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, each, labels_of, uid_of
+from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, dig, each, labels_of, uid_of
 from runferry.targets.kubernetes.status.known import KnownObjects
+from runferry.targets.kubernetes.status.stalls import is_creation_failure
 from runferry.targets.kubernetes.workloads import EVENT, KUEUE_WORKLOADS, WORKLOADS, Resource
 
 WATCH_SECONDS = 45  # the server ends each watch by then, so a longer silence is a dead connection
@@ -73,20 +75,19 @@ class Watches:
         query = {"fieldSelector": "type=Warning"} if resource == EVENT else {}
         if resource in WORKLOADS:
             query = {"labelSelector": f"{INSTANCE}={self._instance}"}
-        pause = 0.0
+        backoff = Backoff(longest=5)
         while True:
             try:
                 items, version = await self._api.list(resource, **query)
                 self._take_list(resource, items, version, self.known)
                 self._set_error(resource, None)
                 while version := await self._watch(resource, query, version):
-                    pause = 0
+                    backoff.worked()
             except UnavailableError as error:
                 self._set_error(resource, error)
                 if resource in KUEUE_WORKLOADS and isinstance(error, ApiError) and error.status in (403, 404):
                     await asyncio.sleep(NOT_OFFERED_SECONDS)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause + 0.2, 5)
+            await backoff.wait()
 
     async def _watch(self, resource: Resource, query: dict[str, str], version: str) -> str:
         """Return the version to go on from, or "" if the server no longer has it."""
@@ -121,11 +122,11 @@ class Watches:
         known.pop(uid_of(item), None)
         if not gone:
             item["metadata"].pop("managedFields", None)
-            item.pop("spec", None)
+            item["spec"] = {"active": dig(item, "spec.active")}  # all that is read of Kueue's large Workloads
             known[uid_of(item)] = item
         if len(known) > MOST_EVENTS:
             del known[next(iter(known))]
-        if resource != EVENT or item.get("reason") in ("FailedCreate", "FailedMount"):
+        if resource != EVENT or item.get("reason") == "FailedMount" or is_creation_failure(item):
             self._changed(None)
 
     def _set_error(self, resource: Resource, error: UnavailableError | None) -> None:

@@ -7,8 +7,10 @@ import shutil
 import socket
 import stat
 import tarfile
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -18,48 +20,57 @@ from runferry.event_loop import read_chunks
 from runferry.model.globs import Globs
 from runferry.model.plan import JobSpec
 from runferry.targets.interface import FileSink, Masking, Omission
-from runferry.targets.kubernetes.files.pod_exec import ExecFailedError
-from runferry.targets.kubernetes.globs import deciding_globs, kept_globs
-from runferry.targets.kubernetes.objects import Object
+from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs, roots_of
 
 MOST_FILES = 50_000  # of one node
 MOST_BYTES = 20 << 30
-_PAST_THE_LIMIT = f"a node's files are past the limit of {MOST_FILES:,} files and {MOST_BYTES >> 30} GiB"
+CHUNK_BYTES = 1 << 20
+PAST_THE_LIMIT = f"a node's files are past the limit of {MOST_FILES:,} files and {MOST_BYTES >> 30} GiB"
+NO_ROOM = "the daemon's disk is nearly full"
 _LISTED = re.compile(r"([0-9a-f]{4}) (\d{1,18}) -?\d+ \./(.+)")
 
-CHUNK_BYTES = 1 << 20
 
-Places = dict[str, tuple[int, int]]
-"""Each file's offset and size, by its path in the workspace."""
+@dataclass
+class Receipt:
+    """What was fetched from one node. It is stored last, so it also shows that the node's archive is whole."""
+
+    pod: str
+    files: dict[str, tuple[int, int]] = field(default_factory=dict)  # offset and size in the archive, by path
+    passed_over: dict[str, str] = field(default_factory=dict)  # why, by path
+    whole_roots: list[str] | None = None  # if the pod had too many files to list: the roots that it did list
 
 
-def choose_files(listing: bytes, spec: JobSpec) -> tuple[list[str], dict[str, str]]:
-    """From `list_written`: the paths to fetch, and why others are passed over."""
-    present, _, source = ("\n" + listing.decode(errors="surrogateescape")).partition("\n\n")
-    unwritten = set(source.split("\n"))
-    entries = {match[3]: match for match in map(_LISTED.fullmatch, present.split("\n")) if match}
-    wanted, deciding = Globs(kept_globs(spec)), Globs(deciding_globs(spec))
+def choose_files(
+    listings: Sequence[bytes], spec: JobSpec, spare_bytes: int
+) -> tuple[list[str], dict[str, str]]:
+    """From the output of `list_written`: the paths to fetch, reports first, and why others are passed over."""
+    wanted, deciding = kept_globs(spec), deciding_globs(spec)
     files, passed_over = {}, {}
-    for path, entry in entries.items():
-        mode = int(entry[1], 16)
-        if stat.S_ISLNK(mode) and wanted.may_match_under(path):
-            passed_over[path] = "it is a link to a folder, or out of the workspace"
-        elif entry[0] in unwritten or not wanted.matches(path):
-            continue
-        elif stat.S_ISREG(mode):
-            files[path] = int(entry[2])
-        else:
-            passed_over[path] = "it is not a regular file"
+    for listing in listings:
+        # The pods of earlier releases list all files, and then those of the checkout after an empty line.
+        present, _, source = ("\n" + listing.decode(errors="surrogateescape")).partition("\n\n")
+        unwritten = {line[5:] for line in source.split("\n")}
+        entries = {match[3]: match for match in map(_LISTED.fullmatch, present.split("\n")) if match}
+        for path, entry in entries.items():
+            mode = int(entry[1], 16)
+            if stat.S_ISLNK(mode) and wanted.may_match_under(path):
+                passed_over[path] = "it is a link to a folder, or out of the workspace"
+            elif entry[0][5:] in unwritten or not wanted.matches(path):
+                continue
+            elif stat.S_ISREG(mode):
+                files[path] = int(entry[2])
+            else:
+                passed_over[path] = "it is not a regular file"
     chosen: list[str] = []
-    room = MOST_BYTES
+    total = 0
     for path in sorted(files, key=lambda path: (not deciding.matches(path), path)):
-        if len(chosen) < MOST_FILES and files[path] <= room:
-            chosen.append(path)
-            room -= files[path]
-        elif deciding.matches(path):
-            raise ExecFailedError(_PAST_THE_LIMIT)
+        if len(chosen) >= MOST_FILES or total + files[path] > MOST_BYTES:
+            passed_over[path] = PAST_THE_LIMIT
+        elif 2 * (total + files[path]) > spare_bytes:  # the daemon makes a copy of its own
+            passed_over[path] = NO_ROOM
         else:
-            passed_over[path] = _PAST_THE_LIMIT
+            chosen.append(path)
+            total += files[path]
     return chosen, passed_over
 
 
@@ -87,28 +98,25 @@ class FetchedFiles:
         (self._folder / f"{node}.json").unlink(missing_ok=True)
         return self._archive(node)
 
-    def finish(
-        self, node: int, pod_uid: str, files: Places, passed_over: dict[str, str], masking: Masking
-    ) -> None:
-        """The receipt says that the node's files are whole."""
-        receipt = {
-            "pod": pod_uid,
-            "files": {masking.mask_text(path): place for path, place in files.items()},
-            "passed_over": {masking.mask_text(path): why for path, why in passed_over.items()},
+    def finish(self, node: int, receipt: Receipt, masking: Masking) -> None:
+        stored = vars(receipt) | {
+            "files": {masking.mask_text(path): place for path, place in receipt.files.items()},
+            "passed_over": {masking.mask_text(path): why for path, why in receipt.passed_over.items()},
         }
         partial = self._folder / f"{node}.partial"
-        partial.write_text(json.dumps(receipt))
+        partial.write_text(json.dumps(stored))
         partial.replace(self._folder / f"{node}.json")
 
     def has(self, node: int, pod_uid: str) -> bool:
-        return self._receipt(node).get("pod") == pod_uid
+        receipt = self._receipt(node)
+        return bool(receipt and receipt.pod == pod_uid)
 
     def missing(self, nodes: int) -> list[str]:
         late = "its pod ended before they were fetched"
         return [
             f"The files of node {node} are missing: {self.problems.get(node, late)}"
             for node in range(nodes)
-            if not self._receipt(node)
+            if not (self._folder / f"{node}.json").exists()
         ]
 
     async def collect(self, nodes: int, globs: Sequence[str], sink: FileSink) -> list[Omission]:
@@ -117,22 +125,38 @@ class FetchedFiles:
         omissions = [Omission(why) for why in await asyncio.to_thread(self.missing, nodes)]
         taken: set[str] = set()
         for node in range(nodes):
-            receipt = await asyncio.to_thread(self._receipt, node)
-            reasons = receipt.get("passed_over", {}).items()
-            omissions += [Omission(why, path) for path, why in reasons if wanted.may_match_under(path)]
-            for path, (offset, size) in receipt.get("files", {}).items():
-                if wanted.matches(path):
-                    name = _numbered(path, node) if path in taken else path
-                    taken.add(path)
-                    await sink(name, read_chunks(self._archive(node), offset, size))
+            files, omitted = await asyncio.to_thread(self._select, node, wanted)
+            omissions += omitted
+            for path, (offset, size) in files.items():
+                name = _numbered(path, node) if path in taken else path
+                taken.add(path)
+                await sink(name, read_chunks(self._archive(node), offset, size))
         return list(dict.fromkeys(omissions))
+
+    def _select(self, node: int, wanted: Globs) -> tuple[dict[str, tuple[int, int]], list[Omission]]:
+        receipt = self._receipt(node) or Receipt("")
+        reasons = {path: why for path, why in receipt.passed_over.items() if wanted.may_match_under(path)}
+        counts = Counter(
+            why for path, why in reasons.items() if why in (PAST_THE_LIMIT, NO_ROOM) and wanted.matches(path)
+        )
+        omissions = [
+            Omission(f"{count:,} of node {node}'s files were left out: {why}")
+            for why, count in counts.items()
+        ]
+        omissions += [
+            Omission(why, path) for path, why in reasons.items() if why not in (PAST_THE_LIMIT, NO_ROOM)
+        ]
+        whole = receipt.whole_roots
+        if whole is not None and "." not in whole and not set(roots_of(wanted)) <= set(whole):
+            omissions.append(Omission(f"Node {node} has too many files to list, so some were left out"))
+        return {path: place for path, place in receipt.files.items() if wanted.matches(path)}, omissions
 
     def _archive(self, node: int) -> Path:
         return self._folder / f"{node}.files"
 
-    def _receipt(self, node: int) -> Object:
+    def _receipt(self, node: int) -> Receipt | None:
         path = self._folder / f"{node}.json"
-        return json.loads(path.read_text()) if path.exists() else {}
+        return Receipt(**json.loads(path.read_text())) if path.exists() else None
 
 
 def _numbered(path: str, node: int) -> str:
@@ -141,14 +165,40 @@ def _numbered(path: str, node: int) -> str:
 
 
 async def receive(
-    path: Path, masking: Masking, send: Callable[[Callable[[bytes], Awaitable[None]]], Awaitable[None]]
-) -> Places:
-    """`send` is given the function that takes the stream."""
+    path: Path,
+    receipt: Receipt,
+    masking: Masking,
+    spare_bytes: Callable[[], int],
+    send: Callable[[Callable[[bytes], Awaitable[None]]], Awaitable[None]],
+) -> None:
+    """Take in a tar stream: each file's bytes are masked, appended to `path`, and entered in the receipt.
+
+    Nothing is unpacked, so no name in the stream can lead anywhere. `send` gets the function that takes it.
+    """
+
+    def store() -> None:
+        with (
+            theirs,
+            theirs.makefile("rb") as stream,
+            path.open("wb") as file,
+            # xargs may run tar more than once, so one archive can follow another.
+            tarfile.open(fileobj=stream, mode="r|", ignore_zeros=True, bufsize=64 << 10) as archive,
+        ):
+            for member in archive:
+                name = member.name.removeprefix("./")
+                if member.isreg() and (content := archive.extractfile(member)):
+                    if place := _append(file, content, masking, spare_bytes):
+                        receipt.files[name] = place
+                    else:
+                        receipt.passed_over[name] = NO_ROOM
+                elif member.islnk() and (place := receipt.files.get(member.linkname.removeprefix("./"))):
+                    receipt.files[name] = place  # a second name for the same file
+
     loop = asyncio.get_running_loop()
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
     own_thread = ThreadPoolExecutor(1)  # it waits for the network, so it must not take one of the shared few
-    storing = loop.run_in_executor(own_thread, _store, theirs, path, masking)
+    storing = loop.run_in_executor(own_thread, store)
     own_thread.shutdown(wait=False)
     try:
         await send(partial(loop.sock_sendall, ours))
@@ -157,29 +207,19 @@ async def receive(
         await asyncio.wait([storing])
         if isinstance(error := storing.exception(), OSError):
             raise error  # the cause of whatever `send` met
-    return storing.result()
+    if error:
+        raise UnavailableError(f"the archive arrived broken: {error}")
 
 
-def _store(source: socket.socket, path: Path, masking: Masking) -> Places:
-    places: Places = {}
-    with source, source.makefile("rb") as stream, path.open("wb") as file:
-        try:
-            # xargs may run tar more than once, so one archive can follow another.
-            with tarfile.open(fileobj=stream, mode="r|", ignore_zeros=True, bufsize=64 << 10) as archive:
-                for member in archive:
-                    name = member.name.removeprefix("./")
-                    if member.isreg() and (content := archive.extractfile(member)):
-                        places[name] = _append(file, content, masking)
-                    elif member.islnk() and (place := places.get(member.linkname.removeprefix("./"))):
-                        places[name] = place  # a second name for the same file
-        except tarfile.TarError as error:
-            raise UnavailableError(f"the archive arrived broken: {error}") from None
-    return places
-
-
-def _append(file: IO[bytes], content: IO[bytes], masking: Masking) -> tuple[int, int]:
+def _append(
+    file: IO[bytes], content: IO[bytes], masking: Masking, spare_bytes: Callable[[], int]
+) -> tuple[int, int] | None:
+    """The offset and size, or None if the disk would have no room left for the daemon's own copy of the files."""
     start, held = file.tell(), None
     while chunk := content.read(CHUNK_BYTES):
+        if spare_bytes() < file.tell() + 2 * len(chunk):
+            file.truncate(file.seek(start))
+            return None
         safe, held = masking.feed(chunk, held)
         file.write(safe)
     file.write(masking.flush(held))

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from runferry.errors import UnavailableError
+from runferry.errors import RunferryError, UnavailableError
 from runferry.event_loop import end_tasks, loop_time
 from runferry.targets.kubernetes.cluster.api import Api
 from runferry.targets.kubernetes.objects import Object, each, name_of
@@ -20,8 +20,8 @@ KILLED = "137"
 _STDIN, _STDOUT, _STDERR, _STATUS = b"\0", b"\1", b"\2", b"\3"
 
 
-class ExecFailedError(Exception):
-    """It ran, or was forbidden to. Trying again would not help."""
+class ExecFailedError(RunferryError):
+    """A command in a pod failed, or was forbidden. Trying again would not help."""
 
 
 async def run_in(

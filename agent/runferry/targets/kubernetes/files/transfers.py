@@ -5,22 +5,31 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
+from runferry.backoff import Backoff
 from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
 from runferry.model.plan import JobSpec
-from runferry.targets.kubernetes.cluster.context import Cluster
-from runferry.targets.kubernetes.files.fetched import FetchedFiles, choose_files, receive
+from runferry.targets.kubernetes.calls import reason_of
+from runferry.targets.kubernetes.cluster.context import Cluster, spare_bytes
+from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
 from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, run_in
-from runferry.targets.kubernetes.globs import kept_globs, roots_of
 from runferry.targets.kubernetes.objects import Object, dig, is_deleting, name_of, statuses_of, uid_of
-from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, SOURCE, node_of
+from runferry.targets.kubernetes.rendering.run_job import (
+    FILES,
+    MAIN,
+    SOURCE,
+    deciding_globs,
+    kept_globs,
+    node_of,
+    roots_of,
+)
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.status.stalls import Stall
 
 MOST_LISTED_BYTES = 64 << 20
 STOP_SECONDS = 15  # a little more than pod.sh gives the tasks of a pod that is being deleted
-RETRY_SECONDS = 2
-MOST_FETCHES = 5  # that break off, from a pod that does answer
+LONGEST_PAUSE_SECONDS = 4  # a pod that is being deleted waits only a minute
+MOST_FETCHES = 5  # how often a fetch may break off, from a pod that does answer
 
 
 class Transfers:
@@ -52,20 +61,20 @@ class Transfers:
             self._cluster.tasks.start((self._mark, key), partial(self._transfer_until_done, pod, container))
 
     async def _transfer_until_done(self, pod: Object, container: str) -> None:
-        uid = uid_of(pod)
+        uid, backoff = uid_of(pod), Backoff(LONGEST_PAUSE_SECONDS)
         while uid not in self._seen.gone and _is_running(self._seen.pods[uid], container):
             try:
                 await (self._feed(pod) if container == SOURCE else self._fetch_and_release(pod))
                 self.source_stall = None
                 return
-            except (UnavailableError, ExecFailedError, OSError) as error:
+            except Exception as error:  # whatever it is, it concerns this job alone
                 if container == SOURCE:
                     grace = (
                         self._cluster.config.start_grace_seconds if isinstance(error, UnavailableError) else 0
                     )
-                    reason = f"The source could not be put into pod {name_of(pod)}: {error}"
+                    reason = f"The source could not be put into pod {name_of(pod)}: {reason_of(error)}"
                     self.source_stall = Stall("source", grace, "job", "Failed", reason, pod)
-            await asyncio.sleep(RETRY_SECONDS)
+            await backoff.wait()
         self.source_stall = None
 
     async def _feed(self, pod: Object) -> None:
@@ -79,11 +88,11 @@ class Transfers:
         is_over = dig(statuses_of(pod).get(MAIN), "state.terminated")
         await run_in(self._api, pod, FILES, "await_end", "0" if is_over else str(STOP_SECONDS))
         is_fetched = await asyncio.to_thread(self._fetched.has, node_of(pod), uid_of(pod))
-        if kept_globs(self._spec) and not is_fetched:
+        if kept_globs(self._spec).patterns and not is_fetched:
             try:
                 await self._fetch(pod)
-            except (UnavailableError, ExecFailedError, OSError) as error:
-                self._fetched.problems[node_of(pod)] = str(error)
+            except Exception as error:
+                self._fetched.problems[node_of(pod)] = reason_of(error)
                 self._fetches[uid_of(pod)] += 1
                 if isinstance(error, UnavailableError) and self._fetches[uid_of(pod)] < MOST_FETCHES:
                     raise
@@ -91,15 +100,17 @@ class Transfers:
 
     async def _fetch(self, pod: Object) -> None:
         archive = await asyncio.to_thread(self._fetched.begin, node_of(pod))
-        listing = bytearray()
-
-        async def note(data: bytes) -> None:
-            listing.extend(data)
-            if len(listing) > MOST_LISTED_BYTES:
-                raise ExecFailedError("there are too many to list; start each glob with a folder's name")
-
-        await run_in(self._api, pod, FILES, "list_written", *roots_of(kept_globs(self._spec)), stdout=note)
-        paths, passed_over = await asyncio.to_thread(choose_files, bytes(listing), self._spec)
+        receipt, room = Receipt(uid_of(pod)), partial(spare_bytes, self._cluster.site)
+        # Reports are listed apart, so that no number of artifacts can crowd them out.
+        first = roots_of(deciding_globs(self._spec))
+        others = [root for root in roots_of(kept_globs(self._spec)) if root not in first]
+        listings = [(roots, await self._list(pod, roots)) for roots in (first, others) if roots]
+        whole = [roots for roots, listing in listings if not listing.endswith(b"\ncut\n")]
+        if len(whole) < len(listings):
+            receipt.whole_roots = [root for roots in whole for root in roots]
+        paths, receipt.passed_over = await asyncio.to_thread(
+            lambda: choose_files([listing for _, listing in listings], self._spec, room())
+        )
         names = "".join(f"./{path}\0" for path in paths).encode(errors="surrogateescape")
 
         async def pack(write: Callable[[bytes], Awaitable[None]]) -> None:
@@ -108,10 +119,23 @@ class Transfers:
             )
 
         masking = await self._cluster.site.masking(self._mark)
-        places = await receive(archive, masking, pack) if paths else {}
-        files = {path: places[path] for path in paths if path in places}
-        passed_over |= {path: "it cannot be read" for path in paths if path not in places}
-        await asyncio.to_thread(self._fetched.finish, node_of(pod), uid_of(pod), files, passed_over, masking)
+        if paths:
+            await receive(archive, receipt, masking, room, pack)
+        receipt.files = {path: receipt.files[path] for path in paths if path in receipt.files}
+        for path in set(paths) - receipt.files.keys():
+            receipt.passed_over.setdefault(path, "it cannot be read")
+        await asyncio.to_thread(self._fetched.finish, node_of(pod), receipt, masking)
+
+    async def _list(self, pod: Object, roots: list[str]) -> bytes:
+        listing = bytearray()
+
+        async def note(data: bytes) -> None:
+            listing.extend(data)
+            if len(listing) > MOST_LISTED_BYTES:
+                raise ExecFailedError("there are too many to list; start each glob with a folder's name")
+
+        await run_in(self._api, pod, FILES, "list_written", *roots, stdout=note)
+        return bytes(listing)
 
 
 def _is_running(pod: Object, container: str) -> bool:

@@ -1,24 +1,25 @@
 """An attempt's log between the streams, which must never stall, and the daemon, which reads once a second."""
 
 import asyncio
+import dataclasses
 import os
 import secrets
 import tempfile
-from collections import deque
+from collections import Counter, deque
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
 from nacl.secret import SecretBox
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from runferry.model.base import Value
-from runferry.targets.interface import LogPiece, LogRead, Memo
+from runferry.targets.interface import LOG_END_BYTES, LogPiece, LogRead, Memo, Site
+from runferry.targets.kubernetes.cluster.context import spare_bytes
 
-IN_MEMORY_BYTES = 256 * 1024
-FILE_BYTES = 64 << 20
-MOST_FILES = 16
+MOST_BYTES = 1 << 30
 MOST_ENTRIES = 200_000
+FILE_BYTES = 64 << 20
 OVERFLOW = b"[runferry] Lines are missing here: they came faster than they could be stored.\n"
 
 Position = tuple[str, int]
@@ -27,39 +28,40 @@ Position = tuple[str, int]
 class Cursor(Value):
     """How much of an attempt's log the daemon has stored."""
 
-    streams: dict[str, Position] = Field({})  # for a new daemon: how far each container's log is stored
-    # For this daemon: which buffer, and how many of its entries. Earlier releases stored `backlog`.
-    buffer: str = Field("", validation_alias=AliasChoices("buffer", "backlog"))
-    entries: int = 0
+    streams: dict[str, Position] = Field({})  # how far each container's log is stored, for a restart
+    read: str = ""  # names the read that returned this cursor
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Entry:
-    """One stretch of a container's log, and where in the buffer's files it lies."""
+    """One stretch of a container's log. Its text is in `data`, or encrypted in `file`."""
 
     key: str
     stream: str
     position: Position
-    after_gap: bool
+    size: int
+    ends_line: bool
+    data: bytes = b""
     file: IO[bytes] | None = None
     offset: int = 0
-    size: int = 0
 
 
 class LogBuffer:
-    """Unread log text, encrypted in temporary files.
+    """Log text that the daemon has not read: a little in memory, and the rest in nameless files.
 
-    Entries stay until a cursor shows that the daemon has stored them, so a read can be repeated.
+    When it is full, the disk is short of room, or only the log's end is wanted, the oldest text is dropped.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._id = secrets.token_hex(4)
-        self._folder = folder
+    def __init__(self, site: Site) -> None:
+        self._site = site
         self._box = SecretBox(secrets.token_bytes(SecretBox.KEY_SIZE))  # the lines are not masked yet
-        self._files: deque[IO[bytes]] = deque()  # nameless, so a crash leaves none
+        self._files: deque[IO[bytes]] = deque()
         self._entries: deque[_Entry] = deque()
-        self._stored = 0
-        self._overflowed: dict[str, _Entry] = {}
+        self._bytes = 0
+        self._only_end = False
+        self._skipped: Counter[str] = Counter()  # bytes dropped from each container's log, and not yet told
+        self._last_dropped: dict[str, _Entry] = {}
+        self._unconfirmed: LogRead | None = None
         self._lock = asyncio.Lock()
 
     def close(self) -> None:
@@ -67,63 +69,96 @@ class LogBuffer:
             self._files.pop().close()
 
     async def add(self, key: str, stream: str, data: bytes, position: Position) -> None:
+        entry = _Entry(key, stream, position, len(data), data.endswith((b"\n", b"\r")), data)
         async with self._lock:
-            place = await asyncio.to_thread(self._write, data)
-            if place:
-                after_gap = self._overflowed.pop(key, None) is not None
-                self._entries.append(_Entry(key, stream, position, after_gap, *place))
-            else:
-                self._overflowed[key] = _Entry(key, stream, position, after_gap=True)
+            needs_disk = self._bytes + entry.size > LOG_END_BYTES
+            if needs_disk and not self._only_end:
+                await asyncio.to_thread(self._move_to_disk, entry)
+            self._entries.append(entry)
+            self._bytes += entry.size
+            self._drop_down_to(LOG_END_BYTES if needs_disk and not entry.file else MOST_BYTES)
 
-    async def read(self, memo: Memo, most_bytes: int) -> LogRead:
-        cursor = Cursor.model_validate(memo)
+    async def read(self, memo: Memo, most_bytes: int, only_end: bool = False) -> LogRead:
+        """A read is repeated until its cursor comes back, which shows that the daemon has stored it."""
         async with self._lock:
-            self._drop_stored(cursor)
-            chosen: list[_Entry] = []
-            for entry in self._entries:
-                if most_bytes <= 0:
-                    break
-                chosen.append(entry)
-                most_bytes -= entry.size
-            if not chosen:
-                return LogRead((), memo, more=bool(self._entries))
-            pieces = await asyncio.to_thread(lambda: [_piece_of(entry, self._box) for entry in chosen])
-            streams = cursor.streams | {entry.key: entry.position for entry in chosen}
-            after = Cursor(streams=streams, buffer=self._id, entries=self._stored + len(chosen))
-            more = len(chosen) < len(self._entries) or bool(self._overflowed)
-            return LogRead(pieces, after.model_dump(mode="json"), more)
+            self._only_end = only_end
+            self._drop_down_to(LOG_END_BYTES if only_end else MOST_BYTES)
+            if not self._unconfirmed or self._unconfirmed.cursor == memo:
+                self._unconfirmed = await self._take(Cursor.model_validate(memo), most_bytes)
+            more = bool(self._entries or self._last_dropped)
+            return dataclasses.replace(self._unconfirmed or LogRead((), memo), more=more)
 
-    def _drop_stored(self, cursor: Cursor) -> None:
-        while cursor.buffer == self._id and self._stored < cursor.entries:
-            self._entries.popleft()
-            self._stored += 1
-        oldest = next((entry.file for entry in self._entries if entry.file), None)
-        while self._files and self._files[0] is not oldest:
+    async def _take(self, cursor: Cursor, most_bytes: int) -> LogRead | None:
+        chosen: list[_Entry] = []
+        for entry in self._entries:
+            if most_bytes <= 0:
+                break
+            chosen.append(entry)
+            most_bytes -= entry.size
+        if any(entry.file for entry in chosen):
+            await asyncio.to_thread(self._load, chosen)
+        for _ in chosen:
+            self._pop()
+        pieces = [self._piece_of(entry) for entry in chosen]
+        if not self._entries:  # tell of the containers that had nothing more to say after their gap
+            chosen = [*self._last_dropped.values(), *chosen]
+            pieces[:0] = [self._after_gap(entry, b"") for entry in list(self._last_dropped.values())]
+        if not chosen:
+            return None
+        streams = cursor.streams | {entry.key: entry.position for entry in chosen}
+        return LogRead(pieces, Cursor(streams=streams, read=secrets.token_hex(4)).model_dump(mode="json"))
+
+    def _piece_of(self, entry: _Entry) -> LogPiece:
+        dropped, data = self._last_dropped.get(entry.key), entry.data
+        if not dropped:
+            return LogPiece(entry.stream, data)
+        if not dropped.ends_line:  # the rest of a line could start inside a secret, which no mask would find
+            data = data.partition(b"\n")[2]
+            self._skipped[entry.key] += entry.size - len(data)
+            if b"\n" not in entry.data:
+                return LogPiece(entry.stream, b"")
+        return self._after_gap(entry, data)
+
+    def _after_gap(self, entry: _Entry, data: bytes) -> LogPiece:
+        del self._last_dropped[entry.key]
+        skipped = self._skipped.pop(entry.key)
+        return (
+            LogPiece(entry.stream, data, skipped)
+            if self._only_end
+            else LogPiece(entry.stream, OVERFLOW + data)
+        )
+
+    def _drop_down_to(self, size: int) -> None:
+        while self._entries and (
+            self._bytes - self._entries[0].size >= size or len(self._entries) > MOST_ENTRIES
+        ):
+            entry = self._pop()
+            self._skipped[entry.key] += entry.size
+            self._last_dropped[entry.key] = dataclasses.replace(entry, data=b"")
+
+    def _pop(self) -> _Entry:
+        entry = self._entries.popleft()
+        self._bytes -= entry.size
+        while entry.file and self._files and self._files[0] is not entry.file:
             self._files.popleft().close()
         if not self._entries:
-            self._entries.extend(self._overflowed.values())
-            self._overflowed.clear()
+            self.close()
+        return entry
 
-    def _write(self, data: bytes) -> tuple[IO[bytes], int, int] | None:
-        """None where the buffer or the disk is full."""
-        needs_file = not self._files or self._files[-1].seek(0, os.SEEK_END) >= FILE_BYTES
-        if len(self._entries) >= MOST_ENTRIES or (needs_file and len(self._files) >= MOST_FILES):
-            return None
-        try:
-            if needs_file:
-                self._files.append(tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(self._folder)))  # noqa: SIM115
-            file = self._files[-1]
+    def _move_to_disk(self, entry: _Entry) -> None:
+        """The entry stays in memory if the disk has no room for it."""
+        with suppress(OSError):
+            if spare_bytes(self._site) < entry.size:
+                return
+            if not self._files or self._files[-1].seek(0, os.SEEK_END) >= FILE_BYTES:
+                self._files.append(tempfile.TemporaryFile(buffering=0, dir=self._site.state_dir))  # noqa: SIM115
+            file, sealed = self._files[-1], self._box.encrypt(entry.data)
             offset = file.tell()
-            size = file.write(self._box.encrypt(data))
-            file.flush()
-        except OSError:
-            return None
-        return file, offset, size
+            if file.write(sealed) == len(sealed):
+                entry.data, entry.file, entry.offset = b"", file, offset
 
-
-def _piece_of(entry: _Entry, box: SecretBox) -> LogPiece:
-    data = b""
-    if entry.file:
-        entry.file.seek(entry.offset)
-        data = box.decrypt(entry.file.read(entry.size))
-    return LogPiece(entry.stream, (OVERFLOW if entry.after_gap else b"") + data)
+    def _load(self, entries: list[_Entry]) -> None:
+        for entry in entries:
+            if entry.file:
+                size = SecretBox.NONCE_SIZE + SecretBox.MACBYTES + entry.size
+                entry.data = self._box.decrypt(os.pread(entry.file.fileno(), size, entry.offset))

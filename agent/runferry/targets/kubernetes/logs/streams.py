@@ -2,12 +2,14 @@
 
 import asyncio
 import dataclasses
+import re
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+from runferry.backoff import backoff_seconds
 from runferry.errors import UnavailableError
 from runferry.model.plan import JobSpec
-from runferry.targets.interface import LogRead, Memo
+from runferry.targets.interface import Handle, LogRead, Memo
 from runferry.targets.kubernetes.cluster.api import ApiError
 from runferry.targets.kubernetes.cluster.context import Cluster
 from runferry.targets.kubernetes.logs.buffer import Cursor, LogBuffer
@@ -25,11 +27,17 @@ from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, SOURCE, n
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.workloads import POD
 
+CHUNK_BYTES = 128 * 1024
 QUIET_SECONDS = 120  # then the stream is opened again, in case that it is the connection that is silent
 LAST_QUIET_SECONDS = 10
 LAST_TRIES = 5  # for the log of a container that has ended, on a node that does not answer
 RESTARTED = b"[runferry] The container was restarted, or lines are missing here.\n"
 UNREADABLE = b"[runferry] The rest of this log could not be read.\n"
+
+# What pod.sh prints, which goes to the daemon as a note.
+_NOTE = re.compile(
+    rb"(?m)^runferry-note: (logs matches more than \d{1,4} files\. The others are not followed\.)\n"
+)
 
 LONGEST_HELD = 256 * 1024
 GAP = b"[runferry] Lines may be missing here: the node no longer has them.\n"
@@ -41,7 +49,7 @@ class LogStreams:
     def __init__(self, cluster: Cluster, mark: str, spec: JobSpec, seen: KnownObjects, cursor: Memo) -> None:
         self._api, self._tasks = cluster.api, cluster.tasks
         self._mark, self._spec, self._seen = mark, spec, seen
-        self._buffer = LogBuffer(cluster.site.state_dir)
+        self._buffer = LogBuffer(cluster.site)
         self._positions = Cursor.model_validate(cursor).streams
         self._open: dict[str, bool] = {}
 
@@ -56,10 +64,16 @@ class LogStreams:
                     self._open[key] = True
                     self._tasks.start((self._mark, key), partial(self._follow, key, uid, name))
 
-    async def read(self, cursor: Memo, most_bytes: int, ended: bool) -> LogRead:
+    async def read(self, handle: Handle, most_bytes: int) -> LogRead:
         still_open = any(self._open.values())  # before the read, or a stream's last lines could slip between
-        read = await self._buffer.read(cursor, most_bytes)
-        return dataclasses.replace(read, more=read.more or (ended and still_open))
+        read = await self._buffer.read(handle.attempt.log_cursor, most_bytes, handle.only_log_end)
+        if self._spec.logs:
+            notes = [
+                note.decode(errors="replace") for piece in read.pieces for note in _NOTE.findall(piece.data)
+            ]
+            pieces = [dataclasses.replace(piece, data=_NOTE.sub(b"", piece.data)) for piece in read.pieces]
+            read = dataclasses.replace(read, pieces=pieces, notes=notes)
+        return dataclasses.replace(read, more=read.more or (bool(handle.attempt.outcome) and still_open))
 
     async def _follow(self, key: str, uid: str, container: str) -> None:
         lines = LogLines(*self._positions.get(key, ("", 0)))
@@ -81,8 +95,9 @@ class LogStreams:
                     path, query, LAST_QUIET_SECONDS if over else QUIET_SECONDS
                 ) as content:
                     whole = False
-                    async for chunk in content.iter_any():
+                    async for chunk in content.iter_chunked(CHUNK_BYTES):
                         await keep(lines.feed(chunk))
+                        await asyncio.sleep(0)  # a stream that always has more must not hold the loop
                 whole = True
                 if over:
                     break
@@ -90,7 +105,10 @@ class LogStreams:
                 # An outage of the API server is waited out; a node that is gone is not.
                 if over and (isinstance(error, ApiError) or isinstance(error.__cause__, TimeoutError)):
                     failures += 1
-            await self._pause(uid, container, over, seconds=1 + 2 * failures)
+            except Exception:  # a line that cannot be parsed, say. It ends this stream, and no other job's
+                whole = False
+                break
+            await self._pause(uid, container, over, backoff_seconds(2 + failures, longest=8))
         await keep(lines.finish() if whole else UNREADABLE)
         self._open[key] = False
 
@@ -106,9 +124,9 @@ class LogStreams:
         is_init = container in each(pod, "spec.initContainers.*.name")
         return policy == "Never" or (not terminated["exitCode"] and (is_init or policy == "OnFailure"))
 
-    async def _pause(self, uid: str, container: str, was_over: bool, seconds: int) -> None:
+    async def _pause(self, uid: str, container: str, was_over: bool, seconds: float) -> None:
         """Cut short when the watch shows why the stream ended."""
-        for _ in range(10 * seconds):
+        for _ in range(int(10 * seconds)):
             if uid in self._seen.gone or self._is_over(uid, container) != was_over:
                 return
             await asyncio.sleep(0.1)

@@ -1,11 +1,15 @@
 # runferry's part of a `run` job's pod, in POSIX sh. The first argument names one of the functions.
 workspace=/runferry/workspace state=/runferry/state
+most_followed=1024 most_listed_bytes=60000000
+listing='%f %s %Y %n' # mode, size, time of the last write, name
 
 # ---- The job's container ----
 
-run_tasks() { # COUNT
+run_tasks() { # COUNT SECONDS
     if command -v bash >/dev/null 2>&1; then shell="bash -eo pipefail"; else shell="sh -e"; fi
+    trust_checkout
     trap stop_tasks TERM
+    (sleep "$2" && kill -TERM $$) >/dev/null 2>&1 & # the time limit holds without the daemon too
     pids="" task=0
     while [ $task -lt "$1" ]; do
         (
@@ -21,7 +25,13 @@ run_tasks() { # COUNT
     finish 0
 }
 
-stop_tasks() { # one has failed, or the pod is being deleted
+trust_checkout() { # git refuses a repository in a folder that is another user's, and the volume is root's
+    [ -d $workspace/.git ] || return 0
+    printf '[include]\npath = "%s"\n[safe]\ndirectory = %s\n' "${GIT_CONFIG_SYSTEM:-/etc/gitconfig}" $workspace \
+        >$state/gitconfig && export GIT_CONFIG_SYSTEM=$state/gitconfig
+}
+
+stop_tasks() { # one has failed, the time is up, or the pod is being deleted
     trap '' TERM
     code=143
     [ ! -s $state/failed ] || read -r code <$state/failed
@@ -37,6 +47,7 @@ stop_tasks() { # one has failed, or the pod is being deleted
 }
 
 finish() {
+    trap '' TERM
     : >$state/ended
     sleep 1 # some runtimes drop the last output of a container that exits at once
     exit "$1"
@@ -44,12 +55,17 @@ finish() {
 
 # ---- The helper containers ----
 
-await_source() {
+await_source() { # [tracked]
     trap 'exit 143' TERM
     until [ -e $state/fed ]; do sleep 0.1 2>/dev/null || sleep 1; done
+    # Some versions of `stat` know only whole seconds. The job starts in a later one than the checkout's, so
+    # that each file that it writes gets a new time.
+    while [ $# = 1 ] && touch $state/now && [ "$(stat -c %Y $state/now)" = "$(stat -c %Y $state/fed)" ]; do
+        sleep 0.1 2>/dev/null || sleep 1
+    done
 }
 
-keep_files() { # [EXPRESSION ROOT...] of the files to follow
+keep_files() { # [RULES ROOT...] of the files to follow
     cd $workspace || exit
     patience=1800 # for a daemon that is away; the pod holds its GPUs meanwhile
     trap 'patience=60; : >$state/deleted' TERM
@@ -63,17 +79,19 @@ keep_files() { # [EXPRESSION ROOT...] of the files to follow
     [ $# = 0 ] || { follow all "$@" && sleep 1; }
 }
 
-follow() { # lines|all EXPRESSION ROOT...: print what is new, with the file's name before each line
-    part=$1 expression=$2
+follow() { # lines|all RULES ROOT...: print what is new, with the file's name before each line
+    part=$1 rules=$2
     shift 2
-    find "$@" -type f 2>/dev/null | grep -E "$expression" | while IFS= read -r file; do
-        seen=$state/seen/$file offset=0
-        if [ -e "$seen" ]; then
-            read -r offset <"$seen"
-        elif grep -qxF "$(stat -c '%f %s %Y %n' "$file")" $state/before 2>/dev/null; then
-            continue # it came with the source
-        fi
-        size=$(stat -c %s "$file") || continue
+    find "$@" -type f 2>/dev/null | matching "$rules" | tr '\n' '\0' | xargs -0 stat -c "$listing" 2>/dev/null |
+        written | head -n $((most_followed + 1)) >$state/followed
+    if [ "$(wc -l <$state/followed)" -gt $most_followed ] && [ ! -e $state/noted ]; then
+        echo "runferry-note: logs matches more than $most_followed files. The others are not followed."
+        : >$state/noted
+    fi
+    head -n $most_followed $state/followed | while IFS= read -r line; do
+        file=./${line#* ./} size=${line#* }
+        size=${size%% *} seen=$state/seen/$file offset=0
+        [ ! -e "$seen" ] || read -r offset <"$seen"
         [ "$size" -ge "$offset" ] || offset=0
         [ "$size" -gt "$offset" ] || continue
         tail -c +$((offset + 1)) "$file" >$state/new
@@ -84,6 +102,16 @@ follow() { # lines|all EXPRESSION ROOT...: print what is new, with the file's na
     return 0
 }
 
+matching() { # RULES, one a line, as model/globs.py makes them: pass on the paths whose last match takes them
+    rules=$1 awk 'BEGIN { count = split(ENVIRON["rules"], rule, "\n") }
+        { for (n = count; n; n--) if ($0 ~ substr(rule[n], 2)) { if (rule[n] ~ /^[+]/) print; break } }'
+}
+
+written() { # pass on the listed links, and the files whose size or time differs from when the job started
+    awk -v before=$state/before 'BEGIN { while ((getline line <before) > 0) unwritten[substr(line, 6)] }
+        /^a/ || !(substr($0, 6) in unwritten)'
+}
+
 # ---- Run by the daemon, in the helper containers. Standard input never ends, so it comes with its length. ----
 
 take_source() { # BYTES [shared]
@@ -91,9 +119,11 @@ take_source() { # BYTES [shared]
     # A call whose connection broke may still be running. It must not start the job while this one unpacks.
     echo $$ >$state/feeder
     [ ! -e $state/fed ] || return 0
-    head -c "$1" | tar -xzof - --strip-components 1 || exit
+    head -c "$1" | tar -xzomf - --strip-components 1 || exit
     [ $# = 1 ] || find . -mindepth 1 ! -type l -exec chmod a+rwX {} + # the job's image may have another user
-    list_files . >$state/before
+    (trust_checkout && [ -d .git ] && git update-index -q --refresh) >/dev/null 2>&1 # where the image has git
+    rm -f $state/gitconfig
+    list_files . >$state/before # nothing that is here now counts as written, however it came
     read -r feeder <$state/feeder
     [ "$feeder" = $$ ] || exit 137 # as if killed, which a daemon that still listens tries again
     : >$state/fed
@@ -101,9 +131,10 @@ take_source() { # BYTES [shared]
 
 list_files() { # ROOT...
     cd $workspace || exit
-    find "$@" ! -type d -exec stat -c '%f %s %Y %n' {} + 2>/dev/null
+    find "$@" ! -type d ! -type l -exec stat -c "$listing" {} + 2>/dev/null
     find "$@" -type l 2>/dev/null | while IFS= read -r link; do # a link to a file in the workspace counts as one
-        case $(readlink -f "$link") in $workspace/*) [ ! -f "$link" ] || stat -L -c '%f %s %Y %n' "$link" ;; esac
+        case $(readlink -f "$link") in $workspace/*) [ -f "$link" ] && stat -L -c "$listing" "$link" && continue ;; esac
+        stat -c "$listing" "$link"
     done
     return 0
 }
@@ -117,10 +148,8 @@ await_end() { # [SECONDS]
     done
 }
 
-list_written() { # ROOT...: what is there now, less what is listed again after the empty line
-    list_files "$@"
-    echo
-    [ ! -e $state/before ] || cat $state/before
+list_written() { # ROOT...
+    list_files "$@" | written | awk -v room=$most_listed_bytes '(room -= length($0) + 1) < 0 { print "cut"; exit } 1'
 }
 
 pack_files() { # BYTES of names, each ending in NUL

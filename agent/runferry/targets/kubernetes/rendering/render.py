@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from runferry.errors import InputError
 from runferry.model.config import KubernetesConfig
 from runferry.model.images import DOCKER_HUB
-from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
+from runferry.model.plan import JobSpec
 from runferry.targets.interface import Launch, Login
 from runferry.targets.kubernetes.objects import (
     CONTAINERS,
     INSTANCE,
     MARK,
     QUEUE,
+    RUN_SECONDS,
     WORKLOAD,
     WORKLOAD_NAME,
     Object,
@@ -32,12 +33,19 @@ from runferry.targets.kubernetes.objects import (
 from runferry.targets.kubernetes.rendering import policy
 from runferry.targets.kubernetes.rendering.edits import as_inserted, patch, settle
 from runferry.targets.kubernetes.rendering.manifest import manifest_objects
-from runferry.targets.kubernetes.rendering.run_job import HELPERS, literal, run_objects
+from runferry.targets.kubernetes.rendering.run_job import (
+    HELPERS,
+    fit_helpers,
+    literal,
+    run_objects,
+    run_seconds,
+)
 from runferry.targets.kubernetes.workloads import WORKLOADS, resource_of, runs_nothing, shape_of, templates_of
 
 # Long enough for a daemon that is down over a weekend to read the verdict. After it, the cluster cleans up.
 KEEP_FINISHED_SECONDS = 3 * 24 * 3600
 LONGEST_STOP_SECONDS = 600  # or a pod could outlive its deadline and any cancel
+PULL_SECONDS = 1800  # what the cluster's deadline allows for pulling images
 KUEUE_GATE = {"name": "kueue.x-k8s.io/admission"}
 
 
@@ -66,7 +74,9 @@ def render(config: KubernetesConfig, launch: Launch) -> Bundle:
     except InputError as error:
         raise InputError(f"{spec.where}: {error}") from None
     _place(bundle, config)
-    _limit(bundle.workload, spec)
+    _limit(bundle.workload)
+    _set_deadline(bundle.workload, spec, config)
+    _default_to_no_restarts(bundle.workload)
     _enqueue(bundle, config)
     _give_variables(bundle, launch)
     _give_logins(bundle, launch)
@@ -108,6 +118,8 @@ def _bundle_of(config: KubernetesConfig, launch: Launch) -> Bundle:
         template["spec"] = settle(patched, "kubernetes")
     if not templates or not all(dig(template, "spec.containers") for template in templates):
         raise InputError(f"{title_of(workload)} has no pod template with containers")
+    if not launch.spec.manifest:
+        fit_helpers(templates[0], config)
     if runs_nothing(workload):
         raise InputError(f"{title_of(workload)} would run no pod: a count in it is 0")
     names = [str(name) for name in each(templates, "*.spec.containers.*.name")]
@@ -149,10 +161,8 @@ def _place(bundle: Bundle, config: KubernetesConfig) -> None:
             template["spec"]["automountServiceAccountToken"] = False
 
 
-def _limit(workload: Object, spec: JobSpec) -> None:
+def _limit(workload: Object) -> None:
     shape = shape_of(workload)
-    for path, defaults in shape.defaults.items():
-        ensure(workload, path).update(defaults | ensure(workload, path))
     if shape.controls:
         ensure(workload, shape.controls)["ttlSecondsAfterFinished"] = KEEP_FINISHED_SECONDS
     for path, forced in shape.forced.items():
@@ -164,12 +174,34 @@ def _limit(workload: Object, spec: JobSpec) -> None:
         if pod.get("terminationGracePeriodSeconds", 0) > LONGEST_STOP_SECONDS:
             pod["terminationGracePeriodSeconds"] = LONGEST_STOP_SECONDS
     for limits in each(workload, shape.limits):
-        if spec.timeout_minutes or not limits.get("activeDeadlineSeconds"):
-            limits["activeDeadlineSeconds"] = math.ceil(
-                60 * (spec.timeout_minutes or DEFAULT_TIMEOUT_MINUTES)
-            )
         if shape.retries and "backoffLimitPerIndex" not in limits:
             limits.setdefault("backoffLimit", 0)
+
+
+def _set_deadline(workload: Object, spec: JobSpec, config: KubernetesConfig) -> None:
+    """The daemon enforces run time. The cluster's deadline counts the start too, so it gets time for that.
+
+    Without `timeout-minutes`, a manifest's own deadline means what it does under kubectl.
+    """
+    to_start = math.ceil(config.schedule_grace_seconds + config.start_grace_seconds + PULL_SECONDS)
+    limits_on_run_time = []
+    for limits in each(workload, shape_of(workload).limits):
+        own = None if spec.timeout_minutes else limits.get("activeDeadlineSeconds")
+        limits["activeDeadlineSeconds"] = own or run_seconds(spec) + to_start
+        limits_on_run_time.append(own or run_seconds(spec))
+    ensure(workload, "metadata.annotations")[RUN_SECONDS] = str(max(limits_on_run_time))
+
+
+def _default_to_no_restarts(workload: Object) -> None:
+    shape = shape_of(workload)
+    # A controller that makes no Jobs can retry only by restarting containers.
+    retries_in_place = not shape.jobs and any(each(workload, f"{shape.limits}.backoffLimit"))
+    if shape.restarts is None or retries_in_place:
+        return
+    for group in each(workload, shape.groups):
+        in_pod = dig(group, "template.spec.restartPolicy")  # Kubeflow overwrites this with the group's
+        if isinstance(place := next(each(group, shape.restarts), None), dict):
+            place.setdefault("restartPolicy", "OnFailure" if in_pod == "OnFailure" else "Never")
 
 
 def _enqueue(bundle: Bundle, config: KubernetesConfig) -> None:

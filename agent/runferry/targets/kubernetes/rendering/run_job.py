@@ -4,21 +4,24 @@ Two helper containers stand in for a shared file system. SOURCE holds the pod ba
 fed it the repository. FILES prints the `logs` files, and keeps the pod until the daemon has fetched the rest.
 """
 
+import math
 import posixpath
 from importlib.resources import files
 from typing import Any
 
 from runferry.errors import InputError
 from runferry.model.config import KubernetesConfig
-from runferry.model.plan import JobSpec, Mount
+from runferry.model.globs import WILDCARD, Globs, as_expressions, in_workspace
+from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec, Mount
 from runferry.targets.interface import Launch
-from runferry.targets.kubernetes.globs import expression_of, kept_globs, roots_of
-from runferry.targets.kubernetes.objects import MARK, Object, dig, shorten
+from runferry.targets.kubernetes.objects import MARK, Object, containers_of, dig, shorten
 
 MAIN, SOURCE, FILES = "job", "runferry-source", "runferry-files"
 HELPERS = (SOURCE, FILES)
 WORKSPACE, STATE, SCRIPTS = "/runferry/workspace", "/runferry/state", "/runferry/scripts"
 INDEX = "batch.kubernetes.io/job-completion-index"
+ZERO, SMALL = {"cpu": "0", "memory": "0"}, {"cpu": "250m", "memory": "256Mi"}  # a limit of zero is no limit
+NOBODY = 65534
 FETCH_SECONDS = 300  # how long a pod that is being deleted may stay for its files; its tasks get 10 s
 
 
@@ -36,6 +39,62 @@ def run_objects(config: KubernetesConfig, launch: Launch) -> list[Object]:
     ]
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {MARK: launch.mark}}
     return [_object("v1", "Service", name, spec=headless), *objects]
+
+
+def run_seconds(spec: JobSpec) -> int:
+    return math.ceil(60 * (spec.timeout_minutes or DEFAULT_TIMEOUT_MINUTES))
+
+
+def deciding_globs(spec: JobSpec) -> Globs:
+    """The files in the workspace that have a say in the verdict."""
+    return Globs(*_deciding_lists(spec))
+
+
+def kept_globs(spec: JobSpec) -> Globs:
+    """All files that are read after the job has ended."""
+    return Globs(*_deciding_lists(spec), in_workspace(spec.artifacts), in_workspace(spec.published))
+
+
+def _deciding_lists(spec: JobSpec) -> list[list[str]]:
+    return [in_workspace(gate.files) for gate in (spec.tests, spec.metrics) if gate]
+
+
+def roots_of(globs: Globs) -> list[str]:
+    """Where to look. Only top folders, since `find` would follow a link on the way to a deeper one."""
+    tops = {next(iter(parts), "*") for parts in globs.patterns}
+    return ["."] if any(map(WILDCARD.search, tops)) else sorted(f"./{top}" for top in tops)
+
+
+def fit_helpers(pod: Object, config: KubernetesConfig) -> None:
+    """Make the helpers of a patched pod template pass the quotas and policies that the job's container does.
+
+    They name the CPU and memory requests and limits that it names, and no others. SOURCE runs before it, so
+    the same amounts add nothing to the pod's total. FILES runs beside it, and so asks for zero.
+    """
+    containers = {str(container.get("name")): container for container in containers_of(pod)}
+    main = containers.get(MAIN, {})
+    security = {key: value for key, value in main.get("securityContext", {}).items() if key != "privileged"}
+    if dropped := dig(security.pop("capabilities", None), "drop"):
+        security["capabilities"] = {"drop": dropped}
+    user = pod["spec"].get("securityContext", {}) | security
+    if config.helper_image and user.get("runAsNonRoot") and "runAsUser" not in user:
+        security["runAsUser"] = NOBODY  # the kubelet would refuse a helper image whose own user is root
+    for name, amounts in ((SOURCE, None), (FILES, ZERO)):
+        if helper := containers.get(name):
+            helper.setdefault("resources", resources_like(main, amounts))
+            if security:
+                helper.setdefault("securityContext", dict(security))
+            if "imagePullPolicy" in main and helper.get("image") == main.get("image"):
+                helper.setdefault("imagePullPolicy", main["imagePullPolicy"])
+
+
+def resources_like(main: Object, amounts: dict[str, str] | None = None) -> Object:
+    """The CPU and memory entries of a container's `resources`, with other amounts if any are given."""
+    return {
+        side: {name: (amounts or named)[name] for name in named if name in SMALL}
+        for side in ("requests", "limits")
+        if (named := dig(main, f"resources.{side}"))
+    }
 
 
 def literal(text: str) -> str:
@@ -66,10 +125,12 @@ def _pod_spec(config: KubernetesConfig, spec: JobSpec, name: str) -> Object:
         ],
     }
     helper_image = config.helper_image or image
+    has_files = spec.logs or kept_globs(spec).patterns
     if spec.checkout:
-        pod["initContainers"] = [_helper(SOURCE, helper_image, "await_source")]
-    if spec.logs or kept_globs(spec):
-        followed = [expression_of(spec.logs), *roots_of(spec.logs)] if spec.logs else []
+        tracked = ["tracked"] if has_files else []
+        pod["initContainers"] = [_helper(SOURCE, helper_image, "await_source", *tracked)]
+    if has_files:
+        followed = ["\n".join(as_expressions(spec.logs)), *roots_of(Globs(spec.logs))] if spec.logs else []
         pod["terminationGracePeriodSeconds"] = FETCH_SECONDS
         pod["containers"].append(_helper(FILES, helper_image, "keep_files", *followed))
     return pod
@@ -93,7 +154,9 @@ def _main_container(config: KubernetesConfig, spec: JobSpec, name: str, image: s
     return {
         "name": MAIN,
         "image": image,
-        "args" if spec.entrypoint else "command": pod_command("run_tasks", str(spec.tasks_per_node or 1)),
+        "args" if spec.entrypoint else "command": pod_command(
+            "run_tasks", str(spec.tasks_per_node or 1), str(run_seconds(spec))
+        ),
         "workingDir": posixpath.normpath(posixpath.join(WORKSPACE, spec.working_directory or "")),
         "env": [
             *({"name": key, "value": value} for key, value in variables.items()),
@@ -120,7 +183,6 @@ def _helper(name: str, image: str, *arguments: str) -> Object:
         "image": image,
         "command": [literal(word) for word in pod_command(*arguments)],
         "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],  # CUDA images ask for all of them
-        "resources": {"requests": {"cpu": "10m", "memory": "16Mi"}},
         "volumeMounts": _shared_mounts(),
     }
 

@@ -1,5 +1,6 @@
 """What `kubectl describe` would have told about an attempt: container states and warnings, in plain words."""
 
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
@@ -19,6 +20,16 @@ from runferry.targets.kubernetes.workloads import makes_job, shape_of
 MOST_PODS = 10
 MOST_EVENTS = 20
 
+# Words in refusals that pass: a quota or admission plugin that has not caught up, a conflict, an overload,
+# or a webhook or server that does not answer.
+_PASSING = re.compile(
+    r'exceeded quota|status unknown for quota|not yet (ready|synced)|serviceaccount "default" not found'
+    r"|the object has been modified|object is being deleted|already exists|too many requests|try again"
+    r"|failed calling webhook|connection re(fused|set)|deadline exceeded|timed out|timeout: |i/o timeout|etcdserver:"
+    r"|unable to handle the request",
+    re.IGNORECASE,
+)
+
 Warnings = dict[str, list[Object]]
 """Events by the uid that they are about, and those about any Job under "Job" too."""
 
@@ -33,6 +44,11 @@ def shortened_text(text: object, limit: int = 400) -> str:
 def explanation(entry: Object) -> str:
     """Conditions, events and container states all have a reason and a message."""
     return shortened_text(": ".join(filter(None, (entry.get("reason"), entry.get("message")))))
+
+
+def is_passing(refusal: str) -> bool:
+    """Whether the same object may be accepted later. One that is invalid never is, whatever text it quotes."""
+    return " is invalid: " not in refusal and bool(_PASSING.search(refusal))
 
 
 def last_seen(event: Object) -> float:

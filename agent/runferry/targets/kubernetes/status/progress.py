@@ -7,15 +7,18 @@ from pydantic import AliasChoices, Field
 from runferry.model.base import Value
 from runferry.model.config import KubernetesConfig
 from runferry.model.outcome import Outcome
+from runferry.results.wording import duration
 from runferry.targets.interface import Handle, Observation
 from runferry.targets.kubernetes.objects import (
     QUEUE,
     Object,
+    born_at,
     conditions_of,
     dig,
     labels_of,
     name_of,
     seconds_of,
+    sidecars_of,
     statuses_of,
     uid_of,
 )
@@ -23,10 +26,16 @@ from runferry.targets.kubernetes.rendering.run_job import HELPERS, MAIN, node_of
 from runferry.targets.kubernetes.status import verdict
 from runferry.targets.kubernetes.status.describe import explanation
 from runferry.targets.kubernetes.status.known import KnownObjects
-from runferry.targets.kubernetes.status.stalls import Stall, stalls_of
-from runferry.targets.kubernetes.workloads import RESOURCES, Resource, deadline_of, is_suspended
+from runferry.targets.kubernetes.status.stalls import NO_ROOM, Stall, stalls_of
+from runferry.targets.kubernetes.workloads import (
+    RESOURCES,
+    Resource,
+    deadline_of,
+    is_suspended,
+    run_seconds_of,
+)
 
-DEADLINE_SLACK_SECONDS = 30  # the workload's own deadline comes first; a JobSet's restarts would renew it
+SLACK_SECONDS = 30  # a job that passes this soon after its limit counts, since the daemon looks only so often
 
 
 class Reference(Value):
@@ -58,7 +67,8 @@ class AttemptMemo(Value):
 
     workload: Reference
     companions: tuple[Reference, ...] = ()
-    admitted_at: float | None = None
+    # By the daemon's clock. Earlier releases counted run time from `admitted_at`.
+    running_since: float | None = Field(None, validation_alias=AliasChoices("running_since", "admitted_at"))
     # Since when each stall has lasted, by its key. Earlier releases stored this as `troubles`.
     stalls: dict[str, float] = Field({}, validation_alias=AliasChoices("stalls", "troubles"))
     verdict: Outcome | None = None  # the workload's, as first seen
@@ -79,7 +89,7 @@ class Facts:
 def observe(config: KubernetesConfig, handle: Handle, facts: Facts) -> Observation:
     notes, seen = AttemptMemo.model_validate(handle.attempt.memo), facts.seen
     if not (notes.verdict or notes.given_up):
-        notes = notes.model_copy(update={"verdict": _verdict(handle, facts)})
+        notes = notes.model_copy(update={"verdict": _verdict(handle, notes, facts)})
     if (notes.verdict or seen.deleted) and not remaining_pods(seen, handle):
         return _ended(handle, notes, facts)
     waiting_for = ""
@@ -104,18 +114,60 @@ def remaining_pods(seen: KnownObjects, handle: Handle) -> list[Object]:
     return seen.present_pods if seen.deleted and handle.stopping else seen.active_pods
 
 
-def _verdict(handle: Handle, facts: Facts) -> Outcome | None:
-    """A `run` job is not late if the deadline only caught its pods waiting for their files to be fetched."""
-    outcome = verdict.verdict_of(facts.seen, facts.events)
-    if outcome and outcome.conclusion == "timed_out" and not handle.spec.manifest:
-        done = {node_of(pod) for pod in facts.seen.pods.values() if _tasks_succeeded(pod)}
-        if len(done) == (handle.spec.nodes or 1):
-            return Outcome(conclusion="success", state="Completed", exitcode=0)
+def _verdict(handle: Handle, notes: AttemptMemo, facts: Facts) -> Outcome | None:
+    """The workload's verdict, corrected for the difference between its deadline and its run time."""
+    seen, events = facts.seen, facts.events
+    outcome = verdict.verdict_of(seen, events)
+    if not outcome or not seen.workload or outcome.cause in ("cluster", "lost"):
+        return outcome
+    longest, limit = _longest_run(handle, seen), run_seconds_of(seen.workload)
+    if limit and longest >= limit + (SLACK_SECONDS if outcome.conclusion == "success" else 0):
+        return verdict.out_of_time(seen, events)
+    if outcome.conclusion != "timed_out":
+        return outcome
+    if _task_endings(handle, seen) == {"Completed"}:  # its pods only waited for their files to be fetched
+        return Outcome(conclusion="success", state="Completed", exitcode=0)
+    if reason := _why_it_never_ran(handle, notes, facts, seen.workload):
+        return verdict.failure(seen, events, "queue_timeout", reason, "DeadlineExceeded")
     return outcome
 
 
-def _tasks_succeeded(pod: Object) -> bool:
-    return bool(dig(statuses_of(pod).get(MAIN), "state.terminated.reason") == "Completed")
+def _longest_run(handle: Handle, seen: KnownObjects) -> float:
+    """The most seconds that one of the job's own containers ran before it ended."""
+    seconds = [0.0]
+    for pod in seen.pods.values():
+        for name, status in statuses_of(pod).items():
+            start, end = (
+                seconds_of(dig(status, f"state.terminated.{key}At")) for key in ("started", "finished")
+            )
+            if start and end and (name not in sidecars_of(pod) if handle.spec.manifest else name == MAIN):
+                seconds.append(end - start)
+    return max(seconds)
+
+
+def _task_endings(handle: Handle, seen: KnownObjects) -> set[str]:
+    """How the tasks of a `run` job ended, once they have on every node. Otherwise empty."""
+    pods = [] if handle.spec.manifest else sorted(seen.pods.values(), key=born_at)
+    reasons = {node_of(pod): dig(statuses_of(pod).get(MAIN), "state.terminated.reason") for pod in pods}
+    return (
+        set(reasons.values()) if len(reasons) == (handle.spec.nodes or 1) and all(reasons.values()) else set()
+    )
+
+
+def _why_it_never_ran(handle: Handle, notes: AttemptMemo, facts: Facts, workload: Object) -> str | None:
+    """For a workload that the cluster ended at its deadline."""
+    if notes.running_since:
+        return None
+    for pod in facts.seen.pods.values():
+        if unscheduled := conditions_of(pod, "False").get("PodScheduled"):
+            return f"No node had room for pod {name_of(pod)} before its deadline: {explanation(unscheduled)}"
+    if handle.attempt.started_at or _started_at(facts.seen):
+        return None
+    if NO_ROOM in notes.stalls:
+        return "No node or quota had room for its pods before its deadline"
+    if facts.seen.pods and deadline_of(workload) != run_seconds_of(workload):
+        return f"Its pods did not start within {duration(deadline_of(workload) or 0)}"
+    return None
 
 
 def _ended(handle: Handle, notes: AttemptMemo, facts: Facts) -> Observation:
@@ -139,29 +191,42 @@ def _check_stalls_and_deadline(
 ) -> tuple[AttemptMemo, str]:
     seen, events, now = facts.seen, facts.events, facts.now
     if is_suspended(workload):
-        update: Object = {"admitted_at": None, "stalls": {}, "given_up": _out_of_kueues_time(facts)}
+        entry = facts.queue_entry or {}
+        is_inactive = dig(entry, "spec.active") is False
+        update: Object = {"running_since": None, "stalls": {}}
+        update["given_up"] = verdict.deactivated(list(conditions_of(entry).values()), is_inactive)
         return notes.model_copy(update=update), _queue_reason(workload, facts.queue_entry)
     stalls = [*stalls_of(config, handle.spec, seen, events, now), *filter(None, [facts.source_stall])]
     since = {stall.key: notes.stalls.get(stall.key, now) for stall in stalls}
-    resumed_at = seconds_of(dig(conditions_of(workload, "False"), "Suspended.lastTransitionTime")) or 0
-    admitted_at = max(notes.admitted_at or now, min(resumed_at, now))  # a preemption may have gone unseen
+    running_since, limit = _running_since(notes, facts, workload), run_seconds_of(workload)
     given_up = None
     overdue = (stall for stall in stalls if now - since[stall.key] >= stall.grace_seconds)
     if late := next(overdue, None):
         given_up = verdict.failure(seen, events, late.cause, late.reason, late.state, late.pod, late.exitcode)
-    elif (deadline := deadline_of(workload)) and now > admitted_at + deadline + DEADLINE_SLACK_SECONDS:
+    elif (
+        running_since
+        and limit
+        and now > running_since + limit
+        and _is_working(handle, seen, now - running_since - limit)
+    ):
         given_up = verdict.out_of_time(seen, events)
-    notes = notes.model_copy(update={"admitted_at": admitted_at, "stalls": since, "given_up": given_up})
+    notes = notes.model_copy(update={"running_since": running_since, "stalls": since, "given_up": given_up})
     return notes, stalls[0].reason if stalls else ""
 
 
-def _out_of_kueues_time(facts: Facts) -> Outcome | None:
-    """Kueue enforces its own limit by suspending the workload for good."""
-    evicted = conditions_of(facts.queue_entry or {}).get("Evicted", {})
-    if "MaximumExecutionTimeExceeded" not in evicted.get("reason", ""):
-        return None
-    reason = "Hit the limit in its label kueue.x-k8s.io/max-exec-time-seconds"
-    return Outcome(conclusion="timed_out", cause="job", reason=reason, state=evicted["reason"])
+def _running_since(notes: AttemptMemo, facts: Facts, workload: Object) -> float | None:
+    """Run time starts once no pod waits for a node or an image, and afresh after a preemption."""
+    resumed_at = seconds_of(dig(conditions_of(workload, "False"), "Suspended.lastTransitionTime")) or 0
+    if notes.running_since and resumed_at <= notes.running_since:
+        return notes.running_since
+    pods = facts.seen.active_pods
+    is_running = pods and all(_started_at(KnownObjects(pods={"": pod})) for pod in pods)
+    return facts.now if is_running and NO_ROOM not in notes.stalls else None
+
+
+def _is_working(handle: Handle, seen: KnownObjects, seconds_late: float) -> bool:
+    """False while pods only wait for their files to be fetched, or the controller is about to give its verdict."""
+    return not _task_endings(handle, seen) and (bool(seen.active_pods) or seconds_late > SLACK_SECONDS)
 
 
 def _queue_reason(workload: Object, entry: Object | None) -> str:

@@ -19,16 +19,25 @@ from runferry.targets.kubernetes.objects import (
     uid_of,
 )
 from runferry.targets.kubernetes.rendering.run_job import FILES
-from runferry.targets.kubernetes.status.describe import explanation, last_seen
+from runferry.targets.kubernetes.status.describe import explanation, is_passing, last_seen
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.status.verdict import ContainerFailure
 from runferry.targets.kubernetes.workloads import pod_groups
+
+NO_ROOM = "schedule"  # the key of a stall for which no node or quota has room
 
 _CANNOT_START = {
     "ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError",
     "RegistryUnavailable", "SignatureValidationFailed", "CreateContainerConfigError", "CreateContainerError",
 }  # fmt: skip
 _CANNOT_SET_UP = {"FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"}
+# How JobSet and the MPI operator report children that they cannot create. They keep trying.
+_CANNOT_CREATE_CHILD = {
+    "JobCreationFailed",
+    "HeadlessServiceCreationFailed",
+    "PVCCreationFailed",
+    "ValidationError",
+}
 _REPEAT_SECONDS = 150  # the kubelet repeats a warning that still holds more often than this
 
 
@@ -60,7 +69,7 @@ def _waiting(config: KubernetesConfig, pod: Object) -> Iterator[Stall]:
     scheduled = conditions_of(pod, "False").get("PodScheduled", {})
     if scheduled.get("reason") == "Unschedulable":
         reason = f"No node has room for pod {name_of(pod)}: {explanation(scheduled)}"
-        yield Stall("schedule", config.schedule_grace_seconds, "queue_timeout", "Unschedulable", reason, pod)
+        yield Stall(NO_ROOM, config.schedule_grace_seconds, "queue_timeout", "Unschedulable", reason, pod)
     for name, status in statuses_of(pod).items():
         waiting = dig(status, "state.waiting") or {}
         if waiting.get("reason") in _CANNOT_START:
@@ -101,24 +110,34 @@ def _kept_alive(config: KubernetesConfig, spec: JobSpec, pod: Object) -> Iterato
         yield Stall(key, grace, "job", "Failed", reason, pod)
 
 
-def _not_created(config: KubernetesConfig, seen: KnownObjects, events: list[Object]) -> Iterator[Stall]:
-    event = next(
-        (
-            event
-            for event in events
-            if str(event.get("reason")).startswith("FailedCreate")
-            and event["involvedObject"].get("kind") != "Pod"
-        ),
-        None,
+def is_creation_failure(event: Object) -> bool:
+    is_about_pod = event["involvedObject"].get("kind") == "Pod"
+    return not is_about_pod and (
+        str(event.get("reason")).startswith("FailedCreate") or _is_about_child(event)
     )
+
+
+def _is_about_child(event: Object) -> bool:
+    reason, message = event.get("reason"), event.get("message", "")
+    return reason in _CANNOT_CREATE_CHILD or (reason == "MPIJobFailed" and "created failed" in message)
+
+
+def _not_created(config: KubernetesConfig, seen: KnownObjects, events: list[Object]) -> Iterator[Stall]:
+    event = next(filter(is_creation_failure, events), None)
     if not event or not seen.workload:
         return
-    if any(born_at(pod) > last_seen(event) for pod in seen.pods.values()):  # it has been overcome
-        return
+    message, state = event.get("message", ""), event["reason"]
+    reason = (
+        f"{'What it needs' if _is_about_child(event) else 'A pod'} cannot be created: {explanation(event)}"
+    )
+    is_hopeless = _is_about_child(event) and not is_passing(message)
+    is_invalid = is_hopeless and (state == "ValidationError" or " is invalid: " in message)
+    is_overcome = any(born_at(pod) > last_seen(event) for pod in seen.pods.values())
     wanted = sum(count for _, count in pod_groups(seen.workload))
-    if len(seen.present_pods) < min(wanted, dig(seen.workload, "spec.completions") or wanted):
-        reason = f"A pod cannot be created: {explanation(event)}"
-        if "exceeded quota" in event.get("message", ""):
-            yield Stall("schedule", config.schedule_grace_seconds, "queue_timeout", "FailedCreate", reason)
-        else:
-            yield Stall("start", config.start_grace_seconds, "job", "FailedCreate", reason)
+    lacks_pods = len(seen.present_pods) < min(wanted, dig(seen.workload, "spec.completions") or wanted)
+    if not (is_invalid or (lacks_pods and not is_overcome)):
+        return
+    if "exceeded quota" in message:
+        yield Stall(NO_ROOM, config.schedule_grace_seconds, "queue_timeout", state, reason)
+    else:
+        yield Stall("start", 0 if is_hopeless else config.start_grace_seconds, "job", state, reason)

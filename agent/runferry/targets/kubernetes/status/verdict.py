@@ -18,7 +18,7 @@ from runferry.targets.kubernetes.objects import (
 )
 from runferry.targets.kubernetes.status.describe import details, ending_of, explanation
 from runferry.targets.kubernetes.status.known import KnownObjects
-from runferry.targets.kubernetes.workloads import deadline_of, shape_of
+from runferry.targets.kubernetes.workloads import run_seconds_of, shape_of
 
 # Reasons with which a kubelet turns a pod away or gives it up, through no fault of the pod.
 _NODE_REASONS = (
@@ -67,7 +67,7 @@ def verdict_of(seen: KnownObjects, events: list[Object]) -> Outcome | None:
 
 
 def out_of_time(seen: KnownObjects, events: list[Object]) -> Outcome:
-    limit = duration(deadline_of(seen.workload) or 0) if seen.workload else "run time"
+    limit = duration(run_seconds_of(seen.workload)) if seen.workload else "run time"
     pending = any(dig(pod, "status.phase") == "Pending" for pod in seen.pods.values())
     reason = f"Hit its limit of {limit}" + (" before all its pods had started" if pending else "")
     return Outcome(
@@ -77,6 +77,19 @@ def out_of_time(seen: KnownObjects, events: list[Object]) -> Outcome:
         state="DeadlineExceeded",
         details=details(seen, events),
     )
+
+
+def deactivated(conditions: list[Object], is_inactive: bool = False) -> Outcome | None:
+    """The outcome if Kueue has stopped the workload for good, which its conditions or `spec.active` show."""
+    for condition in conditions:
+        if "MaximumExecutionTimeExceeded" in condition.get("reason", ""):
+            reason = "Hit the limit in its label kueue.x-k8s.io/max-exec-time-seconds"
+            return Outcome(conclusion="timed_out", cause="job", reason=reason, state=condition["reason"])
+    said = [explanation(entry) for entry in conditions if "Deactivated" in entry.get("reason", "")]
+    if not (said or is_inactive):
+        return None
+    reason = ": ".join(["Its Kueue workload was deactivated", *said[:1]])
+    return Outcome(conclusion="failure", cause="lost", reason=reason, state="Deactivated")
 
 
 def without_verdict(seen: KnownObjects, events: list[Object], title: str) -> Outcome:
@@ -190,6 +203,8 @@ def _disruption(
         cause = _disruptor(pod)
         at = seconds_of(dig(cause, "lastTransitionTime"))
         if cause and (not failed or not at or born_at(failed.pod) <= at <= failed.at):
+            if deactivation := deactivated([cause]):
+                return deactivation
             reason = f"The cluster stopped pod {name_of(pod)}: {explanation(cause)}"
             return failure(seen, events, "cluster", reason, cause.get("reason", "Evicted"), pod)
     return None

@@ -1,0 +1,76 @@
+"""Runs each attempt's part of a plural call in a task of its own, so that no attempt waits for another."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from runferry.errors import RunferryError
+from runferry.event_loop import end_tasks
+from runferry.targets.interface import Failed
+
+AT_ONCE = 32
+PATIENCE_SECONDS = 1.5
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Calls:
+    """The work for one method of the target, by mark. Work that outlasts its call is picked up by the next."""
+
+    def __init__(self, wake: Callable[[], None] = lambda: None) -> None:
+        """`wake` asks for that next call."""
+        self._tasks: dict[str, asyncio.Task[Any]] = {}
+        self._wake = wake
+
+    def __contains__(self, mark: str) -> bool:
+        return mark in self._tasks
+
+    async def run(
+        self, items: Mapping[str, Item], work: Callable[[Item], Awaitable[Result]]
+    ) -> dict[str, Result | Failed]:
+        """Results by mark. Once some have arrived, a pause with no more leaves the slow ones out."""
+        slots = asyncio.Semaphore(AT_ONCE)
+        new = {
+            mark: asyncio.create_task(_guarded(slots, partial(work, item)))
+            for mark, item in items.items()
+            if mark not in self._tasks
+        }
+        self._tasks |= new
+        tasks = {mark: self._tasks[mark] for mark in items}
+        waiting = set((new or tasks).values())
+        if waiting and len(new) == len(tasks):
+            _, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        while waiting:
+            done, waiting = await asyncio.wait(waiting, timeout=PATIENCE_SECONDS)
+            if not done:
+                break
+        for mark in new:
+            if not new[mark].done():
+                new[mark].add_done_callback(lambda _: self._wake())
+        ended = {mark: task for mark, task in tasks.items() if task.done()}
+        for mark in ended:
+            self._tasks.pop(mark, None)
+        return {mark: task.result() for mark, task in ended.items() if not task.cancelled()}
+
+    async def stop(self, mark: str | None = None) -> None:
+        """End and forget the work for one mark, or for all."""
+        await end_tasks(
+            *(self._tasks.pop(key) for key in ([mark] if mark else list(self._tasks)) if key in self)
+        )
+
+
+async def _guarded(slots: asyncio.Semaphore, work: Callable[[], Awaitable[Result]]) -> Result | Failed:
+    try:
+        async with slots:
+            return await work()
+    except Exception as error:
+        return Failed(reason_of(error))
+
+
+def reason_of(error: Exception) -> str:
+    """Any other error than these is a bug, whose text could hold a secret."""
+    if isinstance(error, RunferryError | OSError):
+        return str(error)
+    return f"An error in runferry ({type(error).__name__})"
