@@ -128,13 +128,14 @@ class Carrier:
         for job in self._request.jobs:
             if passed := passes.get(job.spec.name):
                 self._offers[job.id] = Offer(job, passed, carrying.pass_of(self._earlier, passed))
-        self._drop(
-            "an image's registry did not answer",
-            lambda offer: not (offer.job.fingerprint and offer.passed.fingerprint),
-        )
+        if self._earlier.intent.settings.rerun == "failed":  # otherwise its jobs never had fingerprints
+            self._drop(
+                "an image's registry did not answer",
+                lambda offer: not (offer.job.fingerprint and offer.passed.fingerprint),
+            )
         self._drop(
             "the commit, a var, a sent file, an image or the policy has changed",
-            lambda offer: offer.job.fingerprint != offer.passed.fingerprint,
+            lambda offer: not offer.job.fingerprint or offer.job.fingerprint != offer.passed.fingerprint,
         )
 
     def _drop(self, why: str, applies: Callable[[Offer], bool]) -> None:
