@@ -91,6 +91,8 @@ def assert_needs(spec, needs):
     with pytest.raises(InputError) as caught:
         inspect(config_of(), spec)
     named = json.loads(str(caught.value).partition("allow = ")[2])
+    assert ("root on its node" in str(caught.value)) == ("privileged" in named)
+    assert ("The daemon's own can read" in str(caught.value)) == ("service-account:" in " ".join(named))
     assert sorted(named) == needs.split()
     inspect(config_of(allow=named), spec)
 

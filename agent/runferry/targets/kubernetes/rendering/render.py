@@ -47,6 +47,11 @@ KEEP_FINISHED_SECONDS = 3 * 24 * 3600
 LONGEST_STOP_SECONDS = 600  # or a pod could outlive its deadline and any cancel
 PULL_SECONDS = 1800  # what the cluster's deadline allows for pulling images
 KUEUE_GATE = {"name": "kueue.x-k8s.io/admission"}
+_GIVEN_AWAY = {  # by these allowances, which an operator might otherwise paste without a thought
+    "privileged": "`privileged` gives every job of the target root on its node, and with it the other pods' secrets",
+    "service-account": "A service account gives every job of the target all of its rights. The daemon's own can read "
+    "every job's secrets, and start pods that no policy has judged",
+}
 
 
 @dataclass
@@ -144,8 +149,10 @@ def _enforce(bundle: Bundle, config: KubernetesConfig) -> None:
     if problems := list(policy.never_allowed(bundle.objects)):
         raise InputError("; ".join(problems))
     if missing := policy.missing_allowances(bundle.objects, config.allow):
+        words = {allowance.partition(":")[0] for allowance in missing}
+        risks = "".join(f"{risk}. " for word, risk in _GIVEN_AWAY.items() if word in words)
         raise InputError(
-            "this job needs more than its target allows. The operator can add to the target's section in "
+            f"this job needs more than its target allows. {risks}The operator can add to the target's section in "
             f"config.toml: allow = {json.dumps(missing)}"
         )
 
