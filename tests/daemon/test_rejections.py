@@ -130,13 +130,14 @@ async def test_one_owners_rate_limit_keeps_no_other_from_being_served(world):
     world.config["repos"]["other/repo"] = world.policy
     other = world.github.add_repository("other/repo")
     tokens = f"/app/installations/{world.github.installation(other).id}/"
-    world.github.faults.rate_limit(tokens, retry_after=3000, times=None)
+    refusals = world.github.faults.rate_limit(tokens, retry_after=3000, times=None)
     world.start()
 
     posted = await world.post({"a": {}})
 
     assert (await posted.ended(30)).answer.state == "success"
     assert not world.logged("repository.missing")
+    assert (refusals.hits, [line["seconds"] for line in world.logged("github.limited")]) == (1, [3000])
 
 
 @simulated

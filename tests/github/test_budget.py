@@ -51,6 +51,7 @@ def test_tails_slow_down_and_then_stop_as_the_quota_runs_out():
         paces.append(budget.turn_seconds(0))
 
     assert paces == sorted(set(paces))
+    assert paces[-1] == 10  # jobs' verdicts wait for these turns too
     assert not budget.allows(UPDATE, Priority.TAIL, 0)
     assert budget.allows(UPDATE, Priority.VERDICT, 0)
     assert budget.allows(UPDATE, Priority.TAIL, 3001)

@@ -48,12 +48,10 @@ class Inbox:
     outage: Outage
     in_hand: set[int] = field(default_factory=set)
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
-    updated: dict[int, str] = field(
-        default_factory=dict
-    )  # when each deployment had changed, at the last poll
-    poll_now: asyncio.Event = field(default_factory=asyncio.Event)
+    updated: dict[int, str] = field(default_factory=dict)  # each deployment's last change, as polled
     scanned: dict[int, str] | None = None  # the same from the GraphQL query, while that answers
     scan_changed_at: float = 0  # event loop time
+    poll_now: asyncio.Event = field(default_factory=asyncio.Event)
 
     def is_new(self, deployment_id: int) -> bool:
         return deployment_id not in self.cursor and deployment_id not in self.in_hand
@@ -62,17 +60,15 @@ class Inbox:
         """Ask for a poll if the query shows news."""
         if latest != self.scanned:
             self.scan_changed_at = loop_time()
-        has_changed = self.scanned is not None and latest != self.scanned
-        is_sought = loop_time() - self.scan_changed_at < LIST_LAG_SECONDS and any(
-            map(self.is_new, latest or ())
-        )
-        if (has_changed and latest is not None) or is_sought:
+        has_changed = self.scanned is not None and latest is not None and latest != self.scanned
+        is_recent = loop_time() - self.scan_changed_at < LIST_LAG_SECONDS
+        if has_changed or (is_recent and any(map(self.is_new, latest or ()))):
             self.poll_now.set()
         self.scanned = latest
 
 
 class Intake:
-    """Finds the repositories to serve, and runs a polling loop for each and a scanning loop for each installation."""
+    """Finds the repositories to serve. It runs a polling loop for each, and a scan for each installation."""
 
     def __init__(self, parts: Parts, tasks: asyncio.TaskGroup, admitter: Admitter, watcher: Watcher) -> None:
         self._parts = parts
@@ -192,10 +188,8 @@ class Intake:
         self._parts.record.set_value(f"cursor:{inbox.queue.repository.id}", stored)
 
     async def _keep_offering(self, inbox: Inbox, deployment: Deployment) -> None:
-        named, retries = (
-            {"repository": inbox.queue.repository.name, "deployment": deployment["id"]},
-            Retries(),
-        )
+        named = {"repository": inbox.queue.repository.name, "deployment": deployment["id"]}
+        parts, retries = self._parts, Retries()
         limited = Backoff(HELD_SECONDS)  # each try costs quota, even one that ends at a limit
         while True:
             try:
@@ -212,9 +206,7 @@ class Intake:
                 if retries.is_hopeless:  # such as a deployment that was deleted meanwhile
                     log.warning("request.refused", reason=str(error), **named)
                     return
-                is_reported = (
-                    self._parts.holds or self._parts.api.outage.error or self._parts.api.issuer_outage.error
-                )
+                is_reported = parts.holds or parts.api.outage.error or parts.api.issuer_outage.error
                 if retries.is_newly_persistent and not retries.rejections and not is_reported:
                     log.warning("request.delayed", error=str(error), **named)
             except Exception:  # one deployment must not end the daemon

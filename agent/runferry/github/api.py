@@ -133,8 +133,7 @@ class Api:
             return str((await self._new_token(installation, scope))["token"])
 
     async def as_app(self, method: str, address: str, body: object = None) -> Response:
-        token = app_token(self.config.app_id, self._key, self._clock())
-        return _checked(await self._send(method, address, token, body))
+        return _checked(await self._send(method, address, self._app_token(), body))
 
     async def as_installation(
         self,
@@ -151,13 +150,15 @@ class Api:
             raise LimitedError(f"Waiting for {obstacle}")
         budget.spend(cost, loop_time())
         with self._credentials_of(installation):
-            token = await self._token(installation)
+            token = await self._token(installation, cost)
             began = loop_time()
             response = await self._send(method, address, token, body, etag)
             budget.spend_time(cost.resource, loop_time() - began, loop_time())
             if response.status == 401:  # revoked, or expired by GitHub's clock
                 self._tokens.pop(installation, None)
-                response = await self._send(method, address, await self._token(installation), body, etag)
+                response = await self._send(
+                    method, address, await self._token(installation, cost), body, etag
+                )
             if response.status == 401:
                 raise RejectedError(response.status, response.message)
         if quota := limits.quota_of(response):
@@ -185,17 +186,25 @@ class Api:
         self.budgets[installation].push_back(cost, message, seconds, loop_time())
         log.warning("github.limited", installation=installation, seconds=round(seconds), error=message)
 
-    async def _token(self, installation: int) -> str:
+    def _app_token(self) -> str:
+        return app_token(self.config.app_id, self._key, self._clock())
+
+    async def _token(self, installation: int, cost: Cost) -> str:
         async with self._renewing[installation]:
             token, expires_at = self._tokens.get(installation, ("", 0))
             if self._clock() > expires_at - RENEW_EARLY_SECONDS:
-                reply = await self._new_token(installation)
+                reply = await self._new_token(installation, cost=cost)
                 token = reply["token"]
                 self._tokens[installation] = (token, parse_time(reply["expires_at"]))
             return token
 
-    async def _new_token(self, installation: int, scope: object = None) -> Any:
-        return (await self.as_app("POST", f"/app/installations/{installation}/access_tokens", scope)).json()
+    async def _new_token(self, installation: int, scope: object = None, cost: Cost = READ) -> Any:
+        """A limit on getting the token pauses calls like the one that needs it, which has that `cost`."""
+        address = f"/app/installations/{installation}/access_tokens"
+        response = await self._send("POST", address, self._app_token(), scope)
+        if limits.is_limited(response):
+            self._push_back(installation, response, cost, response.message)
+        return _checked(response).json()
 
     async def _send(
         self, method: str, address: str, token: str, body: object, etag: str | None = None

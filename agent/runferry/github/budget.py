@@ -20,6 +20,7 @@ CONTENT_AN_HOUR = 500
 REMEMBER_SECONDS = 7 * 24 * 3600  # for how long a limit on new content is assumed, once GitHub has shown it
 LONGEST_CALL_SECONDS = 10  # GitHub ends a call then, so the rest of a longer wait was not its work
 TURN_SECONDS = 1.0  # GitHub advises one write a second
+LONGEST_TURN_SECONDS = 10.0  # when the quota has no more room for log tails, jobs' verdicts still take turns
 TURN_SECONDS_IF_UPDATES_COUNT = 30.0
 BATCH_SIZE = 20  # from about 40 mutations, GitHub is reported to answer 502 after making the writes
 SMALLEST_BATCH = 5
@@ -155,7 +156,7 @@ class Budget:
         if self.content["updates"].is_assumed(now):
             return TURN_SECONDS_IF_UPDATES_COUNT
         seconds = max(TURN_SECONDS * self._turn_stretch, self.spacing("graphql", TURN_SECONDS_A_MINUTE))
-        return max(seconds, self.seconds_per_spare_call(now))
+        return max(seconds, min(self.seconds_per_spare_call(now), LONGEST_TURN_SECONDS))
 
     def seconds_per_spare_call(self, now: float) -> float:
         """How far apart GraphQL calls must be for the part of the quota that is not in reserve to last."""
