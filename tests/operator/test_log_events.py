@@ -16,7 +16,7 @@ BOUND = {  # the fields that come with a logger, by how it was got
 }
 SPREAD = {
     "_who(origin)": {"actor", "ref", "run"},
-    "self._fields": {"service", "target", "repository"},
+    "self._fields": {"service", "target", "repository", "installation"},
     "named": {"repository", "deployment"},
 }
 
