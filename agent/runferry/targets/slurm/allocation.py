@@ -20,19 +20,23 @@ _RIVALS = (
 _INHERITED = ("account", "qos", "time")  # by later components, as sbatch does
 
 
-def components_of(target_defaults: Mapping[str, str | int | bool], spec: JobSpec) -> list[Options]:
+def components_of(
+    target_defaults: Mapping[str, str | int | bool],
+    spec: JobSpec,
+    default_minutes: float = DEFAULT_TIMEOUT_MINUTES,
+) -> list[Options]:
     """One, unless the script is heterogeneous. Like sbatch's flags, a job's keys change only the first."""
     cluster = cluster_in(target_defaults)
     first, *others = from_script(spec.script, cluster) if spec.script else [{}]
     defaults = from_mapping(target_defaults, "the target's `defaults`", cluster)
-    options = _stacked({"time": f"{DEFAULT_TIMEOUT_MINUTES:.0f}"}, defaults, first)
+    options = _stacked(defaults, first)
     options = _stacked(options, from_mapping(spec.slurm, spec.where, cluster))
     options = _stacked(options, _from_keys(spec, options))
     if not spec.script and "ntasks" not in options:
         options = {"nodes": str(hosts_in(str(options.get("nodelist", ""))) or 1), **options}
         if not {"ntasks-per-socket", "ntasks-per-gpu"} & options.keys():
             options.setdefault("ntasks-per-node", "1")
-    options.setdefault("time", f"{DEFAULT_TIMEOUT_MINUTES:.0f}")
+    options.setdefault("time", f"{default_minutes:.0f}")
     components = [options]
     for own in others:
         inherited = {name: value for name, value in components[-1].items() if name in _INHERITED}

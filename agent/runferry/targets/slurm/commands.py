@@ -12,8 +12,10 @@ from runferry.targets.batch.commands import COMMAND_SECONDS, Commands, clean_env
 from runferry.targets.hosts.interface import Host
 from runferry.targets.slurm.options import cluster_in
 from runferry.targets.slurm.output import SACCT_FORMAT, SQUEUE_FORMAT, Row, read_sacct, read_squeue
+from runferry.targets.slurm.time_limits import ASSOCIATION_FORMAT, QOS_FORMAT, TimeLimits, read_time_limits
 
 ACCOUNTING_SECONDS = 10  # sacct waits for ever on a stopped slurmdbd
+LIMITS_SECONDS = 5  # submits wait for these queries
 FOR_COMMANDS = ("SLURM_JWT",)
 
 _FOR_JOBS = ("SLURM_CONF", "SLURM_CONF_SERVER")
@@ -70,6 +72,17 @@ class SlurmCommands(Commands):
         if result.code and (not is_about_jobs or _NO_CONTROLLER.search(result.complaint)):
             raise UnavailableError(f"Could not run scancel: {result.complaint}")
         return {job: words for job, words in complaints.items() if not _HAS_ENDED.search(words)}
+
+    async def time_limits(self) -> TimeLimits:
+        """Whatever of them Slurm tells promptly. A cluster may have no accounting, or hide it."""
+        partitions = join(["scontrol", *self._cluster, "--all", "--oneliner", "show", "partition"])
+        show = f"within {LIMITS_SECONDS} sacctmgr --noheader --parsable2 show"
+        associations = join(["assoc", *(option.removeprefix("--") for option in self._cluster)])
+        result = await self.run(
+            f"within {LIMITS_SECONDS} {partitions} && {show} qos format={QOS_FORMAT} &&\n"
+            f'{show} {associations} user="$USER" format={ASSOCIATION_FORMAT}'
+        )
+        return read_time_limits(result.text)
 
     async def user_name(self, uid: str) -> str:
         result = await self.host.run(join(["id", "-nu", uid]))

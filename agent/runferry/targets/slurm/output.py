@@ -23,7 +23,7 @@ _SQUEUE_ROW = re.compile(
 )
 _SACCT_ROW = re.compile(_COMMON + r"(?P<path>[^|]*)\|(?P<name>.*)", re.ASCII)
 _OWN_ROW = re.compile(r"(\d+).*\|(?:.*/attempts/)?(rf-[0-9a-f]{8}-[^|/]*)")
-_OWN_PATH = re.compile(r"/attempts/([^/]+)(?:/job/batch\.sh)?$")
+_OWN_PATH = re.compile(r"/attempts/([^/]+)(?:/job/batch\.sh|/repo(?:/.*)?)?$")
 
 UNREADABLE = "UNREADABLE"  # the state of a row of ours that has an unknown shape; its reason is the line
 

@@ -24,21 +24,25 @@ rf_expand() {
     rf_file+=$rest
 }
 
-# Makes one of the script's own output files. The script writes to it directly, and the log gets a copy.
+# Makes one of the script's own output files, and sets rf_file and rf_folder. The script writes to it directly.
+# The log gets a copy through descriptor 7 or 8, which still leads to the file after the script has moved it.
 rf_copied=() rf_offsets=() rf_common=()
 rf_open() {
-    local common=/dev/null
+    local common=/dev/null PATH=/usr/bin:/bin:$PATH
     rf_expand "$1"
+    rf_folder=$PWD
     [ "$rf_file" != none ] || rf_file=/dev/null
     [[ $rf_file != /dev/* || $rf_file == /dev/shm/* ]] || { rf_file=/dev/stdout; return; }
     [[ $rf_file == /* ]] || rf_file=$PWD/$rf_file
     [[ $rf_file != "${rf_copied[0]}" && $rf_file != "${rf_common[0]}" ]] || { rf_file=${rf_copied[0]}; return; }
-    mkdir -p -- "${rf_file%/*}/" && : >>"$rf_file" || exit
+    rf_folder=${rf_file%/*}/
+    mkdir -p -- "$rf_folder" && : >>"$rf_file" || exit
     if [[ $rf_array && ! $1 =~ %[0-9]*[ajJ] ]]; then # all tasks name this file, and each must log only its own lines
         common=$rf_file rf_file=$rf_dir/job/stream.${#rf_copied[@]}.$rf_part.$rf_run
         : >"$rf_file" || exit
     fi
     [ "$2" = append ] || : >"$rf_file"
+    eval "exec $((7 + ${#rf_copied[@]}))<\"\$rf_file\"" || exit
     rf_copied+=("$rf_file") rf_offsets+=("$(($(wc -c <"$rf_file") + 1))") rf_common+=("$common")
 }
 rf_beside() {
@@ -46,8 +50,15 @@ rf_beside() {
     for index in "${!rf_copied[@]}"; do
         (
             trap '' TERM $rf_signals
-            tail -c "+${rf_offsets[index]}" -f -s 0.1 --pid="$rf_child" "${rf_copied[index]}" | tee -a "${rf_common[index]}"
+            PATH=/usr/bin:/bin:$PATH
+            tail -c "+${rf_offsets[index]}" -f -s 0.1 --pid="$rf_child" <&$((7 + index)) | tee -a "${rf_common[index]}"
         ) &
         rf_helpers+=" $!"
     done
+}
+
+# Points one of the attempt's links to a folder, in one step, since other tasks of an array may be starting.
+rf_point() {
+    local PATH=/usr/bin:/bin:$PATH
+    ln -sfn "$2" "$rf_dir/$1.$rf_part" && mv -fT "$rf_dir/$1.$rf_part" "$rf_dir/$1"
 }

@@ -4,6 +4,7 @@ import re
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 
 from runferry.model.config import SlurmConfig
+from runferry.model.plan import JobSpec
 from runferry.targets.batch.commands import Reply
 from runferry.targets.batch.scheduler import Listed, Submission
 from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Refused, Site
@@ -12,10 +13,15 @@ from runferry.targets.slurm.commands import SlurmCommands
 from runferry.targets.slurm.demand import demand_of
 from runferry.targets.slurm.diagnose import diagnose
 from runferry.targets.slurm.observer import Observer, Seen
+from runferry.targets.slurm.options import Options
 from runferry.targets.slurm.output import read_job_id
-from runferry.targets.slurm.script import make_submission
+from runferry.targets.slurm.script import make_submission, resumes
+from runferry.targets.slurm.time_limits import TimeLimits
 from runferry.targets.slurm.verdict import ENDED
 from runferry.targets.workspace.folder import Folder
+
+KNOWN_LIMITS_SECONDS = 600
+UNKNOWN_LIMITS_SECONDS = 2
 
 _LATER = re.compile(
     r"Submit\w*Limit|MaxSubmit|temporarily|Unable to contact|connect failure|inactive or drain|standby mode"
@@ -37,10 +43,26 @@ class Slurm:
         self._config = config
         self._folder = folder
         self._observer = Observer(self.commands, folder, site.clock)
+        self._clock = site.clock
+        self._limits, self._limits_read_at = TimeLimits(), 0.0
 
     async def prepare(self, launch: Launch) -> Submission:
-        components = components_of(self._config.defaults, launch.spec)
-        return make_submission(self._config, self._folder.layout, launch, components)
+        asked = components_of(self._config.defaults, launch.spec, default_minutes=0)
+        if asked[0]["time"] == "0" and self._are_limits_old(asked):
+            self._limits = await self.commands.time_limits()
+            self._limits_read_at = self._clock()
+        return make_submission(self._config, self._folder.layout, launch, self._components(launch.spec))
+
+    def _are_limits_old(self, components: Sequence[Options]) -> bool:
+        """They are read again soon if a partition was not among them, as when the controller did not answer."""
+        named = {name for options in components for name in self._limits.partitions_of(options)}
+        are_known = named and named <= self._limits.partitions.keys()
+        age = abs(self._clock() - self._limits_read_at)
+        return age > (KNOWN_LIMITS_SECONDS if are_known else UNKNOWN_LIMITS_SECONDS)
+
+    def _components(self, spec: JobSpec) -> list[Options]:
+        minutes = self._limits.default_minutes(components_of(self._config.defaults, spec))
+        return components_of(self._config.defaults, spec, minutes)
 
     def read_reply(self, reply: Reply) -> str | Refused | Deferred | None:
         if reply.code == 0 and (job_id := read_job_id(reply.text)):
@@ -54,11 +76,12 @@ class Slurm:
         return Refused(f"sbatch refused the job: {message or f'exit code {reply.code}'}")
 
     def memo(self, job: Launch | Handle) -> Memo:
-        components = components_of(self._config.defaults, job.spec)
+        components = self._components(job.spec)
         tasks = array_size(components[0], job.spec.where)
         return {
             "parts": tasks or len(components),
             "array": bool(tasks),
+            "resumes": resumes(job.spec, components[0]),
             "minutes": demand_of(job.spec, components).minutes,
         }
 

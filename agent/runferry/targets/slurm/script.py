@@ -6,7 +6,7 @@ names, files and environment are carried out by that script, so that Slurm's own
 
 import re
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from shlex import quote
 
 from runferry.model.config import SlurmConfig
@@ -18,6 +18,7 @@ from runferry.targets.batch.scheduler import Submission
 from runferry.targets.batch.script import LOGIN, start_task
 from runferry.targets.interface import Launch
 from runferry.targets.slurm import pyxis
+from runferry.targets.slurm.as_submitted import before_task, paths_for_slurm, redirections, with_defaults
 from runferry.targets.slurm.commands import FOR_COMMANDS
 from runferry.targets.slurm.demand import demand_of
 from runferry.targets.slurm.options import Options, as_arguments, cluster_in
@@ -26,11 +27,10 @@ from runferry.targets.workspace.script import Frame, exports, make_bundle
 
 _PLACE = "export RUNFERRY_NODES=$SLURM_JOB_NUM_NODES RUNFERRY_HEAD=$HOSTNAME\n"
 _AFTER_LOGIN = Path(__file__).with_name("login.sh").read_text()
-_REDIRECT = Path(__file__).with_name("redirect.sh").read_text()
 _TASKS = Path(__file__).with_name("tasks.sh").read_text()
 
 _JOB_VARIABLES = '"${job_environment[@]}" "RUNFERRY_SLURM_PATH=${sbatch%/*}"'
-_REDIRECTIONS = {"input": '<"$rf_input"', "output": '>>"$rf_output" 2>&1', "error": '2>>"$rf_error"'}
+_SIGNALS = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "URG", "XCPU", "WINCH")
 _EXPORTED = re.compile(r"""(?:^|,)([A-Za-z_][A-Za-z0-9_]*)=((?:"[^"]*"|'[^']*'|[^,])*)""")  # quotes stay
 _KEPT_BACK = {"job-name", "output", "error", "input", "open-mode", "chdir", "export"}
 _DROPPED = {"get-user-env", "parsable", "quiet", "verbose", "ignore-pbs"}
@@ -39,7 +39,7 @@ _DROPPED = {"get-user-env", "parsable", "quiet", "verbose", "ignore-pbs"}
 def make_submission(
     config: SlurmConfig, layout: Layout, launch: Launch, components: list[Options]
 ) -> Submission:
-    first, folder = components[0], layout.attempt(launch.mark)
+    first, folder = with_defaults(launch.spec, components[0]), layout.attempt(launch.mark)
     launch = _with_exports(launch, first)
     spec, is_pyxis = launch.spec, config.container_runtime == "pyxis"
     private = containers.private_files(config.container_runtime, launch)
@@ -52,11 +52,9 @@ def make_submission(
     after_setup = [] if in_image else [exports(environment) + "rf_find_slurm"]  # it may have undone both
     container = _container(is_pyxis, layout, launch, demand_of(spec, components).gpus != 0)
     frame = Frame(
-        identity=_identity(config, first),
+        identity=_identity(config, spec, first),
         prepare=_PLACE if in_image else _PLACE + LOGIN + _AFTER_LOGIN,
-        start="\n".join(
-            [*after_setup, *_as_submitted(spec, first), _start(spec, first, container, is_pyxis)]
-        ),
+        start="\n".join([*after_setup, *before_task(spec, first), _start(spec, first, container, is_pyxis)]),
         ranks=("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"),
     )
     bundle = make_bundle(layout, launch, () if in_image else config.setup, frame, private)
@@ -68,11 +66,11 @@ def _command(
     config: SlurmConfig, folder: str, launch: Launch, components: list[Options], environment: dict[str, str]
 ) -> str:
     """The job starts with the variables of a file, so it gets none of those that sbatch itself needs."""
-    script = f"{folder}/job/batch.sh"
+    log = f"{folder}/out/{'task-%a.log' if 'array' in components[0] else MAIN_LOG}"
+    paths = paths_for_slurm(folder, log, launch.spec, components[0])
     own: Options = {
         "job-name": launch.mark,
-        "chdir": folder,
-        "output": f"{folder}/out/{'task-%a.log' if 'array' in components[0] else MAIN_LOG}",
+        **paths.options,
         "open-mode": "append",
         "export": "ALL",
         "export-file": f"{folder}/job/environment",
@@ -85,8 +83,9 @@ def _command(
         arguments += [":"] * bool(index) + as_arguments(passed | own)
     variables = [_JOB_VARIABLES, *(quote(f"{name}={value}") for name, value in environment.items())]
     steps = [
+        *paths.commands,
         f"printf '%s\\0' {' '.join(variables)} >{quote(str(own['export-file']))}",
-        " \\\n    ".join([f"within {COMMAND_SECONDS} sbatch", *map(quote, [*arguments, script])]),
+        " \\\n    ".join([f"within {COMMAND_SECONDS} sbatch", *map(quote, [*arguments, paths.script])]),
     ]
     return " &&\n".join(steps)
 
@@ -98,35 +97,26 @@ def _with_exports(launch: Launch, options: Options) -> Launch:
     return replace(launch, spec=spec)
 
 
-def _identity(config: SlurmConfig, options: Options) -> str:
+def _identity(config: SlurmConfig, spec: JobSpec, options: Options) -> str:
     log = "task-$rf_part.log" if "array" in options else MAIN_LOG
-    asked = re.fullmatch(r"R?BR?:(?:SIG)?([A-Z0-9]+)(@.*)?", str(options.get("signal")).upper())
-    signals = " ".join(dict.fromkeys(["USR1", "USR2", *([asked[1]] if asked else [])]))
+    asked = re.findall(r"^R?BR?:(?:SIG)?([A-Z0-9]+)(?:@.*)?$", str(options.get("signal")).upper())
     # Whatever the file of variables holds, sbatch hands on those that start with SLURM_.
     handed_on = [name for name in (*FOR_COMMANDS, *config.command_env) if re.match("SLURM_(?!CONF)", name)]
-    return (
-        f"unset {' '.join(handed_on)}\n"
-        "rf_id=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID} rf_array=$SLURM_ARRAY_JOB_ID\n"
-        "rf_part=${SLURM_ARRAY_TASK_ID:-0} rf_run=${SLURM_RESTART_COUNT:-0}\n"
-        f"rf_log={log} rf_signals={quote(signals)}"
-    )
+    lines = [
+        "exec >&2",  # Slurm's stdout may be a stand-in for the script's own file
+        f"unset {' '.join(handed_on)}",
+        "rf_id=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID} rf_array=$SLURM_ARRAY_JOB_ID",
+        "rf_part=${SLURM_ARRAY_TASK_ID:-0} rf_run=${SLURM_RESTART_COUNT:-0}",
+        f"rf_log={log} rf_signals={quote(' '.join(dict.fromkeys([*_SIGNALS, *asked])))}",
+        *["rf_resumes=1"] * resumes(spec, options),
+        *["rf_term_is_notice=1"] * bool({"TERM", "15"} & {*asked}),
+    ]
+    return "\n".join(lines)
 
 
-def _as_submitted(spec: JobSpec, options: Options) -> list[str]:
-    """Makes it look as if the user had run sbatch in the repository's root."""
-    name = options.get("job-name") or (PurePosixPath(spec.script.path).name if spec.script else spec.slug)
-    lines = [exports({"SLURM_JOB_NAME": str(name)}) + 'export SLURM_SUBMIT_DIR="$rf_work"']
-    if folder := options.get("chdir"):
-        lines.append(f"cd -- {quote(str(folder))} || exit")
-    if {"output", "error", "input"} & options.keys():
-        lines.append(_REDIRECT)
-    for stream in ("output", "error"):
-        if stream in options:
-            mode = quote(str(options.get("open-mode", "truncate")))
-            lines.append(f"rf_open {quote(str(options[stream]))} {mode}; rf_{stream}=$rf_file")
-    if "input" in options:
-        lines.append(f"rf_expand {quote(str(options['input']))}; rf_input=$rf_file")
-    return lines
+def resumes(spec: JobSpec, options: Options) -> bool:
+    """Whether a requeued job goes on in the folder that it had."""
+    return bool(spec.script) or "array" in options
 
 
 def _container(is_pyxis: bool, layout: Layout, launch: Launch, has_gpus: bool) -> Container | None:
@@ -141,8 +131,7 @@ def _start(spec: JobSpec, options: Options, container: Container | None, is_pyxi
     is_alone = options.get("nodes") == options.get("ntasks-per-node") == "1" and "ntasks" not in options
     has_ranks = not spec.script and not is_alone
     launcher = _srun(options, has_ranks) if has_ranks or (container and is_pyxis) else ""
-    redirections = " ".join(text for name, text in _REDIRECTIONS.items() if name in options)
-    return (_TASKS if has_ranks else "") + start_task(spec, container, launcher, redirections)
+    return (_TASKS if has_ranks else "") + start_task(spec, container, launcher, redirections(options))
 
 
 def _srun(options: Options, has_ranks: bool) -> str:

@@ -39,12 +39,18 @@ _REASONS = {
     "Resources": "waiting for free nodes",
     "BeginTime": "its start time has not come",
     "Dependency": "waiting for another job",
-    "DependencyNeverSatisfied": "it depends on a job that failed, and will never start",
     "JobHeldUser": "held by its user",
     "JobHeldAdmin": "held by an administrator",
     "PartitionTimeLimit": "its time limit is over the partition's; set `timeout-minutes`",
     "PartitionNodeLimit": "it asks for more nodes than the partition allows",
     "PartitionDown": "the partition is down",
+}
+# Reasons for which a job stays pending until someone steps in.
+_DEAD_ENDS: dict[str, tuple[Cause, str]] = {
+    "DependencyNeverSatisfied": ("job", "Its --dependency can never be satisfied"),
+    "launch failed requeued held": ("cluster", "A node failed to launch it, as when a prolog fails"),
+    "user env retrieval failed requeued held": ("cluster", "A node failed to load the user's environment"),
+    "JobHoldMaxRequeue": ("cluster", "Nodes failed to launch it too often"),
 }
 
 
@@ -57,11 +63,19 @@ def while_live(rows: Sequence[Row]) -> Observation:
     started_at = min(
         (row.started_at for row in rows if row.started_at and row.state not in _WAITING), default=None
     )
+    outcome = next(filter(None, (_dead_end(row) for row in live if row.state in _WAITING)), None)
     for row in live:
         if row.state in _ON_NODES or (row.state not in _WAITING and row.started_at):
             waiting_for = "Slurm has suspended it" if row.state in ("SUSPENDED", "STOPPED") else ""
-            return Observation("running", row.state, waiting_for, started_at)
-    return Observation("queued", live[0].state, _waiting_for(live[0]), started_at)
+            return Observation("running", row.state, waiting_for, started_at, outcome=outcome)
+    return Observation("queued", live[0].state, _waiting_for(live[0]), started_at, outcome=outcome)
+
+
+def _dead_end(row: Row) -> Outcome | None:
+    if known := _DEAD_ENDS.get(row.reason.replace("_", " ")):
+        cause, words = known
+        return Outcome(conclusion="failure", cause=cause, reason=f"{words} ({row.reason})", state=row.state)
+    return None
 
 
 def _waiting_for(row: Row) -> str:
@@ -84,6 +98,8 @@ def outcome_of(rows: Sequence[Row], minutes: float | None, canceller: str | None
     if not failed:
         return Outcome(conclusion="success", state="COMPLETED", exitcode=0)
     row = failed[0]
+    if row.state == "CANCELLED" and (dead_end := _dead_end(row)):  # a site may have Slurm cancel these
+        return dead_end
     conclusion, cause, reason = ENDED["FAILED" if row.state == "COMPLETED" else row.state]
     code: int | None = 128 + row.signal if row.signal else row.code
     if row.signal == OUTPUT_NOT_OPENED:
@@ -99,6 +115,8 @@ def outcome_of(rows: Sequence[Row], minutes: float | None, canceller: str | None
         reason = f"Cancelled in Slurm by {canceller}"
     elif cause == "cluster" and row.nodes:
         reason += f" (it ran on {row.nodes})"
+    if row.started_at is None:
+        code = code or None  # it never ran
     details = ""
     if row.part:
         reason = f"{'Component' if row.part[0] == '+' else 'Array task'} {row.part[1:]}: {reason}"

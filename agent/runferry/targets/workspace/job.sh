@@ -16,7 +16,7 @@ trap 'rf_how=stopped; exit 143' TERM
 : >"$rf_dir/out/started.$rf_part.$rf_run"
 if [ "$rf_run" != 0 ]; then
     echo "runferry: the job was requeued, and starts again (run $((rf_run + 1)))"
-    [ "$rf_array" ] || rf_work=$rf_work.$rf_run
+    [ "$rf_resumes" ] || rf_work=$rf_work.$rf_run
 fi
 
 # Every file of the copy gets the same time, which is now. job/checkout keeps it, and the job starts only
@@ -47,19 +47,40 @@ rf_plain_shell() {
     unset IFS
 }
 
-# Waits for the command that was last put in the background, passing on the signals meant for a batch script.
+# The job's script must get each signal once, whether it was sent to the outer shell alone or to the whole
+# process group. So the outer shell reports each one to the inner shell, as a real-time signal, and the
+# inner shell passes it on only if it did not get the signal itself. Both take the signal and its index.
+rf_relay_signal() {
+    trap "rf_note_signal $1; rf_report_signal $2" "$1"
+}
+rf_report_signal() { # after a pause, because a scheduler may signal the processes one by one
+    (trap '' $rf_signals; command -p sleep 0.2; kill -s "RTMIN+$1" "$rf_child" 2>/dev/null) &
+}
+rf_receive_signal() {
+    trap "rf_note_signal $1; rf_received[$2]=1" "$1"
+    trap "rf_note_signal $1; [ \"\${rf_received[$2]}\" ] || kill -$1 $rf_child 2>/dev/null; rf_received[$2]=" "RTMIN+$2"
+}
+rf_note_signal() {
+    rf_woken=1
+    [[ $1 != TERM && $1 != 15 ]] || rf_how=stopped
+}
+
+# Waits for the command that was last put in the background. The argument names the function that sets the traps.
 rf_follow() {
-    local signal
+    local signal index=0
     rf_child=$!
-    trap 'rf_how=stopped rf_woken=1' TERM
-    for signal in $rf_signals; do
-        trap "rf_woken=1; [ $signal != TERM ] || rf_how=stopped; kill -$signal $rf_child" "$signal"
-    done
+    trap 'rf_note_signal TERM' TERM
+    for signal in $rf_signals; do "$1" "$signal" $((++index)); done
     rf_beside
+    rf_wait "$rf_child"
+}
+
+# Sets rf_code to a process's exit code. A signal makes `wait` return early.
+rf_wait() {
     rf_woken=1
     while [ "$rf_woken" ]; do
         rf_woken=
-        wait "$rf_child"
+        wait "$1"
         rf_code=$?
     done
 }
@@ -68,13 +89,15 @@ rf_helpers= rf_after= rf_passed=$rf_dir/job/passed.$rf_part.$rf_run
 
 # The inner shell's last act: runs the job's command. It writes to a pipe, as `>/dev/stderr` would empty a file.
 rf_supervise() {
-    local step relay tries=0
+    local code helper step relay tries=0
     exec 9> >(trap '' TERM $rf_signals; PATH=/usr/bin:/bin:$PATH; exec cat)
     relay=$!
     (trap - INT QUIT; exec >&9 2>&1 9>&-; "$@") &
     exec 9>&-
-    rf_follow
-    [ -z "$rf_helpers" ] || wait $rf_helpers
+    rf_follow rf_receive_signal
+    code=$rf_code
+    for helper in $rf_helpers; do rf_wait "$helper"; done
+    rf_code=$code
     # Not for long: what the job left running may hold the pipe open.
     while kill -0 "$relay" 2>/dev/null && ((tries++ < 40)); do command -p sleep 0.05; done
     for step in $rf_after; do "$step"; done
@@ -84,9 +107,9 @@ rf_supervise() {
 
 # The outer shell's last act. Login files and `setup` ran in the inner one, so its 0 alone proves nothing.
 rf_conclude() {
-    rf_follow
+    rf_follow rf_relay_signal
     [ "$rf_code" = 0 ] || exit "$rf_code"
-    if [ "$rf_how" = stopped ] && [[ " $rf_signals " != *" TERM "* ]]; then
+    if [ "$rf_how" = stopped ] && [ -z "$rf_term_is_notice" ]; then
         echo "runferry: the job was told to stop (SIGTERM, or its own kill 0), so its exit code of 0 does not count" >&2
         exit 143
     fi

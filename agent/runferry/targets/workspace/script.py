@@ -17,6 +17,12 @@ from runferry.targets.workspace.layout import MAIN_LOG, Layout
 
 _FUNCTIONS = Path(__file__).with_name("job.sh").read_text()
 
+_DEFAULTS = f"""\
+rf_array= rf_part=0 # whether it is a task of an array, and which
+rf_run=0 rf_resumes= # how often it was requeued, and whether it then keeps its folder
+rf_log={MAIN_LOG} # where under out/ its output goes
+rf_signals= # those that the job's script gets when they are sent to this one
+rf_term_is_notice= # whether the job asked for a SIGTERM ahead of its time limit"""
 _RANKS = ("RUNFERRY_RANK", "RUNFERRY_NODE_RANK", "RUNFERRY_LOCAL_RANK")
 
 
@@ -24,7 +30,7 @@ _RANKS = ("RUNFERRY_RANK", "RUNFERRY_NODE_RANK", "RUNFERRY_LOCAL_RANK")
 class Frame:
     """What a kind of target puts into the outer script. All of it is shell text."""
 
-    identity: str  # sets rf_id, and may set rf_part, rf_run, rf_array, rf_log and rf_signals
+    identity: str  # sets rf_id, and overrides what it must of _DEFAULTS
     prepare: str  # makes the environment, before `setup`
     start: str  # ends by calling rf_supervise
     ranks: tuple[str, str, str] = (
@@ -91,7 +97,7 @@ def _outer_script(layout: Layout, launch: Launch, setup: Sequence[str], frame: F
         "#!/bin/bash",
         f"rf_dir={quote(layout.attempt(launch.mark))}",
         f"rf_source={quote(source)}",
-        f"rf_part=0 rf_run=0 rf_array= rf_log={MAIN_LOG} rf_signals=",
+        _DEFAULTS,
         frame.identity,
         "",
         _FUNCTIONS,
