@@ -3,7 +3,7 @@
 import pytest
 
 from runferry.errors import UnavailableError
-from runferry.targets.interface import Accepted, Deferred, Untraceable
+from runferry.targets.interface import Accepted, Deferred, Failed, Observation, Untraceable
 from runferry.targets.slurm import commands, observer
 from tests.support.slurm import slurm, slurm_jobs
 from tests.support.waiting import until
@@ -132,3 +132,40 @@ async def test_an_old_submit_of_which_no_trace_is_left_is_not_made_again(slurm_h
     run = slurm_here.prepare("true")
     slurm_here.skew = 30 * 24 * 3600
     assert isinstance((await slurm_here.target.find([run.handle]))[run.launch.mark], Untraceable)
+
+
+async def test_a_refusal_that_will_pass_makes_the_job_wait(slurm_here, shims):
+    for words in ("Rate limit exceeded", "System submissions disabled"):
+        shims.put("sbatch", f'echo "sbatch: error: Batch job submission failed: {words}" >&2; exit 1')
+        [run] = await slurm_here.submit(slurm_here.prepare("true"))
+        assert isinstance(run.answer, Deferred)
+        assert words in run.answer.reason
+
+
+async def test_what_slurm_says_of_one_job_costs_only_that_job(slurm_here, shims):
+    held = (slurm_here.prepare("true", slurm={"hold": True}) for _ in range(3))
+    garbled, odd, good = await slurm_here.submit(*held)
+    shims.put("squeue", f'"$REAL" "$@" | sed "/{garbled.launch.mark}/s/PENDING|/PENDING|a new shape/"')
+    odd.attempt.memo = {"parts": "many"}
+    slurm("scancel", odd.attempt.native_id)
+    seen = await slurm_here.target.observe([garbled.handle, odd.handle, good.handle])
+    assert [type(seen[run.launch.mark]) for run in (garbled, odd, good)] == [Failed, Failed, Observation]
+    assert "cannot read" in seen[garbled.launch.mark].reason
+
+    denied = f"scancel: error: Kill job error on job id {garbled.attempt.native_id}: Access/permission denied"
+    shims.put("scancel", f'"$REAL" {good.attempt.native_id}; echo "{denied}" >&2; exit 210')
+    failed = await slurm_here.target.cancel([garbled.handle, good.handle])
+    assert failed == {garbled.launch.mark: Failed("scancel failed: Access/permission denied")}
+
+
+async def test_without_accounting_a_cancelled_job_that_slurm_forgot_ends_at_once(slurm_here, shims):
+    runs = await slurm_here.submit(
+        slurm_here.prepare("echo up; sleep 600"), slurm_here.prepare("true", slurm={"hold": True})
+    )
+    await slurm_here.until_logged(runs[0], "up")
+    await slurm_here.cancel(*runs)
+    await until(lambda: all(slurm_jobs(run.launch.mark) == ["CANCELLED"] for run in runs))
+    shims.put("squeue", FORGETFUL)
+    shims.put("sacct", "echo 'Slurm accounting storage is disabled' >&2; exit 1")
+    await slurm_here.observe(*runs)
+    assert [(run.outcome.conclusion, run.outcome.exitcode) for run in runs] == [("cancelled", None)] * 2

@@ -192,3 +192,43 @@ async def test_without_accounting_a_purged_job_is_judged_by_what_it_left(slurm_o
         ("failure", "lost", None),
     ]
     assert found["accounting"] == "warning"
+
+
+async def test_a_job_that_names_no_time_gets_what_its_partition_or_qos_allows(slurm_here):
+    slurm("scontrol", "create", "PartitionName=short", "Nodes=ALL", "MaxTime=30")
+    slurm("sacctmgr", "-i", "add", "qos", "brief", "MaxWall=20")
+    slurm("scontrol", "create", "PartitionName=by-qos", "Nodes=ALL")
+    try:
+        await until(lambda: "brief" in slurm("scontrol", "show", "assoc_mgr", "flags=qos"))
+        slurm("scontrol", "update", "PartitionName=by-qos", "QoS=brief")
+        script = "#!/bin/sh\n#SBATCH -p {}\nsqueue -h -j $SLURM_JOB_ID -o %l\n"
+        runs = await slurm_here.submit(
+            *(slurm_here.prepare(script=script.format(name)) for name in ("short", "by-qos", "batch"))
+        )
+        await slurm_here.finish(*runs)
+    finally:
+        await until(lambda: not slurm("squeue", "-h", "-p", "short,by-qos"))
+        for name in ("short", "by-qos"):
+            slurm("scontrol", "delete", f"PartitionName={name}")
+        slurm("sacctmgr", "-i", "delete", "qos", "brief")
+    assert [run.log for run in runs] == ["30:00\n", "20:00\n", "6:00:00\n"]
+    assert [run.attempt.memo["minutes"] for run in runs] == [30, 20, 360]
+
+
+async def test_a_job_that_is_held_after_a_failed_prolog_is_the_clusters_fault(slurm_here):
+    try:
+        async with configured("Prolog=/bin/false"):
+            slurm("scontrol", "reconfigure")  # for the nodes
+            await until(lambda: "Prolog " in slurm("scontrol", "show", "config") and nodes_are_up())
+            run = await slurm_here.start("true", slurm={"nodelist": "n4"})
+            try:
+                await slurm_here.follow(lambda: run.seen.outcome, run)
+            finally:
+                await slurm_here.cancel(run)
+                await until(lambda: slurm_jobs(run.launch.mark) == ["CANCELLED"])
+                slurm("scontrol", "update", "nodename=n4", "state=resume")
+    finally:
+        slurm("scontrol", "reconfigure")
+        await until(nodes_are_up)
+    assert (run.seen.outcome.conclusion, run.seen.outcome.cause) == ("failure", "cluster")
+    assert "prolog" in run.seen.outcome.reason

@@ -37,6 +37,24 @@ async def test_pyxis_starts_all_tasks_in_one_step(slurm_over_ssh):
     assert "/usr/share:/data:ro" in mounts
 
 
+async def test_pyxis_runs_the_entrypoint_and_a_cancelled_job_leaves_no_image(slurm_here, tmp_path):
+    (unpacked := tmp_path / "enroot").mkdir()
+    await slurm_here.restart(setup=(f"export ENROOT_DATA_PATH={unpacked}",))
+    run = await slurm_here.start("env; echo up; sleep 600", image="a", entrypoint=True)
+    await slurm_here.until_logged(run, "\nup\n")
+    assert flags(run.streams[""])["container_entrypoint"] == "1"
+    assert list(unpacked.iterdir()), "is the lab older than fake-pyxis.c?"
+    await slurm_here.cancel(run)
+    await slurm_here.finish(run)
+    assert not list(unpacked.iterdir())
+
+
+async def test_pyxis_takes_tasks_for_each_gpu(slurm_here):
+    run = await slurm_here.run("env", image="a", slurm={"ntasks-per-gpu": "2", "gpus": "1"})
+    assert run.outcome.conclusion == "success", run.log
+    assert [flags(run.streams[f"rank {rank}"])["container_image"] for rank in (0, 1)] == ["a", "a"]
+
+
 async def test_a_registry_login_is_a_private_file_outside_the_container(slurm_over_ssh):
     script = 'stat -c %a "$ENROOT_CONFIG_PATH/.credentials"; cat "$ENROOT_CONFIG_PATH/.credentials"; env'
     run = await slurm_over_ssh.run(script, image="ghcr.io/a/b", logins=[Login("ghcr.io", "ci", "s3cr3t")])

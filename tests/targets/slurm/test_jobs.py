@@ -1,6 +1,7 @@
 """Jobs on the lab's Slurm."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -33,12 +34,10 @@ async def test_a_refusal_carries_slurms_message_and_spares_the_rest_of_the_batch
     assert (await slurm_over_ssh.finish(good)).outcome.conclusion == "success"
 
 
-async def test_a_job_that_is_pending_for_good_says_why_and_can_be_cancelled(slurm_here):
-    failed = await slurm_here.start("false")
+async def test_a_pending_job_says_why_and_has_no_exit_code_when_cancelled(slurm_here):
     cases = {
         "held by": {"slurm": {"hold": True}},
-        "PartitionNodeLimit": {"nodes": 5},
-        "DependencyNeverSatisfied": {"slurm": {"dependency": f"afterok:{failed.attempt.native_id}"}},
+        "BeginTime": {"slurm": {"begin": "now+1hour"}},
     }
     runs = await slurm_here.submit(*(slurm_here.prepare("true", **keys) for keys in cases.values()))
     await slurm_here.follow(
@@ -49,6 +48,33 @@ async def test_a_job_that_is_pending_for_good_says_why_and_can_be_cancelled(slur
     assert slurm_here.wakes
     await slurm_here.finish(*runs)
     assert {(run.outcome.conclusion, run.attempt.started_at) for run in runs} == {("cancelled", None)}
+    assert [run.outcome.exitcode for run in runs] == [None, None]
+
+
+async def test_a_dependency_that_can_never_be_satisfied_fails_the_job_at_once(slurm_here):
+    failed = await slurm_here.start("false")
+    run = await slurm_here.start("true", slurm={"dependency": f"afterok:{failed.attempt.native_id}"})
+    await slurm_here.follow(lambda: run.seen.outcome, run)
+    assert (run.seen.phase, run.seen.outcome.conclusion, run.seen.outcome.cause) == (
+        "queued",
+        "failure",
+        "job",
+    )
+    assert "DependencyNeverSatisfied" in run.seen.outcome.reason
+
+
+async def test_slurms_commands_get_what_they_need_and_the_job_gets_none_of_it(slurm_here, shims, monkeypatch):
+    for name in ("KRB5CCNAME", "SITE_TOKEN", "SLURM_SITE_KEY", "NOT_NAMED"):
+        monkeypatch.setenv(name, "of-the-daemon")
+    shims.put("site-helper", "true")
+    needs = '[ "$KRB5CCNAME" -a "$SITE_TOKEN" -a "$SLURM_SITE_KEY" -a -z "$NOT_NAMED" ] && site-helper'
+    for command in ("sbatch", "squeue"):
+        shims.put(command, f'{needs} && exec "$REAL" "$@"')
+    await slurm_here.restart(command_env=("SITE_TOKEN", "SLURM_SITE_KEY"))
+    run = await slurm_here.run(r"env; tr '\0' '\n' </proc/$SLURM_TASK_PID/environ | grep -v ^SLURM_")
+    assert run.outcome.conclusion == "success"
+    assert "of-the-daemon" not in run.log
+    assert not re.search(f"^PATH=.*{shims.folder}", run.log, re.MULTILINE)
 
 
 async def test_a_cancel_by_someone_else_says_by_whom(slurm_over_ssh):
@@ -72,7 +98,7 @@ async def test_a_job_that_is_killed_outright_is_not_green(slurm_here):
 
 async def test_a_node_that_cannot_write_the_log_is_the_clusters_fault(slurm_here):
     run = await slurm_here.start("true", slurm={"hold": True})
-    (run.folder / "out").rmdir()
+    (run.folder / "out/main.log").mkdir()
     slurm("scontrol", "release", run.attempt.native_id)
     await slurm_here.finish(run)
     assert (run.outcome.conclusion, run.outcome.cause) == ("failure", "cluster")
@@ -87,7 +113,9 @@ async def test_a_suspended_job_is_not_finished(slurm_here):
     assert (seen.phase, seen.state, seen.outcome) == ("running", "SUSPENDED", None)
 
 
-async def test_a_requeue_is_followed_with_the_earlier_log_and_without_the_earlier_files(slurm_over_ssh):
+async def test_a_run_jobs_requeue_is_followed_with_the_earlier_log_and_without_the_earlier_files(
+    slurm_over_ssh,
+):
     script = 'n=${SLURM_RESTART_COUNT:-0}; echo "run $n" | tee $n.xml live.txt; [ $n = 1 ] || sleep 600'
     run = await slurm_over_ssh.start(script, logs=["live.txt"])
     await slurm_over_ssh.follow(lambda: "run 0" in run.log and run.streams.get("live.txt"), run)
