@@ -60,9 +60,9 @@ async def collect(folder: Folder, handle: Handle, patterns: Sequence[str], sink:
 
 
 async def _last_work_folder(folder: Folder, handle: Handle) -> str:
-    """A requeued job starts in a new folder. The tasks of an array share one."""
+    """A requeued `run` job starts in a new folder. A script, or a task of an array, resumes in the one that it had."""
     memo = handle.attempt.memo
-    if memo.get("array"):
+    if memo.get("resumes") or memo.get("array"):
         return work_folder(0)
     markers = read_markers((await folder.lister.list_one(handle.mark, [output_root(handle.mark)])).entries)
     return work_folder(max(markers.run, int(str(memo.get("requeues", 0)))))
