@@ -59,7 +59,9 @@ async def test_a_bug_or_a_broken_folder_costs_only_its_own_job(tinyq_target, mon
     assert [type(run.answer) for run in (buggy, blocked, good)] == [Refused, Deferred, Accepted]
     assert "a bug (KeyError)" in buggy.answer.reason
     assert "s3cr3t" not in buggy.answer.reason
-    assert [(line["event"], line["job"]) for line in logged] == [("loop.failed", "job")]
+    assert [(line["event"], line["loop"]) for line in logged] == [
+        ("loop.failed", f"submit:{buggy.launch.mark}")
+    ]
     found = await tinyq_target.target.find([blocked.handle, good.handle])
     assert [type(each) for each in found.values()] == [Failed, Accepted]
     assert (await tinyq_target.finish(good)).outcome.conclusion == "success"

@@ -2,12 +2,10 @@
 
 import structlog
 
-from runferry.targets.interface import job_id_of
-
 log = structlog.get_logger()
 
 
 def report_bug(doing: str, mark: str, error: Exception) -> str:
     """Log the traceback, and return words for the job's check. The error's own text may quote a secret."""
-    log.error("loop.failed", loop=doing, job=job_id_of(mark), exc_info=error)
+    log.error("loop.failed", loop=f"{doing}:{mark}", exc_info=error)
     return f"runferry could not {doing} this job because of a bug ({type(error).__name__}). The daemon's log has more"
