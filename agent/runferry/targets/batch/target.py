@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 from runferry.errors import InputError, UnavailableError
+from runferry.event_loop import paced
 from runferry.targets.batch.endings import judge_forgotten
 from runferry.targets.batch.faults import report_bug
 from runferry.targets.batch.scheduler import Forgotten, Scheduler, Submission
@@ -49,7 +50,7 @@ class BatchTarget(WorkspaceTarget):
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Answer]:
         answers: dict[str, Answer] = {}
         ready = []
-        for launch in launches:
+        async for launch in paced(launches):
             try:
                 ready.append(await self.scheduler.prepare(launch))
             except InputError as error:  # a secret or a login that cannot be used is seen only now

@@ -22,7 +22,7 @@ from runferry.targets.workspace.folder import Folder
 class LocalScheduler:
     """Starts each job at once, as a process of this host."""
 
-    name = "this host"
+    name = "local scheduler"
 
     def __init__(self, config: LocalConfig, folder: Folder) -> None:
         self.commands = Commands(folder.host)

@@ -19,6 +19,7 @@ LIMITS_SECONDS = 5  # submits wait for these queries
 FOR_COMMANDS = ("SLURM_JWT",)
 
 _FOR_JOBS = ("SLURM_CONF", "SLURM_CONF_SERVER")
+_SBATCH = f'sbatch=$(type -P sbatch); sbatch() {{ within {COMMAND_SECONDS} sbatch "$@"; }}\n'
 _QUERY = "export SLURM_TIME_FORMAT=%s\n"
 _HAS_ENDED = re.compile("already complet|Invalid job id")
 _NO_CONTROLLER = re.compile("timed out|Unable to contact|Communication|Zero Bytes")
@@ -40,7 +41,7 @@ class SlurmCommands(Commands):
 
     def __init__(self, host: Host, config: SlurmConfig) -> None:
         prelude = clean_environment(config, "sbatch", _FOR_JOBS, FOR_COMMANDS)
-        super().__init__(host, prelude + "sbatch=$(type -P sbatch)\n")
+        super().__init__(host, prelude + _SBATCH)
         cluster = cluster_in(config.defaults)
         self._cluster = [f"--clusters={cluster}"] if cluster else []
 

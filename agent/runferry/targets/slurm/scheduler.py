@@ -48,8 +48,10 @@ class Slurm:
 
     async def prepare(self, launch: Launch) -> Submission:
         asked = components_of(self._config.defaults, launch.spec, default_minutes=0)
-        if asked[0]["time"] == "0" and self._are_limits_old(asked):
-            self._limits = await self.commands.time_limits()
+        names_no_time = asked[0]["time"] == "0"
+        if names_no_time and self._are_limits_old(asked):
+            limits = await self.commands.time_limits()
+            self._limits = limits if limits.partitions else self._limits
             self._limits_read_at = self._clock()
         return make_submission(self._config, self._folder.layout, launch, self._components(launch.spec))
 

@@ -12,7 +12,6 @@ from shlex import quote
 from runferry.model.config import SlurmConfig
 from runferry.model.plan import JobSpec
 from runferry.targets.batch import containers
-from runferry.targets.batch.commands import COMMAND_SECONDS
 from runferry.targets.batch.containers import Container
 from runferry.targets.batch.scheduler import Submission
 from runferry.targets.batch.script import LOGIN, start_task
@@ -85,7 +84,7 @@ def _command(
     steps = [
         *paths.commands,
         f"printf '%s\\0' {' '.join(variables)} >{quote(str(own['export-file']))}",
-        " \\\n    ".join([f"within {COMMAND_SECONDS} sbatch", *map(quote, [*arguments, paths.script])]),
+        " \\\n    ".join(["sbatch", *map(quote, [*arguments, paths.script])]),
     ]
     return " &&\n".join(steps)
 
