@@ -20,6 +20,7 @@ from runferry.model.config import Config
 from runferry.nightly.lineup import line_up
 from runferry.nightly.reference import Reference
 from runferry.nightly.registry import open_registry
+from tests.support.certificates import server_tls
 from tests.support.lab import lab_env
 from tests.support.registry import Images, basic, digest_of
 from tests.support.waiting import until
@@ -245,3 +246,52 @@ async def test_the_proxy_is_used_and_its_password_is_not_shown(monkeypatch):
             with pytest.raises(UnavailableError, match=r"registry [\d.:]+: 407 Who are you$"):
                 await registry.tags(Reference(host, "pax"))
     assert asked[0].startswith(f"CONNECT {host} ".encode())
+
+
+MANIFEST = b'{"mediaType": "application/vnd.oci.image.manifest.v1+json"}'
+
+
+@pytest.mark.parametrize(
+    ("scheme", "path", "problem"),
+    [
+        ("https", "true", None),
+        ("https", "altered", "does not have that digest"),
+        ("https", "circle", "redirects more than 5 times"),
+        ("http", "true", "without TLS"),
+    ],
+)
+async def test_a_redirect_of_a_manifest_is_followed_without_the_login(tmp_path, scheme, path, problem):
+    asked, stored = [], []
+
+    async def file_store(request):
+        asked.append((request.headers.get("Authorization"), request.raw_path.partition("?")[2]))
+        if path == "circle":
+            raise web.HTTPFound("/circle?sign=a%2Fb")
+        return web.Response(body=MANIFEST + b" " * (path == "altered"))
+
+    async def answer(request):
+        if request.headers.get("Authorization") != basic("ci", "sesame"):
+            raise web.HTTPUnauthorized
+        if request.method == "PUT":
+            stored.append((request.content_type, await request.read()))
+            return web.Response(status=201)
+        location = f"{scheme}://127.0.0.1:{other.port}/{path}?sign=a%2Fb"
+        return web.Response(
+            status=307, headers={"Location": location, "Docker-Content-Digest": digest_of(MANIFEST)}
+        )
+
+    other = serving(file_store)
+    await other.start_server(ssl=server_tls(tmp_path))
+    (tmp_path / "password").write_text("sesame")
+    settings = {"username": "ci", "password_file": tmp_path / "password", "ca_file": tmp_path / "ca.pem"}
+    async with other, serving(answer) as server:
+        image = Reference(f"127.0.0.1:{server.port}", "pax")
+        async with connect(image.host, plain_http=True, **settings) as registry:
+            if problem:
+                with pytest.raises(InputError, match=problem):
+                    await registry.resolve(image)
+                return
+            pinned = await registry.resolve(image)
+            await registry.copy(pinned, image)
+    assert (pinned.version, stored) == (digest_of(MANIFEST), [(json.loads(MANIFEST)["mediaType"], MANIFEST)])
+    assert set(asked) == {(None, "sign=a%2Fb")}

@@ -125,3 +125,19 @@ async def test_expiring_credentials_are_renewed_and_shorten_links(bucket, aws_co
             assert key_id in link.url
             assert minutes * 30 < link.seconds <= minutes * 60
             assert (await fetch(link.url))[1] == b"content"
+
+
+@pytest.mark.parametrize(
+    ("settings", "start"),
+    [
+        ({"bucket": "logs"}, "https://logs.s3.af-south-1.amazonaws.com/runferry/key?"),
+        ({"bucket": "ci.logs"}, "https://s3.af-south-1.amazonaws.com/ci.logs/runferry/key?"),
+        ({"bucket": "logs", "endpoint_url": "http://localhost:9"}, "http://localhost:9/logs/runferry/key?"),
+    ],
+)
+async def test_a_link_into_aws_uses_the_regional_host(monkeypatch, settings, start):
+    """Signing makes no call."""
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "made-up")
+    async with open_storage(StorageConfig(region="af-south-1", **settings)) as storage:
+        assert (await storage.link("key")).url.startswith(start)

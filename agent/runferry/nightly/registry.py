@@ -10,7 +10,7 @@ from http import HTTPStatus
 from typing import TypeVar
 
 import aiohttp
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from runferry.errors import InputError, UnavailableError
 from runferry.model.config import Config, RegistryConfig
@@ -24,6 +24,7 @@ MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.v2+json",
 )
 ACCEPT = {"Accept": ", ".join(MANIFEST_TYPES)}
+DIGEST_HEADER = "Docker-Content-Digest"
 TAGS_PER_PAGE = 1000
 MAX_PAGES = 500
 
@@ -31,11 +32,16 @@ Document = TypeVar("Document", bound=BaseModel)
 
 
 class Descriptor(BaseModel):
+    """A part of an image, by its digest."""
+
     digest: str
     urls: list[str] | None = None  # set for a layer that the registry does not hold
 
 
 class Manifest(BaseModel):
+    """An image, or an index of images."""
+
+    media_type: str = Field("", alias="mediaType")
     manifests: list[Descriptor] | None = None
     config: Descriptor | None = None
     layers: list[Descriptor] | None = None
@@ -46,6 +52,8 @@ class TagList(BaseModel):
 
 
 class Registry:
+    """One image registry that the operator has named."""
+
     def __init__(self, http: RegistryHttp) -> None:
         self._http = http
 
@@ -58,8 +66,8 @@ class Registry:
         answer = await self._read("HEAD", image)
         if answer.status == HTTPStatus.NOT_FOUND:
             return None
-        digest = answer.headers.get("Docker-Content-Digest", "")
-        if not re.fullmatch(DIGEST, digest):  # the header is optional
+        digest = answer.headers.get(DIGEST_HEADER, "")
+        if answer.redirect is not None or not re.fullmatch(DIGEST, digest):  # the header is optional
             digest = _digest((await self._manifest(image)).body)
         return image if ":" in image.version else image.at(digest)
 
@@ -79,11 +87,11 @@ class Registry:
     async def copy(self, source: Reference, destination: Reference) -> None:
         """Give an image, named by digest, another name in this registry. No layer travels."""
         answer = await self._manifest(source)
-        if _digest(answer.body) != source.version:
-            raise InputError(f"What the registry sent for {source} does not have that digest")
+        manifest = self._parse(Manifest, answer)
         if source.path != destination.path:
-            await self._bring_parts(self._parse(Manifest, answer), source, destination)
-        headers = {"Content-Type": answer.headers.get("Content-Type", "")}
+            await self._bring_parts(manifest, source, destination)
+        # After a redirect to a file store, the header may only say that these are bytes.
+        headers = {"Content-Type": manifest.media_type or answer.headers.get("Content-Type", "")}
         path = f"/v2/{destination.path}/manifests/{destination.version}"
         stored = await self._http.call("PUT", path, (_push(destination),), headers, answer.body)
         if stored.status == HTTPStatus.NOT_FOUND:
@@ -112,6 +120,15 @@ class Registry:
         answer = await self._read("GET", image)
         if answer.status == HTTPStatus.NOT_FOUND:
             raise InputError(f"The registry no longer has {image}")
+        stated = [headers.get(DIGEST_HEADER, "") for headers in (answer.redirect or {}, answer.headers)]
+        digest = (
+            image.version
+            if ":" in image.version
+            else next((text for text in stated if text.startswith("sha256:")), "")
+        )
+        if digest and _digest(answer.body) != digest:
+            raise InputError(f"What the registry sent for {image.at(digest)} does not have that digest")
+        self._parse(Manifest, answer)  # a redirect to a login page must not give an image its digest
         return answer
 
     async def _read(self, method: str, image: Reference) -> Answer:

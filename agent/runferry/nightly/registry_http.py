@@ -1,7 +1,10 @@
 """Authenticated calls to one image registry. Nothing that it answers can send the login elsewhere."""
 
+import asyncio
 import base64
+import dataclasses
 import json
+import ssl
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -16,15 +19,20 @@ from runferry.model.config import RegistryConfig
 from runferry.model.images import DOCKER_HUB, HUB_AUTH, HUB_REGISTRY
 
 MAX_ANSWER_BYTES = 8 * 2**20
+MAX_REDIRECTS = 5
+REDIRECTS = (301, 302, 303, 307, 308)
 TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A registry's reply to one call."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes
     next_page: URL | None
+    redirect: Mapping[str, str] | None = None  # the registry's own headers, if it sent the call elsewhere
 
     @property
     def complaint(self) -> str:
@@ -35,6 +43,8 @@ class Answer:
 
 
 class RegistryHttp:
+    """Makes calls to one registry, and keeps the tokens that it grants."""
+
     def __init__(
         self, session: aiohttp.ClientSession, host: str, config: RegistryConfig, password: str
     ) -> None:
@@ -61,12 +71,39 @@ class RegistryHttp:
         if answer.status == HTTPStatus.UNAUTHORIZED:
             self._grants[scopes] = await self._authorise(answer.headers.get("WWW-Authenticate", ""), scopes)
             answer = await self._send(method, url, {**(headers or {}), **self._grants[scopes]}, body)
+        if answer.status in REDIRECTS and method in ("GET", "HEAD") and "/manifests/" in path:
+            answer = await self._follow(method, url, headers or {}, answer)
         if answer.status != HTTPStatus.NOT_FOUND:
             self._require_success(answer, f"{method} {url.path}")
         return answer
 
+    async def _follow(self, method: str, url: URL, headers: Mapping[str, str], first: Answer) -> Answer:
+        """Follow redirects over HTTPS, without the login."""
+        answer, tls = first, await asyncio.to_thread(self._tls_for_redirects)
+        for _ in range(MAX_REDIRECTS):
+            try:
+                # As it is written, since quoting it again would break its signature.
+                url = url.join(URL(answer.headers["Location"], encoded=True)).with_user(None)
+            except (KeyError, ValueError):
+                raise InputError(f"The registry {self.host} redirects to no valid address") from None
+            if url.scheme != "https":
+                raise InputError(f"The registry {self.host} redirects to {url.host} without TLS")
+            answer = await self._send(method, url, headers, tls=tls)
+            if answer.status not in REDIRECTS:
+                return dataclasses.replace(answer, redirect=first.headers)
+        raise InputError(f"The registry {self.host} redirects more than {MAX_REDIRECTS} times")
+
+    def _tls_for_redirects(self) -> ssl.SSLContext:
+        """A registry with a CA of its own may redirect to a public file store, so both are trusted."""
+        context = ssl.create_default_context()
+        if self._config.ca_file:
+            context.load_verify_locations(self._config.ca_file)
+        return context
+
     def _require_success(self, answer: Answer, what: str) -> None:
         message = f"The registry {self.host} answered {answer.complaint} to {what}"
+        if answer.redirect is not None:
+            message += ", at the address that it redirects to"
         if answer.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             raise InputError(f'{message}. The operator should check the login in [registries."{self.host}"]')
         if (
@@ -104,12 +141,24 @@ class RegistryHttp:
         return realm.with_user(None)
 
     async def _send(
-        self, method: str, url: URL, headers: Mapping[str, str], body: bytes | None = None
+        self,
+        method: str,
+        url: URL,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        tls: ssl.SSLContext | bool = True,
     ) -> Answer:
         proxy = proxy_for(str(url))
         try:
             async with self._session.request(
-                method, url, headers=headers, data=body, proxy=proxy, timeout=TIMEOUT, allow_redirects=False
+                method,
+                url,
+                headers=headers,
+                data=body,
+                proxy=proxy,
+                ssl=tls,
+                timeout=TIMEOUT,
+                allow_redirects=False,
             ) as response:
                 content = bytearray()
                 async for chunk in response.content.iter_any():

@@ -42,6 +42,8 @@ _OPTIONS = AioConfig(
 
 
 class S3Storage:
+    """The keys under one prefix of a bucket, as a `Storage`."""
+
     def __init__(self, config: StorageConfig) -> None:
         self._config = config
         self._prefix = f"{config.prefix.strip('/')}/".lstrip("/")
@@ -90,7 +92,7 @@ class S3Storage:
     def address(self, key: str) -> str:
         config = self._config
         endpoint = config.endpoint_url or (self._connection and self._connection.client.meta.endpoint_url)
-        base = (endpoint or "https://s3.amazonaws.com").rstrip("/")
+        base = (endpoint or f"https://s3.{config.region or 'us-east-1'}.amazonaws.com").rstrip("/")
         return f"{base}/{config.bucket}/{quote(self._prefix + key)}"
 
     async def list(self, prefix: str) -> AsyncIterator[Stored]:
@@ -172,6 +174,7 @@ class _Connection:
             session.client("s3", endpoint_url=config.endpoint_url, region_name=config.region, config=_OPTIONS)
         )
         self.client.meta.events.register("before-sign.s3.DeleteObjects", _use_md5)
+        self.client.meta.events.register_first("before-endpoint-resolution.s3", _use_regional_host)
         return self
 
     async def link_seconds(self) -> float:
@@ -198,6 +201,14 @@ def _api_descriptions() -> Any:
     for part in ("service-2", "endpoint-rule-set-1"):
         loader.load_service_model("s3", part, api_version=None)
     return loader
+
+
+def _use_regional_host(context: dict[str, object], **_: object) -> None:
+    """botocore would sign links for AWS's global host, which newer regions reject.
+
+    Its own setting against that, `addressing_style`, would also change the addresses of a clone.
+    """
+    context["use_global_endpoint"] = False
 
 
 def _use_md5(request: Any, **_: object) -> None:

@@ -219,8 +219,12 @@ async def test_one_daemon_holds_the_lease(kube):
     with pytest.raises(LeaseHeldError, match=f"held by {winner}"):
         await target.hold_lease(loser, 60)
     kube.skew = 61
-    await target.hold_lease(loser, 60)
-    await target.hold_lease(loser, 0)
+    await target.hold_lease(loser, 10**9)
+    with pytest.raises(LeaseHeldError, match="for 600 s more"):
+        await target.hold_lease(winner, 60)
+    kube.skew += 601
+    await target.hold_lease(winner, 60)
+    await target.hold_lease(winner, 0)
 
 
 async def test_the_role_holds_just_what_doctor_asks_for(kube, k8s):

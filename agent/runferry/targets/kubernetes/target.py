@@ -66,6 +66,7 @@ class KubernetesTarget:
         self._followed: dict[str, Follower] = {}
         self._cluster = Cluster(config, site, self._api, self._tasks, self._watches, self._folder)
         self._turns = itertools.count()
+        self._lease_first_seen: dict[str, float] = {}
         self._submit_failures: dict[str, Failed] = {}  # until `find` has told them
         self._submits, self._observations = Calls(), Calls(site.wake)
         self._cancels, self._releases, self._removals = Calls(), Calls(), Calls()
@@ -81,7 +82,7 @@ class KubernetesTarget:
             await self._api.close()
 
     async def hold_lease(self, holder: str, seconds: float) -> None:
-        await hold_lease(self._api, self._site, holder, seconds)
+        await hold_lease(self._api, self._site, self._lease_first_seen, holder, seconds)
 
     async def diagnose(self) -> Sequence[Diagnosis]:
         return await diagnose(self._api, self._config)

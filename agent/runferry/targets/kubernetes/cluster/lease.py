@@ -9,8 +9,11 @@ from runferry.targets.kubernetes.cluster.api import Api, ignoring
 from runferry.targets.kubernetes.objects import dig, seconds_of
 from runferry.targets.kubernetes.workloads import LEASE
 
+LONGEST_SECONDS = 600  # that another's lease counts without being renewed, whatever it says
 
-async def hold_lease(api: Api, site: Site, holder: str, seconds: float) -> None:
+
+async def hold_lease(api: Api, site: Site, first_seen: dict[str, float], holder: str, seconds: float) -> None:
+    """`first_seen` is kept between calls: since when another's lease has been unchanged, by its version."""
     name = f"runferry-{site.instance}"
     for _ in range(3):
         lease, now = await api.get(LEASE, name), site.clock()
@@ -18,6 +21,12 @@ async def hold_lease(api: Api, site: Site, holder: str, seconds: float) -> None:
         ends_at = (seconds_of(dig(lease, "spec.renewTime")) or 0) + (
             dig(lease, "spec.leaseDurationSeconds") or 0
         )
+        if other and other != holder:
+            seen = dig(lease, "metadata.resourceVersion")
+            since = first_seen.get(seen, now)
+            first_seen.clear()
+            first_seen[seen] = since
+            ends_at = min(ends_at, since + LONGEST_SECONDS)
         if other and other != holder and now < ends_at:
             if not seconds:
                 return
