@@ -17,3 +17,12 @@ class UnavailableError(RunferryError):
 
 class DiskError(UnavailableError):
     """The daemon's own state folder cannot be written: most likely its disk or quota is full."""
+
+
+class RecordError(DiskError):
+    """The record was deleted or is corrupt. The message gives the remedy."""
+
+
+def describe_bug(error: Exception) -> str:
+    """What a user is told of an unexpected error, whose own text may hold anything."""
+    return f"An error in runferry ({type(error).__name__}); see the daemon's log"

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Iterable
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +23,22 @@ async def end_tasks(*tasks: asyncio.Task[Any]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Turns:
+    """Lets a few tasks work at once. A turn ends after a second even if its work goes on, so none can hog it."""
+
+    def __init__(self, at_once: int, seconds: float = 1) -> None:
+        self._free = asyncio.Semaphore(at_once)
+        self._seconds = seconds
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        await self._free.acquire()
+        with ExitStack() as turn:
+            turn.callback(self._free.release)
+            turn.callback(asyncio.get_running_loop().call_later(self._seconds, turn.close).cancel)
+            yield
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:

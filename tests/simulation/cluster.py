@@ -2,18 +2,21 @@
 
 A job does what its variables say: SECONDS, EXIT, LINES (of output, spread over its run) and TESTS (pass or fail).
 With FLAKY it fails in that many attempts of its workflow run.
+BROKEN names the methods of the target that hang and then fail for it.
+ARTIFACT_SECONDS is how long its artifact takes.
 """
 
 import asyncio
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from runferry.errors import UnavailableError
 from runferry.model.outcome import Outcome
 from runferry.targets.interface import (
     Accepted,
     Deferred,
+    Failed,
     LeaseHeldError,
     Leftover,
     LogPiece,
@@ -43,6 +46,8 @@ class Run:
     cancelled_at: float = math.inf  # when a cancel takes effect
     swept: bool = False
     released: bool = False
+    trimmed: bool = False
+    broken: dict = field(default_factory=dict)  # method -> until when it fails for this run alone
 
     @property
     def seconds(self):
@@ -111,11 +116,20 @@ class Cluster:
         self.answer = None  # to every submit, in place of taking the job
         self.queue_seconds = 0.5
         self.lease = ("", 0)
+        self.staged = set()  # (request, archive)
+        self.stage_seconds = {}  # by request
         self._ids = itertools.cycle(range(1, 8))  # they are soon reused
 
     def take(self, mark, env, secret=""):
         fate = next((fate for fate in ("node-fail", "requeue", "vanish") if self.chance(fate)), "own")
         run = Run(mark, str(next(self._ids)), env, self.now(), self.now() + self.queue_seconds, secret, fate)
+        for method in env.get("BROKEN", "").split():
+            run.broken[method] = math.inf
+        for method in ("find", "observe", "read_logs", "cancel", "collect", "release"):
+            if self.chance("broken-job"):
+                run.broken[method] = self.now() + 45
+        if self.chance("never-released"):
+            run.broken["release"] = math.inf
         self.runs.append(run)
         self.by_mark[mark] = run
         return run
@@ -145,10 +159,24 @@ class SimulatedTarget:
             raise UnavailableError("The scheduler's answer was lost")
         return result
 
-    def _each(self, handles, answer):
-        """A scheduler may leave any job out of an answer."""
+    def _is_broken(self, method, mark):
+        run = self._cluster.by_mark.get(mark)
+        return run is not None and self._cluster.now() < run.broken.get(method, 0)
+
+    async def _each(self, method, handles, answer, may_omit=True):
+        """A plural call. A scheduler may leave any job out of an answer, and a broken one takes a second."""
         cluster = self._cluster
-        return {h.mark: answer(h, cluster.by_mark[h.mark]) for h in handles if not cluster.chance("left-out")}
+        broken = {h.mark: Failed("Input/output error") for h in handles if self._is_broken(method, h.mark)}
+        if broken:
+            await asyncio.sleep(1)
+
+        def answers():
+            asked = [
+                h for h in handles if h.mark not in broken and not (may_omit and cluster.chance("left-out"))
+            ]
+            return {h.mark: each for h in asked if (each := answer(h, cluster.by_mark.get(h.mark)))}
+
+        return await self._call(method, answers) | broken
 
     async def serve(self):
         await asyncio.Event().wait()
@@ -162,13 +190,26 @@ class SimulatedTarget:
 
         await self._call("hold_lease", hold)
 
+    async def stage(self, request_id, archive):
+        cluster = self._cluster
+        await asyncio.sleep(cluster.stage_seconds.get(request_id, 20 * cluster.chance("slow-source")))
+        await self._call("stage", lambda: cluster.staged.add((request_id, archive)))
+
+    async def trim(self, request_id, passed):
+        def trim():
+            self._cluster.staged -= {each for each in self._cluster.staged if each[0] == request_id}
+            for handle in passed:
+                self._cluster.by_mark[handle.mark].trimmed = True
+
+        await self._call("trim", trim)
+
     async def submit(self, launches):
         cluster = self._cluster
 
         def take(launch):
             if cluster.answer or cluster.chance("submit-limit"):
                 return cluster.answer or Deferred("The submit limit is reached")
-            if launch.spec.checkout and not launch.source.exists():
+            if launch.spec.checkout and (launch.request_id, launch.source) not in cluster.staged:
                 return Refused("The source is missing")
             cluster.shared.add(launch.shared_owner)
             run = cluster.take(launch.mark, launch.spec.env, launch.secrets.get("TOKEN", ""))
@@ -178,25 +219,26 @@ class SimulatedTarget:
         return {mark: answer for mark, answer in answers.items() if answer}
 
     async def find(self, handles):
-        def look(mark):
-            run = self._cluster.by_mark.get(mark)
+        def look(_, run):
             return Accepted(run.native_id) if run else Deferred("It was never queued")
 
-        return await self._call("find", lambda: {handle.mark: look(handle.mark) for handle in handles})
+        return await self._each("find", handles, look, may_omit=False)
 
     async def observe(self, handles):
-        return await self._call(
-            "observe", lambda: self._each(handles, lambda _, run: run.observe(self._cluster.now()))
-        )
+        return await self._each("observe", handles, lambda _, run: run.observe(self._cluster.now()))
 
     async def read_logs(self, handles):
-        return await self._call("read_logs", lambda: self._each(handles, self._read))
+        return await self._each("read_logs", handles, self._read)
 
     def _read(self, handle, run):
         now, cursor = self._cluster.now(), handle.attempt.log_cursor
         if now >= run.ends_at and not handle.attempt.outcome:
             self._site.wake()
         first, skip, written = cursor.get("line", 0), cursor.get("byte", 0), run.line_count(now)
+        if handle.only_log_end and written - first > 5000:
+            skipped = (written - 5000 - first) * len(run.line(first))
+            data = b"".join(map(run.line, range(written - 5000, written)))
+            return LogRead([LogPiece("", data, skipped)], {"line": written})
         if first < written and not skip and self._cluster.chance("split-line"):
             cut = len(run.line(first)) - 6  # inside the secret
             return LogRead([LogPiece("", run.line(first)[:cut])], {"line": first, "byte": cut}, more=True)
@@ -204,25 +246,27 @@ class SimulatedTarget:
         return LogRead([LogPiece("", data)] if data else [], {"line": written} if data else cursor)
 
     async def cancel(self, handles):
-        await self._call("cancel", lambda: self._each(handles, lambda _, run: self._cluster.cancel(run)))
+        return await self._each("cancel", handles, lambda _, run: self._cluster.cancel(run))
 
     async def collect(self, handle, globs, sink):
-        async def content():
-            yield report
+        async def content(data, chunks=1):
+            yield data
+            for _ in range(chunks - 1):
+                await asyncio.sleep(0.5)
+                yield data
 
-        if report := await self._call("collect", lambda: REPORTS.get(handle.spec.env.get("TESTS"))):
-            await sink("report.xml", content())
+        if self._is_broken("collect", handle.mark):
+            await asyncio.sleep(10)
+            raise UnavailableError("Input/output error")
+        report = await self._call("collect", lambda: REPORTS.get(handle.spec.env.get("TESTS")))
+        if "big.bin" in globs:
+            await sink("big.bin", content(bytes(100_000), 2 * int(handle.spec.env["ARTIFACT_SECONDS"])))
+        elif report:
+            await sink("report.xml", content(report))
         return []
 
     async def release(self, handles):
-        def release():
-            for handle in handles:
-                self._cluster.by_mark[handle.mark].released = True
-
-        await self._call("release", release)
-
-    async def find_shared(self, request_id):
-        return await self._call("find_shared", lambda: request_id in self._cluster.shared)
+        return await self._each("release", handles, lambda _, run: setattr(run, "released", True), False)
 
     async def leftovers(self):
         ours = f"rf-{self._site.instance}-"
@@ -239,3 +283,4 @@ class SimulatedTarget:
                 self._cluster.cancel(run)
 
         await self._call("remove", remove)
+        return {}

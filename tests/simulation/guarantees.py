@@ -1,5 +1,6 @@
 """The six guarantees, judged from outside: by what the cluster ran and what GitHub shows."""
 
+import math
 from collections import Counter, defaultdict
 
 from runferry.model.reply import decode_reply
@@ -80,7 +81,11 @@ class Judge:
         require(
             not passed or shown == {"success"}, "a verdict always arrives", f"{job.id} is wrongly {shown}"
         )
-        require(all(run.released for run in runs), "nothing outlives its run", f"{job.id} was not released")
+        require(
+            all(run.released or run.broken.get("release") == math.inf for run in runs),
+            "nothing outlives its run",
+            f"{job.id} was not released",
+        )
         require(not any(run.swept for run in runs), "nothing outlives its run", f"{job.id} was swept")
 
         path = self._world.folder / "state" / "requests" / posted.id / "jobs" / job.id / "log.txt"

@@ -27,6 +27,9 @@ RATES = {  # the highest; each seed has some of these faults, at some share of t
     "requeue": 0.4,
     "vanish": 0.15,
     "slow-cancel": 1.0,
+    "broken-job": 0.3,
+    "never-released": 0.05,
+    "slow-source": 0.4,
     "split-line": 0.5,
     "github-5xx": 0.2,
     "github-4xx": 0.1,
@@ -116,7 +119,7 @@ async def _calm(world, orphan):
         return answered and swept and parts and not world.life.is_dead and not parts.record.requests
 
     quiet_for = 0
-    for _ in range(400):
+    for _ in range(900):
         await asyncio.sleep(1)
         quiet_for = quiet_for + 1 if is_quiet() else 0
         if quiet_for == 12:

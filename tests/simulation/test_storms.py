@@ -24,7 +24,8 @@ def test_a_seed_replays_exactly():
 
 
 async def _assume_never_submitted(self, jobs):
-    await self._take(jobs, {job.attempts[-1].mark: Deferred("?") for job in jobs})
+    for job in jobs:
+        await self._take(job, Deferred("?"))
 
 
 async def _assume_no_doubt(self, sheet):

@@ -36,7 +36,7 @@ log = structlog.get_logger()
 HISTORY_SECONDS = 14 * 24 * 3600  # GitHub itself gives up on a check this old
 UNANSWERED_SECONDS = 3600  # nobody is waiting for the refusal of anything older
 DRAINING = "The operator is draining the daemon, so it takes no new request"
-NO_ROOM = "The daemon's disk is full, so it takes no new request"
+NO_ROOM = "The daemon's disk is full or its record is damaged, so it takes no new request"
 LOST_STATE = (
     "The daemon lost its state folder while this request ran. Its jobs are being removed: run it again."
 )
@@ -85,6 +85,8 @@ class Admitter:
             if not ours:
                 await self._say_held(repository, deployment)
             raise UnavailableError("Not admitting")
+        elif any(parts.targets[job.target].other_holder for job in request.jobs):
+            raise UnavailableError("Another daemon holds one of its targets, and may take it")
         elif await self._ran_before(request, deployment):
             await self._end_lost(repository, deployment, request.origin.head_sha, request.id)
         elif refusal := await self._add(request):

@@ -8,7 +8,6 @@ from functools import partial
 
 from runferry.daemon import cancel, dispatch, followup, lease, observe, sweep
 from runferry.daemon.admit import Admitter
-from runferry.daemon.finish import Finisher
 from runferry.daemon.intake import Intake
 from runferry.daemon.logs import LogReader
 from runferry.daemon.looping import repeat
@@ -35,8 +34,6 @@ from runferry.store.storage import Storage, open_storage
 from runferry.targets.interface import Site, Target
 from runferry.targets.kinds import kind_of
 from runferry.trust.admission import Admission
-
-LEASE_WAIT_SECONDS = 10  # at the start, so that a second daemon takes no request before it ends
 
 OpenTarget = Callable[[TargetConfig, Site], Target]
 
@@ -73,7 +70,9 @@ async def open_parts(
             site = Site(name, config.instance, config.state_dir, clock, poll_now.set, maskers.of_mark)
             outage = Outage("target", clock, target=name)
             targets[name] = TargetState(name, section, open_target(section, site), outage, poll_now)
-        spool = Spool(config.state_dir, config.housekeeping.max_log_mb << 20)
+        spool = Spool(
+            config.state_dir, config.housekeeping.max_log_mb << 20, config.housekeeping.min_free_mb << 20
+        )
         api = Api(config.github, key, transport, clock)
         yield Parts(config, clock, record, spool, api, targets, storage, maskers, Status(clock))
 
@@ -104,40 +103,50 @@ async def _keep_connected(parts: Parts, target: TargetState) -> None:
 
 
 async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admission | None) -> None:
+    """Start the loops. None calls another: each reads the record, does one thing and writes it back.
+
+    GitHub ─▶ intake ─▶ dispatch ─▶ submit ─▶ observe ─▶ logs ─▶ dispatch ─▶ writer ─▶ closer ─▶ GitHub
+                 └────▶ sources ──────┘         watcher ─▶ cancel      └────▶ followup, upload
+    """
     async with asyncio.TaskGroup() as tasks:
-        await _take_leases(parts, tasks)
+        await lease.Leases(parts).start(tasks)
         sources, watcher, wrote_summary = Sources(parts, tasks), Watcher(parts), asyncio.Event()
         writer = CheckWriter(parts, wrote_summary)
         pin = partial(pin_images, parts.config, parts.clock)
         admission = admission or Admission(parts.config, parts.api, parts.clock, pin)
         loops = [
+            # Polls each repository's queue, and admits or refuses what it finds.
             Intake(parts, tasks, Admitter(parts, admission), watcher).run(),
+            # Downloads each request's source, copies it to the targets, and clears it away at the end.
+            sources.run(),
+            # Lets a job go when its needs are met, and gives the request its verdict.
             dispatch.run(parts),
+            # Notices that a request was withdrawn, or that its CI job or pull request has ended.
             watcher.run(),
+            # Writes checks until GitHub shows what the record says.
             writer.run(),
+            # Posts deployment statuses, and closes requests that need nothing more.
             Closer(parts, writer, wrote_summary).run(),
+            # Copies logs and artifacts to storage.
             keep_uploading(parts),
+            # Publishes, promotes, keeps the failure issue and bisects, after the verdict.
             followup.run(parts),
         ]
         for target in parts.targets.values():
             loops += [
-                Submitter(parts, target, sources).run(),
-                observe.run(parts, target),
-                LogReader(parts, target, Finisher(parts, tasks)).run(),
-                cancel.run_cancels(parts, target),
-                cancel.run_releases(parts, target),
+                # Shares out the target's free slots, and submits each job exactly once.
+                Submitter(parts, target, tasks, sources).run(),
+                # Asks the scheduler about all live attempts in one query.
+                observe.run(parts, target, tasks),
+                # Spools their output, and gives each ended attempt a retry or a verdict.
+                LogReader(parts, target, tasks).run(),
+                # Cancels jobs until the scheduler confirms it.
+                cancel.run_cancels(parts, target, tasks),
+                # Removes the secrets and objects that ended attempts still hold.
+                cancel.run_releases(parts, target, tasks),
+                # Removes orphans and expired workspaces.
                 sweep.run(parts, target),
             ]
         for loop in loops:
             tasks.create_task(loop)
         on_ready()
-
-
-async def _take_leases(parts: Parts, tasks: asyncio.TaskGroup) -> None:
-    tried = {name: asyncio.Event() for name in parts.targets}
-    for name, target in parts.targets.items():
-        tasks.create_task(lease.run(parts, target, tried[name]))
-    with suppress(TimeoutError):
-        async with asyncio.timeout(LEASE_WAIT_SECONDS):
-            for event in tried.values():
-                await event.wait()

@@ -2,7 +2,7 @@
 
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
-from runferry.daemon.transitions import explain_wait, finish_job, stop_job
+from runferry.daemon.transitions import explain_wait, finish_job, make_ready, stop_job
 from runferry.model import progress
 from runferry.model.outcome import Outcome
 from runferry.model.state import Request
@@ -33,8 +33,7 @@ def _advance(parts: Parts, request: Request) -> None:
         elif gate:
             explain_wait(parts, job, gate)
         else:
-            job.ready_at, job.waiting_for = parts.clock(), ""
-            parts.record.changed(job)
+            make_ready(parts, job, progress.choose_target(job))
     if verdict := progress.request_verdict(request):
         request.outcome, request.ended_at = verdict, parts.clock()
         parts.record.changed(request)

@@ -12,7 +12,7 @@ from http import HTTPStatus
 from runferry.backoff import backoff_seconds
 from runferry.daemon import looping
 from runferry.daemon.parts import Parts
-from runferry.errors import InputError, UnavailableError
+from runferry.errors import InputError, UnavailableError, describe_bug
 from runferry.github.errors import RejectedError
 from runferry.model.config import Config
 from runferry.model.origin import Origin
@@ -124,7 +124,7 @@ class Followup:
             ending = Ending("failed", str(error))
         except Exception as error:
             self._parts.log(request).exception("step.crashed", step=name)
-            ending = Ending("failed", f"An error in runferry ({type(error).__name__}); see the daemon's log")
+            ending = Ending("failed", describe_bug(error))
         del self._tasks[request.id, name]
         self._end(request, name, ending)
 

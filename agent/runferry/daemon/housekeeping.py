@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import sqlite3
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
 from runferry.errors import DiskError
 from runferry.model.config import HousekeepingConfig
+from runferry.store import queries
 from runferry.store.spool import is_request_folder
 
 log = structlog.get_logger()
@@ -28,6 +28,8 @@ BATCH = 50  # requests to a transaction, so that the record is never kept waitin
 
 @dataclass(frozen=True, order=True)
 class Folder:
+    """A finished request's folder in the spool."""
+
     written_at: float
     size: int
     path: Path
@@ -49,7 +51,9 @@ async def watch_disk(parts: Parts) -> float:
     problem = parts.record.outage.error
     if free_mb < config.housekeeping.min_free_mb:
         problem = f"{config.state_dir} has less than {config.housekeeping.min_free_mb} MB free (min_free_mb)"
-    if problem and DISK not in parts.holds:
+    if problem and DISK not in parts.holds and parts.record.is_damaged:
+        log.error("record.damaged", reason=problem)
+    elif problem and DISK not in parts.holds:
         log.error("disk.full", reason=problem, free_mb=free_mb)
     if problem:
         parts.holds[DISK] = problem
@@ -58,17 +62,22 @@ async def watch_disk(parts: Parts) -> float:
     return FULL_DISK_SECONDS if problem else DISK_SECONDS
 
 
-def expired(folders: list[Folder], keeping: HousekeepingConfig, now: float) -> list[Folder]:
-    """Those that are too old, and the oldest of the rest until they fit."""
+def expired(
+    folders: list[Folder], keeping: HousekeepingConfig, now: float, shortfall: int = 0
+) -> list[Folder]:
+    """Those that are too old, and the oldest of the rest until they fit and `shortfall` bytes are freed."""
     total, going = sum(folder.size for folder in folders), []
+    allowed = min(keeping.max_spool_mb << 20, total - shortfall)
     for folder in sorted(folders):
-        if folder.written_at < now - keeping.log_days * DAY or total > keeping.max_spool_mb << 20:
+        if folder.written_at < now - keeping.log_days * DAY or total > allowed:
             going.append(folder)
             total -= folder.size
     return going
 
 
 class Expiry:
+    """Removes finished requests' files and rows once they are too old, or take too much room."""
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._measured: dict[Path, Folder] = {}  # a finished request's files never change
@@ -89,7 +98,8 @@ class Expiry:
                 if path in self._measured or is_request_folder(path)
             }
         )
-        going = expired(list(self._measured.values()), parts.config.housekeeping, parts.clock())
+        shortfall = await asyncio.to_thread(parts.spool.shortfall)
+        going = expired(list(self._measured.values()), parts.config.housekeeping, parts.clock(), shortfall)
         for folder in going:
             await asyncio.to_thread(shutil.rmtree, folder.path, ignore_errors=True)
         if going:
@@ -98,9 +108,15 @@ class Expiry:
     async def _expire_records(self) -> None:
         parts, keeping = self._parts, self._parts.config.housekeeping
         # The record is what refuses a repeated request for a day, and what keeps a workspace from the sweep.
-        days = max(keeping.record_days, 1, keeping.workspace_hours / 24)
-        removed = 0
-        while count := await parts.record.query(partial(_delete_closed, parts.clock() - days * DAY)):
+        needed_days, removed = max(1, keeping.workspace_hours / 24), 0
+        while True:
+            is_too_large = await parts.record.query(queries.used_bytes) > keeping.max_record_mb << 20
+            days = needed_days if is_too_large else max(keeping.record_days, needed_days)
+            count = await parts.record.query(
+                partial(queries.delete_oldest, parts.clock() - days * DAY, BATCH)
+            )
+            if not count:
+                break
             removed += count
         if removed:
             log.info("records.expired", requests=removed)
@@ -109,8 +125,3 @@ class Expiry:
 def _measure(path: Path) -> Folder:
     stats = [each.lstat() for each in (path, *path.rglob("*"))]
     return Folder(max(each.st_mtime for each in stats), sum(each.st_size for each in stats), path)
-
-
-def _delete_closed(before: float, connection: sqlite3.Connection) -> int:
-    chosen = "SELECT id FROM requests WHERE closed_at < ? LIMIT ?"
-    return connection.execute(f"DELETE FROM requests WHERE id IN ({chosen})", (before, BATCH)).rowcount

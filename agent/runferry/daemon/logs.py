@@ -4,7 +4,9 @@ The spool's length and the target's cursor are stored together, so a restart nei
 """
 
 import asyncio
+from collections.abc import Sequence
 
+from runferry.daemon.calls import Calls
 from runferry.daemon.finish import Finisher
 from runferry.daemon.looping import repeat, scan_spacing
 from runferry.daemon.parts import Parts, TargetState, handle_of
@@ -12,20 +14,27 @@ from runferry.errors import DiskError
 from runferry.event_loop import loop_time, paced
 from runferry.model.state import Job, LogState
 from runferry.store.spool import Spool, add_lines
-from runferry.targets.interface import LogRead
+from runferry.targets.interface import Handle, LogRead
 from runferry.trust.masking import Masker
 
 READ_SECONDS = 0.5
 SECONDS_PER_JOB = 0.0025  # past 200 jobs, passes come less often: GitHub takes only 20 tails a second
 LONGEST_READ_SECONDS = 5
-UNREADABLE_SECONDS = 900  # then the verdict is given without the rest of the log
+# An ended job gets its verdict without the rest of its log if that cannot be read for this long:
+FAILING_SECONDS = 120  # where the target says why
+SILENT_SECONDS = 900  # where it does not answer
 
 
 class LogReader:
-    def __init__(self, parts: Parts, target: TargetState, finisher: Finisher) -> None:
+    """The loop that reads the logs of all attempts on one target."""
+
+    def __init__(self, parts: Parts, target: TargetState, tasks: asyncio.TaskGroup) -> None:
         self._parts = parts
         self._target = target
-        self._finisher = finisher
+        self._finisher = Finisher(parts, tasks)
+        self._calls = Calls(
+            parts, target, tasks, "logs", target.backend.read_logs, self._take, self._give_up, FAILING_SECONDS
+        )
         self._silent_since: dict[str, float] = {}  # ended attempts, by mark, in event loop time
 
     async def run(self) -> None:
@@ -33,41 +42,52 @@ class LogReader:
         await repeat(self._parts, f"logs:{target.name}", self._step, target.read_logs_now, target.outage)
 
     async def _step(self) -> float | None:
-        parts = self._parts
-        live = parts.jobs_on(self._target, "queued", "running", "ending")
-        jobs = [job for job in live if not self._finisher.has(job) and not self._give_up(job)]
-        if not jobs:
-            return None
-        ended = {job.id for job in jobs if job.phase == "ending"}
-        reads = await self._target.backend.read_logs([handle_of(job) async for job in paced(jobs)])
-        read = [(job, each) for job in jobs if isinstance(each := reads.get(job.attempts[-1].mark), LogRead)]
-        await self._spool([(job, each) for job, each in read if each.pieces])
-        for job, each in read:
-            if each.cursor != job.attempts[-1].log_cursor:
-                job.attempts[-1].log_cursor = each.cursor
-                parts.record.save(job)
-            if job.id in ended and (each.pieces or not each.more):
-                del self._silent_since[job.attempts[-1].mark]
-            if job.id in ended and not each.more:
-                self._finisher.take(job)
-        await parts.record.commit()
+        self._give_up_on_silent()
+        live = self._parts.jobs_on(self._target, "queued", "running", "ending")
+        jobs = [job for job in live if not self._finisher.has(job)]
+        has_ended = any(job.phase == "ending" for job in jobs)
+        await self._calls.ask([(job, handle_of(job)) async for job in paced(jobs)])
         await asyncio.sleep(scan_spacing(len(jobs)))
-        if any(each.more and each.pieces for _, each in read):
-            return 0
         seconds = min(max(READ_SECONDS, len(jobs) * SECONDS_PER_JOB), LONGEST_READ_SECONDS)
-        return seconds / 4 if ended else seconds
+        return None if not jobs else seconds / 4 if has_ended else seconds
 
-    def _give_up(self, job: Job) -> bool:
-        if job.phase != "ending":
-            return False
-        now, mark = loop_time(), job.attempts[-1].mark
-        if self._parts.record.outage.error:  # the log is there, and waits for room
-            self._silent_since[mark] = now
-        if now - self._silent_since.setdefault(mark, now) < UNREADABLE_SECONDS:
-            return False
-        del self._silent_since[mark]
-        self._finisher.take(job, "The end of the log could not be read from the target.")
-        return True
+    async def _take(self, results: Sequence[tuple[Job, Handle, LogRead]]) -> None:
+        results = [each for each in results if self._is_being_read(each[0], each[1])]
+        await self._spool([(job, read) for job, _, read in results if read.pieces or read.notes])
+        for job, handle, read in results:
+            if read.cursor != handle.attempt.log_cursor:
+                handle.attempt.log_cursor = read.cursor
+                self._parts.record.save(job)
+            if read.pieces:
+                self._silent_since.pop(handle.mark, None)
+            if read.more and read.pieces:
+                self._target.read_logs_now.set()
+            elif handle.had_ended and not read.more:
+                self._finish(job)
+
+    def _is_being_read(self, job: Job, handle: Handle) -> bool:
+        """False if the attempt was given up while this read was under way."""
+        is_current = job.phase in ("queued", "running", "ending") and job.attempts[-1] is handle.attempt
+        return is_current and not self._finisher.has(job)
+
+    def _give_up_on_silent(self) -> None:
+        now = loop_time()
+        for job in self._parts.jobs_on(self._target, "ending"):
+            if self._finisher.has(job):
+                continue
+            mark = job.attempts[-1].mark
+            if self._parts.record.outage.error:  # the log is there, and waits for room
+                self._silent_since[mark] = now
+            if now - self._silent_since.setdefault(mark, now) >= SILENT_SECONDS:
+                self._finish(job, "The end of the log could not be read from the target.")
+
+    def _give_up(self, job: Job, handle: Handle, reason: str) -> None:
+        if handle.had_ended and self._is_being_read(job, handle):
+            self._finish(job, f"The end of the log could not be read: {reason}")
+
+    def _finish(self, job: Job, why_incomplete: str | None = None) -> None:
+        self._silent_since.pop(job.attempts[-1].mark, None)
+        self._finisher.take(job, why_incomplete)
 
     async def _spool(self, grown: list[tuple[Job, LogRead]]) -> None:
         if not grown:
@@ -79,17 +99,26 @@ class LogReader:
         except OSError as error:
             raise DiskError(f"Cannot store a job's log: {error}") from error
         for (job, read), state in zip(grown, states, strict=True):
+            if state.cut and not job.log.cut:
+                parts.log(job).warning("log.cut", reason=state.cut)
+                parts.record.changed(job, f"Only the end of its log is kept from now on: {state.cut}")
             job.log, job.attempts[-1].log_cursor = state, read.cursor
             parts.record.log_grew(job)
 
 
 def _append(spool: Spool, job: Job, read: LogRead, masker: Masker) -> LogState:
     state = job.log.model_copy(deep=True)
-    lines = []
+    lines: list[bytes] = []
     for piece in read.pieces:
-        safe, held = masker.feed(piece.data, state.held.pop(piece.stream, None))
+        held = state.held.pop(piece.stream, None)
+        if piece.skipped:
+            spool.append(job, state, b"".join(lines) + (b"\n" if state.unfinished is not None else b""))
+            spool.skip(state, piece.skipped)
+            lines, held, state.unfinished = [], None, None
+        safe, held = masker.feed(piece.data, held)
         if held:
             state.held[piece.stream] = held
         lines.append(add_lines(state, piece.stream, safe))
+    lines += (add_lines(state, "runferry", f"{masker.mask_text(note)}\n".encode()) for note in read.notes)
     spool.append(job, state, b"".join(lines))
     return state

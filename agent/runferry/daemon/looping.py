@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import structlog
 
-from runferry.backoff import backoff_seconds
+from runferry.backoff import Backoff
 from runferry.daemon.parts import Parts
 from runferry.errors import DiskError, UnavailableError
 from runferry.event_loop import loop_time
@@ -38,12 +38,11 @@ async def repeat(
     spacing: float = 0,
     endless: bool = False,
 ) -> None:
-    """`outage` hears whether each step got its answers. Steps are at least `spacing` seconds apart.
+    """Run the step for ever, at least `spacing` seconds apart. `outage` hears whether it got its answers.
 
     The watchdog takes a long step for a stuck one, unless it is meant to be `endless`.
     """
-    wake = wake or asyncio.Event()
-    failures, logged = 0, ""
+    wake, backoff = wake or asyncio.Event(), Backoff()
     while True:
         wake.clear()
         if not endless:
@@ -51,24 +50,36 @@ async def repeat(
         try:
             seconds = await step()
         except Exception as error:
-            failures += 1
-            if isinstance(error, DiskError):  # no fault of the service that this loop talks to
-                parts.record.outage.failed(error, name)
-            elif outage and isinstance(error, UnavailableError | OSError):
-                outage.failed(error, name)
-            elif not isinstance(error, UnavailableError) and repr(error) != logged:
-                logged = repr(error)
-                log.exception("loop.failed", loop=name)
+            report_failure(parts, name, error, outage)
+            pause, seconds = backoff.failed(), 0
         else:
-            failures, logged = 0, ""
-            parts.record.outage.worked(name)
-            if outage:
-                outage.worked(name)
+            report_success(parts, name, outage)
+            backoff.worked()
+            pause = spacing
         finally:
             parts.status.busy_since.pop(name, None)
-        if failures:
-            await asyncio.sleep(backoff_seconds(failures))
-        else:
-            await asyncio.sleep(spacing)
-            if seconds is None or seconds > spacing:
-                await rest(wake, seconds and seconds - spacing)
+        await asyncio.sleep(pause)
+        if seconds is None or seconds > pause:
+            await rest(wake, seconds and seconds - pause)
+
+
+def report_failure(parts: Parts, loop: str, error: Exception, outage: Outage | None = None) -> None:
+    """Every error reaches the log, as an outage or as a line of its own, but only once while it lasts."""
+    is_new = parts.status.loop_errors.get(loop) != repr(error)
+    parts.status.loop_errors[loop] = repr(error)
+    if isinstance(error, DiskError):  # no fault of the service that this loop talks to
+        parts.record.outage.failed(error, loop)
+    elif outage and isinstance(error, UnavailableError | OSError):
+        outage.failed(error, loop)
+    elif isinstance(error, UnavailableError):
+        if is_new and not parts.api.outage.error:
+            log.warning("loop.delayed", loop=loop, error=str(error))
+    elif is_new:
+        log.error("loop.failed", loop=loop, exc_info=error)
+
+
+def report_success(parts: Parts, loop: str, outage: Outage | None = None) -> None:
+    parts.status.loop_errors.pop(loop, None)
+    parts.record.outage.worked(loop)
+    if outage:
+        outage.worked(loop)

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,8 @@ from runferry.store.spool import Spool
 from runferry.store.storage import Storage
 from runferry.targets.interface import Handle, Target
 
+TRANSFERS_AT_ONCE = 4
+
 
 @dataclass
 class TargetState:
@@ -34,6 +36,10 @@ class TargetState:
     read_logs_now: asyncio.Event = field(default_factory=asyncio.Event)
     leased_until: float = -math.inf  # event loop time
     other_holder: str | None = None  # set while another daemon seems to hold the lease
+    # Large files are read a chunk at a time in these slots. Test reports and artifacts each have their own.
+    transfer_slots: defaultdict[str, asyncio.Semaphore] = field(
+        default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(TRANSFERS_AT_ONCE))
+    )
     _poll_timer: asyncio.TimerHandle | None = None
 
     @property
@@ -54,6 +60,7 @@ class Status:
     clock: Clock
     reloading: bool = False  # the next config's loops take over the leases
     busy_since: dict[str, float] = field(default_factory=dict)  # loop -> event loop time of its step's start
+    loop_errors: dict[str, str] = field(default_factory=dict)  # what each failing loop last logged
     outages: dict[tuple[str, str], Outage] = field(default_factory=dict)  # those that loops keep
     missing: set[str] = field(default_factory=set)  # listed repositories that the App is not installed on
     refusals: deque[PastRefusal] = field(default_factory=lambda: deque(maxlen=5))
@@ -98,5 +105,5 @@ class Parts:
 
 def handle_of(job: Job) -> Handle:
     """The job's latest attempt."""
-    only_log_end = job.log.dropped > 0
-    return Handle(job.request_id, job.spec, job.attempts[-1], job.stop is not None, only_log_end)
+    attempt, stopping, only_log_end = job.attempts[-1], job.stop is not None, job.log.dropped > 0
+    return Handle(job.request_id, job.spec, attempt, stopping, only_log_end, attempt.outcome is not None)

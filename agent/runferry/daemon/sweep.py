@@ -1,6 +1,5 @@
 """Removes from one target what carries this instance's mark and has no live record."""
 
-import sqlite3
 from collections.abc import Collection, Sequence
 from functools import partial
 
@@ -10,13 +9,15 @@ from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts, TargetState
 from runferry.event_loop import loop_time
 from runferry.model.config import HousekeepingConfig
+from runferry.store import queries
+from runferry.store.database import Connection
 from runferry.targets.interface import Leftover, job_id_of
 
 log = structlog.get_logger()
 
 
 def orphans(
-    leftovers: Sequence[Leftover], keeping: HousekeepingConfig, now: float, connection: sqlite3.Connection
+    leftovers: Sequence[Leftover], keeping: HousekeepingConfig, now: float, connection: Connection
 ) -> list[Leftover]:
     """Those that nothing in the record accounts for. List the leftovers first, and read the record after."""
     return [each for each in leftovers if not _is_accounted_for(each, keeping, now, connection)]
@@ -29,20 +30,13 @@ def removable(found: Sequence[Leftover], seen_earlier: Collection[Leftover]) -> 
 
 
 def _is_accounted_for(
-    leftover: Leftover, keeping: HousekeepingConfig, now: float, connection: sqlite3.Connection
+    leftover: Leftover, keeping: HousekeepingConfig, now: float, connection: Connection
 ) -> bool:
     job_id = job_id_of(leftover.mark) if leftover.mark else None
     if leftover.kind == "job" and job_id:
-        held = """SELECT 1 FROM jobs JOIN requests ON request = requests.id,
-            json_each(jobs.state, '$.attempts') AS attempt WHERE jobs.id = ? AND closed_at IS NULL
-            AND json_extract(attempt.value, '$.mark') = ? AND NOT json_extract(attempt.value, '$.released')"""
-        return connection.execute(held, (job_id, leftover.mark)).fetchone() is not None
+        return queries.holds_attempt(job_id, leftover.mark or "", connection)
     kept_seconds = keeping.workspace_hours * 3600 if leftover.kind == "workspace" else 0
-    recent = """SELECT 1 FROM requests WHERE id = coalesce(?, (SELECT request FROM jobs WHERE id = ?))
-        AND (closed_at IS NULL OR closed_at > ?)"""
-    return (
-        connection.execute(recent, (leftover.request_id, job_id, now - kept_seconds)).fetchone() is not None
-    )
+    return queries.was_open_after(leftover.request_id, job_id, now - kept_seconds, connection)
 
 
 async def run(parts: Parts, target: TargetState) -> None:
@@ -58,10 +52,13 @@ async def run(parts: Parts, target: TargetState) -> None:
         now = loop_time()
         old = {each for each, since in first_seen.items() if now - since >= keeping.orphan_grace_seconds}
         first_seen = {each: first_seen.get(each, now) for each in found}
-        if due := removable(found, old):
-            await target.backend.remove(due)
+        due = removable(found, old)
+        failures = await target.backend.remove(due) if due else {}
         for each in due:
-            log.info("sweep.removed", target=target.name, kind=each.kind, name=each.name)
+            if failure := failures.get(each.name):
+                log.warning("sweep.failed", target=target.name, name=each.name, reason=failure.reason)
+            else:
+                log.info("sweep.removed", target=target.name, kind=each.kind, name=each.name)
         return min(max(keeping.orphan_grace_seconds, 1), 900)
 
     await repeat(parts, f"sweep:{target.name}", step, outage=target.outage)

@@ -1,28 +1,89 @@
-"""The changes of state that more than one loop makes. Each is stored, logged and put on the timeline once."""
+"""Every change of a job's phase. Each is stored, logged and put on the job's timeline here, and nowhere else.
+
+    waiting ─▶ submitting ─▶ queued ⇄ running ─▶ ending ─▶ done
+       ▲───────────┘ (never queued)                │
+       └───────────────────────────────────────────┘ (a fault of the cluster, retried)
+
+A job that is waiting or was never queued can also go straight to `done`.
+"""
 
 from runferry.daemon.parts import Parts
+from runferry.model import progress
 from runferry.model.outcome import Outcome
-from runferry.model.state import Job, Request
+from runferry.model.state import Attempt, Job, Request
+from runferry.targets.interface import Accepted, Observation, make_mark
 
 
-def stop_request(parts: Parts, request: Request, reason: str) -> None:
-    if request.stop is None and request.outcome is None:
-        request.stop, request.stopped_at = reason, parts.clock()
-        parts.record.changed(request)
-        parts.log(request).info("request.cancelling", reason=reason)
+def make_ready(parts: Parts, job: Job, target: str) -> None:
+    """Its needs are met, so it may be submitted to this target."""
+    job.target, job.ready_at, job.waiting_for = target, parts.clock(), ""
+    parts.record.changed(job)
 
 
-def stop_job(parts: Parts, job: Job, outcome: Outcome) -> None:
-    """A job that the cluster may have is done only when the cluster confirms it."""
-    if job.phase == "waiting":
-        finish_job(parts, job, outcome)
-    elif job.stop is None and job.phase != "done":
-        job.stop = outcome
-        parts.record.changed(job, f"Cancelling: {outcome.reason}")
-        parts.log(job).info("job.cancelling", reason=outcome.reason)
+def explain_wait(parts: Parts, job: Job, reason: str) -> None:
+    if job.waiting_for != reason:
+        job.waiting_for = reason
+        parts.record.changed(job, reason and f"Waiting: {reason}")
+
+
+def begin_attempt(parts: Parts, job: Job) -> None:
+    """Commit before the submit, so that a daemon that crashes knows which mark to look for."""
+    job.submits += 1
+    mark = make_mark(parts.config.instance, job.id, job.submits)
+    attempt = Attempt(mark=mark, target=job.target, submitted_at=parts.clock(), log_start=job.log.size)
+    job.attempts.append(attempt)
+    job.phase = "submitting"
+    parts.record.save(job)
+
+
+def accept_attempt(parts: Parts, job: Job, accepted: Accepted) -> None:
+    attempt = job.attempts[-1]
+    attempt.native_id, attempt.location, attempt.memo = accepted.native_id, accepted.location, accepted.memo
+    job.phase, job.waiting_for = "queued", ""
+    parts.record.changed(job, f"Submitted to {job.target} as {accepted.native_id}")
+    parts.log(job).info("job.submitted", attempt=len(job.attempts), mark=attempt.mark)
+    parts.targets[job.target].poll_soon()
+    parts.targets[job.target].read_logs_now.set()
+
+
+def defer_attempt(parts: Parts, job: Job, reason: str, pause_seconds: float) -> None:
+    """The attempt was never queued, so it does not count, and the job waits for another."""
+    job.attempts.pop()
+    if job.stop:
+        finish_job(parts, job, job.stop)
+        return
+    job.phase, job.not_before = "waiting", parts.clock() + pause_seconds
+    parts.record.changed(job)
+    if job.waiting_for != reason:
+        parts.log(job).info("job.deferred", reason=reason)
+    explain_wait(parts, job, reason)
+
+
+def refuse_attempt(parts: Parts, job: Job, reason: str) -> None:
+    job.attempts.pop()
+    finish_job(parts, job, Outcome(conclusion="failure", cause="job", reason=reason))
+
+
+def follow_scheduler(parts: Parts, job: Job, seen: Observation) -> None:
+    """Move between `queued` and `running`, as the scheduler says."""
+    attempt, note = job.attempts[-1], ""
+    if (seen.phase, seen.state) == (job.phase, attempt.state):
+        return
+    if seen.phase == "running" and job.phase == "queued":
+        attempt.started_at, note = attempt.started_at or parts.clock(), "Started"
+        if attempt.requeued_at:
+            attempt.requeued_seconds += max(0, parts.clock() - attempt.requeued_at)
+            attempt.requeued_at = None
+        parts.log(job).info("job.started")
+    elif seen.phase == "queued" and job.phase == "running":
+        attempt.requeued_at, note = parts.clock(), "Requeued by the scheduler"
+        parts.log(job).info("job.requeued")
+    job.phase, attempt.state = "running" if seen.phase == "running" else "queued", seen.state
+    parts.record.changed(job, note)
 
 
 def end_attempt(parts: Parts, job: Job, outcome: Outcome, ended_at: float | None = None) -> None:
+    """The scheduler is done with the attempt. Its log and files are read next."""
     attempt = job.attempts[-1]
     attempt.outcome, attempt.ended_at = outcome, ended_at or parts.clock()
     attempt.state = outcome.state or attempt.state
@@ -30,6 +91,21 @@ def end_attempt(parts: Parts, job: Job, outcome: Outcome, ended_at: float | None
     parts.record.changed(job, f"Attempt {len(job.attempts)} ended: {outcome.reason or outcome.conclusion}")
     parts.log(job).info("job.ended", state=attempt.state, exitcode=outcome.exitcode)
     parts.targets[job.target].read_logs_now.set()
+
+
+def lose_attempt(parts: Parts, job: Job, reason: str) -> None:
+    """Nobody can tell what became of the attempt, so the job fails and is not submitted again."""
+    end_attempt(parts, job, Outcome(conclusion="failure", cause="lost", reason=reason))
+
+
+def retry_job(parts: Parts, job: Job, outcome: Outcome) -> None:
+    if job.stop and not progress.is_clusters_fault(job.stop):  # it was cancelled while its log was closed
+        finish_job(parts, job, job.stop)
+        return
+    parts.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
+    job.attempts[-1].outcome = outcome
+    job.phase, job.stop = "waiting", None
+    parts.record.changed(job, "Trying again, since the fault was the cluster's")
 
 
 def finish_job(parts: Parts, job: Job, outcome: Outcome) -> None:
@@ -41,7 +117,22 @@ def finish_job(parts: Parts, job: Job, outcome: Outcome) -> None:
     )
 
 
-def explain_wait(parts: Parts, job: Job, reason: str) -> None:
-    if job.waiting_for != reason:
-        job.waiting_for = reason
-        parts.record.changed(job, reason and f"Waiting: {reason}")
+def stop_job(parts: Parts, job: Job, outcome: Outcome) -> None:
+    """Cancel the job, which will end with this outcome once the cluster confirms that it is gone.
+
+    The first reason stands, but a cancel takes the place of a fault of the cluster, which would be retried.
+    """
+    overrules = job.stop and progress.is_clusters_fault(job.stop) and outcome.conclusion == "cancelled"
+    if job.phase == "waiting":
+        finish_job(parts, job, outcome)
+    elif job.phase != "done" and (job.stop is None or overrules):
+        job.stop = outcome
+        parts.record.changed(job, f"Cancelling: {outcome.reason}")
+        parts.log(job).info("job.cancelling", reason=outcome.reason)
+
+
+def stop_request(parts: Parts, request: Request, reason: str) -> None:
+    if request.stop is None and request.outcome is None:
+        request.stop, request.stopped_at = reason, parts.clock()
+        parts.record.changed(request)
+        parts.log(request).info("request.cancelling", reason=reason)

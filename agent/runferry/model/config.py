@@ -146,6 +146,7 @@ class MonitoringConfig(Section):
 
 class HousekeepingConfig(Section):
     record_days: float = Field(default=90, gt=0)
+    max_record_mb: int = Field(default=1024, gt=0)  # past it, finished requests go after a day, oldest first
     log_days: float = Field(default=7, gt=0)
     workspace_hours: float = Field(default=24, ge=0)
     orphan_grace_seconds: float = Field(default=300, ge=0)

@@ -80,6 +80,11 @@ def _upstream(job: Job, groups: dict[str, list[Job]]) -> list[str]:
     return keys
 
 
+def choose_target(job: Job) -> str:
+    """Where the job's next attempt goes."""
+    return job.spec.target or ""
+
+
 def queue_timeout(job: Job, now: float) -> Outcome | None:
     minutes = job.spec.queue_timeout_minutes
     if job.queued_seconds(now) <= minutes * 60:
@@ -104,10 +109,13 @@ def attempt_outcome(job: Job) -> Outcome:
     return stop.model_copy(update={"state": stop.state or said.state, "exitcode": exitcode})
 
 
+def is_clusters_fault(outcome: Outcome) -> bool:
+    return outcome.cause == "cluster" and outcome.conclusion != "cancelled"
+
+
 def should_retry(job: Job, outcome: Outcome) -> bool:
-    was_cancelled = job.stop is not None and job.stop.cause != "cluster"
-    is_clusters_fault = outcome.cause == "cluster" and outcome.conclusion != "cancelled"
-    return is_clusters_fault and not was_cancelled and len(job.attempts) <= job.spec.retries
+    was_cancelled = job.stop is not None and not is_clusters_fault(job.stop)
+    return is_clusters_fault(outcome) and not was_cancelled and len(job.attempts) <= job.spec.retries
 
 
 def job_verdict(outcome: Outcome, findings: Findings) -> Outcome:

@@ -67,7 +67,8 @@ class LogState(BaseModel):
     size: int = 0
     lines: int = 0
     streams: list[str] = []  # the names that its lines carry, up to a limit
-    dropped: int = 0  # bytes past the cap
+    dropped: int = 0  # bytes since it was cut, of which only the last are kept
+    cut: str | None = None  # why a part of it is missing
     unfinished: str | None = None  # the stream whose line has no LF yet
     # stream -> (secret's index, length): it ended as that secret begins
     held: dict[str, tuple[int, int]] = {}

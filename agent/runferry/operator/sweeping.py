@@ -61,10 +61,14 @@ async def _remove(target: Target, first: set[Leftover], second: list[Leftover], 
     due = removable(second, first)
     if any(each.kind == "job" for each in second):
         say("files stay until these jobs have gone, so run it again for those")
-    if due:
-        await target.remove(due)
+    failures = await target.remove(due) if due else {}
     for each in due:
-        say(f"removed {each.kind} {each.name}")
+        failure = failures.get(each.name)
+        say(
+            f"could not remove {each.name}: {failure.reason}"
+            if failure
+            else f"removed {each.kind} {each.name}"
+        )
 
 
 async def _orphans(config: Config, target: Target) -> list[Leftover]:

@@ -7,9 +7,11 @@ import sqlite3
 from pathlib import Path
 from typing import TextIO
 
-from runferry.errors import InputError, RunferryError
+from runferry.errors import DiskError, InputError, RecordError, RunferryError
 
 FILE_NAME = "record.sqlite"
+
+Connection = sqlite3.Connection
 
 # The schema version is the number of migrations applied. Append only: released ones never change.
 MIGRATIONS = (
@@ -52,7 +54,7 @@ def connect(state_dir: Path) -> sqlite3.Connection:
             with connection:
                 connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number};")
     except sqlite3.Error as error:
-        raise RunferryError(f"Cannot open {path}: {error}") from None
+        raise explain(error, path, "open") from None
     return connection
 
 
@@ -65,8 +67,25 @@ def connect_to_read(state_dir: Path) -> sqlite3.Connection:
         connection.execute("PRAGMA query_only = ON")
         _version(connection, path)
     except sqlite3.Error as error:
-        raise RunferryError(f"Cannot read {path}: {error}") from None
+        raise explain(error, path, "read") from None
     return connection
+
+
+def explain(error: Exception, path: Path, verb: str) -> DiskError:
+    """An error of SQLite, or of a row that cannot be parsed, with its true cause and the remedy."""
+    code = getattr(error, "sqlite_errorname", "")
+    loss = "With a new record, open requests end with an error and their jobs are removed"
+    if code == "SQLITE_READONLY_DBMOVED":
+        return RecordError(f"{path} was deleted or moved. Put it back, or restart the daemon. {loss}")
+    if isinstance(error, ValueError) or code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return RecordError(
+            f"{path} is corrupt. Restore a backup, or move it away, and start the daemon. {loss}"
+        )
+    return DiskError(f"Cannot {verb} {path}: {error}")
+
+
+def path_of(connection: sqlite3.Connection) -> Path:
+    return Path(connection.execute("PRAGMA database_list").fetchone()[2])
 
 
 def _version(connection: sqlite3.Connection, path: Path) -> int:

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from runferry.errors import DiskError
+from runferry.errors import DiskError, RecordError
 from runferry.model.base import Clock
 from runferry.model.state import Job, Request
 from runferry.outage import Outage
-from runferry.store import rows
+from runferry.store import database, rows
 
 T = TypeVar("T")
 
@@ -33,7 +33,10 @@ class Changes:
     logs: dict[str, Job] = field(default_factory=dict)  # these do not set `wake`
 
     def take_requests(self) -> Iterator[Request]:
-        """For a reader that minds nothing else. One at a time, so that an error with one loses no other."""
+        """Yield the changed requests and discard job changes, for loops that only handle requests.
+
+        They come one at a time, so that an error with one loses no other.
+        """
         self.jobs.clear()
         self.logs.clear()
         while self.requests:
@@ -41,13 +44,18 @@ class Changes:
 
 
 class Record:
+    """The open requests in memory, and the database behind them."""
+
     def __init__(self, connection: sqlite3.Connection, clock: Clock) -> None:
         """Blocks while it loads."""
-        self.requests = {
-            request.id: request for request in rows.load_requests(connection, "closed_at IS NULL")
-        }
+        self._path = database.path_of(connection)
+        try:
+            self.requests = {each.id: each for each in rows.load_requests(connection, "closed_at IS NULL")}
+            self._facts = {key: json.loads(value) for key, value in connection.execute("SELECT * FROM facts")}
+        except (sqlite3.Error, ValueError) as error:
+            raise database.explain(error, self._path, "read") from None
         self.outage = Outage("record", clock)
-        self._facts = {key: json.loads(value) for key, value in connection.execute("SELECT * FROM facts")}
+        self.is_damaged = False  # the last transaction found the file deleted or corrupt
         self._connection = connection
         self._clock = clock
         self._inserts: list[rows.Statement] = []
@@ -97,7 +105,7 @@ class Record:
         self.save(row)
         request = self.requests.get(row.request_id) if isinstance(row, Job) else row
         if note and isinstance(row, Job):
-            self._inserts.append(rows.insert_note(row, self._clock(), note))
+            self._inserts += rows.insert_note(row, self._clock(), note)
         if request is None:
             return
         for reader in self._readers:
@@ -170,6 +178,7 @@ class Record:
                     self.outage.failed(error)
                 raise
             self.outage.worked()
+            self.is_damaged = False
 
     def disconnect(self) -> None:
         self._thread.shutdown()
@@ -187,5 +196,9 @@ class Record:
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, transaction)
-        except sqlite3.OperationalError as error:
-            raise DiskError(f"Cannot write the record: {error}") from error
+        except sqlite3.DatabaseError as error:
+            explained = database.explain(error, self._path, "write")
+            self.is_damaged = isinstance(explained, RecordError)
+            if not self.is_damaged and not isinstance(error, sqlite3.OperationalError):
+                raise  # a bug in a statement
+            raise explained from error

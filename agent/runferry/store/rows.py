@@ -9,6 +9,9 @@ from pydantic_core import PydanticSerializationError
 from runferry.model.plan import JobSpec
 from runferry.model.state import Intent, Job, Request
 
+MAX_NOTES = 200
+MAX_NOTE_LENGTH = 2000
+
 Statement = tuple[str, tuple[Any, ...]]
 
 INHERITED = """SELECT value FROM requests AS heir, json_each(heir.state, '$.inherits_from')
@@ -39,8 +42,13 @@ def insert_request(request: Request) -> list[Statement]:
     return statements
 
 
-def insert_note(job: Job, at: float, text: str) -> Statement:
-    return "INSERT OR IGNORE INTO timeline VALUES (?, ?, ?)", (job.id, at, _storable(text))
+def insert_note(job: Job, at: float, text: str) -> list[Statement]:
+    """Past MAX_NOTES, the job's oldest note goes."""
+    oldest = "SELECT rowid FROM timeline WHERE job = ? ORDER BY rowid DESC LIMIT 1 OFFSET ?"
+    return [
+        ("INSERT OR IGNORE INTO timeline VALUES (?, ?, ?)", (job.id, at, _storable(text[:MAX_NOTE_LENGTH]))),
+        (f"DELETE FROM timeline WHERE rowid = ({oldest})", (job.id, MAX_NOTES)),
+    ]
 
 
 def execute(statements: list[Statement], connection: sqlite3.Connection) -> None:

@@ -12,7 +12,8 @@ from typing import BinaryIO
 from runferry.model.plan import Checkout
 from runferry.model.state import Job, LogState
 
-ENDING_BYTES = 256 * 1024  # of a log past its cap
+ENDING_BYTES = 256 * 1024  # of a log that is cut
+BEGINNING_BYTES = 64 * 1024  # of a log, kept even when the disk is nearly full
 MAX_NAMED_STREAMS = 128
 
 
@@ -35,7 +36,11 @@ def add_lines(state: LogState, stream: str, data: bytes) -> bytes:
 
 
 class Spool:
-    def __init__(self, state_dir: Path, max_log_bytes: int) -> None:
+    """The folder `requests` in the state folder. A log past its cap, or on a full disk, keeps only its ends."""
+
+    def __init__(self, state_dir: Path, max_log_bytes: int, min_free_bytes: int = 0) -> None:
+        self._state_dir = state_dir
+        self._min_free_bytes = min_free_bytes
         self.root = state_dir / "requests"
         self._max_log_bytes = max_log_bytes
 
@@ -58,8 +63,8 @@ class Spool:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def append(self, job: Job, state: LogState, data: bytes) -> None:
-        """Write at the end that `state` names, and move it. Past the cap, only the ending is kept."""
-        room = 0 if state.dropped else self._max_log_bytes - state.size
+        """Write at the end that `state` names, and move it. Once the log is cut, only its ending is kept."""
+        room, limit = (0, state.cut) if state.dropped else self._room(state, len(data))
         kept, past = data[:room], data[room:]
         if kept:
             self._write(job, state, kept)
@@ -68,17 +73,36 @@ class Spool:
             with _open_to_write(self._ending_path(job)) as file:
                 file.write((earlier + past)[-ENDING_BYTES:])
                 file.truncate()
-            state.dropped += len(past)
+            state.dropped, state.cut = state.dropped + len(past), limit
         state.lines += data.count(b"\n")
 
+    def skip(self, state: LogState, size: int) -> None:
+        """Count bytes that the target passed over, since the log was already cut."""
+        state.dropped += size
+
+    def shortfall(self) -> int:
+        """How many more bytes must be free for logs to be kept whole. Logs stop well before admission does."""
+        reserve = self._min_free_bytes + self._min_free_bytes // 4
+        return reserve - shutil.disk_usage(self._state_dir).free
+
+    def _room(self, state: LogState, wanted: int) -> tuple[int, str]:
+        """How many more bytes this log may take, and the limit that says so."""
+        room = max(0, self._max_log_bytes - state.size)
+        if state.size + wanted > BEGINNING_BYTES and self.shortfall() + wanted > 0:
+            return min(
+                room, max(0, BEGINNING_BYTES - state.size)
+            ), "the daemon's disk is nearly full (min_free_mb)"
+        return room, f"a stored log is capped at {self._max_log_bytes >> 20} MiB"
+
     def seal(self, job: Job, state: LogState) -> None:
-        """The job is done: put the ending of an overlong log in its place, and make the file durable."""
+        """The attempt has ended: put the ending of a cut log in its place, and make the file durable."""
         if state.dropped:
             ending = self._ending(job)
             if (left_out := state.dropped - len(ending)) > 0:
-                cap = self._max_log_bytes >> 20
-                note = f"\n[runferry] {left_out:,} bytes left out: a stored log is capped at {cap} MiB\n"
-                ending = note.encode() + ending
+                state.cut = state.cut or "the log is over its cap"  # 0.1.0 stored no reason
+                ending = f"\n[runferry] {left_out:,} bytes left out: {state.cut}\n".encode() + ending
+            else:
+                state.cut = None
             self._write(job, state, ending)
             state.dropped = 0
         if state.size:

@@ -79,6 +79,7 @@ class Handle:
     attempt: Attempt
     stopping: bool = False  # the daemon has asked to cancel it
     only_log_end: bool = False  # the daemon keeps no more of its log than the last LOG_END_BYTES
+    had_ended: bool = False  # when the call was made: the attempt may get its outcome during the call
 
     @property
     def mark(self) -> str:

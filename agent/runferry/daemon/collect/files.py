@@ -4,7 +4,7 @@ import asyncio
 import math
 import shutil
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -20,7 +20,9 @@ from runferry.trust.masking import Held, Masker
 
 MAX_FILES = 20_000  # these two hold for each of a job's `tests`, `metrics`, `artifacts` and `publish`
 MAX_BYTES = 50 << 30
+ALWAYS_BYTES = 1 << 20  # are collected even under `min_free_mb`, so that verdicts go on
 MAX_NAME_BYTES = 800  # a key in S3 holds 1,024
+SMALL_FILE_BYTES = 100_000  # past this, a file takes turns with other large ones
 FIRST_ANSWER_SECONDS = 30  # of a bucket, for which the verdict waits
 
 
@@ -121,11 +123,15 @@ class Fetcher:
 
     async def _write(self, path: Path, content: AsyncIterator[bytes]) -> int:
         file = await asyncio.to_thread(_create, path)
+        slots = self._parts.targets[self._handle.attempt.target].transfer_slots[self._haul.folder.name]
         held = None
         try:
             with file:
-                async for chunk in content:
-                    held = await asyncio.to_thread(self._append, file, chunk, held)
+                while True:
+                    async with slots if file.tell() >= SMALL_FILE_BYTES else nullcontext():
+                        if (chunk := await anext(content, None)) is None:
+                            break
+                        held = await asyncio.to_thread(self._append, file, chunk, held)
                 file.write(self._masker.flush(held))
                 return file.tell()
         except BaseException:
@@ -138,7 +144,7 @@ class Fetcher:
         if self._bytes > MAX_BYTES:
             raise _FullError(f"Collecting stopped at {MAX_BYTES >> 30} GiB, which is the limit")
         free = shutil.disk_usage(self._haul.folder).free - len(chunk)
-        if free < self._parts.config.housekeeping.min_free_mb << 20:
+        if free < self._parts.config.housekeeping.min_free_mb << 20 and self._bytes > ALWAYS_BYTES:
             raise _FullError("Collecting stopped: the daemon's disk is nearly full")
         data, held = self._masker.feed(chunk, held)
         file.write(data)

@@ -143,9 +143,11 @@ class _Gathering:
         return self._parts.clock() - (attempt.ended_at or attempt.submitted_at)
 
     def _own_log(self) -> list[ReportFile]:
-        log, cap = self._job.log, self._parts.config.housekeeping.max_log_mb
-        if log.dropped or log.size > cap << 20:
-            self.problems.append(f"The log is over its cap of {cap} MiB, so not all of its tests can be read")
+        log = self._job.log
+        if log.cut:
+            self.problems.append(
+                f"Not all tests in the log can be read, since part of it is missing: {log.cut}"
+            )
         path = self._parts.spool.log_path(self._job)
         return (
             [ReportFile("the job's log", path, log_start=self._handle.attempt.log_start)] if log.size else []

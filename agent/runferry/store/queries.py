@@ -1,0 +1,33 @@
+"""Questions about requests that may no longer be in memory, and their removal. Each takes a connection last."""
+
+import sqlite3
+
+
+def holds_attempt(job_id: str, mark: str, connection: sqlite3.Connection) -> bool:
+    """Whether an open request has this attempt, and has not released it."""
+    held = """SELECT 1 FROM jobs JOIN requests ON request = requests.id,
+        json_each(jobs.state, '$.attempts') AS attempt WHERE jobs.id = ? AND closed_at IS NULL
+        AND json_extract(attempt.value, '$.mark') = ? AND NOT json_extract(attempt.value, '$.released')"""
+    return connection.execute(held, (job_id, mark)).fetchone() is not None
+
+
+def was_open_after(
+    request_id: str | None, job_id: str | None, time: float, connection: sqlite3.Connection
+) -> bool:
+    """Whether the request, or else the job's request, is open or closed after that time."""
+    recent = """SELECT 1 FROM requests WHERE id = coalesce(?, (SELECT request FROM jobs WHERE id = ?))
+        AND (closed_at IS NULL OR closed_at > ?)"""
+    return connection.execute(recent, (request_id, job_id, time)).fetchone() is not None
+
+
+def used_bytes(connection: sqlite3.Connection) -> int:
+    """SQLite reuses the pages of deleted rows, so the file grows only when this does."""
+    used = """SELECT (page_count - freelist_count) * page_size
+        FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+    return int(connection.execute(used).fetchone()[0])
+
+
+def delete_oldest(closed_before: float, count: int, connection: sqlite3.Connection) -> int:
+    """Delete up to `count` closed requests with all that belongs to them, and return how many."""
+    chosen = "SELECT id FROM requests WHERE closed_at < ? ORDER BY closed_at LIMIT ?"
+    return connection.execute(f"DELETE FROM requests WHERE id IN ({chosen})", (closed_before, count)).rowcount
