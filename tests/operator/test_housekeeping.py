@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from runferry.daemon.housekeeping import DAY, Expiry, Folder, expired, watch_disk
+from runferry.errors import RecordError
 from runferry.model.config import HousekeepingConfig
 from tests.simulation.world import simulated
 from tests.support.waiting import until
@@ -81,6 +82,58 @@ async def test_a_quota_holds_admission_though_the_disk_has_room(world):
 
     assert (await posted.ended()).summary.conclusion == "success"
     assert [len(world.logged(event)) for event in ("disk.full", "disk.recovered")] == [1, 1]
+
+
+@simulated
+async def test_a_deleted_record_is_named_with_its_remedy(world):
+    await world.run({"a": {}})
+    parts = world.life.parts
+    (world.folder / "state/record.sqlite").unlink()
+    parts.record.set_value("any", 1)
+    await world.until(lambda: parts.record.outage.error)
+
+    await watch_disk(parts)
+
+    [line] = world.logged("record.damaged")
+    assert "was deleted or moved" in line["reason"] and "restart the daemon" in line["reason"]
+    assert not world.logged("disk.full")
+
+
+@pytest.mark.parametrize("damage", ["header", "pages", "row"])
+@simulated
+async def test_a_corrupt_record_is_named_with_its_remedy(world, damage):
+    world.start()
+    await world.post({"a": {"SECONDS": 100}})
+    await world.until(lambda: world.logged("job.started"))
+    await world.stop()
+    path = world.folder / "state/record.sqlite"
+    data = path.read_bytes()
+    damaged = {
+        "header": b"x" * 100 + data[100:],
+        "pages": data[:4096].ljust(len(data), b"x"),
+        "row": data.replace(b'"phase":', b'"phase"!'),
+    }
+    path.write_bytes(damaged[damage])
+    world.start()
+
+    with pytest.raises(RecordError, match=r"is corrupt\. Restore a backup"):
+        await world.until(lambda: False, 5)
+
+
+@simulated
+async def test_a_record_past_its_size_loses_its_oldest_requests_but_none_of_the_last_day(world):
+    world.config["housekeeping"]["max_record_mb"] = 1
+    await world.run({"a": {}})
+    parts = world.life.parts
+    await world.until(lambda: not parts.record.requests)
+    parts.record.set_value("large", "x" * (1 << 20))
+    await Expiry(parts).step()
+    assert world.stored()
+
+    world.skew = 2 * DAY
+    await Expiry(parts).step()
+
+    assert not world.stored()
 
 
 @pytest.fixture
