@@ -7,7 +7,7 @@ import pytest
 
 from runferry.daemon.collect import files as collect_files
 from runferry.daemon.collect import findings as collect
-from runferry.daemon.parts import handle_of
+from runferry.daemon.parts import TargetState, handle_of
 from runferry.errors import UnavailableError
 from runferry.model import plan
 from runferry.model.config import Config, StorageConfig
@@ -30,14 +30,12 @@ class Scene:
         self.config = Config(state_dir=folder, github={"app_id": 1, "private_key_file": "unused"})
         self.spool, self.storage, self.clock = Spool(folder, 1 << 20), object(), time.time
         self.files, self.notes, self.job = {}, [], a_job("job")
+        self.maskers, self.targets = self, {self.job.target: TargetState("", None, self, None, None)}
         self.attempt = self.job.attempts[0]
         self.attempt.outcome, self.attempt.ended_at = Outcome(conclusion="success"), time.time()
 
-    async def masker(self, _):
+    async def of(self, _):
         return Masker([SECRET])
-
-    def target_of(self, _):
-        return self
 
     async def collect(self, _handle, _globs, sink):
         async def content(data):

@@ -268,6 +268,9 @@ class SimulatedTarget:
     async def release(self, handles):
         return await self._each("release", handles, lambda _, run: setattr(run, "released", True), False)
 
+    async def find_shared(self, request_id):
+        return await self._call("find_shared", lambda: request_id in self._cluster.shared)
+
     async def leftovers(self):
         ours = f"rf-{self._site.instance}-"
         live = self._cluster.live

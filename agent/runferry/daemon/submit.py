@@ -9,6 +9,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+import structlog
+
 from runferry.daemon import transitions
 from runferry.daemon.calls import Calls
 from runferry.daemon.looping import repeat, scan_spacing
@@ -22,6 +24,8 @@ from runferry.model.sharing import share_slots
 from runferry.model.state import Job
 from runferry.targets.interface import Accepted, Deferred, Handle, Launch, Refused, Untraceable
 from runferry.trust.secrets import job_secrets
+
+log = structlog.get_logger()
 
 BATCH_SIZE = 25
 MOST_BATCHES = 40  # each is chosen by a pass over all jobs, so past 1,000 jobs they grow
@@ -165,7 +169,7 @@ class Submitter:
         except (UnavailableError, OSError):
             raise
         except Exception as error:
-            self._parts.log(launches[0][0]).exception("loop.failed", loop=f"submit:{self._target.name}")
+            log.exception("loop.failed", loop=f"submit:{self._target.name}")
             outcome = Outcome(conclusion="failure", cause="job", reason=describe_bug(error))
             for job, _ in launches:
                 transitions.stop_job(self._parts, job, outcome)  # some may be queued, so they are looked for
