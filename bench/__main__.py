@@ -20,6 +20,7 @@ STAGES = (
     ("thousand",),
     ("scale", "pickup"),
     ("results",),
+    ("neighbours",),
     ("busy",),
 )
 NAMES = [name for stage in STAGES for name in stage]

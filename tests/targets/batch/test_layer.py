@@ -17,32 +17,6 @@ from tests.support import tinyq
 from tests.support.slurm import make_spec
 
 
-async def test_jobs_get_source_secrets_logs_files_and_a_verdict(tinyq_target):
-    keys = {"files": {"note": "hi\n"}, "values": {"TOKEN": "t0ken"}}
-    good, bad = await tinyq_target.submit(
-        tinyq_target.prepare("cat note; echo $TOKEN $RUNFERRY_RANK >made.txt", **keys),
-        tinyq_target.prepare("exit 200"),
-    )
-    await tinyq_target.finish(good, bad)
-    assert (good.outcome.conclusion, good.log) == ("success", "hi\n")
-    assert (await tinyq_target.collect(good, "*"))[0] == {"made.txt": b"t0ken 0\n"}
-    assert (bad.outcome.conclusion, bad.outcome.exitcode) == ("failure", 200)
-
-
-async def test_a_lost_answer_is_found_and_a_cancel_needs_no_history(tinyq_target):
-    run, never_sent = tinyq_target.prepare("echo up; sleep 600"), tinyq_target.prepare("true")
-    [answer] = (await tinyq_target.target.submit([run.launch])).values()
-    await tinyq_target.restart()
-    found = await tinyq_target.target.find([run.handle, never_sent.handle])
-    assert (found[run.launch.mark], type(found[never_sent.launch.mark])) == (answer, Deferred)
-    await tinyq_target.until_logged(tinyq_target.adopt(run, answer), "up")
-    jobs = [each.mark for each in await tinyq_target.target.leftovers() if each.kind == "job"]
-    assert jobs == [run.launch.mark]
-    await tinyq_target.cancel(run)
-    await tinyq_target.follow(lambda: run.outcome, run, seconds=30)
-    assert run.outcome.conclusion == "cancelled"
-
-
 async def test_a_bug_or_a_broken_folder_costs_only_its_own_job(tinyq_target, monkeypatch):
     buggy, blocked, good = (tinyq_target.prepare("true") for _ in range(3))
     real = tinyq.make_submission

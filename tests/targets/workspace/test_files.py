@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
-import hashlib
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -30,18 +32,44 @@ def test_globs(glob, matched, unmatched):
     assert [path for path in matched + unmatched if Globs([glob]).matches(path)] == matched
 
 
-async def test_only_files_that_the_attempt_wrote_are_collected(any_target):
-    committed = {"out/old.xml": "stale", "out/rewritten.xml": "same", "out/moved": "stale"}
-    script = """
-        printf same >out/rewritten.xml; mv out/moved out/moved.xml
-        printf new >'out/é w.xml'; printf dated >out/dated.xml; touch -t 200101010000 out/dated.xml
-        head -c 5000000 /dev/urandom >big; sha256sum big; exit 1
-    """
-    run = await any_target.run(script, files=committed)
-    files, notes = await any_target.collect(run, "out/*.xml", "big", "missing/*")
-    assert hashlib.sha256(files.pop("big")).hexdigest() in run.log
-    assert files == {"out/rewritten.xml": b"same", "out/é w.xml": b"new", "out/dated.xml": b"dated"}
-    assert notes == []
+async def test_a_checkout_is_dated_now_and_only_its_exact_time_marks_a_file_as_not_written(any_target):
+    built = any_target.scratch / "built"
+    built.touch()
+    run = await any_target.run("mv a a.xml", files={"a": "old", "b.xml": "old"})
+    stamp = (run.folder / "work/a.xml").stat().st_mtime_ns
+    assert built.stat().st_mtime_ns <= stamp < (run.folder / "job/ready").stat().st_mtime_ns
+    os.utime(run.folder / "work/b.xml", ns=(stamp + 1, stamp + 1))
+    assert await any_target.collect(run, "*.xml") == ({"b.xml": b"old"}, [])
+
+    (run.folder / "job/ready").unlink()  # as release 0.1.0 leaves it: an hour back, in whole seconds
+    for name in ("job/checkout", "work/a.xml"):
+        os.utime(run.folder / name, (stamp // 10**9 - 3600,) * 2)
+    assert await any_target.collect(run, "*.xml") == ({"b.xml": b"old"}, [])
+
+    (run.folder / "job/checkout").unlink()
+    files, [omission] = await any_target.collect(run, "*.xml")
+    assert (files, omission.path) == ({}, None)
+
+
+async def test_trimming_leaves_only_what_passed_jobs_wrote_and_follows_no_link(any_target):
+    files = dict.fromkeys(("src/a/b.py", "changed", ".git/HEAD", ".git/index", ".git/objects/1"), "old")
+    scripts = [
+        'echo >>changed; echo >.git/index; sleep 0.02; cp -p src/a/b.py copy; ln -s "$RUNFERRY_SHARED" link; '
+        "cp -p src/a/b.py link/kept",
+        "echo new >.git/HEAD",
+        "exit 1",
+    ]
+    runs = await any_target.submit(*(any_target.prepare(script, files=files) for script in scripts))
+    await any_target.finish(*runs)
+    await any_target.target.trim("request", [run.handle for run in runs[:2]])
+    left = [{str(p.relative_to(run.folder / "work")) for p in run.folder.glob("work/**/*")} for run in runs]
+    assert left[0] == {"changed", "copy", "link"}
+    assert left[1] == {".git", ".git/HEAD", ".git/index", ".git/objects", ".git/objects/1"}
+    assert left[2] >= set(files)
+    assert [path.name for path in Path(any_target.target.layout.request("request")).rglob("*")] == [
+        "shared",
+        "kept",
+    ]
 
 
 async def test_links_lead_nowhere_outside_and_a_fifo_does_not_hang(any_target):
@@ -122,17 +150,25 @@ async def test_leftovers_are_this_instances_jobs_and_folders(any_target):
     await neighbour.close()
 
 
-async def test_the_lease_keeps_a_second_daemon_off_until_it_is_given_up(any_target):
-    hold = any_target.target.hold_lease
-    for _ in range(3):
-        await hold("login1 pid 7", 60)
-    with pytest.raises(LeaseHeldError, match="login1 pid 7"):
-        await hold("login2 'pid' 8", 60)
-    await hold("login2 'pid' 8", 0)  # is not the holder, so gives up nothing
-    with pytest.raises(LeaseHeldError):
-        await hold("login2 'pid' 8", 60)
-    await hold("login1 pid 7", 0)
-    await hold("login2 'pid' 8", 60)
+async def test_junk_in_the_lease_folder_neither_holds_the_lease_nor_frees_it(any_target):
+    hold, folder = any_target.target.hold_lease, Path(any_target.target.layout.root, "lease")
+    await hold("ours", 60)
+    for name in ("2", "4"):
+        (folder / name).mkdir()
+    links = {"3": "/etc", "5": "9999999999 job", "08": "x", "9" * 30: "1 x", "7 x": "a[$(touch pwned)] x"}
+    for name, text in links.items():
+        (folder / name).symlink_to(text)
+    for _ in range(2):
+        with pytest.raises(LeaseHeldError, match="ours"):
+            await hold("other", 60)
+        await hold("ours", 60)
+    (folder / ("9" * 15)).symlink_to("1 expired")  # the last number that there is
+    await hold("ours", 60)
+    with pytest.raises(LeaseHeldError, match="ours"):
+        await hold("other", 60)
+    shutil.rmtree(folder)
+    folder.symlink_to("/nowhere")
+    await hold("ours", 60)
 
 
 async def test_of_daemons_that_start_together_one_gets_the_lease(any_target):

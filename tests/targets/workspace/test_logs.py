@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from runferry.model.outcome import Outcome
+from runferry.targets.interface import LOG_END_BYTES
 from runferry.targets.workspace import logs
 from tests.support.waiting import until
 
@@ -133,3 +134,41 @@ async def test_every_job_gets_its_turn_when_more_write_than_one_pass_reads(local
                 log.write("line\n")
         assert len(await local_target.read(*runs)) == 2
     assert all(run.log for run in runs)
+
+
+async def test_only_the_end_of_a_log_is_read_and_it_starts_at_a_line(local_target):
+    run = local_target.prepare("true")
+    run.only_log_end = True
+    log = Path(local_target.target.layout.attempt(run.launch.mark), "out/main.log")
+    log.parent.mkdir(parents=True)
+    pieces = []
+    for text in (b"0123456\n" * 100_000 + b"end\n", b"x" * 2 * LOG_END_BYTES, b"still that line\nnext\n"):
+        with log.open("ab") as file:
+            file.write(text)
+        pieces += (await local_target.read(run))[run.launch.mark].pieces
+        await local_target.restart()
+    assert [piece.data for piece in pieces] == [
+        b"0123456\n" * (LOG_END_BYTES // 8 - 1) + b"end\n",
+        b"",
+        b"next\n",
+    ]
+    assert sum(piece.skipped + len(piece.data) for piece in pieces) == log.stat().st_size
+
+
+async def test_floods_leave_room_for_a_neighbours_lines_and_calls_forget_no_other_attempt(local_target):
+    *floods, quiet = runs = [local_target.prepare("true") for _ in range(4)]
+    for run in runs:
+        log = Path(local_target.target.layout.attempt(run.launch.mark), "out/main.log")
+        log.parent.mkdir(parents=True)
+        log.write_bytes(b"line\n" * (1 if run is quiet else logs.READ_BYTES // 4))
+    for run in floods:
+        run.attempt.outcome = Outcome(conclusion="cancelled")
+    await local_target.read(*runs)
+    assert quiet.log == "line\n"
+
+    quiet.attempt.started_at, quiet.attempt.outcome = 0, Outcome(conclusion="cancelled")
+    await local_target.read(quiet)
+    await local_target.read(floods[0])
+    local_target.skew = logs.SETTLE_SECONDS
+    await local_target.read(quiet)
+    assert quiet.is_read

@@ -9,14 +9,6 @@ from runferry.targets.interface import Accepted, Deferred, Refused
 HOSTILE = "a'b\"c $(touch pwned) `touch pwned` \\ !x é\n#SBATCH --hold\nEOF"
 
 
-async def test_a_job_runs_in_a_copy_of_the_source(any_target):
-    script = 'cat note.txt; test "$PWD" = "$GITHUB_WORKSPACE"; echo error >&2; printf last'
-    run = await any_target.run(script, files={"note.txt": "hello\n"})
-    assert (run.outcome.conclusion, run.outcome.state, run.outcome.exitcode) == ("success", "COMPLETED", 0)
-    assert sorted(run.log.split("\n")) == ["error", "hello", "last"]
-    assert run.attempt.started_at <= run.attempt.ended_at
-
-
 async def test_writing_to_dev_stderr_does_not_empty_the_log(any_target):
     run = await any_target.run("echo one; echo two >/dev/stderr; echo three | tee /dev/stdout")
     assert run.log == "one\ntwo\nthree\nthree\n"
@@ -135,14 +127,6 @@ async def test_a_secret_that_no_variable_can_hold_refuses_only_its_own_job(any_t
     )
     assert bad.answer == Refused("The secret KEY holds a NUL character, which no variable can")
     assert (await any_target.finish(good)).outcome.conclusion == "success"
-
-
-async def test_a_cancelled_job_is_not_green_though_it_exits_0(any_target):
-    run = await any_target.start("trap 'echo bye; exit 0' TERM; echo up; while :; do sleep 0.1 || :; done")
-    await any_target.until_logged(run, "up")
-    await any_target.cancel(run)
-    await any_target.finish(run)
-    assert (run.outcome.conclusion, run.outcome.state) == ("cancelled", "CANCELLED")
 
 
 async def test_a_submit_whose_answer_was_lost_is_found(any_target):

@@ -10,6 +10,12 @@ revoke_claim() { # FOLDER WORD
 
 is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
 
+# `test` gives the same answer for an I/O error as for a path that does not exist. This fails for the error.
+is_gone_or_readable() {
+    local said
+    said=$(LC_ALL=C ls -d -- "$1" 2>&1) || [[ $said == *": No such file"* ]] || { echo "$said"; false; }
+}
+
 # Jobs leave read-only folders, as Go and Bazel do.
 delete() {
     rm -rf -- "$1" 2>/dev/null && return
@@ -20,7 +26,7 @@ delete() {
 forget_secrets() {
     local folder
     for folder in "$1" "$1/job"; do
-        is_folder "$folder" || return 0
+        is_folder "$folder" || { is_gone_or_readable "$folder"; return; }
         [ -w "$folder" ] && [ -x "$folder" ] || chmod u+rwx "$folder"
     done
     [ ! -e "$1/job/private" ] || delete "$1/job/private"
