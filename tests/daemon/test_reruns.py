@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
+from runferry.daemon import housekeeping, sweep
+from runferry.model.config import HousekeepingConfig
 from runferry.model.fingerprint import fingerprints
-from runferry.targets.interface import job_id_of
+from runferry.targets.interface import Leftover, job_id_of
 from tests.simulation.world import simulated
 from tests.support.replies import a_job, a_request
 
@@ -98,6 +100,48 @@ async def test_a_job_runs_again_and_says_why_without_its(world, lost):
     if lost != "log":
         [log] = (world.folder / "state" / "requests" / first.id).glob("jobs/good-*/log.txt")
         assert ran(world, first)["good"].mark in log.read_text(), "the earlier log was overwritten"
+
+
+@simulated
+async def test_a_rerun_starts_nothing_while_earlier_jobs_may_write_to_the_shared_folder(world):
+    jobs = {"good": GOOD, "slow": {"SECONDS": 40}}
+    world.chance = world.cluster.chance = lambda fault: fault == "slow-cancel"
+    world.start()
+    first = await world.post(jobs, top=TOP, detach=True)
+    await world.until(lambda: first.summary and first.jobs["good"].done)
+    second = await rerun(world, first, jobs, detach=True)
+
+    assert (first.summary.conclusion, second.summary.conclusion) == ("cancelled", "success")
+    assert second.jobs["good"].reused_from == first.id
+    assert ran(world, second)["slow"].submitted_at >= ran(world, first)["slow"].ends_at
+
+
+@simulated
+async def test_what_a_rerun_inherited_is_kept_as_long_as_its_own(world):
+    first = await world.run(PAIR, top=TOP)
+    unrelated = await world.run(PAIR, top=TOP)
+    parts = world.life.parts
+    await world.until(lambda: not parts.record.requests)
+    second = await rerun(world, first, PAIR)
+    await world.until(lambda: not parts.record.requests)
+    closed = {request.id: request.closed_at for request in world.stored()}
+    between = (closed[unrelated.id] + closed[second.id]) / 2
+    leftovers = [Leftover("workspace", each.id, request_id=each.id) for each in (first, unrelated, second)]
+    leftovers.append(Leftover("workspace", "carried job", mark=ran(world, first)["good"].mark))
+
+    async def swept(now):
+        keeping = HousekeepingConfig(workspace_hours=0)
+        found = await parts.record.query(
+            lambda connection: sweep.orphans(leftovers, keeping, now, connection)
+        )
+        return {each.name for each in found}
+
+    assert await swept(between) == {unrelated.id}
+    assert await swept(world.now() + 1) == {each.name for each in leftovers}
+
+    world.skew = between + parts.config.housekeeping.record_days * 86400 - world.now()
+    await housekeeping.Expiry(parts).step()
+    assert {request.id for request in world.stored()} == {first.id, second.id}
 
 
 def _fingerprint(

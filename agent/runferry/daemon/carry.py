@@ -27,7 +27,7 @@ from runferry.model.state import Job, Pass, Request
 from runferry.nightly.reference import Reference
 from runferry.nightly.registry import open_registry
 from runferry.results.wording import plural
-from runferry.store import rows
+from runferry.store import queries
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ async def _earlier_attempt(parts: Parts, request: Request) -> Request | None:
     """Only the latest counts: an older pass may rest on files that a later attempt has overwritten."""
     if (request.origin.run_attempt or 1) == 1:
         return None
-    found = await parts.record.query(partial(rows.earlier_attempts_request, request))
+    found = await parts.record.query(partial(queries.earlier_attempts_request, request))
     return await parts.record.find(found) if found else None
 
 

@@ -1,6 +1,6 @@
 """Which jobs take an earlier job's pass in place of a run, and what they take with it. Pure decisions."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 from runferry.model import progress
@@ -75,10 +75,7 @@ def _replaced(value: V, old_id: str, new_id: str) -> V:
     return value.model_validate_json(value.model_dump_json().replace(old_id, new_id))
 
 
-def awaited_request(request: Request, open_requests: Iterable[Request]) -> Request | None:
+def awaited_request(request: Request, open_requests: Mapping[str, Request]) -> Request | None:
     """A request that it inherits from, whose jobs may still be writing to RUNFERRY_SHARED."""
-    if not request.inherits_from:
-        return None
-    return next(
-        (each for each in open_requests if each.id in request.inherits_from and not each.outcome), None
-    )
+    earlier = (open_requests[id_] for id_ in request.inherits_from if id_ in open_requests)
+    return next((each for each in earlier if each.outcome is None), None)

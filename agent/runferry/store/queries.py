@@ -2,6 +2,12 @@
 
 import sqlite3
 
+from runferry.model.state import Request
+
+# The requests whose files are used by one that is open, or that closed after a given time.
+_INHERITED = """SELECT value FROM requests AS heir, json_each(heir.state, '$.inherits_from')
+    WHERE heir.closed_at IS NULL OR heir.closed_at > ?"""
+
 
 def holds_attempt(job_id: str, mark: str, connection: sqlite3.Connection) -> bool:
     """Whether an open request has this attempt, and has not released it."""
@@ -14,10 +20,23 @@ def holds_attempt(job_id: str, mark: str, connection: sqlite3.Connection) -> boo
 def was_open_after(
     request_id: str | None, job_id: str | None, time: float, connection: sqlite3.Connection
 ) -> bool:
-    """Whether the request, or else the job's request, is open or closed after that time."""
-    recent = """SELECT 1 FROM requests WHERE id = coalesce(?, (SELECT request FROM jobs WHERE id = ?))
-        AND (closed_at IS NULL OR closed_at > ?)"""
-    return connection.execute(recent, (request_id, job_id, time)).fetchone() is not None
+    """Whether the request (or else the job's), or one that inherits from it, is open or closed after that time."""
+    recent = f"""SELECT 1 FROM requests WHERE id = coalesce(?, (SELECT request FROM jobs WHERE id = ?))
+        AND (closed_at IS NULL OR closed_at > ? OR id IN ({_INHERITED}))"""
+    return connection.execute(recent, (request_id, job_id, time, time)).fetchone() is not None
+
+
+def earlier_attempts_request(request: Request, connection: sqlite3.Connection) -> str | None:
+    """The id of the request with this one's name in the latest earlier attempt of its workflow run."""
+    latest = """SELECT id FROM requests WHERE run = ? AND run_attempt < ? AND check_name = ?
+        AND deployment IS NOT NULL ORDER BY run_attempt DESC LIMIT 1"""
+    values = (request.origin.run_id, request.origin.run_attempt, request.intent.check_name)
+    return next((found for (found,) in connection.execute(latest, values)), None)
+
+
+def inherited_requests(since: float, connection: sqlite3.Connection) -> set[str]:
+    """The ids of the requests whose files are used by one that is open, or that closed after `since`."""
+    return {found for (found,) in connection.execute(_INHERITED, (since,))}
 
 
 def used_bytes(connection: sqlite3.Connection) -> int:
@@ -29,5 +48,9 @@ def used_bytes(connection: sqlite3.Connection) -> int:
 
 def delete_oldest(closed_before: float, count: int, connection: sqlite3.Connection) -> int:
     """Delete up to `count` closed requests with all that belongs to them, and return how many."""
-    chosen = "SELECT id FROM requests WHERE closed_at < ? ORDER BY closed_at LIMIT ?"
-    return connection.execute(f"DELETE FROM requests WHERE id IN ({chosen})", (closed_before, count)).rowcount
+    chosen = (
+        f"SELECT id FROM requests WHERE closed_at < ? AND id NOT IN ({_INHERITED}) ORDER BY closed_at LIMIT ?"
+    )
+    return connection.execute(
+        f"DELETE FROM requests WHERE id IN ({chosen})", (closed_before, closed_before, count)
+    ).rowcount

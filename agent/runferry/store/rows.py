@@ -14,9 +14,6 @@ MAX_NOTE_LENGTH = 2000
 
 Statement = tuple[str, tuple[Any, ...]]
 
-INHERITED = """SELECT value FROM requests AS heir, json_each(heir.state, '$.inherits_from')
-    WHERE heir.closed_at IS NULL OR heir.closed_at > ?"""
-
 
 def insert_request(request: Request) -> list[Statement]:
     intent = request.intent
@@ -86,19 +83,6 @@ def namesakes_attempt(connection: sqlite3.Connection, request: Request) -> int |
     values = (request.origin.run_id, request.origin.run_attempt, request.intent.check_name)
     attempt: int | None = connection.execute(latest, values).fetchone()[0]
     return attempt
-
-
-def earlier_attempts_request(request: Request, connection: sqlite3.Connection) -> str | None:
-    """The id of the request with this one's name in the latest earlier attempt of its workflow run."""
-    latest = """SELECT id FROM requests WHERE run = ? AND run_attempt < ? AND check_name = ?
-        AND deployment IS NOT NULL ORDER BY run_attempt DESC LIMIT 1"""
-    values = (request.origin.run_id, request.origin.run_attempt, request.intent.check_name)
-    return next((found for (found,) in connection.execute(latest, values)), None)
-
-
-def inherited_requests(since: float, connection: sqlite3.Connection) -> set[str]:
-    """The ids of the requests whose files are used by one that is open, or that closed after `since`."""
-    return {found for (found,) in connection.execute(INHERITED, (since,))}
 
 
 def _has(connection: sqlite3.Connection, where: str, *values: object) -> bool:

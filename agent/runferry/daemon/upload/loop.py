@@ -13,7 +13,7 @@ from runferry.daemon.upload.shelf import REQUESTS, day_folder
 from runferry.model.config import StorageConfig
 from runferry.model.state import Request, Step
 from runferry.outage import Outage
-from runferry.store import rows
+from runferry.store import queries
 from runferry.store.storage import Storage
 
 log = structlog.get_logger()
@@ -59,7 +59,7 @@ async def _keep_expiring(parts: Parts, storage: Storage, config: StorageConfig, 
 
 async def remove_expired(parts: Parts, storage: Storage, cutoff: float) -> None:
     """Only what lies in a request's folder is touched, and never what an open or a recent request uses."""
-    in_use = await parts.record.query(partial(rows.inherited_requests, cutoff))
+    in_use = await parts.record.query(partial(queries.inherited_requests, cutoff))
     in_use.update(parts.record.requests)
     expired: list[str] = []
     async for stored in storage.list(REQUESTS):
