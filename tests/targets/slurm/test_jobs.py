@@ -64,14 +64,14 @@ async def test_a_dependency_that_can_never_be_satisfied_fails_the_job_at_once(sl
 
 
 async def test_slurms_commands_get_what_they_need_and_the_job_gets_none_of_it(slurm_here, shims, monkeypatch):
-    for name in ("KRB5CCNAME", "SITE_TOKEN", "SLURM_SITE_KEY", "NOT_NAMED"):
+    for name in ("KRB5CCNAME", "SITE_TOKEN", "SLURM_SITE_KEY", "NOT_NAMED", "LD_LIBRARY_PATH"):
         monkeypatch.setenv(name, "of-the-daemon")
     shims.put("site-helper", "true")
     needs = '[ "$KRB5CCNAME" -a "$SITE_TOKEN" -a "$SLURM_SITE_KEY" -a -z "$NOT_NAMED" ] && site-helper'
     for command in ("sbatch", "squeue"):
         shims.put(command, f'{needs} && exec "$REAL" "$@"')
     await slurm_here.restart(command_env=("SITE_TOKEN", "SLURM_SITE_KEY"))
-    run = await slurm_here.run(r"env; tr '\0' '\n' </proc/$SLURM_TASK_PID/environ | grep -v ^SLURM_")
+    run = await slurm_here.run(r"env; tr '\0' '\n' </proc/$SLURM_TASK_PID/environ")
     assert run.outcome.conclusion == "success"
     assert "of-the-daemon" not in run.log
     assert not re.search(f"^PATH=.*{shims.folder}", run.log, re.MULTILINE)

@@ -13,7 +13,8 @@ COMMAND_SECONDS = 45
 SLOW_SECONDS = 5
 TIMED_OUT = 124
 
-_FOR_JOBS = ("HOME", "USER", "LOGNAME", "LD_LIBRARY_PATH")
+JOB_PATH = "/usr/local/bin:/usr/bin:/bin"
+JOB_VARIABLES = ("HOME", "USER", "LOGNAME", "LD_LIBRARY_PATH")
 DEFAULT_VARIABLES = ("LD_LIBRARY_PATH", "KRB5CCNAME", "KRB5_CONFIG")  # for any scheduler's commands
 
 
@@ -36,7 +37,7 @@ def clean_environment(
     Variables such as SBATCH_PARTITION then have no effect. The text also defines `within SECONDS COMMAND`,
     and the array `job_environment`, which holds the few NAME=value pairs that a job may start with.
     """
-    for_jobs = (*_FOR_JOBS, *for_jobs)
+    for_jobs = (*JOB_VARIABLES, *for_jobs)
     for_commands = (*DEFAULT_VARIABLES, *for_commands, *config.command_env)
     # A shell on this host starts without the daemon's variables. Over SSH, those of the login count.
     own = {name: os.environ[name] for name in for_commands if name in os.environ and not config.ssh}
@@ -46,7 +47,7 @@ for name in $(compgen -e); do
     [[ $name =~ ^(PATH|{"|".join((*for_jobs, *for_commands))})$ ]] || export -n "$name"
 done
 unset -f $(compgen -A function)
-job_environment=(PATH=/usr/local/bin:/usr/bin:/bin)
+job_environment=(PATH={JOB_PATH})
 for name in {join(for_jobs)}; do [ -z "${{!name}}" ] || job_environment+=("$name=${{!name}}"); done
 {exports(own)}within() {{
     hash "$2" 2>/dev/null || {{ echo "$2: command not found" >&2; return 127; }}

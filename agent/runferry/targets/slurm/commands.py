@@ -18,7 +18,7 @@ ACCOUNTING_SECONDS = 10  # sacct waits for ever on a stopped slurmdbd
 LIMITS_SECONDS = 5  # submits wait for these queries
 FOR_COMMANDS = ("SLURM_JWT",)
 
-_FOR_JOBS = ("SLURM_CONF", "SLURM_CONF_SERVER")
+FOR_JOBS = ("SLURM_CONF", "SLURM_CONF_SERVER")
 _SBATCH = f'sbatch=$(type -P sbatch); sbatch() {{ within {COMMAND_SECONDS} sbatch "$@"; }}\n'
 _QUERY = "export SLURM_TIME_FORMAT=%s\n"
 _HAS_ENDED = re.compile("already complet|Invalid job id")
@@ -40,7 +40,7 @@ class SlurmCommands(Commands):
     """The queries and the cancel, for the one cluster that a target addresses."""
 
     def __init__(self, host: Host, config: SlurmConfig) -> None:
-        prelude = clean_environment(config, "sbatch", _FOR_JOBS, FOR_COMMANDS)
+        prelude = clean_environment(config, "sbatch", FOR_JOBS, FOR_COMMANDS)
         super().__init__(host, prelude + _SBATCH)
         cluster = cluster_in(config.defaults)
         self._cluster = [f"--clusters={cluster}"] if cluster else []

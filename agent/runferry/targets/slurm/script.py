@@ -12,13 +12,14 @@ from shlex import quote
 from runferry.model.config import SlurmConfig
 from runferry.model.plan import JobSpec
 from runferry.targets.batch import containers
+from runferry.targets.batch.commands import DEFAULT_VARIABLES, JOB_PATH, JOB_VARIABLES
 from runferry.targets.batch.containers import Container
 from runferry.targets.batch.scheduler import Submission
 from runferry.targets.batch.script import LOGIN, start_task
 from runferry.targets.interface import Launch
 from runferry.targets.slurm import pyxis
 from runferry.targets.slurm.as_submitted import before_task, paths_for_slurm, redirections, with_defaults
-from runferry.targets.slurm.commands import FOR_COMMANDS
+from runferry.targets.slurm.commands import FOR_COMMANDS, FOR_JOBS
 from runferry.targets.slurm.demand import demand_of
 from runferry.targets.slurm.options import Options, as_arguments, cluster_in
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
@@ -28,7 +29,10 @@ _PLACE = "export RUNFERRY_NODES=$SLURM_JOB_NUM_NODES RUNFERRY_HEAD=$HOSTNAME\n"
 _AFTER_LOGIN = Path(__file__).with_name("login.sh").read_text()
 _TASKS = Path(__file__).with_name("tasks.sh").read_text()
 
-_JOB_VARIABLES = '"${job_environment[@]}" "RUNFERRY_SLURM_PATH=${sbatch%/*}"'
+_SENT = (
+    "RUNFERRY_SLURM_PATH=${sbatch%/*} RUNFERRY_SENT_PATH=$PATH RUNFERRY_SENT_LD_LIBRARY_PATH=$LD_LIBRARY_PATH"
+)
+_KEPT_FOR_JOBS = ("PATH", *JOB_VARIABLES, *FOR_JOBS)
 _SIGNALS = ("HUP", "INT", "QUIT", "USR1", "USR2", "ALRM", "TERM", "URG", "XCPU", "WINCH")
 _EXPORTED = re.compile(r"""(?:^|,)([A-Za-z_][A-Za-z0-9_]*)=((?:"[^"]*"|'[^']*'|[^,])*)""")  # quotes stay
 _KEPT_BACK = {"job-name", "output", "error", "input", "open-mode", "chdir", "export"}
@@ -51,7 +55,7 @@ def make_submission(
     after_setup = [] if in_image else [exports(environment) + "rf_find_slurm"]  # it may have undone both
     container = _container(is_pyxis, layout, launch, demand_of(spec, components).gpus != 0)
     frame = Frame(
-        identity=_identity(config, spec, first),
+        identity=f"{_drop_command_variables(config, bool(in_image))}\n{_identity(spec, first)}",
         prepare=_PLACE if in_image else _PLACE + LOGIN + _AFTER_LOGIN,
         start="\n".join([*after_setup, *before_task(spec, first), _start(spec, first, container, is_pyxis)]),
         ranks=("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"),
@@ -64,7 +68,6 @@ def make_submission(
 def _command(
     config: SlurmConfig, folder: str, launch: Launch, components: list[Options], environment: dict[str, str]
 ) -> str:
-    """The job starts with the variables of a file, so it gets none of those that sbatch itself needs."""
     log = f"{folder}/out/{'task-%a.log' if 'array' in components[0] else MAIN_LOG}"
     paths = paths_for_slurm(folder, log, launch.spec, components[0])
     own: Options = {
@@ -72,7 +75,6 @@ def _command(
         **paths.options,
         "open-mode": "append",
         "export": "ALL",
-        "export-file": f"{folder}/job/environment",
     }
     if cluster := cluster_in(config.defaults):
         own["clusters"] = cluster
@@ -80,13 +82,28 @@ def _command(
     for index, options in enumerate(components):
         passed = {name: value for name, value in options.items() if name not in _KEPT_BACK | _DROPPED}
         arguments += [":"] * bool(index) + as_arguments(passed | own)
-    variables = [_JOB_VARIABLES, *(quote(f"{name}={value}") for name, value in environment.items())]
-    steps = [
-        *paths.commands,
-        f"printf '%s\\0' {' '.join(variables)} >{quote(str(own['export-file']))}",
-        " \\\n    ".join(["sbatch", *map(quote, [*arguments, paths.script])]),
-    ]
-    return " &&\n".join(steps)
+    variables = [_SENT, *(f"{name}={quote(value)}" for name, value in environment.items())]
+    sbatch = " \\\n    ".join(["sbatch", *map(quote, [*arguments, paths.script])])
+    return " &&\n".join([*paths.commands, f"{' '.join(variables)} \\\n{sbatch}"])
+
+
+def _drop_command_variables(config: SlurmConfig, in_image: bool) -> str:
+    """sbatch hands on all of its variables. With --export-file it would also drop the options of plugins.
+
+    The script then starts itself again, so that they are gone from /proc too.
+    """
+    names = {*DEFAULT_VARIABLES, *FOR_COMMANDS, *config.command_env} - {*_KEPT_FOR_JOBS}
+    resets = {"PATH": f"PATH={JOB_PATH}"}
+    if not config.ssh:  # over SSH it is the job user's own
+        resets["LD_LIBRARY_PATH"] = "unset LD_LIBRARY_PATH"
+    if in_image:  # the image's own values stay
+        resets = {
+            name: f'[ "${name}" != "$RUNFERRY_SENT_{name}" ] || {text}' for name, text in resets.items()
+        }
+    unset = f"unset RUNFERRY_SENT_PATH RUNFERRY_SENT_LD_LIBRARY_PATH {' '.join(sorted(names))}"
+    return "\n    ".join(
+        ['if [ "$RUNFERRY_SENT_PATH" ]; then', *resets.values(), unset, 'exec "$BASH" "$0"\nfi']
+    )
 
 
 def _with_exports(launch: Launch, options: Options) -> Launch:
@@ -96,14 +113,11 @@ def _with_exports(launch: Launch, options: Options) -> Launch:
     return replace(launch, spec=spec)
 
 
-def _identity(config: SlurmConfig, spec: JobSpec, options: Options) -> str:
+def _identity(spec: JobSpec, options: Options) -> str:
     log = "task-$rf_part.log" if "array" in options else MAIN_LOG
     asked = re.findall(r"^R?BR?:(?:SIG)?([A-Z0-9]+)(?:@.*)?$", str(options.get("signal")).upper())
-    # Whatever the file of variables holds, sbatch hands on those that start with SLURM_.
-    handed_on = [name for name in (*FOR_COMMANDS, *config.command_env) if re.match("SLURM_(?!CONF)", name)]
     lines = [
         "exec >&2",  # Slurm's stdout may be a stand-in for the script's own file
-        f"unset {' '.join(handed_on)}",
         "rf_id=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID} rf_array=$SLURM_ARRAY_JOB_ID",
         "rf_part=${SLURM_ARRAY_TASK_ID:-0} rf_run=${SLURM_RESTART_COUNT:-0}",
         f"rf_log={log} rf_signals={quote(' '.join(dict.fromkeys([*_SIGNALS, *asked])))}",
