@@ -50,9 +50,9 @@ async def test_pyxis_runs_the_entrypoint_and_a_cancelled_job_leaves_no_image(slu
 
 
 async def test_pyxis_takes_tasks_for_each_gpu(slurm_here):
-    run = await slurm_here.run("env", image="a", slurm={"ntasks-per-gpu": "2", "gpus": "1"})
+    run = await slurm_here.run("env", image="a.io/b", slurm={"ntasks-per-gpu": "2", "gpus": "1"})
     assert run.outcome.conclusion == "success", run.log
-    assert [flags(run.streams[f"rank {rank}"])["container_image"] for rank in (0, 1)] == ["a", "a"]
+    assert [flags(run.streams[f"rank {rank}"])["container_image"] for rank in (0, 1)] == ["a.io#b"] * 2
 
 
 async def test_a_registry_login_is_a_private_file_outside_the_container(slurm_over_ssh):
