@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 
-.PHONY: try test lint format bench soak lab-up lab-down lock
+.PHONY: try test test-slurm-24.11 lint format bench soak lab-up lab-down lock
 
 try: .venv/.runtime ## Run the bundled example, with nothing else set up
 	$(BIN)/runferry try
 
 test: .venv/.dev ## The tests; with the lab up, those that need it too
 	BIN=$(BIN) tests/run.sh
+
+test-slurm-24.11: .venv/.dev ## The Slurm tests on a lab of that release, which it starts and stops. Debian 12, as root
+	tests/lab/slurm-24.11.sh up
+	trap 'tests/lab/slurm-24.11.sh down' EXIT; \
+		tests/lab/slurm-24.11.sh run $(BIN)/pytest -q -m slurm tests/targets
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
