@@ -20,6 +20,7 @@ STAGES = (
     ("thousand",),
     ("scale", "pickup"),
     ("results",),
+    ("mirror",),
     ("neighbours",),
     ("busy",),
 )

@@ -69,9 +69,9 @@ class Rig(Stack):
         await asyncio.sleep(seconds)
         await self._server.enter_async_context(serve(self.github, port=urlsplit(self.github.url).port))
 
-    def spawn_daemon(self):
+    def spawn_daemon(self, *program):
         if not self._probed:
-            return super().spawn_daemon()
+            return super().spawn_daemon(*program)
         self.write_config()
         folder, arguments = (
             self.folder / f"probed-{len(self.daemons)}",

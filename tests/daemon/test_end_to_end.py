@@ -117,8 +117,25 @@ async def test_submodules_and_lfs_are_checked_out_but_no_private_repository_that
     granted = await with_submodule(lib)
     assert granted.code == 0, granted.output
     assert granted.log("a").startswith("from lib\n" + "from lfs\n" * lfs)
-    assert ".git" not in granted.log("a").split()
+    assert ".git" in granted.log("a").split()
 
     refused = await with_submodule(closed)
     assert refused.code == 1
     assert "`submodules` setting" in refused.jobs["a"]["reason"]
+
+
+@pytest.mark.slow
+async def test_a_pull_requests_job_knows_its_branches_and_a_site_without_git_says_what_it_lacks(stack):
+    pull = stack.github.open_pull(changes={"new": "x"})
+    script = "echo $GITHUB_REF_TYPE $GITHUB_BASE_REF $GITHUB_HEAD_REF; git diff --name-only HEAD^"
+    run_file = f"jobs: {{a: {{checkout: {{fetch-depth: 2}}, run: '{script}'}}}}"
+    client = await stack.run(run_file, job=stack.github.start_job(pull=pull))
+    assert client.log("a") == f"branch main {pull.branch}\nnew\n"
+
+    stack.github.faults.fail(r"\.git/", status=403, times=None)
+    client = await stack.run(
+        "{name: t, jobs: {a: {env: {GITHUB_BASE_REF: own}, run: 'test $GITHUB_BASE_REF = own'}}}"
+    )
+    assert client.code == 0, client.output
+    assert "has no .git folder" in stack.check("runferry: t").summary
+    assert "has no .git folder" in (await stack.operate("doctor")).stdout

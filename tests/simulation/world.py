@@ -78,6 +78,7 @@ class Life:
         handed = {
             "clock": world.daemon_clock,
             "transport": Wire(world.github),
+            "use_git": False,
             "open_target": world.open_target,
         }
         async with app.open_parts(Config.model_validate(world.config), **handed) as self.parts:

@@ -39,7 +39,7 @@ class Scene:
         config = Config(state_dir=folder, github={"app_id": 1, "private_key_file": "unused"}, repos=repos)
         record = Record(connect(folder), self.now)
         self.parts = Parts(
-            config, self.now, record, Spool(folder, 1 << 30), None, {}, storage, None, Status(self.now)
+            config, self.now, record, Spool(folder, 1 << 30), None, {}, storage, None, Status(self.now), None
         )
         self._loop = None
 

@@ -21,7 +21,7 @@ GRAPHQL = ("@octokit/graphql-schema@16.0.0", "package/schema.graphql")
 KEPT_PATHS = re.compile(
     r"/(app|app/installations.*|installation/repositories|rate_limit|user)"
     r"|/repos/\{owner\}/\{repo\}(/(installation|deployments|check-runs|commits|tarball|contents|collaborators"
-    r"|actions/runs|actions/jobs|pulls/\{pull_number\}(/files)?$|issues|labels).*)?"
+    r"|git/trees|actions/runs|actions/jobs|pulls/\{pull_number\}(/files)?$|issues|labels).*)?"
 )
 PROSE = ("description", "example", "examples", "title", "summary")
 

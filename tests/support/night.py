@@ -65,7 +65,16 @@ class Night:
         self.record = Record(connect(self.folder), time.time)
         api = Api(config.github, self._key, self._transport, time.time)
         self.parts = Parts(
-            config, time.time, self.record, Spool(self.folder, 2**20), api, {}, None, None, Status(time.time)
+            config,
+            time.time,
+            self.record,
+            Spool(self.folder, 2**20),
+            api,
+            {},
+            None,
+            None,
+            Status(time.time),
+            None,
         )
         self._loop = asyncio.create_task(followup.run(self.parts))
 

@@ -52,7 +52,7 @@ async def proxy_to(github):
 
 
 @pytest.mark.slow
-async def test_a_pull_request_runs_from_the_tarball_and_from_git(stack, github):
+async def test_a_pull_request_is_fetched_through_the_proxy(stack, github):
     AUTHORITY.cert_pem.write_to_path(stack.folder / "ca.pem")
     trustme.CA().cert_pem.write_to_path(stack.folder / "other.pem")
     stack.config["github"]["ca_file"] = "ca.pem"

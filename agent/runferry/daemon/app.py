@@ -22,6 +22,7 @@ from runferry.daemon.watch import Watcher
 from runferry.errors import RunferryError, UnavailableError
 from runferry.github.api import Api
 from runferry.github.auth import derive_key, load_app_key
+from runferry.github.source import SourceFetcher
 from runferry.github.transport import Transport, open_transport
 from runferry.model.base import Clock
 from runferry.model.config import Config, TargetConfig
@@ -51,6 +52,7 @@ async def open_parts(
     storage: Storage | None = None,
     open_target: OpenTarget = open_configured_target,
     is_locked: bool = False,
+    use_git: bool = True,
 ) -> AsyncIterator[Parts]:
     """Locks the state folder, unless the caller has, and loads the record. Contacts nothing."""
     async with AsyncExitStack() as stack:
@@ -74,7 +76,8 @@ async def open_parts(
             config.state_dir, config.housekeeping.max_log_mb << 20, config.housekeeping.min_free_mb << 20
         )
         api = Api(config.github, key, transport, clock)
-        yield Parts(config, clock, record, spool, api, targets, storage, maskers, Status(clock))
+        fetcher = SourceFetcher(config, api, use_git)
+        yield Parts(config, clock, record, spool, api, targets, storage, maskers, Status(clock), fetcher)
 
 
 async def run_daemon(

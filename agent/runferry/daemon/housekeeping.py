@@ -85,6 +85,7 @@ class Expiry:
     async def step(self) -> float:
         await self._expire_logs()  # first, since this needs no room
         await self._expire_records()
+        await self._parts.source_fetcher.mirrors.tidy()
         return EXPIRY_SECONDS
 
     async def _expire_logs(self) -> None:

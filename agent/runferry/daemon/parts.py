@@ -11,6 +11,7 @@ import structlog
 from runferry.daemon.maskers import Maskers
 from runferry.event_loop import loop_time
 from runferry.github.api import Api
+from runferry.github.source import SourceFetcher
 from runferry.model.base import Clock
 from runferry.model.config import Config, TargetConfig
 from runferry.model.state import Job, Phase, Request
@@ -86,6 +87,7 @@ class Parts:
     storage: Storage | None
     maskers: Maskers
     status: Status
+    source_fetcher: SourceFetcher
     holds: dict[str, str] = field(default_factory=dict)  # why no request is admitted now, by who said so
 
     def jobs_on(self, target: TargetState, *phases: Phase) -> list[Job]:

@@ -17,7 +17,6 @@ from runferry.daemon.parts import Parts, handle_of
 from runferry.errors import InputError, UnavailableError
 from runferry.event_loop import end_tasks
 from runferry.github.errors import RejectedError
-from runferry.github.source import download_source
 from runferry.model.plan import Checkout
 from runferry.model.state import Job, Request
 
@@ -119,10 +118,11 @@ class Sources:
     async def _download(self, request: Request, checkout: Checkout, archive: Path) -> None:
         parts = self._parts
         policy = parts.config.policy(request.origin)
-        if not await asyncio.to_thread(archive.exists):
-            async with self._downloads:
-                submodules = policy.submodules if policy else ()
-                await download_source(parts.api, request.origin, checkout, submodules, archive)
+        submodules = policy.submodules if policy else ()
+        async with self._downloads:
+            note = await parts.source_fetcher.fetch(request.origin, checkout, submodules, archive)
+        if note and note not in request.notes:
+            request.notes.append(note)
 
     async def _clear_away(self, request: Request) -> None:
         transfers = self._transfers.pop(request.id, {})

@@ -1,136 +1,191 @@
-"""A commit's files as a .tar.gz with one top folder: GitHub's tarball, or git's work where that lacks something."""
+"""Gets a request's source as a .tar.gz with one top folder: a git checkout, or else GitHub's tarball.
+
+The tarball is for a site that has no git, or whose firewall keeps git from GitHub. Its jobs get no `.git`,
+and their check says so. A commit of which the tarball lacks files is refused.
+"""
 
 import asyncio
-import base64
-import os
 import shutil
-import signal
-import tarfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from yarl import URL
+import structlog
 
-from runferry.errors import InputError, UnavailableError
+from runferry.errors import InputError, RunferryError, UnavailableError
+from runferry.event_loop import end_tasks, loop_time
 from runferry.github.api import Api
-from runferry.model.origin import Origin
+from runferry.github.checkout import check_out, pack
+from runferry.github.errors import RejectedError
+from runferry.github.git import Git, basic_login
+from runferry.github.mirrors import Mirrors
+from runferry.github.tarball import download_tarball
+from runferry.github.transport import API_HEADERS
+from runferry.model.config import Config
+from runferry.model.origin import Origin, Repository
 from runferry.model.plan import Checkout
+from runferry.model.wording import escaped
 
-MAX_TARBALL_BYTES = 4 << 30
-GIT_SECONDS = 1800
-_PASSED_TO_GIT = (
-    "PATH",
-    "HTTPS_PROXY",
-    "https_proxy",
-    "NO_PROXY",
-    "no_proxy",
-    "SSL_CERT_FILE",
-    "GIT_SSL_CAINFO",
-)
-_LASTING_FAILURES = ("not found", "error: 403", "could not read Username", "not allowed", "not a git command")
+log = structlog.get_logger()
+
+ANSWER_SECONDS = 5  # for the git server's first answer, since a firewall may drop a connection silently
+SECOND_LOOK_SECONDS = 1  # the same, for a repository whose last request took the tarball
+PAUSES_SECONDS = (1, 2, 4)  # between tries with git, before a request takes the tarball
+TOKEN_SECONDS = 900  # for which a token is used again; GitHub's last an hour
+TARBALL_LACKS = "Jobs get GitHub's tarball, which has no .git folder and has `export-subst` applied"
 
 
-async def download_source(
-    api: Api, origin: Origin, checkout: Checkout, also_readable: Sequence[str], destination: Path
-) -> None:
-    """The file appears whole or not at all. Raises InputError where trying again would not help."""
-    partial = destination.with_suffix(".partial")
-    await asyncio.to_thread(destination.parent.mkdir, parents=True, exist_ok=True)
-    if checkout.submodules or checkout.lfs:
-        await _clone(api, origin, checkout, also_readable, partial)
-    else:
-        redirect = await api.read(origin.repository, f"/tarball/{origin.sha}")
-        if "location" not in redirect.headers:
-            raise UnavailableError(f"GitHub answered {redirect.status} in place of a link to the tarball")
-        await api.transport.download(redirect.headers["location"], partial, MAX_TARBALL_BYTES)
-    await asyncio.to_thread(partial.rename, destination)
+class _UnreachableError(UnavailableError):
+    """GitHub's git server gave no answer at all."""
 
 
-async def _clone(
-    api: Api, origin: Origin, checkout: Checkout, also_readable: Sequence[str], archive: Path
-) -> None:
-    folder = archive.with_suffix(".clone")
-    environment = await _git_environment(api, origin, also_readable)
-    commands = [
-        ["init", "--quiet"],
-        ["remote", "add", "origin", f"{origin.repository.html_url}.git"],
-        ["fetch", "--quiet", "--depth=1", "origin", origin.sha],
-        ["checkout", "--quiet", "--detach", "FETCH_HEAD"],
-    ]
-    if checkout.submodules:
-        commands.append(["submodule", "update", "--quiet", "--init", "--recursive", "--depth=1"])
-    if checkout.lfs:
-        commands += [["lfs", "install", "--local"], ["lfs", "pull"]]
-    if checkout.lfs and checkout.submodules:
-        commands.append(["submodule", "foreach", "--recursive", "git lfs install --local && git lfs pull"])
-    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-    await asyncio.to_thread(folder.mkdir)
-    try:
-        for arguments in commands:
-            await _git(arguments, folder, environment)
-        await asyncio.to_thread(_pack, folder, archive)
-    finally:
-        await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+class SourceFetcher:
+    """Fetches the sources of all requests. Without `use_git` it starts no program, and takes tarballs."""
+
+    def __init__(self, config: Config, api: Api, use_git: bool) -> None:
+        self._api = api
+        self._use_git = use_git
+        self._min_free_mb = config.housekeeping.min_free_mb
+        self.mirrors = Mirrors(
+            config.state_dir / "mirrors", config.housekeeping.max_mirror_mb, Git(self._min_free_mb)
+        )
+        self._tokens: dict[int, tuple[str, float]] = {}  # by repository id, with the loop's time of their end
+        self._on_tarball: set[int] = set()  # the ids of the repositories whose last request took the tarball
+
+    async def fetch(
+        self, origin: Origin, checkout: Checkout, also_readable: Sequence[str], destination: Path
+    ) -> str:
+        """Make the file, whole or not at all, unless it is there. Returns what its jobs lack, if anything.
+
+        Raises InputError where trying again would not help.
+        """
+        scratch, note_file = destination.with_suffix(".making"), destination.with_suffix(".note")
+        if not await asyncio.to_thread(destination.exists):
+            await asyncio.to_thread(_empty, scratch)
+            try:
+                archive = scratch / "archive"
+                note = await self._make(origin, checkout, also_readable, archive)
+                await asyncio.to_thread(note_file.write_text, note)  # first, so that no restart loses it
+                await asyncio.to_thread(archive.rename, destination)
+            finally:
+                await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+        with suppress(FileNotFoundError):
+            return await asyncio.to_thread(note_file.read_text)
+        return ""
+
+    async def obstacle(self, repository: Repository) -> str | None:
+        """For `doctor`: why git cannot fetch this repository, if it cannot."""
+        try:
+            await self._probe(repository, token := await self._token(repository))
+            listing = ("ls-remote", "--quiet", f"{repository.html_url}.git", "HEAD")
+            await Git(0, repository.html_url, token, self._api.config.ca_file).run(Path("/"), *listing)
+        except RunferryError as error:
+            return str(error)
+        return None
+
+    async def _make(
+        self, origin: Origin, checkout: Checkout, also_readable: Sequence[str], archive: Path
+    ) -> str:
+        repository = origin.repository
+        try:
+            await self._with_git(origin, checkout, also_readable, archive)
+        except RunferryError as error:
+            if checkout == Checkout():
+                return await self._with_tarball(origin, archive, error)
+            if isinstance(error, _UnreachableError) and not await self.mirrors.has_fetched(repository):
+                raise InputError(
+                    f"`fetch-depth`, `submodules` and `lfs` need git to reach GitHub. {error}"
+                ) from None
+            raise
+        self._on_tarball.discard(repository.id)
+        return ""
+
+    async def _with_tarball(self, origin: Origin, archive: Path, obstacle: RunferryError) -> str:
+        repository = origin.repository
+        left_out = await download_tarball(self._api, origin, archive)
+        if left_out and isinstance(obstacle, UnavailableError) and await self.mirrors.has_fetched(repository):
+            raise obstacle  # git has worked here, so it is worth waiting for
+        if repository.id not in self._on_tarball:
+            log.warning("source.tarball", repository=repository.name, reason=str(obstacle))
+            self._on_tarball.add(repository.id)
+        if left_out:
+            more = f" and {len(left_out) - 1:,} more" if left_out[1:] else ""
+            raise InputError(
+                f"`export-ignore` leaves {escaped(left_out[0])}{more} out of GitHub's tarball, so a pass would "
+                f"prove too little. A whole checkout needs git: {obstacle}"
+            )
+        return f"{TARBALL_LACKS}, since git cannot be used: {obstacle}"
+
+    async def _with_git(
+        self, origin: Origin, checkout: Checkout, also_readable: Sequence[str], archive: Path
+    ) -> None:
+        """A short outage must not cost a job its `.git`, and a firewall must not cost each request a long wait."""
+        repository = origin.repository
+        for pause in () if repository.id in self._on_tarball else PAUSES_SECONDS:
+            try:
+                return await self._try_git(origin, checkout, also_readable, archive)
+            except RejectedError:
+                raise
+            except _UnreachableError:
+                if checkout == Checkout() and not await self.mirrors.has_fetched(repository):
+                    raise
+            except UnavailableError as error:
+                log.info("source.retried", repository=repository.name, reason=str(error))
+            await asyncio.sleep(pause)
+        return await self._try_git(origin, checkout, also_readable, archive)
+
+    async def _try_git(
+        self, origin: Origin, checkout: Checkout, also_readable: Sequence[str], archive: Path
+    ) -> None:
+        repository, folder = origin.repository, archive.with_name("checkout")
+        token = await self._token(repository, also_readable if checkout.submodules else ())
+        git = Git(self._min_free_mb, repository.html_url, token, self._api.config.ca_file)
+        await asyncio.to_thread(_empty, folder)
+        work = asyncio.create_task(check_out(git, self.mirrors, origin, checkout, folder))
+        try:
+            await self._probe(repository, token)  # beside the work, so that it costs no time
+            await work
+        except RunferryError:
+            self._tokens.pop(repository.id, None)
+            raise
+        finally:
+            await end_tasks(work)
+        await pack(git, folder, archive)
+
+    async def _token(self, repository: Repository, also_readable: Sequence[str] = ()) -> str:
+        """A submodule may name any repository, so the token reads only those that the operator listed."""
+        if not self._use_git or await asyncio.to_thread(shutil.which, "git") is None:
+            raise InputError("the daemon's host has no git")
+        token, until = self._tokens.get(repository.id, ("", 0))
+        if also_readable or loop_time() >= until:
+            names = [name.partition("/")[2] for name in (repository.name, *also_readable)]
+            scope = {"repositories": names, "permissions": {"contents": "read"}}
+            token = await self._api.narrow_token(repository, scope)
+            if not also_readable:
+                self._tokens[repository.id] = (token, loop_time() + TOKEN_SECONDS)
+        return token
+
+    async def _probe(self, repository: Repository, token: str) -> None:
+        """Ask what git asks first. git itself would wait for minutes where a firewall drops its connection."""
+        url = f"{repository.html_url}.git"
+        seconds = SECOND_LOOK_SECONDS if repository.id in self._on_tarball else ANSWER_SECONDS
+        headers = {
+            "Authorization": basic_login(token),
+            "Git-Protocol": "version=2",
+            "User-Agent": API_HEADERS["User-Agent"],
+        }
+        try:
+            async with asyncio.timeout(seconds):
+                answer = await self._api.transport.send(
+                    "GET", f"{url}/info/refs?service=git-upload-pack", headers
+                )
+        except (TimeoutError, UnavailableError) as error:
+            raise _UnreachableError(str(error) or f"{url} gave no answer within {seconds} s") from None
+        if answer.status >= 400:
+            kind = InputError if answer.status in (403, 404) else UnavailableError
+            raise kind(f"{url} answered {answer.status}: {' '.join(answer.message.split())}")
 
 
-async def _git_environment(api: Api, origin: Origin, also_readable: Sequence[str]) -> dict[str, str]:
-    # A submodule may name any repository, so this token reads only those that the operator listed.
-    repository = origin.repository
-    scope = {
-        "repositories": [name.partition("/")[2] for name in (repository.name, *also_readable)],
-        "permissions": {"contents": "read"},
-    }
-    token = await api.narrow_token(repository, scope)
-    login = base64.b64encode(f"x-access-token:{token}".encode()).decode()
-    server = URL(repository.html_url).origin()
-    settings = [
-        (f"http.{server}/.extraheader", f"Authorization: Basic {login}"),
-        (f"url.{server}/.insteadOf", f"git@{server.host}:"),
-        (f"url.{server}/.insteadOf", f"ssh://git@{server.host}/"),
-    ]
-    environment = {name: os.environ[name] for name in _PASSED_TO_GIT if name in os.environ}
-    if api.config.ca_file:
-        settings.append((f"http.{server}/.sslCAInfo", str(api.config.ca_file)))
-        if others := environment.pop("GIT_SSL_CAINFO", None):  # as a variable it would override that
-            settings.append(("http.sslCAInfo", others))
-    environment |= {
-        "GIT_TERMINAL_PROMPT": "0",
-        "GIT_LFS_SKIP_SMUDGE": "1",
-        "GIT_CONFIG_COUNT": str(len(settings)),
-    }
-    environment["GIT_ALLOW_PROTOCOL"] = f"https:{server.scheme}"
-    for index, (key, value) in enumerate(settings):
-        environment |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
-    return environment
-
-
-async def _git(arguments: list[str], folder: Path, environment: dict[str, str]) -> None:
-    pipes = asyncio.subprocess
-    try:
-        process = await asyncio.create_subprocess_exec(
-            "git", *arguments, cwd=folder, env=environment, start_new_session=True,
-            stdin=pipes.DEVNULL, stdout=pipes.DEVNULL, stderr=pipes.PIPE,
-        )  # fmt: skip
-    except FileNotFoundError:
-        raise InputError("submodules and LFS need git on the daemon's host") from None
-    try:
-        _, complaint = await asyncio.wait_for(process.communicate(), GIT_SECONDS)
-    except TimeoutError:
-        raise UnavailableError(f"git {arguments[0]} timed out") from None
-    finally:
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
-    if process.returncode:
-        message = f"git {arguments[0]}: {' '.join(complaint[-1000:].decode(errors='replace').split())}"
-        if any(sign in message for sign in _LASTING_FAILURES):
-            hint = "a private submodule must be in the operator's `submodules` setting."
-            raise InputError(f"{hint} {message}" if arguments[0] == "submodule" else message)
-        raise UnavailableError(message)
-
-
-def _pack(folder: Path, archive: Path) -> None:
-    with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
-        tar.add(folder, "source", filter=lambda member: None if member.name.endswith("/.git") else member)
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)

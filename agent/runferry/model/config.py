@@ -152,6 +152,7 @@ class HousekeepingConfig(Section):
     orphan_grace_seconds: float = Field(default=300, ge=0)
     max_log_mb: int = Field(default=2048, gt=0)  # of one job
     max_spool_mb: int = Field(default=4096, gt=0)  # of all finished jobs; the oldest go first
+    max_mirror_mb: int = Field(default=4096, ge=0)  # of all git mirrors; those used longest ago go first
     min_free_mb: int = Field(default=200, ge=0)
 
 

@@ -30,6 +30,8 @@ class Origin(Value):
     workflow_job_id: int | None = None  # the `check_run_id` claim; Enterprise Server has none
     workflow: str = ""
     workflow_ref: str = ""
+    base_ref: str = ""  # the two branches of a pull request
+    head_ref: str = ""
     pull_request: int | None = None
     fork: bool = False  # a fork's code caused the run
     approval: int | None = None  # the id of the comment that approved this commit of a fork
@@ -70,6 +72,9 @@ class Origin(Value):
             "sha": self.sha,
             "ref": self.ref,
             "ref_name": self.ref.split("/", 2)[-1],
+            "ref_type": "tag" if self.ref.startswith("refs/tags/") else "branch",
+            "base_ref": self.base_ref,
+            "head_ref": self.head_ref,
             "event_name": self.event,
             "actor": self.actor,
             "run_id": str(self.run_id or ""),

@@ -10,8 +10,11 @@ Condition = Literal["success", "failure", "always"]
 
 
 class Checkout(Value):
+    """What a job gets of its repository, named as in actions/checkout."""
+
     submodules: bool = False
     lfs: bool = False
+    fetch_depth: int = 1  # 0: all history, with branches and tags
 
 
 class Mount(Value):

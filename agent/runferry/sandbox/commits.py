@@ -59,7 +59,12 @@ def apply_changes(files: Files, changes: Changes) -> Files:
 
 
 class Commit:
-    def __init__(self, files: Files, parents: tuple["Commit", ...], message: str, time: float) -> None:
+    """A commit with all its files. `outside_parent` is the id of a parent that only a served folder's git has."""
+
+    def __init__(
+        self, files: Files, parents: tuple["Commit", ...], message: str, time: float, outside_parent: str = ""
+    ) -> None:
+        self._outside_parent = outside_parent
         self.files = files
         self.parents = parents
         self.message = message
@@ -115,6 +120,7 @@ class Commit:
     def _text(self) -> bytes:
         signature = f"{AUTHOR['name']} <{AUTHOR['email']}> {int(self.time)} +0000"
         parents = "".join(f"parent {parent.sha}\n" for parent in self.parents)
+        parents += f"parent {self._outside_parent}\n" if self._outside_parent else ""
         header = f"tree {self.tree}\n{parents}author {signature}\ncommitter {signature}\n"
         return f"{header}\n{self.message}\n".encode()
 

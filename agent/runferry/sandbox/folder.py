@@ -8,20 +8,52 @@ from itertools import islice
 from pathlib import Path
 
 from runferry.errors import InputError
-from runferry.sandbox.commits import EXECUTABLE, PLAIN, SYMLINK, File, Files
+from runferry.sandbox.commits import EXECUTABLE, PLAIN, SYMLINK, Commit, File, Files
+from runferry.sandbox.git_folder import History
 from runferry.sandbox.programs import git
 from runferry.sandbox.repository import Repository
 from runferry.sandbox.world import World
 
 MOST_FILES = 100_000
 MOST_MEGABYTES = 500
+SHA1_DIGITS = 40
 
 
-def add_folder(world: World, full_name: str, folder: Path, *, without: Collection[Path] = ()) -> Repository:
-    """It is private, so that the host's other users cannot download it. Blocks while it reads."""
-    repo = world.add_repository(full_name, read_folder(folder, without), private=True)
-    repo.head.read_files = lambda: read_folder(folder, without)
+def add_folder(
+    world: World, full_name: str, folder: Path, *, without: Collection[Path] = (), follow_edits: bool = True
+) -> Repository:
+    """It is private, so that the host's other users cannot download it. Blocks while it reads.
+
+    Its commit is the folder's own HEAD, or one on top of that with the uncommitted changes.
+    """
+    repo = world.add_repository(full_name, {}, private=True)
+    history = repo.git_folder.history = _history(folder)
+    files = read_folder(folder, without)
+    commit = Commit(files, (), "Uncommitted changes", world.now(), history.head if history else "")
+    if history and history.tree == commit.tree:
+        commit.sha = history.head
+    if follow_edits:
+        commit.read_files = lambda: read_folder(folder, without)
+    repo.refs, repo.commits = {f"refs/heads/{repo.default_branch}": commit}, {commit.sha: commit}
     return repo
+
+
+def _history(folder: Path) -> History | None:
+    """None unless the folder is the top of a repository that has a commit."""
+    asked = ("--show-prefix", "HEAD", "HEAD^{tree}", "--git-path", "objects", "--git-path", "shallow")
+    listing = ("--format=%(refname) %(objectname)", "refs/heads", "refs/remotes/origin", "refs/tags")
+    try:
+        below, head, tree, objects, shallow = os.fsdecode(git("rev-parse", *asked, cwd=folder)).splitlines()
+        lines = os.fsdecode(git("for-each-ref", *listing, cwd=folder)).split("\n")[:-1]
+    except (subprocess.CalledProcessError, ValueError):
+        return None
+    if below or len(head) != SHA1_DIGITS:
+        return None
+    # The remote's branches come later in the list, and so win over local ones of the same name.
+    refs = dict(line.replace("refs/remotes/origin/", "refs/heads/", 1).split(" ") for line in lines)
+    refs.pop("refs/heads/HEAD", None)
+    ends = (folder / shallow).read_bytes() if (folder / shallow).exists() else b""
+    return History(head, tree, refs, (folder / objects).resolve(), ends)
 
 
 def read_folder(folder: Path, without: Collection[Path] = ()) -> Files:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from runferry.sandbox.commits import Changes, Commit, Files, apply_changes
+from runferry.sandbox.git_folder import GitFolder
 from runferry.sandbox.records import Account, Check, Deployment, Issue, Label
 
 
@@ -22,6 +23,7 @@ class Repository:
         self.default_branch = "main"
         self.refs: dict[str, Commit] = {}
         self.commits: dict[str, Commit] = {}
+        self.git_folder = GitFolder()
         self.roles: dict[str, str] = {}  # login: read, triage, write, maintain or admin
         self.pulls: dict[int, PullRequest] = {}
         self.deployments: dict[int, Deployment] = {}

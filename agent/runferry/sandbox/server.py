@@ -5,6 +5,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from weakref import WeakSet
 
 from aiohttp import web
 
@@ -19,8 +20,10 @@ async def serve(
     sandbox: Sandbox, *, port: int = 0, tls: ssl.SSLContext | None = None, hostname: str = HOST
 ) -> AsyncIterator[Sandbox]:
     """Serves until the block ends, and sets `sandbox.url`. `hostname` is the name in its URLs."""
+    connections: WeakSet[asyncio.Task[None]] = WeakSet()
 
     async def answer(request: web.BaseRequest) -> web.StreamResponse:
+        connections.add(request.task)
         try:
             body = await request.clone(client_max_size=REQUEST_BYTES).read()
             response = await sandbox.handle(request.method, request.raw_path, request.headers, body)
@@ -40,3 +43,6 @@ async def serve(
             yield sandbox
         finally:
             await runner.cleanup()
+            for task in connections:  # those whose client gave up on a delayed answer
+                task.cancel()
+            await asyncio.gather(*connections, return_exceptions=True)

@@ -56,6 +56,7 @@ class Spool:
 
     def source_path(self, request_id: str, checkout: Checkout) -> Path:
         name = "source" + "-submodules" * checkout.submodules + "-lfs" * checkout.lfs
+        name += f"-depth{checkout.fetch_depth}" * (checkout.fetch_depth != 1)
         return self.request_folder(request_id) / f"{name}.tar.gz"
 
     def remove_sources(self, request_id: str) -> None:

@@ -36,6 +36,7 @@ async def approved_origin(api: Api, caller: Origin, comment_id: int) -> Origin:
         raise InputError(f"approval: #{number} is not from a fork, so its own workflow tests it")
     _check_head(pull, sha)
     of_the_pull = {"sha": sha, "head_sha": sha, "ref": f"refs/pull/{number}/head", "pull_request": number}
+    of_the_pull |= {"base_ref": pull["base"]["ref"], "head_ref": pull["head"]["ref"]}
     return caller.model_copy(update=of_the_pull | {"fork": True, "trusted": False, "approval": comment_id})
 
 

@@ -77,6 +77,8 @@ class Authenticator:
             head_sha=run["head_sha"] if run and pull else claims.sha,
             event=claims.event_name,
             workflow_job_id=claims.check_run_id,
+            base_ref=claims.base_ref,
+            head_ref=claims.head_ref,
             pull_request=int(pull[1]) if pull else None,
             fork=run is not None and (run.get("head_repository") or {}).get("id") != repository.id,
             **claims.model_dump(

@@ -32,6 +32,8 @@ class Claims(Value):
     check_run_id: int | None = None
     workflow: str = ""
     workflow_ref: str = ""
+    base_ref: str = ""
+    head_ref: str = ""
 
 
 def issuer_of(github: GitHubConfig) -> str:

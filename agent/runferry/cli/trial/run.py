@@ -50,7 +50,7 @@ async def run_trial(trial: Trial, around: Surroundings) -> int:
     sandbox, trials = new_sandbox(), folders.trials_in(cache_folder(around.env))
     ours = [trials, around.out.path] if around.out else [trials]
     without = [path for path in ours if not order.root.is_relative_to(path)]
-    await asyncio.to_thread(add_folder, sandbox, REPOSITORY, order.root, without=without)
+    await asyncio.to_thread(add_folder, sandbox, REPOSITORY, order.root, without=without, follow_edits=False)
     async with serve(sandbox):
         if trial.web:
             view.say(f"the checks, as GitHub would show them: {sandbox.url}/")

@@ -11,7 +11,8 @@ from runferry.model.yaml import NOT_TEXT
 MAX_VALUE_BYTES = 100 * 1024  # Linux starts no program with a variable of over 128 KiB
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
-_OURS = {"GITHUB_WORKSPACE", *(f"GITHUB_{name.upper()}" for name in PLACEHOLDERS)}
+_OVERRIDABLE = {"GITHUB_BASE_REF", "GITHUB_HEAD_REF", "GITHUB_REF_TYPE"}  # run files for 0.1.0 may set these
+_OURS = {"GITHUB_WORKSPACE", *(f"GITHUB_{name.upper()}" for name in PLACEHOLDERS)} - _OVERRIDABLE
 _READ_ONLY_IN_BASH = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
 _SLURM_IDENTITY = re.compile(r"SBATCH_.*|SLURM_(JOB_?ID|CONF|PROCID|NODEID|LOCALID|(JOB_)?NODELIST)")
 _STEERS_PROGRAMS = re.compile(r"PATH|HOME|USER|SHELL|IFS|BASH_ENV|PS4|CI|LD_.*|SLURM_.*")
@@ -50,7 +51,7 @@ def matrix_variable(name: str) -> str:
 
 
 def request_environment(variables: Mapping[str, str], github: Mapping[str, str]) -> dict[str, str]:
-    return {"CI": "true", **variables, **{f"GITHUB_{name.upper()}": value for name, value in github.items()}}
+    return {"CI": "true", **{f"GITHUB_{name.upper()}": value for name, value in github.items()}, **variables}
 
 
 def refuse_clashes(own: Mapping[str, str], secrets: tuple[str, ...], matrix: Mapping[str, str]) -> None:

@@ -88,7 +88,13 @@ _CHECKOUT = mapping_or(
     converted(BOOLEAN, lambda wanted: Checkout() if wanted else None),
     section(
         Checkout,
-        {"submodules": Key(BOOLEAN, "Include submodules."), "lfs": Key(BOOLEAN, "Include Git LFS files.")},
+        {
+            "submodules": Key(BOOLEAN, "Include submodules."),
+            "lfs": Key(BOOLEAN, "Include Git LFS files."),
+            "fetch-depth": Key(
+                whole_number(0, 10**6), "Commits of history, or 0 for all with branches and tags."
+            ),
+        },
     ),
 )
 _CREDENTIALS = section(

@@ -11,6 +11,7 @@ from runferry.errors import InputError
 from runferry.github.api import Api
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.installations import Installations
+from runferry.github.source import TARBALL_LACKS, SourceFetcher
 from runferry.model.config import Config
 from runferry.model.origin import Repository
 from runferry.model.yaml import read_documents, to_data
@@ -46,6 +47,7 @@ async def diagnose(config: Config, api: Api, install_link: str) -> AsyncIterator
             yield (permissions := await _permissions(config, api, repository))
             if permissions.status == "ok":
                 yield await _workflows(api, repository)
+                yield await _checkout(config, api, repository)
         if len(served) > MOST_REPOSITORIES:
             detail = f"Only {MOST_REPOSITORIES} of {len(served)} were examined"
             yield Diagnosis(
@@ -79,6 +81,19 @@ async def _permissions(config: Config, api: Api, repository: Repository) -> Diag
     fix = f"Add them under Permissions in the App's settings, then accept them at {installation['html_url']}"
     return Diagnosis(
         "permissions", "failure", f"On {repository.name} the App lacks {', '.join(missing)}", fix
+    )
+
+
+async def _checkout(config: Config, api: Api, repository: Repository) -> Diagnosis:
+    obstacle = await SourceFetcher(config, api, use_git=True).obstacle(repository)
+    if obstacle is None:
+        return Diagnosis("checkout", "ok", f"git can fetch {repository.name}")
+    detail = (
+        f"git cannot fetch {repository.name}: {obstacle}. {TARBALL_LACKS}. They fail if `export-ignore` leaves "
+        "files out, or if they ask for `fetch-depth`, `submodules` or `lfs`"
+    )
+    return Diagnosis(
+        "checkout", "warning", detail, f"Install git 2.31 or later, and let it reach {repository.html_url}"
     )
 
 

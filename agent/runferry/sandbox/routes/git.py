@@ -2,10 +2,7 @@
 
 import hashlib
 import subprocess
-import tempfile
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 
 from runferry.sandbox.auth import ANONYMOUS, authenticate, authorize
 from runferry.sandbox.programs import git
@@ -15,6 +12,7 @@ from runferry.sandbox.wire import ApiError, Json, Response, not_found, reply
 
 CHALLENGE = {"www-authenticate": 'Basic realm="GitHub"'}
 SERVICE_LINE = b"001e# service=git-upload-pack\n0000"
+CAPABILITIES = SERVICE_LINE + b"000eversion 2\n000cls-refs\n0019fetch=shallow filter\n0000"
 
 
 class LargeObject(Body):
@@ -90,25 +88,19 @@ def _large_objects(repo: Repository) -> dict[str, bytes]:
 def _upload_pack(call: Call, repo: Repository, step: str) -> Response:
     protocol = call.request.headers.get("git-protocol", "")
     advertise = step == "advertisement"
+    if advertise and repo.head.read_files() != repo.head.files:
+        raise ApiError(
+            403, "The folder has changed, and a commit cannot. Restart the sandbox to serve it with git."
+        )
+    if advertise and "version=2" in protocol:  # it names no ref, so a large repository need not be ready yet
+        return Response(200, {"content-type": "application/x-git-upload-pack-advertisement"}, CAPABILITIES)
+    refs = {ref: commit.sha for ref, commit in list(repo.refs.items())}
+    folder = repo.git_folder.update(list(repo.commits.values()), refs, repo.default_branch)
     command = ["-c", "uploadpack.allowAnySHA1InWant=true", "-c", "uploadpack.allowFilter=true"]
     command += ["upload-pack", "--stateless-rpc", *(["--advertise-refs"] if advertise else [])]
-    with tempfile.TemporaryDirectory() as folder:
-        _write_repository(repo, Path(folder))
-        try:
-            output = git(*command, folder, stdin=call.request.body, protocol=protocol)
-        except subprocess.CalledProcessError as error:
-            output = error.stdout  # git has put the reason there, for the client to show
-    if advertise and "version=2" not in protocol:
-        output = SERVICE_LINE + output
-    return Response(200, {"content-type": f"application/x-git-upload-pack-{step}"}, output)
-
-
-def _write_repository(repo: Repository, folder: Path) -> None:
-    files = {ref: f"{commit.sha}\n".encode() for ref, commit in list(repo.refs.items())}
-    files["HEAD"] = f"ref: refs/heads/{repo.default_branch}\n".encode()
-    for commit in list(repo.commits.values()):
-        for sha, data in commit.git_objects().items():
-            files[f"objects/{sha[:2]}/{sha[2:]}"] = zlib.compress(data, 1)
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+    try:
+        output = git(*command, str(folder), stdin=call.request.body, protocol=protocol)
+    except subprocess.CalledProcessError as error:
+        output = error.stdout  # git has put the reason there, for the client to show
+    headers = {"content-type": f"application/x-git-upload-pack-{step}"}
+    return Response(200, headers, SERVICE_LINE + output if advertise else output)

@@ -1,0 +1,248 @@
+"""What a job gets of its repository: with real git against the sandbox, and from the tarball without it."""
+
+import asyncio
+import os
+import tarfile
+import time
+from itertools import count
+
+import pytest
+from structlog.testing import capture_logs
+
+from runferry.errors import InputError, UnavailableError
+from runferry.github import mirrors, source
+from runferry.github.api import Api
+from runferry.github.source import SourceFetcher
+from runferry.github.transport import open_transport
+from runferry.model.config import Config
+from runferry.model.origin import Origin, Repository
+from runferry.model.plan import Checkout
+from runferry.sandbox.commits import File
+from runferry.sandbox.folder import add_folder
+from tests.support.checkout import commit_all, git
+from tests.support.waiting import until
+
+EXPORTED = {
+    ".gitattributes": ".gitattributes export-ignore\n/large export-ignore\nversion export-subst\n",
+    "large/test.sh": File.executable("exit 1\n"),
+    "version": "$Format:%H$\n",
+    "link": File.symlink("version"),
+}
+GIT_SERVER = r"\.git/"
+
+
+class Site:
+    """A daemon's source fetcher, which can be started anew."""
+
+    def __init__(self, github, transport, folder):
+        self.github, self.folder, self._transport, self._numbers = github, folder, transport, count()
+        self.mirrors = folder / "mirrors"
+        self.restart()
+
+    def restart(self, **housekeeping):
+        section = {"app_id": self.github.app_id, "private_key_file": "", "api_url": self.github.api_url}
+        config = Config(state_dir=self.folder, github=section, housekeeping=housekeeping)
+        api = Api(config.github, self.github.app_key, self._transport, time.time)
+        self.fetcher = SourceFetcher(config, api, use_git=True)
+
+    def origin(self, repo=None, ref="refs/heads/main", sha=None):
+        repo = repo or self.github.repo
+        sha, url = sha or repo.require(ref).sha, f"{self.github.url}/{repo.full_name}"
+        known = Repository(
+            id=repo.id, name=repo.full_name, installation=self.github.installation().id, html_url=url
+        )
+        return Origin(repository=known, sha=sha, head_sha=sha, ref=ref, event="push", actor="a")
+
+    async def unpacked(self, origin=None, **checkout):
+        folder = self.folder / f"request-{next(self._numbers)}"
+        self.archive = archive = folder / "source.tar.gz"
+        self.note = await self.fetcher.fetch(origin or self.origin(), Checkout(**checkout), (), archive)
+        with tarfile.open(archive) as tar:
+            tar.extractall(folder / "work", filter="tar")
+        [top] = (folder / "work").iterdir()
+        return top
+
+
+@pytest.fixture
+async def site(github, tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "PAUSES_SECONDS", (0, 0))
+    github.repo.private = True
+    async with open_transport() as transport:
+        yield Site(github, transport, tmp_path / "state")
+
+
+def refs(work):
+    return git(work, "for-each-ref", "--format=%(refname)").split()
+
+
+async def test_a_job_gets_every_file_in_a_repository_of_one_commit_with_no_credential(
+    site, github, monkeypatch
+):
+    home = site.folder.with_name("home")
+    home.mkdir()
+    (home / ".gitconfig").write_text("[core]\nautocrlf = true\n")
+    monkeypatch.setenv("HOME", str(home))
+    sha = github.repo.commit(EXPORTED)
+    work = await site.unpacked()
+    assert (site.note, (work / "version").read_bytes()) == ("", b"$Format:%H$\n")
+    assert os.access(work / "large/test.sh", os.X_OK)
+    assert (work / "link").is_symlink()
+    assert git(work, "rev-list", "--all") == sha
+    assert git(work, "status", "--short", "--branch") == "## main...origin/main"
+    assert git(work, "remote", "get-url", "origin") == f"{github.url}/sandbox/repo"
+    stored = b"".join(path.read_bytes() for path in site.folder.rglob("*") if path.is_file())
+    secrets = [text for token in github.callers for text in (token, source.basic_login(token))]
+    assert not [text for text in (*secrets, str(site.mirrors)) if text.encode() in stored]
+
+
+@pytest.mark.slow
+async def test_head_and_history_are_as_after_actions_checkout(site, github):
+    repo = github.repo
+    repo.tag("v1")
+    older = repo.commit({"a": "1"})
+    repo.commit({"a": "2"})
+    pull = github.open_pull(changes={"b": "1"})
+    merge = site.origin(ref=f"refs/pull/{pull.number}/merge")
+    one, two, everything = await asyncio.gather(*(site.unpacked(merge, fetch_depth=n) for n in (1, 2, 0)))
+    assert (git(one, "branch", "--show-current"), refs(one)) == (
+        "",
+        [f"refs/remotes/pull/{pull.number}/merge"],
+    )
+    assert [git(work, "rev-list", "--count", "HEAD") for work in (one, two, everything)] == ["1", "3", "5"]
+    assert git(two, "diff", "--name-only", "HEAD^") == "b"
+    assert git(everything, "diff", "--name-only", "origin/main...") == "b"
+    assert git(everything, "describe", "--tags").startswith("v1-4-")
+    assert git(await site.unpacked(site.origin(ref="refs/tags/v1")), "describe", "--tags") == "v1"
+    moved_on = await site.unpacked(site.origin(sha=older), fetch_depth=0)
+    assert git(moved_on, "rev-parse", "HEAD", "origin/main").split() == [older, older]
+    assert refs(await site.unpacked(site.origin(ref=older))) == []
+
+
+async def test_a_second_request_fetches_only_what_is_new(site, github):
+    sent = []
+    github.observers.append(lambda _, response: sent.append(len(response.body)))
+    github.repo.commit({"weights": os.urandom(1 << 20)})
+    await site.unpacked()
+    assert sum(sent) > 1 << 20
+    sent.clear()
+    github.repo.commit({"a": "1"})
+    github.repo.commit({"a": "2"})
+    assert ((await site.unpacked()) / "a").read_text() == "2"
+    assert sum(sent) < 20_000
+
+
+@pytest.mark.slow
+async def test_a_mirror_that_a_crash_left_locked_or_damaged_costs_no_job_its_checkout(site, github):
+    await site.unpacked()
+    [mirror] = site.mirrors.iterdir()
+    (mirror / "shallow.lock").touch()
+    github.repo.commit({"a": "1"})
+    with capture_logs() as logged:
+        assert git(await site.unpacked(), "rev-parse", "HEAD") == github.repo.sha
+    assert not logged
+    for pattern, changes in [
+        ("objects/pack/*.pack", None),
+        ("HEAD", {"a": "2"}),
+        ("refs/recent/*", {"a": "3"}),
+    ]:
+        for path in mirror.glob(pattern):
+            path.unlink()
+            path.write_text("damaged")
+        sha = github.repo.commit(changes) if changes else github.repo.sha
+        assert git(await site.unpacked(), "rev-parse", "HEAD") == sha
+
+
+@pytest.mark.slow
+async def test_mirrors_stay_within_their_bound_and_are_repacked(site, github, monkeypatch):
+    site.restart(max_mirror_mb=1)
+    sizes = {"old": 600_000, "new": 600_000, "huge": 1_200_000}
+    repos = [
+        github.add_repository(f"sandbox/{name}", {"f": os.urandom(size)}) for name, size in sizes.items()
+    ]
+    for repo in repos:
+        assert (await site.unpacked(site.origin(repo)) / ".git").is_dir()
+    assert [path.name for path in site.mirrors.iterdir()] == [f"{repos[1].id}.git"]
+    repos[1].commit({"a": "1"})
+    await site.unpacked(site.origin(repos[1]))
+    monkeypatch.setattr(mirrors, "MOST_PACKS", 1)
+    await site.fetcher.mirrors.tidy()
+    assert len(list(site.mirrors.glob("*/objects/pack/*.pack"))) == 1
+
+
+async def test_a_slow_fetch_delays_no_other_repository_and_can_be_cancelled(site, github):
+    other = github.add_repository("sandbox/other")
+    github.faults.delay(r"POST .*/repo\.git/", seconds=600)
+    slow = asyncio.create_task(site.unpacked())
+    await until(lambda: len(github.requests("advertise_refs")) == 2)
+    assert (await site.unpacked(site.origin(other)) / ".git").is_dir()
+    assert not slow.done()
+    slow.cancel()
+    await asyncio.wait([slow])
+    assert not list((site.folder / "request-0").iterdir())
+
+
+async def test_a_short_outage_costs_no_job_its_git(site, github):
+    github.faults.fail("POST .*git-upload-pack", status=502)
+    assert (await site.unpacked() / ".git").is_dir()
+    github.repo.commit(EXPORTED)
+    github.faults.fail(GIT_SERVER, status=502, times=None)
+    with pytest.raises(UnavailableError, match="502"):  # the tarball would not do, so the request waits
+        await site.unpacked()
+
+
+@pytest.mark.parametrize("obstacle", ["has no git", "answered 403", "Cannot reach", "gave no answer"])
+async def test_a_site_that_cannot_use_git_takes_the_tarball_unless_it_lacks_files(
+    site, github, monkeypatch, obstacle
+):
+    if obstacle == "has no git":
+        monkeypatch.setenv("PATH", str(site.folder))
+    elif obstacle == "answered 403":
+        github.faults.fail(GIT_SERVER, status=403, times=None)
+    elif obstacle == "Cannot reach":
+        github.faults.lose_reply(GIT_SERVER, times=None)
+    else:
+        monkeypatch.setattr(source, "ANSWER_SECONDS", 0.05)
+        monkeypatch.setattr(source, "SECOND_LOOK_SECONDS", 0.05)
+        github.faults.delay(GIT_SERVER, seconds=600, times=None)
+    assert obstacle in await site.fetcher.obstacle(site.origin().repository)
+    assert [path.name for path in (await site.unpacked()).iterdir()] == ["README.md"]
+    assert "no .git folder" in site.note
+    assert obstacle in site.note
+    site.restart()
+    assert await site.fetcher.fetch(site.origin(), Checkout(), (), site.archive) == site.note
+    with pytest.raises(InputError, match=obstacle):
+        await site.unpacked(fetch_depth=0)
+    github.repo.commit(EXPORTED)
+    with pytest.raises(InputError, match=r"`export-ignore` leaves \.gitattributes and 1 more out"):
+        await site.unpacked()
+
+
+async def test_git_is_used_again_once_the_firewall_admits_it(site, github):
+    github.faults.fail(GIT_SERVER, status=403, times=None)
+    assert not (await site.unpacked() / ".git").exists()
+    github.faults.clear()
+    assert (await site.unpacked() / ".git").is_dir()
+    assert await site.fetcher.obstacle(site.origin().repository) is None
+
+
+@pytest.mark.slow
+async def test_a_served_folder_has_its_history_and_its_uncommitted_changes(site, github, tmp_path):
+    folder = tmp_path / "project"
+    folder.mkdir()
+    (folder / "a").write_text("committed")
+    head = commit_all(folder)
+    git(folder, "tag", "--annotate", "v1", "--message", "One")
+    clean = add_folder(github, "sandbox/clean", folder)
+    work = await site.unpacked(site.origin(clean), fetch_depth=0)
+    assert (git(work, "rev-parse", "HEAD"), git(work, "describe")) == (head, "v1")
+
+    git(folder, "commit", "--allow-empty", "--message", "Two")
+    git(tmp_path, "clone", "--depth=1", folder.as_uri(), "shallow")
+    shallow = add_folder(github, "sandbox/shallow", tmp_path / "shallow")
+    assert git(await site.unpacked(site.origin(shallow), fetch_depth=0), "rev-list", "--count", "HEAD") == "1"
+
+    (folder / "a").write_text("edited")
+    work = await site.unpacked(site.origin(add_folder(github, "sandbox/edited", folder)), fetch_depth=2)
+    assert ((work / "a").read_text(), git(work, "rev-parse", "HEAD^")) == ("edited", shallow.sha)
+    assert (await site.unpacked(site.origin(clean)) / "a").read_text() == "edited"
+    assert "The folder has changed" in site.note
