@@ -66,15 +66,15 @@ async def open_parts(
             storage = await stack.enter_async_context(open_storage(config.storage))
 
         maskers = Maskers(config, record, derive_key(key))
-        targets = {}
+        targets, min_free = {}, config.housekeeping.min_free_mb << 20
         for name, section in config.targets.items():
             poll_now = asyncio.Event()
-            site = Site(name, config.instance, config.state_dir, clock, poll_now.set, maskers.of_mark)
+            site = Site(
+                name, config.instance, config.state_dir, clock, poll_now.set, maskers.of_mark, min_free
+            )
             outage = Outage("target", clock, target=name)
             targets[name] = TargetState(name, section, open_target(section, site), outage, poll_now)
-        spool = Spool(
-            config.state_dir, config.housekeeping.max_log_mb << 20, config.housekeeping.min_free_mb << 20
-        )
+        spool = Spool(config.state_dir, config.housekeeping.max_log_mb << 20, min_free)
         api = Api(config.github, key, transport, clock)
         fetcher = SourceFetcher(config, api, use_git)
         yield Parts(config, clock, record, spool, api, targets, storage, maskers, Status(clock), fetcher)

@@ -11,6 +11,7 @@ import pytest
 from runferry.errors import UnavailableError
 from runferry.model.globs import Globs, as_expressions
 from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
+from runferry.targets.kubernetes.logs.streams import _NOTE
 from runferry.trust.masking import Masker
 from tests.support.kubernetes import spec_of
 from tests.support.slurm import pack
@@ -167,6 +168,7 @@ def test_past_the_limit_of_followed_files_the_log_says_so_once(pod):
         "runferry-note: logs matches more than 3 files. The others are not followed.",
         3,
     )
+    assert _NOTE.match(f"{note}\n".encode())  # so the daemon gets it as a note
     assert pod.call(*follow)[0] == b""
 
 

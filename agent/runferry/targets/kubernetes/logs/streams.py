@@ -68,9 +68,7 @@ class LogStreams:
         still_open = any(self._open.values())  # before the read, or a stream's last lines could slip between
         read = await self._buffer.read(handle.attempt.log_cursor, most_bytes, handle.only_log_end)
         if self._spec.logs:
-            notes = [
-                note.decode(errors="replace") for piece in read.pieces for note in _NOTE.findall(piece.data)
-            ]
+            notes = [note.decode() for piece in read.pieces for note in _NOTE.findall(piece.data)]
             pieces = [dataclasses.replace(piece, data=_NOTE.sub(b"", piece.data)) for piece in read.pieces]
             read = dataclasses.replace(read, pieces=pieces, notes=notes)
         return dataclasses.replace(read, more=read.more or (bool(handle.attempt.outcome) and still_open))
