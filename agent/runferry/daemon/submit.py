@@ -5,7 +5,6 @@ that never came, is looked for under its mark, and is submitted again only on pr
 """
 
 import asyncio
-import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -15,13 +14,15 @@ from runferry.daemon import transitions
 from runferry.daemon.calls import Calls
 from runferry.daemon.looping import repeat, scan_spacing
 from runferry.daemon.parts import Parts, TargetState, handle_of
+from runferry.daemon.recheck import Recheck
 from runferry.daemon.sources import Sources
 from runferry.errors import InputError, UnavailableError, describe_bug
 from runferry.event_loop import loop_time
 from runferry.model import progress
 from runferry.model.outcome import Outcome
+from runferry.model.repository_limits import apply_limits
 from runferry.model.sharing import share_slots
-from runferry.model.state import Job
+from runferry.model.state import Job, Request
 from runferry.targets.interface import Accepted, Deferred, Handle, Launch, Refused, Untraceable
 from runferry.trust.secrets import job_secrets
 
@@ -41,6 +42,7 @@ class Submitter:
         self._parts = parts
         self._target = target
         self._sources = sources
+        self._recheck = Recheck(parts)
         self._wake = parts.record.wake_on_change()
         self._finds = Calls(
             parts, target, tasks, "find", target.backend.find, self._take_found, self._give_up
@@ -54,6 +56,7 @@ class Submitter:
 
     async def _step(self) -> float | None:
         mine = [job for job in self._parts.record.jobs() if job.target == self._target.name]
+        await self._recheck.end_forbidden(mine)
         for job in mine:
             if job.phase == "waiting" and (outcome := self._reason_to_end(job)):
                 transitions.finish_job(self._parts, job, outcome)
@@ -90,14 +93,18 @@ class Submitter:
                     ready[self._repository(job)].append(job)
                 elif transfer.problem:
                     transitions.explain_wait(parts, job, self._outage() or transfer.problem)
-        room = self._room(set(ready))
         slots = max(0, limit - active.total())
+        obstacle = self._obstacle(slots)
+        requests: defaultdict[str, list[Request]] = defaultdict(list)
+        for request in parts.record.requests.values():
+            requests[request.origin.repository.name].append(request)
         for name, jobs in ready.items():
             jobs.sort(key=lambda job: job.not_before)  # deferred ones last, so that they hold up no other
-            if reason := self._obstacle(name, room[name], slots):
-                for job in jobs:
+            ready[name], limited = apply_limits(parts.config.repo_section(name), requests[name], jobs)
+            for job in jobs:
+                if reason := limited.get(job.id) or obstacle:
                     transitions.explain_wait(parts, job, reason)
-        return share_slots(ready, active, room, min(slots, max(BATCH_SIZE, len(mine) // MOST_BATCHES)))
+        return share_slots(ready, active, min(slots, max(BATCH_SIZE, len(mine) // MOST_BATCHES)))
 
     def _is_due(self, job: Job) -> bool:
         if job.ready_at is None or self._parts.record.request_of(job).stop:
@@ -105,20 +112,8 @@ class Submitter:
         # The upper bound is for a clock that steps back.
         return not 0 < job.not_before - self._parts.clock() <= LONGEST_DEFERRAL_SECONDS
 
-    def _room(self, repositories: set[str]) -> dict[str, float]:
-        """How many more jobs each repository may have, over all targets."""
-        policies = {name: self._parts.config.repo_section(name) for name in repositories}
-        room = {name: (policy and policy.max_jobs) or math.inf for name, policy in policies.items()}
-        for request in self._parts.record.requests.values():
-            name = request.origin.repository.name
-            if room.get(name, math.inf) < math.inf:
-                room[name] -= sum(job.phase in progress.ON_CLUSTER for job in request.jobs)
-        return room
-
-    def _obstacle(self, repository: str, room: float, slots: int) -> str | None:
+    def _obstacle(self, slots: int) -> str | None:
         target = self._target
-        if room <= 0:
-            return f"{repository} has as many jobs running as its max_jobs allows"
         if slots <= 0:
             return f"All {target.config.max_jobs} slots of {target.name} are taken (max_jobs)"
         return self._outage()

@@ -7,16 +7,12 @@ from collections.abc import Mapping, Sequence
 from runferry.model.state import Job
 
 
-def share_slots(
-    ready: Mapping[str, Sequence[Job]], active: Counter[str], room: Mapping[str, float], slots: int
-) -> list[Job]:
+def share_slots(ready: Mapping[str, Sequence[Job]], active: Counter[str], slots: int) -> list[Job]:
     """Each slot goes to the repository with the fewest jobs on the target, or else to the job that waited longest.
 
-    All three mappings are by repository: its jobs in order, its jobs on this target, what its own limit leaves.
+    Both mappings are by repository: the jobs that its own limits let through, in order, and its jobs on this target.
     """
-    lines = {
-        name: deque(jobs[: int(min(len(jobs), max(room[name], 0), slots))]) for name, jobs in ready.items()
-    }
+    lines = {name: deque(jobs[:slots]) for name, jobs in ready.items()}
     turns = [(active[name], line[0].ready_at or 0, name) for name, line in lines.items() if line]
     heapq.heapify(turns)
     chosen: list[Job] = []
