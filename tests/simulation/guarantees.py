@@ -47,12 +47,19 @@ class Judge:
             require(
                 all(run.fate == "node-fail" for run in earlier), "once", f"{job_id} ran {len(its_runs)} times"
             )
+        self._judge_approvals()
         self._judge_what_is_left(requests)
         for posted in self._world.posted:
             self._judge_arrival(posted, requests.get(posted.id))
             for job in requests[posted.id].jobs if posted.id in requests else ():
                 self._judge_job(posted, job, runs[job.id])
         self._judge_secrets()
+
+    def _judge_approvals(self):
+        for run in self._world.cluster.runs:
+            if approved := run.env.get("APPROVED"):
+                sha = run.env["GITHUB_SHA"]
+                require(sha == approved, "no unapproved commit runs", f"{sha} ran, with {approved} approved")
 
     def _judge_arrival(self, posted, request):
         arrives = "a verdict always arrives"

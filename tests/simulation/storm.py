@@ -12,6 +12,7 @@ from random import Random
 from runferry.model.config import Config
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
+from tests.simulation import forks
 from tests.simulation.guarantees import Judge
 from tests.simulation.world import simulate
 
@@ -82,7 +83,11 @@ async def _workflow(world):
             posted.ci_job.end()
 
 
-async def storm(world):
+def has_fork(seed):
+    return seed % 3 == 1
+
+
+async def storm(world, seed):
     random, options = world.random, world.github.options
     judge = Judge(world)
     world.rates = {name: rate * random.random() for name, rate in RATES.items() if random.random() < 0.6}
@@ -94,9 +99,13 @@ async def storm(world):
     orphan = make_mark(Config.model_validate(world.config).instance, "forgotten", 1)
     for mark in (orphan, "someone-elses"):
         world.cluster.take(mark, {"SECONDS": 1e6}).fate = "own"
+    if has_fork(seed):
+        forks.admit_on_the_one_target(world)
 
     world.start()
     async with asyncio.TaskGroup() as workflows:
+        if has_fork(seed):
+            workflows.create_task(forks.story(world, Random(seed)))
         for _ in range(random.randint(1, 3)):
             workflows.create_task(_workflow(world))
         for _ in range(STORM_SECONDS // 5):
@@ -131,7 +140,7 @@ def run_seed(seed, log=None):
 
     async def story(world):
         try:
-            return await storm(world)
+            return await storm(world, seed)
         finally:
             if log is not None:
                 log.extend(world.events)

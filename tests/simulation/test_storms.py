@@ -2,14 +2,15 @@
 
 import pytest
 
-from runferry.daemon import dispatch, logs, submit, sweep
+from runferry.daemon import dispatch, logs, submit, sweep, watch
 from runferry.daemon.report import writer
 from runferry.model import progress
 from runferry.store import record
 from runferry.targets.interface import Deferred
+from runferry.trust import approval
 from runferry.trust.masking import Masker
 from tests.simulation.guarantees import BrokenError
-from tests.simulation.storm import run_seed
+from tests.simulation.storm import has_fork, run_seed
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -42,6 +43,10 @@ def _forget_the_cursor(original):
     return load
 
 
+async def _yes(*_):
+    return True
+
+
 async def _never(*_):
     pass
 
@@ -68,10 +73,17 @@ MUTATIONS = {
     ),
     "no masking": ("only its own", logs, "_append", _unmasked(logs._append)),
 }  # fmt: skip
+APPROVAL_MUTATIONS = {
+    "anyone may approve": ("no unapproved commit runs", approval, "can_write", _yes),
+    "an edit is overlooked": (
+        "no unapproved commit runs", approval, "_commit_approved_by", lambda comment, _: comment["body"].split()[-1],
+    ),
+    "a push cancels nothing": ("nothing outlives its run", watch, "_closed_or_pushed", lambda _: lambda _: None),
+}  # fmt: skip
 
 
-def _broken_guarantees():
-    for seed in (0, 9, 8, *range(10, 60)):  # the first few catch most, which keeps this quick
+def _broken_guarantees(seeds=(0, 9, 8, *range(10, 60))):  # the first few catch most, which keeps this quick
+    for seed in seeds:
         try:
             run_seed(seed)
         except BrokenError as error:
@@ -84,3 +96,11 @@ def test_a_missing_mechanism_is_caught(mutation, monkeypatch):
     guarantee, *patch = MUTATIONS[mutation]
     monkeypatch.setattr(*patch)
     assert guarantee in _broken_guarantees()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", APPROVAL_MUTATIONS)
+def test_a_missing_check_of_an_approval_is_caught(mutation, monkeypatch):
+    guarantee, *patch = APPROVAL_MUTATIONS[mutation]
+    monkeypatch.setattr(*patch)
+    assert guarantee in _broken_guarantees(filter(has_fork, range(150)))
