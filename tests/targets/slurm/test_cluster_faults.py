@@ -181,7 +181,13 @@ async def test_without_accounting_a_purged_job_is_judged_by_what_it_left(slurm_o
     ]
     async with configured("MinJobAge=2", without="AccountingStorage"):
         runs = await slurm_over_ssh.submit(*map(slurm_over_ssh.prepare, scripts))
-        await until(lambda: not any(slurm_jobs(run.launch.mark) for run in runs), seconds=120)
+        listed, purged = [await slurm_over_ssh.start("echo up; sleep 600") for _ in range(2)]
+        await slurm_over_ssh.follow(lambda: listed.log and purged.log, listed, purged)
+        await slurm_over_ssh.cancel(listed, purged)
+        await slurm_over_ssh.follow(lambda: listed.is_read, listed, seconds=30)
+        await until(lambda: not any(slurm_jobs(run.launch.mark) for run in (*runs, purged)), seconds=120)
+        await slurm_over_ssh.observe(purged)  # its first poll since the cancel
+        assert [run.outcome.conclusion for run in (listed, purged)] == ["cancelled"] * 2
         for slurm_over_ssh.skew in (0, observer.LOST_SECONDS + 1):
             await slurm_over_ssh.observe(*runs)
         found = {each.subject: each.status for each in await slurm_over_ssh.target.diagnose()}
