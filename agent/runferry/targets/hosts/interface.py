@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 from runferry.errors import UnavailableError
 
 COMMAND_SECONDS = 60.0
+BULK_BYTES = 1 << 20  # a larger transfer belongs on `Host.bulk`
 
 BASH = ("bash", "--norc", "-c")
 

@@ -30,6 +30,8 @@ from runferry.targets.hosts.shell import Shell
 
 SHELLS = 4  # with SFTP, 5 channels: sshd allows 10, and refuses some well below that
 SLOWEST_UPLOAD = 100_000  # bytes a second
+UPLOAD_BLOCK_BYTES = 32 << 10
+UPLOAD_BLOCKS = 32  # in flight at once. Each request of another upload waits behind them
 LONG_LISTING_ROWS = 5000  # more are read in a thread
 RETRY_SECONDS = 2  # after a failed login; many in a row get an address banned
 
@@ -97,7 +99,13 @@ class SshHost:
             size = (await asyncio.to_thread(source.stat)).st_size
             async with self._using(COMMAND_SECONDS + size / SLOWEST_UPLOAD) as session:
                 sftp = await self._sftp(session)
-                await sftp.client.put(source, os.fsencode(destination), follow_symlinks=True)
+                await sftp.client.put(
+                    source,
+                    os.fsencode(destination),
+                    follow_symlinks=True,
+                    block_size=UPLOAD_BLOCK_BYTES,
+                    max_requests=UPLOAD_BLOCKS,
+                )
 
     async def scan(self, base: str, roots: Sequence[Root], seconds: float, limit: int) -> Scan:
         result = await self.run(find_script(base, roots, seconds, limit), seconds + COMMAND_SECONDS)

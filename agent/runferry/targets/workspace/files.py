@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 from runferry.errors import UnavailableError
 from runferry.model.globs import Globs, fixed_parts
-from runferry.targets.hosts.interface import Entry, Host, Root, Span, Unreadable
+from runferry.targets.hosts.interface import BULK_BYTES, Entry, Host, Root, Span, Unreadable
 from runferry.targets.interface import FileSink, Handle, Omission
 from runferry.targets.workspace import listing
 from runferry.targets.workspace.folder import Folder, output_root
@@ -17,7 +17,6 @@ ANY_DEPTH = 64
 CHUNK_BYTES = 4 << 20
 BATCH_FILES = 32  # small files are fetched together, to hide the network's delay
 SMALL_BYTES = 128 << 10
-BULK_BYTES = 1 << 20  # files that are larger together go over the bulk connection
 
 DELETED = "The job's folder on the cluster was deleted before runferry had read it"
 

@@ -9,7 +9,7 @@ from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from runferry.errors import UnavailableError
-from runferry.targets.hosts.interface import Host, HostError, Result, Root
+from runferry.targets.hosts.interface import BULK_BYTES, Host, HostError, Result, Root
 from runferry.targets.interface import Diagnosis, Failed, Leftover
 from runferry.targets.workspace.layout import REVOKED, Layout
 from runferry.targets.workspace.listing import Lister
@@ -59,10 +59,6 @@ class Folder:
 
     async def write_jobs(self, bundles: Sequence[Bundle]) -> None:
         """Make the attempts' folders, with their scripts and secrets. Each job unpacks the source itself."""
-        for request_id, source in {
-            (b.launch.request_id, b.launch.source) for b in bundles if b.launch.source
-        }:
-            await self.upload(request_id, source)
         jobs = [f"attempts/{bundle.launch.mark}" for bundle in bundles]
         folders = {f"{job}/{name}" for job in jobs for name in ("out", "job")}
         folders |= {self.layout.shared(bundle.launch.shared_owner) for bundle in bundles}
@@ -87,8 +83,9 @@ class Folder:
             ):
                 return
             partial = f"{destination}.{uuid4().hex[:8]}"
+            is_large = (await asyncio.to_thread(archive.stat)).st_size > BULK_BYTES
             try:
-                await self.host.bulk.put(archive, partial)
+                await (self.host.bulk if is_large else self.host).put(archive, partial)
             except UnavailableError:
                 # SFTP calls a full disk a mere "Failure". A write from the shell gives the cause.
                 await self._write(f'{_PROBE}; code=$?; rm -f {quote(partial)}; exit "$code"')
