@@ -148,7 +148,7 @@ async def test_only_the_last_attempts_log_is_read(scene):
 
 async def test_a_log_past_its_cap_cannot_vouch_for_its_tests(scene):
     scene.spool.append(scene.job, scene.job.log, b"a.py::test_a PASSED\n" + b"\n" * (1 << 20))
-    assert "over its cap" in (await scene.gather(tests=plan.TestsSpec(log=True))).problem
+    assert "capped at 1 MiB" in (await scene.gather(tests=plan.TestsSpec(log=True))).problem
 
 
 @pytest.mark.s3
