@@ -1,19 +1,16 @@
 """Reads the record beside a running daemon or without one, in statements short enough not to hold it up."""
 
-import json
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from runferry.errors import InputError, RunferryError
+from runferry.errors import InputError
 from runferry.model.state import RERUN, Job, Request
 from runferry.model.wording import quoted
 from runferry.results.markdown import one_line
-from runferry.store import database, rows
+from runferry.store import database, queries, rows
 
-PAGE = 50
 SHORTEST_PREFIX = 3
 LISTED = 10
 
@@ -35,37 +32,27 @@ class Found:
 
 @contextmanager
 def open_reader(state_dir: Path) -> Iterator["Reader"]:
-    """Before the daemon's first start, the record reads as empty."""
-    if (state_dir / database.FILE_NAME).exists():
-        connection = database.connect_to_read(state_dir)
-    else:
-        connection = sqlite3.connect(":memory:")
-        connection.executescript("".join(database.MIGRATIONS))
-    try:
-        with closing(connection):
-            yield Reader(connection)
-    except sqlite3.Error as error:
-        raise RunferryError(f"Cannot read the record in {state_dir}: {error}") from None
+    with database.reading(state_dir) as connection:
+        yield Reader(connection)
 
 
 class Reader:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    """What the operator's commands ask of the record."""
+
+    def __init__(self, connection: database.Connection) -> None:
         self.connection = connection
 
     def open_requests(self) -> list[Request]:
-        return rows.load_requests(self.connection, "closed_at IS NULL")
+        return rows.load_open(self.connection)
 
     def last_closed(self, count: int) -> list[Request]:
-        latest = "SELECT id FROM requests WHERE closed_at IS NOT NULL ORDER BY closed_at DESC LIMIT ?"
-        return rows.load_requests(self.connection, f"id IN ({latest})", count)
+        return queries.last_closed(count, self.connection)
 
     def active_since(self, time: float) -> Iterator[Request]:
-        return self._load(self._column("SELECT id FROM requests WHERE coalesce(closed_at, ?1) >= ?1", time))
+        return self._load(queries.ids_open_since(time, self.connection))
 
     def unfinished_jobs(self) -> int:
-        query = """SELECT count(*) FROM requests JOIN jobs ON request = requests.id
-            WHERE closed_at IS NULL AND json_extract(jobs.state, '$.phase') != 'done'"""
-        return int(self.connection.execute(query).fetchall()[0][0])
+        return queries.count_unfinished_jobs(self.connection)
 
     def has_work_left(self) -> bool:
         """Verdicts, uploads and clean-up count. A bisection does not, since it pauses during a drain."""
@@ -75,12 +62,10 @@ class Reader:
         return any(step is None or step.status != "pending" for step in bisections)
 
     def timeline(self, job: Job) -> list[tuple[float, str]]:
-        query = "SELECT at, text FROM timeline WHERE job = ? ORDER BY rowid"
-        return self.connection.execute(query, (job.id,)).fetchall()
+        return queries.timeline(job, self.connection)
 
     def refresh(self, job: Job) -> Job:
-        found = self._column("SELECT state FROM jobs WHERE id = ?", job.id)
-        return Job(spec=job.spec, **json.loads(found[0])) if found else job
+        return queries.reload_job(job, self.connection)
 
     def has_ended(self, found: Found) -> bool:
         """Whether nothing of it runs or will run. A request's bisection counts."""
@@ -95,12 +80,10 @@ class Reader:
     def find(self, word: str) -> Found:
         """An id, a scheduler's id, a name, or the start of an id. Of namesakes, the newest is meant."""
         word = word.encode(errors="replace").decode()  # an argument need not be UTF-8
-        for request in self._load(self._mentioning(word)):
+        for request in self._load(queries.ids_mentioning(word, self.connection)):
             if named := [each for each in _everything([request]) if word in _names(each)]:
                 return _only(named[-1:] if len(named) == 2 and not named[0].job else named, word)
-        starting = """SELECT id FROM requests WHERE id BETWEEN ?1 AND ?2
-            UNION SELECT request FROM jobs WHERE id BETWEEN ?1 AND ?2 LIMIT ?3"""
-        requests = self._load(self._column(starting, word, word + "~", LISTED))
+        requests = self._load(queries.ids_starting(word, LISTED, self.connection))
         return _only([each for each in _everything(requests) if _starts(each, word)], word)
 
     def find_live(self, word: str) -> Found:
@@ -120,23 +103,9 @@ class Reader:
             raise InputError(f"The {found} has already ended.")
         return found
 
-    def _mentioning(self, word: str) -> Iterator[str]:
-        """The requests that may have something of that name, newest first."""
-        ids = self._column("SELECT id FROM requests ORDER BY admitted_at DESC")
-        query = """SELECT requests.id FROM requests JOIN jobs ON request = requests.id JOIN specs ON job = jobs.id
-            WHERE requests.id IN (SELECT value FROM json_each(?1)) AND (requests.id = ?2
-            OR instr(check_name, ?2) OR instr(jobs.state, ?3) OR instr(spec, ?3))
-            GROUP BY requests.id ORDER BY admitted_at DESC"""
-        for start in range(0, len(ids), PAGE):
-            page = json.dumps(ids[start : start + PAGE])
-            yield from self._column(query, page, word, json.dumps(word, ensure_ascii=False))
-
     def _load(self, ids: Iterable[str]) -> Iterator[Request]:
         for request_id in ids:
-            yield from rows.load_requests(self.connection, "id = ?", request_id)
-
-    def _column(self, query: str, *values: object) -> list[str]:
-        return [row[0] for row in self.connection.execute(query, values).fetchall()]
+            yield from rows.load_by_id(self.connection, request_id)
 
 
 def _everything(requests: Iterable[Request]) -> Iterator[Found]:

@@ -1,11 +1,16 @@
 """The SQLite file: its schema, its migrations, and the lock that keeps a second daemon out."""
 
 import fcntl
+import json
 import os
 import socket
 import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TextIO
+
+from pydantic import ValidationError
 
 from runferry.errors import DiskError, InputError, RecordError, RunferryError
 
@@ -69,6 +74,22 @@ def connect_to_read(state_dir: Path) -> sqlite3.Connection:
     except sqlite3.Error as error:
         raise explain(error, path, "read") from None
     return connection
+
+
+@contextmanager
+def reading(state_dir: Path) -> Iterator[sqlite3.Connection]:
+    """Before the daemon's first start, the record reads as empty."""
+    path = state_dir / FILE_NAME
+    if path.exists():
+        connection = connect_to_read(state_dir)
+    else:
+        connection = sqlite3.connect(":memory:")
+        connection.executescript("".join(MIGRATIONS))
+    try:
+        with closing(connection):
+            yield connection
+    except (sqlite3.Error, json.JSONDecodeError, ValidationError) as error:
+        raise explain(error, path, "read") from None
 
 
 def explain(error: Exception, path: Path, verb: str) -> DiskError:

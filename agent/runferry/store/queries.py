@@ -1,8 +1,14 @@
 """Questions about requests that may no longer be in memory, and their removal. Each takes a connection last."""
 
+import json
 import sqlite3
+from collections.abc import Iterator
 
-from runferry.model.state import Request
+from runferry.model.state import Job, Request
+from runferry.store import rows
+
+PAGE = 50
+
 
 # The requests whose files are used by one that is open, or that closed after a given time.
 _INHERITED = """SELECT value FROM requests AS heir, json_each(heir.state, '$.inherits_from')
@@ -54,3 +60,52 @@ def delete_oldest(closed_before: float, count: int, connection: sqlite3.Connecti
     return connection.execute(
         f"DELETE FROM requests WHERE id IN ({chosen})", (closed_before, closed_before, count)
     ).rowcount
+
+
+def last_closed(count: int, connection: sqlite3.Connection) -> list[Request]:
+    latest = "SELECT id FROM requests WHERE closed_at IS NOT NULL ORDER BY closed_at DESC LIMIT ?"
+    return rows.load_requests(connection, f"id IN ({latest})", count)
+
+
+def ids_open_since(time: float, connection: sqlite3.Connection) -> list[str]:
+    return _column(connection, "SELECT id FROM requests WHERE coalesce(closed_at, ?1) >= ?1", time)
+
+
+def ids_starting(prefix: str, count: int, connection: sqlite3.Connection) -> list[str]:
+    """The requests whose id, or one of whose jobs' ids, starts so."""
+    starting = """SELECT id FROM requests WHERE id BETWEEN ?1 AND ?2
+        UNION SELECT request FROM jobs WHERE id BETWEEN ?1 AND ?2 LIMIT ?3"""
+    return _column(connection, starting, prefix, prefix + "~", count)
+
+
+def ids_mentioning(word: str, connection: sqlite3.Connection) -> Iterator[str]:
+    """The requests that may have something of that name, newest first. No statement holds the daemon up for long."""
+    ids = _column(connection, "SELECT id FROM requests ORDER BY admitted_at DESC")
+    query = """SELECT requests.id FROM requests JOIN jobs ON request = requests.id JOIN specs ON job = jobs.id
+        WHERE requests.id IN (SELECT value FROM json_each(?1)) AND (requests.id = ?2
+        OR instr(check_name, ?2) OR instr(jobs.state, ?3) OR instr(spec, ?3))
+        GROUP BY requests.id ORDER BY admitted_at DESC"""
+    for start in range(0, len(ids), PAGE):
+        page = json.dumps(ids[start : start + PAGE])
+        yield from _column(connection, query, page, word, json.dumps(word, ensure_ascii=False))
+
+
+def count_unfinished_jobs(connection: sqlite3.Connection) -> int:
+    query = """SELECT count(*) FROM requests JOIN jobs ON request = requests.id
+        WHERE closed_at IS NULL AND json_extract(jobs.state, '$.phase') != 'done'"""
+    return int(_column(connection, query)[0])
+
+
+def timeline(job: Job, connection: sqlite3.Connection) -> list[tuple[float, str]]:
+    return connection.execute(
+        "SELECT at, text FROM timeline WHERE job = ? ORDER BY rowid", (job.id,)
+    ).fetchall()
+
+
+def reload_job(job: Job, connection: sqlite3.Connection) -> Job:
+    found = _column(connection, "SELECT state FROM jobs WHERE id = ?", job.id)
+    return Job(spec=job.spec, **json.loads(found[0])) if found else job
+
+
+def _column(connection: sqlite3.Connection, query: str, *values: object) -> list[str]:
+    return [row[0] for row in connection.execute(query, values).fetchall()]

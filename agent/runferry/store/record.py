@@ -50,7 +50,7 @@ class Record:
         """Blocks while it loads."""
         self._path = database.path_of(connection)
         try:
-            self.requests = {each.id: each for each in rows.load_requests(connection, "closed_at IS NULL")}
+            self.requests = {each.id: each for each in rows.load_open(connection)}
             self._facts = {key: json.loads(value) for key, value in connection.execute("SELECT * FROM facts")}
         except (sqlite3.Error, ValueError) as error:
             raise database.explain(error, self._path, "read") from None
@@ -147,7 +147,7 @@ class Record:
         """An open request, or a copy of a closed one."""
         if request := self.requests.get(request_id):
             return request
-        found = await self.query(lambda connection: rows.load_requests(connection, "id = ?", request_id))
+        found = await self.query(lambda connection: rows.load_by_id(connection, request_id))
         return self.requests.get(request_id) or next(iter(found), None)
 
     async def query(self, work: Callable[[sqlite3.Connection], T]) -> T:

@@ -89,6 +89,14 @@ def _has(connection: sqlite3.Connection, where: str, *values: object) -> bool:
     return connection.execute(f"SELECT 1 FROM requests WHERE {where}", values).fetchone() is not None
 
 
+def load_open(connection: sqlite3.Connection) -> list[Request]:
+    return load_requests(connection, "closed_at IS NULL")
+
+
+def load_by_id(connection: sqlite3.Connection, request_id: str) -> list[Request]:
+    return load_requests(connection, "id = ?", request_id)
+
+
 def load_requests(connection: sqlite3.Connection, where: str, *values: object) -> list[Request]:
     """With their jobs, oldest first. `where` is SQL over the columns of `requests`."""
     found = connection.execute(
