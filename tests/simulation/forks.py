@@ -28,7 +28,7 @@ async def story(world, random):
             "LINES": 0 if is_overtaken else 2,
         }
         posted = await post_approval(world, ci_job, {"test": job})
-        await asyncio.sleep(random.choice([0, 1, 6]))
+        await asyncio.sleep(random.choice([0.5, 6, 12]))
         if is_overtaken or push < pushes - 1:
             posted.was_cancelled = True
             pull.push({"a": f"push {push}"})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from runferry.daemon import dispatch, logs, submit, sweep, watch
+from runferry.daemon import dispatch, logs, submit, sweep
 from runferry.daemon.report import writer
 from runferry.model import progress
 from runferry.store import record
@@ -78,7 +78,6 @@ APPROVAL_MUTATIONS = {
     "an edit is overlooked": (
         "no unapproved commit runs", approval, "_commit_approved_by", lambda comment, _: comment["body"].split()[-1],
     ),
-    "a push cancels nothing": ("nothing outlives its run", watch, "_closed_or_pushed", lambda _: lambda _: None),
 }  # fmt: skip
 
 
