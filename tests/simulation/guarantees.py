@@ -52,7 +52,11 @@ class Judge:
         for posted in self._world.posted:
             self._judge_arrival(posted, requests.get(posted.id))
             for job in requests[posted.id].jobs if posted.id in requests else ():
-                self._judge_job(posted, job, runs[job.id])
+                if posted.jobs[job.spec.name].reused_from:
+                    require(not runs[job.id], "once", f"{job.id} was carried over, and ran too")
+                    self._judge_job(posted, job, runs[self._judge_carried(posted, job, requests).id])
+                else:
+                    self._judge_job(posted, job, runs[job.id])
         self._judge_secrets()
 
     def _judge_approvals(self):
@@ -78,6 +82,27 @@ class Judge:
         all_passed = all(job.outcome.conclusion in ("success", "skipped") for job in request.jobs)
         require(all_passed or not is_green, "no false green", f"{posted.id} is green")
         require(is_green or not all_passed or posted.was_cancelled, arrives, f"{posted.id} is wrongly red")
+
+    def _judge_carried(self, posted, job, requests):
+        """Returns the job whose pass it shows, which must have run the same code."""
+        same_code = "no pass is carried to other code"
+        self._world.struck["carried"] += 1
+        source_id = posted.jobs[job.spec.name].reused_from
+        [source] = [each for each in self._world.posted if each.id == source_id]
+        sent = [requests[each.id].intent.submission for each in (source, posted)]
+        require(source.ci_job.run is posted.ci_job.run, same_code, f"{job.id} is from another workflow run")
+        require(
+            (sent[0].files, sent[0].vars) == (sent[1].files, sent[1].vars),
+            same_code,
+            f"{job.id} passed with other files or vars",
+        )
+        upstream = [each.spec.name for each in requests[posted.id].jobs if each.spec.key in job.spec.needs]
+        require(
+            job.spec.condition == "success" and all(posted.jobs[name].reused_from for name in upstream),
+            same_code,
+            f"{job.id} passed after another run of what it needs",
+        )
+        return next(each for each in requests[source_id].jobs if each.spec.name == job.spec.name)
 
     def _judge_job(self, posted, job, runs):
         shown = {check.conclusion for check in posted.checks if check.external_id.endswith(f"/{job.id}")}
@@ -114,6 +139,8 @@ class Judge:
         others = [run for run in self._world.cluster.runs if not run.mark.startswith("rf-")]
         require(not any(run.was_cancelled for run in others), outlives, "someone else's job was cancelled")
         for request_id, job_id, live in self._early:
+            if request_id not in requests:  # a refusal's check
+                continue
             concerned = [job_id] if job_id else [job.id for job in requests[request_id].jobs]
             require(not set(concerned) & set(live), outlives, f"a verdict came while {concerned} still ran")
 

@@ -14,6 +14,7 @@ from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
 from tests.simulation import forks
 from tests.simulation.guarantees import Judge
+from tests.simulation.reruns import has_reruns, rerun_workflow
 from tests.simulation.world import simulate
 
 STORM_SECONDS = 40
@@ -108,6 +109,8 @@ async def storm(world, seed):
             workflows.create_task(forks.story(world, Random(seed)))
         for _ in range(random.randint(1, 3)):
             workflows.create_task(_workflow(world))
+        if has_reruns(seed):
+            workflows.create_task(rerun_workflow(world))
         for _ in range(STORM_SECONDS // 5):
             await asyncio.sleep(5)
             if world.chance("clock-step"):

@@ -4,12 +4,13 @@ import pytest
 
 from runferry.daemon import dispatch, logs, submit, sweep
 from runferry.daemon.report import writer
-from runferry.model import progress
+from runferry.model import carrying, fingerprint, progress
 from runferry.store import record
 from runferry.targets.interface import Deferred
 from runferry.trust import approval
 from runferry.trust.masking import Masker
 from tests.simulation.guarantees import BrokenError
+from tests.simulation.reruns import has_reruns
 from tests.simulation.storm import has_fork, run_seed
 
 
@@ -103,3 +104,18 @@ def test_a_missing_check_of_an_approval_is_caught(mutation, monkeypatch):
     guarantee, *patch = APPROVAL_MUTATIONS[mutation]
     monkeypatch.setattr(*patch)
     assert guarantee in _broken_guarantees(filter(has_fork, range(150)))
+
+
+RERUN_MUTATIONS = {
+    "all jobs have one fingerprint": (fingerprint, "_digest", lambda value: "same"),
+    "a pass outlives a new run upstream": (
+        carrying, "carriable", lambda jobs, with_pass: [job for job in jobs if job.id in with_pass],
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", RERUN_MUTATIONS)
+def test_a_pass_that_is_carried_to_other_code_is_caught(mutation, monkeypatch):
+    monkeypatch.setattr(*RERUN_MUTATIONS[mutation])
+    assert "no pass is carried to other code" in _broken_guarantees(filter(has_reruns, range(150)))
