@@ -8,6 +8,7 @@ import os
 import time
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -92,6 +93,11 @@ class Scene:
     async def ended(self, request):
         return (await until(lambda: self.events("request.finished", request), f"{request} to end", 600))[0]
 
+    async def noted(self, name, text):
+        """Wait until the check of a job in trouble shows the text."""
+        checks = partial(self.stack.github.checks, self.other_repo, name=f"runferry / {name} / test")
+        await until(lambda: any(text in (check.text or "") for check in checks()), f"{name} to show {text!r}")
+
     async def neighbour(self):
         """Runs a small job from the request to its verdict, and sees that nothing of it is lost."""
         posted_at = time.time()
@@ -149,7 +155,7 @@ async def many_log_files(scene):
     request, name, work = await scene.start(logs="many/*.log")
     (scene.folder / "many").rename(work / "many")
     yield
-    await scene.stack.shown(f"runferry / {name} / test", "`logs` leads to too many files")
+    await scene.noted(name, "`logs` leads to too many files")
     (work / "go").touch()
     assert (await scene.ended(request))["conclusion"] == "success"
 
@@ -161,7 +167,7 @@ async def dead_folders(scene):
     (_, _, hanging), (_, name, failing) = jobs
     with dead_folder(hanging.parent / "out", "hangs"), dead_folder(failing / "results", "fails"):
         yield hanging.parent.name
-        await scene.stack.shown(f"runferry / {name} / test", "cannot be followed for now")
+        await scene.noted(name, "cannot be followed for now")
     for request, _, work in jobs:
         (work / "go").touch()
         assert (await scene.ended(request))["conclusion"] == "success"
