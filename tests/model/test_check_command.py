@@ -172,3 +172,53 @@ def test_the_command_exits_2_with_one_line_and_no_traceback():
     )
     message = "runferry: ci/run.yml:3: unknown key 'rnu' in 'a'. Did you mean 'run'?\n"
     assert (done.returncode, done.stdout, done.stderr) == (2, "", message)
+
+
+def errors_in(text, output):
+    Path("ci/run.yml").write_text(text)
+    with pytest.raises(InputError) as caught:
+        output()
+    return str(caught.value).splitlines()
+
+
+def test_all_errors_are_reported_in_one_run_and_each_only_once(output):
+    text = """\
+nmae: ci
+badge: maybe
+jobs:
+  a:
+    matrix: {n: [%s]}
+    rnu: x
+    nodes: two
+    env: {A-B: 1,
+          UID: 0}
+  b: {run: x, needs: z}
+  c: {run: x, matrix: {n: []}}
+  d: {script: gone.sub, needs: c}
+""" % ", ".join(map(str, range(100)))  # noqa: UP031
+    lines = sorted(int(error.split(":")[1]) for error in errors_in(text, output))
+    assert lines == [1, 2, 6, 7, 8, 9, 10, 11, 12]
+
+
+def test_what_targets_refuse_is_reported_for_every_job(output):
+    text = "jobs:\n  a: {run: x, slurm: {wrap: y}}\n  b: {run: x, slurm: {wait: true}}"
+    assert [error[:12] for error in errors_in(text, output)] == ["ci/run.yml:2", "ci/run.yml:3"]
+
+
+def test_a_flood_of_errors_is_cut_short(output):
+    errors = errors_in("jobs:\n" + "".join(f"  j{n}: {{run: x, nodes: 0}}\n" for n in range(100)), output)
+    assert (len(errors), errors[-1]) == (31, "There may be more errors.")
+
+
+def test_it_warns_of_a_variable_in_env_and_names_jobs_that_are_left_out(capsys):
+    Path("ci/run.yml").write_text("""\
+vars: {PROMPT: $HOME}
+jobs:
+  a: {run: x, matrix: {n: [$A, $B]}, env: {PATH: "/opt/bin:$PATH", PRICE: $5, POD: $(NAME)}}
+  b: {run: x, if: false}
+""")
+    check.command(Path("ci/run.yml"))
+    out, err = capsys.readouterr()
+    [warning] = err.splitlines()
+    assert warning.startswith("runferry: warning: ci/run.yml:3: PATH under 'env' holds $PATH, which is not")
+    assert "# b is skipped. Its 'if' is false." in out

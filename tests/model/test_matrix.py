@@ -124,3 +124,43 @@ def test_many_excludes_may_leave_a_few_of_a_large_product():
     plan = plan_of(f"jobs: {{a: {{run: x, matrix: {{{axes}, exclude: [{', '.join(excludes)}]}}}}}}")
     assert len(plan.jobs) == 27
     assert list(plan.jobs[5].matrix.values()) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+def from_var(matrix, value):
+    return plan_of(with_job(f"run: x\nmatrix: {matrix}"), vars={"LIST": value}).jobs
+
+
+@pytest.mark.parametrize("lookup", ["${{ vars.LIST }}", "${{ fromJSON(vars.LIST) }}"])
+def test_a_var_that_holds_a_json_list_gives_a_key_its_values(lookup):
+    jobs = from_var(f"{{n: '{lookup}'}}", '\t[3.10, "8", 8, "${{ github.sha }}", {"gpus": true}]\r\n')
+    assert [job.matrix["n"] for job in jobs] == ["3.10", "8", 8, "${{ github.sha }}", {"gpus": True}]
+
+
+def test_a_var_can_hold_the_whole_list_of_jobs():
+    jobs = from_var("{include: '${{ vars.LIST }}'}", '[{"model": "a", "nodes": 1}, {"model": "b"}]')
+    assert [job.name for job in jobs] == ["a (a, 1)", "a (b)"]
+
+
+@pytest.mark.parametrize(("values", "value"), [("'${{ vars.LIST }}'", "a, b"), ("['${{ vars.LIST }}']", "[1, 2]")])
+def test_any_other_var_is_one_value(values, value):
+    assert [job.matrix["n"] for job in from_var(f"{{n: {values}}}", value)] == [value]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("[a, b]", "vars.LIST must hold a JSON list"),
+        ("[1, 2", "must hold a JSON list"),
+        ("[]", "has no values"),
+        ('["\\u0000"]', "not text"),
+        ('[{"\\ud800": 1}]', "not text"),
+        ("[" * 40 + "]" * 40, "limit of 32 levels"),
+        ("[" * 50_000, "must hold a JSON list"),
+        (str(list(range(1001))), "limit is 1,000 jobs"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_list_in_a_var_is_refused(value, cause):
+    message = refusal(with_job("run: x\nmatrix: {n: '${{ vars.LIST }}'}"), vars={"LIST": value})
+    assert message.startswith("ci/run.yml:4: ")
+    assert cause in message

@@ -3,7 +3,9 @@
 import glob
 import json
 import os
-from collections.abc import Mapping
+import re
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +22,7 @@ from runferry.model.config_file import load_config
 from runferry.model.images import registry_of
 from runferry.model.payload import write_body
 from runferry.model.plan import JobSpec, Plan
+from runferry.model.problems import Problems
 from runferry.model.runfile.context import github_context
 from runferry.model.runfile.files import draft_submission, read_files
 from runferry.model.runfile.plan import make_plan
@@ -32,6 +35,7 @@ from runferry.targets.kubernetes.rendering.render import needed_allowances
 
 PLACEHOLDER = "00000000"  # for the ids of the daemon and the request
 HIDDEN = "***"
+SHELL_VARIABLE = re.compile(r"\$\{?[A-Z_][A-Z0-9_]*\b\}?")
 ASSUMED_SLURM = SlurmConfig(kind="slurm", workspace="/WORKSPACE")
 ASSUMED_KUBERNETES = KubernetesConfig(kind="kubernetes", namespace="default")
 ASSUMPTION = "No --config: assuming Slurm for run and script jobs, and Kubernetes for manifests."
@@ -62,11 +66,18 @@ def command(
     targets = load_config(config, only_targets=True).targets if config else None
     if targets is not None:
         plan = assign_targets(plan, targets)
-    previews = [_preview(spec, targets) for spec in plan.jobs]
-    head = [f"{file} is valid: {plan.settings.name}, {plural(len(previews), 'job')}."]
+    previews, problems = [], Problems()
+    for spec in (spec for spec in plan.jobs if not spec.left_out):
+        with problems:
+            previews.append(_preview(spec, targets))
+    problems.raise_any()
+    head = [f"{file} is valid: {plan.settings.name}, {plural(len(plan.jobs), 'job')}."]
     head += [ASSUMPTION] if targets is None else []
-    sections = [_commented([*head, "", *_table(previews)]), *map(_section, previews)]
+    skipped = [f"{spec.name} is skipped. {spec.left_out}." for spec in plan.jobs if spec.left_out]
+    sections = [_commented([*head, "", *_table(previews), *skipped]), *map(_section, previews)]
     print(inert("\n\n".join(sections)))
+    for warning in dict.fromkeys(_warnings(plan)):
+        print(inert(f"runferry: warning: {warning}"), file=sys.stderr)
 
 
 def _plan(file: Path, variables: dict[str, str], only: list[str]) -> Plan:
@@ -75,6 +86,18 @@ def _plan(file: Path, variables: dict[str, str], only: list[str]) -> Plan:
     submission = draft_submission(name, read_files(name, variables, only, github, root), variables, only)
     write_body(submission)  # refuses what is too large to be sent
     return make_plan(submission, github)
+
+
+def _warnings(plan: Plan) -> Iterator[str]:
+    """`PATH: /opt/bin:$PATH` is valid, but leaves the job without its programs."""
+    for spec in plan.jobs:
+        for name, value in spec.env.items():
+            is_passed_in = plan.settings.vars.get(name) == value or name.startswith(("MATRIX_", "GITHUB_"))
+            if not is_passed_in and (variable := SHELL_VARIABLE.search(value)):
+                yield (
+                    f"{spec.where}: {name} under 'env' holds {variable[0]}, which is not expanded there. "
+                    f"If it should be, export {name} in the job's commands."
+                )
 
 
 def _preview(spec: JobSpec, targets: Mapping[str, TargetConfig] | None) -> Preview:

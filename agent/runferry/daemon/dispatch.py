@@ -1,29 +1,36 @@
-"""Moves requests on: cancels, skips, lets jobs through when their needs are met, and gives the verdict."""
+"""Moves requests on: cancels, skips, lets jobs through once their needs and locks allow, and gives the verdict."""
 
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
 from runferry.daemon.transitions import explain_wait, finish_job, make_ready, stop_job
-from runferry.model import carrying, progress
+from runferry.model import carrying, locks, progress
 from runferry.model.outcome import Outcome
-from runferry.model.state import Request
+from runferry.model.state import Job, Request
 
 SPACING_SECONDS = 0.02
 
 
 async def run(parts: Parts) -> None:
     changes = parts.record.follow()
+    wanting_locks: dict[str, list[Job]] = {}  # by request id
 
     async def step() -> None:
         for request in changes.take_requests():  # a change made here brings it up again, until nothing moves
-            _advance(parts, request)
+            wanting_locks.pop(request.id, None)
+            if jobs := _advance(parts, request):
+                wanting_locks[request.id] = jobs
+        if wanting_locks:
+            _hand_out_locks(parts, wanting_locks)
         await parts.record.commit()
 
     await repeat(parts, "dispatch", step, changes.wake, spacing=SPACING_SECONDS)
 
 
-def _advance(parts: Parts, request: Request) -> None:
+def _advance(parts: Parts, request: Request) -> list[Job]:
+    """Return the jobs that wait for nothing but their lock."""
     if request.outcome:
-        return
+        return []
+    wanting_lock = []
     _drop_jobs_without_target(parts, request)
     for job, outcome in list(progress.stops(request)):
         stop_job(parts, job, outcome)
@@ -35,6 +42,8 @@ def _advance(parts: Parts, request: Request) -> None:
             explain_wait(parts, job, gate)
         elif earlier and job.spec.shared_from:
             explain_wait(parts, job, f"Jobs of request {earlier.id} may still write to RUNFERRY_SHARED")
+        elif job.spec.lock:
+            wanting_lock.append(job)
         else:
             make_ready(parts, job, progress.choose_target(job))
     if verdict := progress.request_verdict(request):
@@ -43,6 +52,17 @@ def _advance(parts: Parts, request: Request) -> None:
         parts.log(request).info("request.finished", conclusion=verdict.conclusion, reason=verdict.reason)
         for waiting in [each for each in parts.record.requests.values() if request.id in each.inherits_from]:
             parts.record.changed(waiting)
+    return wanting_lock
+
+
+def _hand_out_locks(parts: Parts, wanting: dict[str, list[Job]]) -> None:
+    requests = parts.record.requests
+    pairs = [(requests[request_id], job) for request_id, jobs in wanting.items() for job in jobs]
+    for job, reason in locks.hand_out(pairs, requests.values()):
+        if reason:
+            explain_wait(parts, job, reason)
+        else:
+            make_ready(parts, job, progress.choose_target(job))
 
 
 def _drop_jobs_without_target(parts: Parts, request: Request) -> None:

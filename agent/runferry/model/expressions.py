@@ -11,7 +11,7 @@ DATE = "${{ date }}"
 MAX_RESULT = 1024 * 1024
 
 EXPRESSION = re.compile(r"\$\{\{(.*?)(\}\}|\Z)", re.DOTALL)
-_NAME = re.compile(r"[A-Za-z_][\w-]*(\.[\w-]+)*", re.ASCII)
+NAME = re.compile(r"[A-Za-z_][\w-]*(\.[\w-]+)*", re.ASCII)
 _ESCAPED_OPENING = f"'{OPENING}'"
 _ADVICE = {
     "vars": "Give it a default under 'vars', or pass it with --var.",
@@ -47,7 +47,7 @@ def look_up(name: str, values: Mapping[str, str], where: str, reasons: Mapping[s
         return values[name]
     if name == _ESCAPED_OPENING:
         return OPENING
-    if not _NAME.fullmatch(name):
+    if not NAME.fullmatch(name):
         raise InputError(
             f"{where}: {quoted(name)} is not a name such as vars.IMAGE. Expressions are looked up, not "
             "evaluated: work the value out in the workflow, and pass it as a var."

@@ -5,8 +5,23 @@ from typing import Literal
 from pydantic import JsonValue
 
 from runferry.model.base import Value
+from runferry.model.wording import quoted
 
 Condition = Literal["success", "failure", "always"]
+
+
+class Lookup(Value):
+    """An `if` that looks one value up, such as `!vars.FULL`."""
+
+    name: str
+    negated: bool = False
+
+    def why_left_out(self, value: str) -> str | None:
+        """None if the job runs with this value. Raises ValueError unless it is true or false."""
+        word = value.strip().lower()
+        if word not in ("true", "false"):
+            raise ValueError(f"'if' needs true or false, but {self.name} is {quoted(value)}")
+        return f"Left out by 'if', since {self.name} is {word}" if (word == "true") == self.negated else None
 
 
 class Checkout(Value):
@@ -74,6 +89,10 @@ class JobSpec(Value):
 
     needs: tuple[str, ...] = ()  # keys
     condition: Condition = "success"
+    left_out: str | None = (
+        None  # why an `if` skips it; such a job has nothing to run, and is not judged by policy
+    )
+    lock: str | None = None
     continue_on_error: bool = False
     fail_fast: bool = True
     max_parallel: int | None = None

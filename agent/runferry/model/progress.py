@@ -47,10 +47,14 @@ def gates(request: Request) -> Iterator[tuple[Job, Outcome | str | None]]:
         held = [job for job in jobs if job.phase == "waiting" and job.ready_at is None]
         if not held:
             continue
-        verdict = _condition(held[0], groups)
+        by_condition = {job.spec.condition: job for job in held}
+        verdicts = {condition: _condition(job, groups) for condition, job in by_condition.items()}
         active = sum(job.ready_at is not None and job.phase != "done" for job in jobs)
         for job in held:
-            limit = job.spec.max_parallel
+            verdict, limit = verdicts[job.spec.condition], job.spec.max_parallel
+            # It is skipped only after its needs, or a job that follows it could start before they have ended.
+            if job.spec.left_out and not isinstance(verdict, str):
+                verdict = Outcome(conclusion="skipped", reason=job.spec.left_out)
             if verdict is None and limit is not None and active >= limit:
                 yield job, f"max-parallel is {limit}"
             else:
@@ -138,9 +142,14 @@ def request_verdict(request: Request) -> Outcome | None:
         return Outcome(conclusion="failure", reason=_naming(failed, len(jobs), "failed"))
     if cancelled := [job for job in jobs if job.outcome and job.outcome.conclusion == "cancelled"]:
         return Outcome(conclusion="cancelled", reason=_naming(cancelled, len(jobs), "cancelled"))
-    if counts["skipped"] == len(jobs):
-        return Outcome(conclusion="failure", reason="Every job was skipped, so nothing was tested")
+    if ran_nothing(request):
+        return Outcome(conclusion="success", reason="Nothing ran: 'if' left out every job")
     return Outcome(conclusion="success", reason=f"{counts['success']} of {len(jobs)} jobs succeeded")
+
+
+def ran_nothing(request: Request) -> bool:
+    """Such a request succeeds, as in Actions, but its success says nothing about the code."""
+    return all(job.outcome and job.outcome.conclusion == "skipped" for job in request.jobs)
 
 
 def _naming(jobs: Sequence[Job], total: int, verb: str) -> str:

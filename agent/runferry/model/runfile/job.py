@@ -6,55 +6,31 @@ from typing import Any
 from runferry.model.expressions import EXPRESSION, look_up
 from runferry.model.globs import is_s3
 from runferry.model.plan import JobSpec, Settings, TextFile
+from runferry.model.problems import Problems
 from runferry.model.runfile import matrix
+from runferry.model.runfile.defaults import with_defaults
 from runferry.model.runfile.environment import refuse_clashes
-from runferry.model.runfile.job_keys import JOB
-from runferry.model.runfile.outline import Definition, Outline
+from runferry.model.runfile.job_keys import BODIES, COMPANIONS, JOB, OUTSIDE_A_MANIFEST, lacks_companion
+from runferry.model.runfile.outline import Outline
 from runferry.model.runfile.scope import VALUE_SIZE, Scope
 from runferry.model.runfile.shapes import BadValueError
 from runferry.model.wording import quoted
-from runferry.model.yaml import Located, to_data
-
-BODIES = ("run", "script", "manifest")
-_OUTSIDE_A_MANIFEST = (
-    *("image", "entrypoint", "working-directory", "mounts", "checkout", "logs", "slurm"),
-    *("nodes", "gpus-per-node", "tasks-per-node", "cpus-per-node", "memory"),
-)
-_COMPANIONS: dict[str, tuple[str, ...]] = {  # a key, and those of which it needs one beside it
-    **dict.fromkeys(_OUTSIDE_A_MANIFEST, ("run", "script")),
-    **dict.fromkeys(("replace", "set", "main-container"), ("manifest",)),
-    **dict.fromkeys(("fail-fast", "max-parallel"), ("matrix",)),
-    "args": ("script",),
-    "shm-size": ("run",),
-    "kubernetes": ("run", "manifest"),
-    "credentials": ("image", "script", "manifest"),
-    "entrypoint": ("image",),
-}
+from runferry.model.yaml import Located, Scalar, Table, to_data
 
 
-def check_definition(definition: Definition) -> None:
-    keys = definition.table.keys
-    bodies = [key for key in keys if key in BODIES]
-    if len(bodies) != 1:
-        at = keys[bodies[1]] if bodies else definition.key
-        found = " and ".join(map(quoted, bodies)) or "none"
-        job = quoted(definition.key.text)
-        raise at.error(f"a job needs exactly one of 'run', 'script' and 'manifest'; {job} has {found}.")
-    for name, key in keys.items():
-        companions = _COMPANIONS.get(name, ())
-        if companions and not any(companion in keys for companion in companions):
-            if bodies == ["manifest"] and name in _OUTSIDE_A_MANIFEST:
-                raise key.error(
-                    f"'{name}' has no effect on a manifest, which runs as it is. 'set' can edit it."
-                )
-            raise key.error(
-                f"'{name}' has no effect in a job without {' or '.join(map(quoted, companions))}."
-            )
-
-
-def read_job(job: Outline, scope: Scope, environment: Mapping[str, str], settings: Settings) -> JobSpec:
+def read_job(
+    job: Outline, defaults: Table | None, scope: Scope, environment: Mapping[str, str], settings: Settings
+) -> JobSpec:
     at = job.definition.key
-    fields = JOB.read(job.definition.table, scope, job.key)
+    table = with_defaults(job.definition.table, defaults, scope)
+    problems = Problems()
+    with problems:
+        JOB.check_keys(table, job.key)
+        _check_combination(table, at)  # Not after an unknown key, which may be the missing one, misspelt.
+    with problems:
+        fields = JOB.read(JOB.known(table), scope, job.key)
+    problems.raise_any()
+    fields |= fields.pop("if", {})
     fields |= {
         "id": job.id,
         "key": job.key,
@@ -77,6 +53,24 @@ def read_job(job: Outline, scope: Scope, environment: Mapping[str, str], setting
     repeated = (*spec.env.values(), *spec.needs, *spec.published)
     scope.budget.spend(VALUE_SIZE * len(repeated) + sum(map(len, repeated)), at)
     return spec
+
+
+def _check_combination(table: Table, at: Scalar) -> None:
+    keys = table.keys
+    bodies = [key for key in keys if key in BODIES]
+    if len(bodies) != 1:
+        found = " and ".join(map(quoted, bodies)) or "none"
+        raise (keys[bodies[1]] if bodies else at).error(
+            f"a job needs exactly one of 'run', 'script' and 'manifest'; {quoted(at.text)} has {found}."
+        )
+    problems = Problems()
+    for name in (name for name in keys if lacks_companion(name, keys)):
+        if bodies == ["manifest"] and name in OUTSIDE_A_MANIFEST:
+            where = "on a manifest, which runs as it is. 'set' can edit it"
+        else:
+            where = f"in a job without {' or '.join(map(quoted, COMPANIONS[name]))}"
+        problems.add(keys[name].error(f"'{name}' has no effect {where}."))
+    problems.raise_any()
 
 
 def _environment(fields: dict[str, Any], scope: Scope, shared: Mapping[str, str]) -> dict[str, str]:

@@ -1,12 +1,14 @@
 """The keys of a job. Each becomes the field of that name in `JobSpec`."""
 
 import re
+from collections.abc import Collection
 
 from pydantic import JsonValue
 
 from runferry.model.expressions import OPENING
 from runferry.model.plan import Checkout, Credentials, TextFile
 from runferry.model.runfile import values
+from runferry.model.runfile.conditions import CONDITION
 from runferry.model.runfile.environment import env_name, env_value, passed_name
 from runferry.model.runfile.matrix import MATRIX_SCHEMA
 from runferry.model.runfile.result_keys import METRICS, TESTS
@@ -123,7 +125,11 @@ JOB = Section(
         "set": Key(named(_DATA, _printable), "Values to set in the manifest, by Kind[/name].a.b[0]."),
         "main-container": Key(LINE, "The container whose failure ends the job. Default: the first."),
         "needs": Key(read_elsewhere(_NEEDS_SCHEMA), "Keys of the jobs that must end first."),
-        "if": Key(values.CONDITION, "After which outcome of its needs it runs.", field="condition"),
+        "if": Key(CONDITION, "After which outcome of its needs it runs, or a lookup that must be true."),
+        "lock": Key(
+            matching(".{1,100}", "at most 100 characters long"),
+            "The repository's jobs with this lock run one at a time.",
+        ),
         "continue-on-error": Key(BOOLEAN, "Its failure does not fail the request."),
         "matrix": Key(read_elsewhere(MATRIX_SCHEMA), "One job for each combination, as in Actions."),
         "fail-fast": Key(BOOLEAN, "A failure cancels the rest of the matrix. Default: true."),
@@ -169,3 +175,24 @@ JOB = Section(
         "account": "sbatch options go under 'slurm'.",
     },
 )
+
+BODIES = ("run", "script", "manifest")
+OUTSIDE_A_MANIFEST = (
+    *("image", "entrypoint", "working-directory", "mounts", "checkout", "logs", "slurm"),
+    *("nodes", "gpus-per-node", "tasks-per-node", "cpus-per-node", "memory"),
+)
+COMPANIONS: dict[str, tuple[str, ...]] = {  # a key, and those of which it needs one beside it
+    **dict.fromkeys(OUTSIDE_A_MANIFEST, ("run", "script")),
+    **dict.fromkeys(("replace", "set", "main-container"), ("manifest",)),
+    **dict.fromkeys(("fail-fast", "max-parallel"), ("matrix",)),
+    "args": ("script",),
+    "shm-size": ("run",),
+    "kubernetes": ("run", "manifest"),
+    "credentials": ("image", "script", "manifest"),
+    "entrypoint": ("image",),
+}
+
+
+def lacks_companion(name: str, keys: Collection[str]) -> bool:
+    """Whether this key could have no effect in a job with these keys."""
+    return name in COMPANIONS and not any(companion in keys for companion in COMPANIONS[name])

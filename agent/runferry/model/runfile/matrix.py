@@ -10,6 +10,7 @@ from functools import reduce
 from operator import and_
 
 from runferry.model.runfile.environment import env_value, matrix_variable
+from runferry.model.runfile.json_lists import list_in_var
 from runferry.model.runfile.scope import VALUE_SIZE, Scope
 from runferry.model.runfile.shapes import AN_EXPRESSION, BadValueError, listed, table_node
 from runferry.model.wording import quoted, suggestion
@@ -45,7 +46,9 @@ NO_MATRIX = Combination({}, ())
 
 
 def expand(node: Node, scope: Scope) -> list[Combination]:
-    table = table_node(scope.looked_up(node), "matrix")
+    typed = table_node(node, "matrix")
+    typed = replace(typed, entries={key: list_in_var(value, scope) for key, value in typed.entries.items()})
+    table = table_node(scope.looked_up(typed), "matrix")
     axes = {key: listed(value) for key, value in table.entries.items() if key not in ("include", "exclude")}
     for key in axes:
         _check_key(table, key)

@@ -5,13 +5,13 @@ It comes before their other keys are read, since those may look up the ids of ot
 
 import graphlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runferry.errors import InputError
 from runferry.model.expressions import OPENING
+from runferry.model.problems import Problems
 from runferry.model.runfile import matrix, naming
-from runferry.model.runfile.job_keys import JOB
 from runferry.model.runfile.scope import Scope
 from runferry.model.runfile.shapes import LINE, listed, scalar_node, table_node
 from runferry.model.wording import quoted, suggestion
@@ -45,13 +45,18 @@ class Outline:
         return self.definition.key.text
 
 
-def outline_jobs(node: Node, scope: Scope, request_id: str) -> list[Outline]:
+def outline_jobs(node: Node, scope: Scope, request_id: str, problems: Problems) -> list[Outline]:
+    """A job with an error here is left out of the result, so that the others can still be checked."""
     found: list[tuple[Definition, matrix.Combination, Scope]] = []
-    for definition in _definitions(table_node(node, "jobs")):
-        found += _expand(definition, scope)
+    wanted_names: list[str] = []
+    for definition in _definitions(table_node(node, "jobs"), problems):
+        with problems:
+            jobs = _expand(definition, scope)
+            wanted_names += [_name(*job) for job in jobs]
+            found += jobs
         if len(found) > matrix.MAX_JOBS:
             raise definition.key.error(f"this makes {len(found):,} jobs so far; {matrix.TOO_MANY_JOBS}")
-    names = naming.unique_names([_name(*job) for job in found])
+    names = naming.unique_names(wanted_names)
     return [
         Outline(*job, name, slug, naming.job_id(request_id, name))
         for job, name, slug in zip(found, names, naming.slugs(names), strict=True)
@@ -78,36 +83,42 @@ def select(jobs: list[Outline], only: Sequence[str]) -> set[str]:
     needed: set[str] = set()
     unvisited = {job.key for job in chosen}
     while unvisited:
-        new = set(needs[unvisited.pop()]) - needed
+        new = set(needs.get(unvisited.pop(), ())) - needed
         needed |= new
         unvisited |= new
     return {job.id for job in chosen} | {job.id for job in jobs if job.key in needed}
 
 
-def _definitions(jobs: Table) -> list[Definition]:
+def _definitions(jobs: Table, problems: Problems) -> list[Definition]:
     if not jobs.entries:
         raise jobs.error("'jobs' is empty.")
     if len(jobs.entries) > matrix.MAX_JOBS:
         raise jobs.error(f"there are {len(jobs.entries):,} jobs; {matrix.TOO_MANY_JOBS}")
     definitions = []
     for name, key in jobs.keys.items():
-        if not _KEY.fullmatch(name):
-            raise key.error(
-                f"the job key {quoted(name)} must be up to 100 letters, digits, _ and -. "
-                "For any other name, give the job a 'name'."
-            )
-        table = JOB.check_keys(jobs.entries[name], name)
-        definitions.append(Definition(key, table, tuple(dict.fromkeys(_needs(table, jobs)))))
-    _refuse_cycles(definitions, jobs)
+        with problems:
+            if not _KEY.fullmatch(name):
+                raise key.error(
+                    f"the job key {quoted(name)} must be up to 100 letters, digits, _ and -. "
+                    "For any other name, give the job a 'name'."
+                )
+            table = table_node(jobs.entries[name], name)
+            definitions.append(Definition(key, table, _needs(table, jobs, problems)))
+    with problems:
+        _refuse_cycles(definitions, jobs)
     return definitions
 
 
-def _needs(job: Table, jobs: Table) -> Iterator[str]:
+def _needs(job: Table, jobs: Table, problems: Problems) -> tuple[str, ...]:
+    keys = []
     for node in listed(job.entries["needs"]) if "needs" in job.entries else []:
         key = scalar_node(node, "needs").text
-        if key not in jobs.entries:
-            raise node.error(f"'needs' names {quoted(key)}, which is no job.{suggestion(key, jobs.entries)}")
-        yield key
+        if key in jobs.entries:
+            keys.append(key)
+        else:
+            hint = suggestion(key, jobs.entries)
+            problems.add(node.error(f"'needs' names {quoted(key)}, which is no job.{hint}"))
+    return tuple(dict.fromkeys(keys))
 
 
 def _refuse_cycles(definitions: list[Definition], jobs: Table) -> None:

@@ -1,19 +1,22 @@
 """Expands a run file to a plan. The daemon calls this on whatever it is sent: only InputError comes out."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from runferry.errors import InputError
 from runferry.model.plan import JobSpec, Plan, Settings
+from runferry.model.problems import Problems
+from runferry.model.runfile.conditions import strip_left_out
+from runferry.model.runfile.defaults import DEFAULTS
 from runferry.model.runfile.environment import env_value, passed_name, request_environment
-from runferry.model.runfile.job import check_definition, read_job
+from runferry.model.runfile.job import read_job
 from runferry.model.runfile.naming import shortened, with_suffix
 from runferry.model.runfile.outline import Outline, outline_jobs, select
-from runferry.model.runfile.request_keys import MAX_NAME, RUN_FILE, VARS
+from runferry.model.runfile.request_keys import ANCHOR_KEY, MAX_NAME, RUN_FILE, VARS
 from runferry.model.runfile.scope import Budget, FileReader, Scope
-from runferry.model.runfile.shapes import CONTROL_CHARACTER, BadValueError
+from runferry.model.runfile.shapes import CONTROL_CHARACTER, BadValueError, only_keys, table_node
 from runferry.model.submission import Submission
 from runferry.model.text_files import clean_text
 from runferry.model.wording import quoted, suggestion
@@ -48,18 +51,24 @@ def plan_with(read_file: FileReader, submission: Submission, github: Mapping[str
             texts[path] = _checked(read_file(path, at), path)
         return texts[path]
 
-    top = _top(texts[file], file)
+    problems = Problems()
     scope = Scope(read_once, Budget(), {f"github.{name}": value for name, value in github.items()})
-    defaults = VARS.read(top.entries["vars"], scope, "vars") if "vars" in top.entries else {}
-    variables = _overridden(defaults, submission.vars, top)
-    scope = replace(scope, values={**scope.values, **{f"vars.{k}": v for k, v in variables.items()}})
-
-    settings = _settings(top, scope, variables, submission.name_suffix)
-    outlines = outline_jobs(top.entries["jobs"], scope, submission.id)
-    jobs = _jobs(outlines, submission.only, request_environment(variables, github), settings)
-    if "vars" in top.entries:
-        _refuse_strays(submission.vars, defaults, list(texts.values()), top.keys["vars"])
-    return Plan(settings=settings, jobs=jobs)
+    with problems:  # An error that ends this block would only cause further ones in what follows it.
+        top = _top(texts[file], file, problems)
+        declared = VARS.read(top.entries["vars"], scope, "vars") if "vars" in top.entries else {}
+        variables = _overridden(declared, submission.vars, top)
+        scope = replace(scope, values={**scope.values, **{f"vars.{k}": v for k, v in variables.items()}})
+        settings = Settings(name="")
+        with problems:
+            settings = _settings(top, scope, variables, submission.name_suffix)
+        defaults = _defaults(top, problems)
+        outlines = outline_jobs(top.entries["jobs"], scope, submission.id, problems)
+        environment = request_environment(variables, github)
+        jobs = _jobs(outlines, submission.only, defaults, environment, settings)
+        if "vars" in top.entries:
+            _refuse_strays(submission.vars, declared, list(texts.values()), top.keys["vars"])
+    problems.raise_any()
+    return Plan(settings=settings, jobs=strip_left_out(jobs))
 
 
 def _checked(text: str, path: str) -> str:
@@ -71,13 +80,29 @@ def _checked(text: str, path: str) -> str:
     return text
 
 
-def _top(text: str, file: str) -> Table:
+def _top(text: str, file: str, problems: Problems) -> Table:
     documents = read_documents(text, file)
     if not documents:
         raise InputError(f"{file}:1: the run file is empty. It needs 'jobs'.")
     if len(documents) > 1:
         raise documents[1].error("a second YAML document starts here, but a run file is one document.")
-    return RUN_FILE.check_keys(documents[0], PurePosixPath(file).name)
+    name = PurePosixPath(file).name
+    top = table_node(documents[0], name)
+    top = only_keys(top, [key for key in top.keys if not ANCHOR_KEY.match(key)])
+    with problems:
+        RUN_FILE.check_keys(top, name)
+    if "jobs" not in top.keys or "on" in top.keys:  # Another kind of file has nothing more worth reporting.
+        problems.raise_any()
+    return RUN_FILE.known(top)
+
+
+def _defaults(top: Table, problems: Problems) -> Table | None:
+    if "defaults" not in top.entries:
+        return None
+    table = table_node(top.entries["defaults"], "defaults")
+    with problems:
+        DEFAULTS.check_keys(table, "defaults")
+    return DEFAULTS.known(table)
 
 
 def _overridden(defaults: dict[str, str], given: Mapping[str, str], top: Table) -> dict[str, str]:
@@ -110,6 +135,7 @@ def _refuse_strays(
 def _settings(top: Table, scope: Scope, variables: dict[str, str], suffix: str) -> Settings:
     fields = RUN_FILE.read(top, scope, top.file)
     del fields["jobs"]
+    fields.pop("defaults", None)
     name = fields.get("name", PurePosixPath(top.file).stem[:MAX_NAME] or "run")
     name = fields["name"] = shortened(with_suffix(name, suffix))
     if group := fields.get("concurrency"):  # or one use of the run file would cancel the other
@@ -121,26 +147,38 @@ def _settings(top: Table, scope: Scope, variables: dict[str, str], suffix: str) 
 
 
 def _jobs(
-    outlines: list[Outline], only: Sequence[str], environment: Mapping[str, str], settings: Settings
-) -> tuple[JobSpec, ...]:
+    outlines: list[Outline],
+    only: Sequence[str],
+    defaults: Table | None,
+    environment: Mapping[str, str],
+    settings: Settings,
+) -> list[JobSpec]:
     """Jobs that `only` leaves out are still checked, but their files are not read."""
-    chosen = select(outlines, only)
+    chosen = select(outlines, only) if outlines else set()
     by_key: dict[str, list[Outline]] = {}
     for job in outlines:
         by_key.setdefault(job.key, []).append(job)
-    specs = []
-    for jobs in by_key.values():
-        definition = jobs[0].definition
-        check_definition(definition)
-        ids, reasons = _needed_ids({key: by_key[key] for key in definition.needs})
+
+    def read_matrix(jobs: list[Outline]) -> Iterator[JobSpec]:
+        """Its jobs tend to repeat one error, so they have a count of their own and hide no other job's."""
+        problems = Problems()
+        ids, reasons = _needed_ids({key: by_key[key] for key in jobs[0].definition.needs if key in by_key})
         for job in jobs:
             scope = job.scope.knowing(ids).knowing({"job.id": job.id, "job.name": job.name})
             scope = replace(scope, reasons={**reasons, **scope.reasons})
-            if job.id in chosen:
-                specs.append(read_job(job, scope, environment, settings))
-            else:
-                read_job(job, replace(scope, read_file=lambda path, at: ""), environment, settings)
-    return tuple(specs)
+            if job.id not in chosen:
+                scope = replace(scope, read_file=lambda path, at: "")
+            with problems:
+                yield read_job(job, defaults, scope, environment, settings)
+        problems.raise_any()
+
+    specs: list[JobSpec] = []
+    problems = Problems()
+    for jobs in by_key.values():
+        with problems:
+            specs += [spec for spec in read_matrix(jobs) if spec.id in chosen]
+    problems.raise_any()
+    return specs
 
 
 def _needed_ids(needed: Mapping[str, list[Outline]]) -> tuple[dict[str, str], dict[str, str]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from runferry.model.expressions import DATE, OPENING
 from runferry.model.plan import Badge, Bisect, FailureIssue, Promote, Publish, When
+from runferry.model.runfile.defaults import DEFAULTS
 from runferry.model.runfile.environment import env_value, passed_name
 from runferry.model.runfile.job_keys import JOB
 from runferry.model.runfile.scope import Scope
@@ -33,6 +34,7 @@ from runferry.model.wording import quoted, suggestion
 from runferry.model.yaml import Node
 
 MAX_NAME = 100
+ANCHOR_KEY = re.compile(r"^(\.|x-)")  # such top-level keys are a place for YAML anchors, and are not read
 
 
 def _up_to(characters: int) -> Shape[str]:
@@ -172,6 +174,7 @@ RUN_FILE = Section(
         "rerun": Key(
             choice("all", "failed"), "Which jobs run when the workflow run is attempted again. Default: all."
         ),
+        "defaults": Key(read_elsewhere(DEFAULTS.schema), "Keys for every job. A job's own key wins."),
         "jobs": Key(
             read_elsewhere(_JOBS_SCHEMA), "The jobs, each under a key of your choice.", required=True
         ),
@@ -194,7 +197,7 @@ RUN_FILE = Section(
     },
     hints={
         "on": "This looks like a workflow. A run file is the file that the workflow's step names.",
-        "env": "Use 'vars', which every job gets as environment variables, or a job's own 'env'.",
+        "env": "Use 'vars', which every job gets as environment variables, or 'env' in a job or under 'defaults'.",
         "apiVersion": "This looks like a manifest. A run file names it under a job's 'manifest'.",
     },
 )

@@ -57,7 +57,9 @@ TESTS = mapping_or(
             "files": Key(_FILES, "Globs in the workspace, or s3:// prefixes, of test reports."),
             "log": Key(BOOLEAN, "Read pytest's output in the job's own log."),
             "min-files": Key(whole_number(1), "Fail with fewer reports than this."),
-            "min-tests": Key(whole_number(1, 10**9), "Fail with fewer tests than this."),
+            "min-tests": Key(
+                whole_number(0, 10**9), "Fail with fewer tests than this. With 0, all may skip."
+            ),
         },
     ),
 )

@@ -5,12 +5,12 @@ python -m runferry.model.runfile.schema > agent/runferry/run-file.schema.json
 
 import json
 
-from runferry.model.runfile.request_keys import RUN_FILE
+from runferry.model.runfile.request_keys import ANCHOR_KEY, RUN_FILE
 
 
 def schema_text() -> str:
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "runferry run file"}
-    return json.dumps(head | RUN_FILE.schema, indent=1)
+    return json.dumps(head | RUN_FILE.schema | {"patternProperties": {ANCHOR_KEY.pattern: {}}}, indent=1)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from runferry.model.expressions import OPENING, substitute, whole_expression
+from runferry.model.problems import FatalInputError
 from runferry.model.yaml import Items, Located, Node, Scalar, Table
 
 MAX_PLAN_SIZE = 32 * 1024 * 1024
@@ -23,9 +24,9 @@ class Budget:
     def spend(self, size: int, at: Located) -> None:
         self._left -= size
         if self._left < 0:
-            raise at.error(
-                f"the jobs, with the files they name, expand past the limit of {MAX_PLAN_SIZE >> 20} MiB. "
-                "Split the run file, or make its matrix smaller."
+            raise FatalInputError(
+                f"{at.where}: the jobs, with the files they name, expand past the limit of "
+                f"{MAX_PLAN_SIZE >> 20} MiB. Split the run file, or make its matrix smaller."
             )
 
 

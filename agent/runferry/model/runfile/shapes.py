@@ -4,9 +4,10 @@ so the parser and the schema for editors cannot drift apart.
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
+from runferry.model.problems import Problems
 from runferry.model.runfile.scope import Scope
 from runferry.model.wording import quoted, suggestion
 from runferry.model.yaml import Items, Node, Scalar, Table
@@ -43,6 +44,11 @@ def table_node(node: Node, key: str) -> Table:
         found = quoted(node.text) if isinstance(node, Scalar) else "a list"
         raise node.error(f"{quoted(key)} takes a mapping of 'key: value' lines, not {found}.")
     return node
+
+
+def only_keys(table: Table, names: list[str]) -> Table:
+    entries = {name: table.entries[name] for name in names}
+    return replace(table, entries=entries, keys={name: table.keys[name] for name in names})
 
 
 def listed(node: Node) -> list[Node]:
@@ -112,11 +118,14 @@ TEXT = Shape(
 
 def many(item: Shape[U], *, may_be_empty: bool = True) -> Shape[tuple[U, ...]]:
     def read(node: Node, scope: Scope, key: str) -> tuple[U, ...]:
-        present = filter(None, map(scope.resolve, listed(node)))
-        values = tuple(item.read(one, scope, key) for one in present)
+        values, problems = [], Problems()
+        for one in filter(None, map(scope.resolve, listed(node))):
+            with problems:
+                values.append(item.read(one, scope, key))
+        problems.raise_any()
         if not (values or may_be_empty):
             raise node.error(f"{quoted(key)} needs at least one item.")
-        return values
+        return tuple(values)
 
     array = {"type": "array", "items": item.schema} | ({} if may_be_empty else {"minItems": 1})
     return Shape(read, {"anyOf": [item.schema, array]})
@@ -132,15 +141,17 @@ def named(
 
     def read(node: Node, scope: Scope, key: str) -> dict[str, U]:
         table = table_node(node, key)
-        values = {}
+        values, problems = {}, Problems()
         for name, entry in table.entries.items():
             scope.budget.spend(len(name), entry)
             try:
                 check_name(name)
             except BadValueError as problem:
-                raise table.keys[name].error(f"{quoted(name)} under {quoted(key)} {problem}.") from None
+                problems.add(table.keys[name].error(f"{quoted(name)} under {quoted(key)} {problem}."))
             if (resolved := scope.resolve(entry)) or is_text:
-                values[name] = value.read(resolved or entry, scope, name)
+                with problems:
+                    values[name] = value.read(resolved or entry, scope, name)
+        problems.raise_any()
         return values
 
     return Shape(read, or_expression({"type": "object", "additionalProperties": value.schema}))
@@ -187,23 +198,33 @@ class Section:
     hints: Mapping[str, str] = field(default_factory=dict)  # for keys that people bring from elsewhere
 
     def check_keys(self, node: Node, owner: str) -> Table:
-        table = table_node(node, owner)
+        table, problems = table_node(node, owner), Problems()
         for name, key in table.keys.items():
             if name not in self.keys:
                 hint = f" {self.hints[name]}" if name in self.hints else suggestion(name, self.keys)
-                raise key.error(f"unknown key {quoted(name)} in {quoted(owner)}.{hint}")
+                problems.add(key.error(f"unknown key {quoted(name)} in {quoted(owner)}.{hint}"))
+        problems.raise_any()  # A key that is missing may be one of these, misspelt.
         for name, known in self.keys.items():
             if known.required and name not in table.keys:
-                raise table.error(f"{quoted(owner)} needs the key '{name}'. {known.description}")
+                problems.add(table.error(f"{quoted(owner)} needs the key '{name}'. {known.description}"))
+        problems.raise_any()
         return table
 
+    def known(self, table: Table) -> Table:
+        """The table without its unknown keys, to look for errors in the rest."""
+        return only_keys(table, [name for name in table.keys if name in self.keys])
+
     def read(self, node: Node, scope: Scope, owner: str) -> dict[str, Any]:
-        fields = {}
-        for name, entry in self.check_keys(node, owner).entries.items():
+        table, fields, problems = table_node(node, owner), {}, Problems()
+        with problems:
+            self.check_keys(table, owner)
+        for name, entry in self.known(table).entries.items():
             key = self.keys[name]
             value = scope.resolve(entry)
             if value or key.required:
-                fields[key.field or name.replace("-", "_")] = key.shape.read(value or entry, scope, name)
+                with problems:
+                    fields[key.field or name.replace("-", "_")] = key.shape.read(value or entry, scope, name)
+        problems.raise_any()
         return fields
 
     @property

@@ -4,19 +4,27 @@ from collections.abc import Collection
 
 from runferry.errors import InputError
 from runferry.model.plan import JobSpec, Plan
+from runferry.model.problems import Problems
 from runferry.model.wording import quoted
 
 
 def assign_targets(plan: Plan, allowed: Collection[str]) -> Plan:
     """Fill in a target that was left out, where there is only one. Refuse any that is not allowed."""
-    return plan.model_copy(update={"jobs": tuple(_assigned(job, allowed) for job in plan.jobs)})
+    jobs, problems = [], Problems()
+    for job in plan.jobs:
+        with problems:
+            jobs.append(_assigned(job, allowed))
+    problems.raise_any()
+    return plan.model_copy(update={"jobs": tuple(jobs)})
 
 
 def _assigned(job: JobSpec, allowed: Collection[str]) -> JobSpec:
     if job.target in allowed:
         return job
     names = sorted(set(allowed))
-    if job.target is None and len(names) == 1:
+    if names and (
+        job.left_out or (job.target is None and len(names) == 1)
+    ):  # It never runs if it is left out.
         return job.model_copy(update={"target": names[0]})
     problem = "needs a 'target'" if job.target is None else f"cannot use the target {quoted(job.target)}"
     choices = f"Its choices of targets: {', '.join(names)}." if names else "No targets are configured for it."

@@ -1,10 +1,9 @@
-"""Values with a syntax of their own: paths, globs, sizes, times, mounts, images and conditions."""
+"""Values with a syntax of their own: paths, globs, sizes, times, mounts and images."""
 
 import posixpath
 import re
 from dataclasses import replace
 
-from runferry.model.expressions import whole_expression
 from runferry.model.globs import NOT, is_s3
 from runferry.model.plan import Mount, TextFile
 from runferry.model.runfile.scope import Scope
@@ -26,10 +25,6 @@ DECIMAL = r"(?:[0-9]{1,12}(?:\.[0-9]{0,12})?|\.[0-9]{1,12})"
 _SIZE = re.compile(rf"({DECIMAL}) ?([KMGT])(?:i?B|i)?", re.IGNORECASE | re.ASCII)
 _MOUNT = re.compile(r"([^:,]+?)(?::(/[^:,]*))?(?::(ro|rw))?")
 _CLAIM = re.compile(r"pvc:[a-z0-9.-]+(?=:/)")
-_CONDITIONS = {
-    **{word + call: word for word in ("success", "failure", "always") for call in ("", "()")},
-    "!cancelled()": "always",  # nothing starts after a cancel
-}
 
 
 def inner_path(text: str) -> str:
@@ -107,17 +102,6 @@ def _mount(text: str) -> Mount:
     )
 
 
-def _condition(text: str) -> str:
-    if text not in _CONDITIONS:
-        raise BadValueError("must be success, failure or always (other conditions belong in the workflow)")
-    return _CONDITIONS[text]
-
-
-def _read_condition(node: Node, scope: Scope, key: str) -> str:
-    as_in_actions = whole_expression(scalar_node(node, key).text) or ""
-    return _CONDITIONS.get(as_in_actions) or one_line(_condition).read(node, scope, key)
-
-
 def _read_file(node: Node, scope: Scope, key: str) -> TextFile:
     if re.search(r"\$\{\{\s*(job|needs\.[\w-]+)\.id", scalar_node(node, key).text):
         raise node.error("a file's name cannot depend on a job's id: the file is read before there is one.")
@@ -135,7 +119,6 @@ FILE = Shape(_read_file, ANY_SCALAR)
 SIZE = one_line(_size, {"type": "string"})
 MINUTES = one_line(_minutes, or_expression({"type": "number", "exclusiveMinimum": 0, "maximum": MAX_MINUTES}))
 MOUNT = one_line(_mount, {"type": "string"})
-CONDITION = Shape(_read_condition, or_expression({"enum": list(_CONDITIONS)}))
 IMAGE = replace(
     matching(
         r"[\w/.][\w/.:@#+~=-]{0,511}", "an image such as ghcr.io/acme/jax:latest, or an image file's path"
