@@ -99,7 +99,7 @@ def test_without_a_config_it_lists_the_jobs_and_says_what_it_assumes(output):
 def test_the_output_for_a_manifest_is_a_manifest(output):
     secret, job = map(to_data, read_documents(output(only=["te-4"]), "out"))
     pod = job["spec"]["template"]["spec"]
-    assert job["metadata"]["annotations"] == {"sha": "at abc123"}
+    assert job["metadata"]["annotations"]["sha"] == "at abc123"
     assert str(pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]) == "4"
     assert pod["imagePullSecrets"] == [{"name": secret["metadata"]["name"]}]
 

@@ -141,7 +141,9 @@ def test_a_var_can_hold_the_whole_list_of_jobs():
     assert [job.name for job in jobs] == ["a (a, 1)", "a (b)"]
 
 
-@pytest.mark.parametrize(("values", "value"), [("'${{ vars.LIST }}'", "a, b"), ("['${{ vars.LIST }}']", "[1, 2]")])
+@pytest.mark.parametrize(
+    ("values", "value"), [("'${{ vars.LIST }}'", "a, b"), ("['${{ vars.LIST }}']", "[1, 2]")]
+)
 def test_any_other_var_is_one_value(values, value):
     assert [job.matrix["n"] for job in from_var(f"{{n: {values}}}", value)] == [value]
 

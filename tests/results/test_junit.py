@@ -115,6 +115,8 @@ PROBLEMS = {
     "a hole of NULs": ([suite(PASS + "\0" * 9)], {}, "a NUL"),
     "too few": ([suite(PASS)], {"min_tests": 2}, "Only 1 test ran, of at least 2 (min-tests)"),
     "zero tests": ([suite("")], {}, "No tests ran"),
+    "zero tests, where all may skip": ([suite("")], {"min_tests": 0}, "No tests ran"),
+    "a failure, where all may skip": ([suite(FAIL)], {"min_tests": 0}, "1 of 1 test failed"),
     "all skipped": ([suite("<testcase><skipped/></testcase>")], {}, "No test passed"),
     "empty": ([suite(PASS), ""], {}, "Cannot read 1.xml: it is empty"),
     "cut short": ([suite(PASS)[:-8]], {}, "Cannot read 0.xml: the XML is cut short"),
@@ -130,6 +132,10 @@ PROBLEMS = {
 @pytest.mark.parametrize(("contents", "limits", "problem"), PROBLEMS.values(), ids=PROBLEMS)
 def test_names_why_the_job_fails(read, contents, limits, problem):
     assert problem in read(*contents, **limits).problem
+
+
+def test_with_min_tests_0_all_tests_may_skip(read):
+    assert read(suite("<testcase><skipped/></testcase>"), min_tests=0).problem is None
 
 
 @pytest.mark.parametrize("escape", ["\x1b", "&#27;", "&#x1B;", "&#x001b;"])

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from runferry.model.origin import MANUAL, Origin
 from runferry.model.plan import Settings, When
-from runferry.model.progress import has_failed
+from runferry.model.progress import has_failed, ran_nothing
 from runferry.model.state import Job, Request
 
 Order = tuple[int, int, int]
@@ -66,6 +66,8 @@ def due_steps(request: Request) -> dict[str, When]:
 
 def why_skipped(request: Request, name: str, when: When) -> str | None:
     origin = request.origin
+    if ran_nothing(request):
+        return "No job ran"
     if name in ("promote", "issue", "badge") and (reason := _why_unofficial(request)):
         return reason
     if name in ("issue", "badge") and origin.branch is None:

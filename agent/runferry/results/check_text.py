@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from runferry.model.outcome import TestReport
+from runferry.model.progress import ran_nothing
 from runferry.model.state import Job, Request
 from runferry.results import check_sections as sections
 from runferry.results import markdown, wording
@@ -149,8 +150,11 @@ def summary_output(request: Request, now: float) -> CheckOutput:
 def _request_title(request: Request) -> str:
     jobs = request.jobs
     title = _job_title(jobs[0]) if len(jobs) == 1 else f"{len(jobs):,} jobs: {wording.tally(jobs)}"
-    if request.outcome and request.outcome.conclusion != "success" and not any(map(wording.is_red, jobs)):
-        title = request.outcome.reason or title
+    outcome = request.outcome
+    if outcome and (
+        ran_nothing(request) or (outcome.conclusion != "success" and not any(map(wording.is_red, jobs)))
+    ):
+        title = outcome.reason or title
     return markdown.one_line(title, _TITLE_BYTES)
 
 

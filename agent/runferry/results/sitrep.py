@@ -48,6 +48,8 @@ def badge(label: str, conclusion: str | None, counts: TestCounts) -> Document:
     color = {"success": "brightgreen", "failure": "red", "timed_out": "red"}.get(
         conclusion or "", "lightgrey"
     )
+    if conclusion == "success" and not _judged(counts):
+        message, color = "Nothing ran.", "lightgrey"
     return {"schemaVersion": 1, "label": label, "message": message, "color": color}
 
 

@@ -11,7 +11,7 @@ from runferry.model.plan import Plan, Settings
 from runferry.model.policy import Policy, RepoConfig
 from runferry.model.runfile.plan import make_plan
 from runferry.model.runfile.targets import assign_targets
-from runferry.model.state import Job, Step
+from runferry.model.state import Demand, Job, Step
 from runferry.model.submission import Submission
 from runferry.targets.kinds import kind_of
 from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN, check_caller
@@ -57,7 +57,10 @@ def plan_checked(
         plan = assign_targets(plan, config.targets.keys() & policy.targets)
     except InputError as error:
         raise broken_rule("targets", str(error)) from None
-    checked = (check_job(config, policy, spec, vouched_images) for spec in plan.jobs)
+    checked = (
+        (spec, Demand(nodes=0)) if spec.left_out else check_job(config, policy, spec, vouched_images)
+        for spec in plan.jobs
+    )
     jobs = [Job(request_id=submission.id, spec=spec, demand=demand) for spec, demand in checked]
     skipped = dict(_skipped_steps(section, plan.settings, submission, origin))
     settings = plan.settings.model_copy(update=dict.fromkeys(skipped))

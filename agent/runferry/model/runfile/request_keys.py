@@ -164,7 +164,15 @@ _BISECT = section(
 
 VARS = named(converted(TEXT, env_value), passed_name)
 NAME = _up_to(MAX_NAME)
-_JOBS_SCHEMA = {"type": "object", "minProperties": 1, "additionalProperties": JOB.schema}
+_AS_DEFAULT_OR_NULL = {  # null takes a default back
+    name: {
+        "description": key.description,
+        "anyOf": [{"$ref": f"#/properties/defaults/properties/{name}"}, {"type": "null"}],
+    }
+    for name, key in DEFAULTS.keys.items()
+}
+_JOB_SCHEMA = JOB.schema | {"properties": JOB.schema["properties"] | _AS_DEFAULT_OR_NULL}
+_JOBS_SCHEMA = {"type": "object", "minProperties": 1, "additionalProperties": _JOB_SCHEMA}
 
 RUN_FILE = Section(
     {

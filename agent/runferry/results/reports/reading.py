@@ -102,8 +102,10 @@ def _problem(
         problems.append(few if files or without_tests else f"No test report matches {globs}")
     if problems:
         return "; ".join(problems)
-    if not counts.passed:
-        return f"No test passed: all {counts.total:,} were skipped" if counts.total else "No tests ran"
+    if not counts.total:
+        return "No tests ran"
+    if not counts.passed and spec.min_tests:
+        return f"No test passed: all {counts.total:,} were skipped"
     if ran < spec.min_tests:
         return f"Only {wording.plural(ran, 'test')} ran, of at least {spec.min_tests:,} (min-tests)"
     return None
