@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from itertools import pairwise
 
 from runferry.model.reply import decode_reply
 from runferry.targets.interface import job_id_of
@@ -48,6 +49,7 @@ class Judge:
                 all(run.fate == "node-fail" for run in earlier), "once", f"{job_id} ran {len(its_runs)} times"
             )
         self._judge_approvals()
+        self._judge_locks()
         self._judge_what_is_left(requests)
         for posted in self._world.posted:
             self._judge_arrival(posted, requests.get(posted.id))
@@ -64,6 +66,18 @@ class Judge:
             if approved := run.env.get("APPROVED"):
                 sha = run.env["GITHUB_SHA"]
                 require(sha == approved, "no unapproved commit runs", f"{sha} ran, with {approved} approved")
+
+    def _judge_locks(self):
+        """A job holds its lock from its first submit to the end of its last attempt."""
+        held = defaultdict(dict)  # lock -> job -> (from, until)
+        for run in self._world.cluster.runs:
+            if lock := run.env.get("LOCK"):
+                job_id = job_id_of(run.mark)
+                since, _ = held[lock].get(job_id, (run.submitted_at, None))
+                held[lock][job_id] = (since, run.ends_at)
+        for lock, spans in held.items():
+            for (one, (_, until)), (other, (since, _)) in pairwise(spans.items()):
+                require(until <= since, "one holder of a lock", f"{one} and {other} both had {lock}")
 
     def _judge_arrival(self, posted, request):
         arrives = "a verdict always arrives"

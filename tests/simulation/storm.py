@@ -12,7 +12,7 @@ from random import Random
 from runferry.model.config import Config
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
-from tests.simulation import forks
+from tests.simulation import forks, locks
 from tests.simulation.guarantees import Judge
 from tests.simulation.reruns import has_reruns, rerun_workflow
 from tests.simulation.world import simulate
@@ -109,6 +109,8 @@ async def storm(world, seed):
             workflows.create_task(forks.story(world, Random(seed)))
         for _ in range(random.randint(1, 3)):
             workflows.create_task(_workflow(world))
+        if locks.has_locks(seed):
+            workflows.create_task(locks.story(world, Random(seed)))
         if has_reruns(seed):
             workflows.create_task(rerun_workflow(world))
         for _ in range(STORM_SECONDS // 5):

@@ -4,12 +4,13 @@ import pytest
 
 from runferry.daemon import dispatch, logs, submit, sweep
 from runferry.daemon.report import writer
-from runferry.model import carrying, fingerprint, progress
+from runferry.model import carrying, fingerprint, locks, progress
 from runferry.store import record
 from runferry.targets.interface import Deferred
 from runferry.trust import approval
 from runferry.trust.masking import Masker
 from tests.simulation.guarantees import BrokenError
+from tests.simulation.locks import has_locks
 from tests.simulation.reruns import has_reruns
 from tests.simulation.storm import has_fork, run_seed
 
@@ -119,3 +120,10 @@ RERUN_MUTATIONS = {
 def test_a_pass_that_is_carried_to_other_code_is_caught(mutation, monkeypatch):
     monkeypatch.setattr(*RERUN_MUTATIONS[mutation])
     assert "no pass is carried to other code" in _broken_guarantees(filter(has_reruns, range(150)))
+
+
+@pytest.mark.slow
+def test_a_lock_that_forgets_its_holder_is_caught(monkeypatch):
+    hand_out = locks.hand_out
+    monkeypatch.setattr(locks, "hand_out", lambda wanting, requests: hand_out(wanting, []))
+    assert "one holder of a lock" in _broken_guarantees(filter(has_locks, range(40)))
