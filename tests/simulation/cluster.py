@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from runferry.errors import UnavailableError
 from runferry.model.outcome import Outcome
 from runferry.targets.interface import (
+    GO_AHEAD_SECONDS,
+    TOO_LATE,
     Accepted,
     Deferred,
     Failed,
@@ -47,6 +49,7 @@ class Run:
     swept: bool = False
     released: bool = False
     trimmed: bool = False
+    gate_at: float = math.inf  # when it gets its nodes, if it then waits for the go-ahead
     broken: dict = field(default_factory=dict)  # method -> until when it fails for this run alone
 
     @property
@@ -55,7 +58,8 @@ class Run:
 
     @property
     def ends_at(self):
-        return min(self.starts_at + self.seconds, self.cancelled_at)
+        gives_up_at = self.gate_at + GO_AHEAD_SECONDS if self.starts_at == math.inf else math.inf
+        return min(self.starts_at + self.seconds, self.cancelled_at, gives_up_at)
 
     @property
     def was_cancelled(self):
@@ -72,6 +76,8 @@ class Run:
         return is_whole and self.exitcode == 0 and self.env.get("TESTS") != "fail"
 
     def line_count(self, now):
+        if self.starts_at == math.inf:
+            return 0
         share = (min(now, self.ends_at) - self.starts_at) / self.seconds
         return max(0, math.floor(int(self.env.get("LINES", 0)) * share + 1e-6))
 
@@ -83,6 +89,8 @@ class Run:
             started_at = self.starts_at if self.starts_at < self.ends_at else None
             outcome = self._outcome()
             return Observation("ended", outcome.state, "", started_at, self.ends_at, outcome)
+        if self.gate_at <= now < self.starts_at:
+            return Observation("running", "RUNNING")
         is_requeued = self.fate == "requeue" and 0.3 < (now - self.starts_at) / self.seconds < 0.7
         if now < self.starts_at or is_requeued:
             return Observation("queued", "PENDING", "Resources")
@@ -91,6 +99,8 @@ class Run:
     def _outcome(self):
         if self.was_cancelled:
             return Outcome(conclusion="cancelled", reason="Cancelled", state="CANCELLED")
+        if self.starts_at == math.inf:
+            return Outcome(conclusion="failure", cause="job", reason="No go-ahead came", state="FAILED")
         if self.fate == "node-fail":
             return Outcome(conclusion="failure", cause="cluster", reason="A node failed", state="NODE_FAIL")
         if self.fate == "vanish":
@@ -109,6 +119,7 @@ class Cluster:
     def __init__(self, now, chance=lambda fault: False):
         self.now, self.chance = now, chance
         self.runs = []
+        self.gated = []  # runs that have had no go-ahead, and so have run nothing
         self.by_mark = {}
         self.shared = set()  # the requests that have a shared folder
         self.calls = []  # (time, method)
@@ -213,6 +224,9 @@ class SimulatedTarget:
                 return Refused("The source is missing")
             cluster.shared.add(launch.shared_owner)
             run = cluster.take(launch.mark, launch.spec.env, launch.secrets.get("TOKEN", ""))
+            if launch.spec.other_targets:
+                run.gate_at, run.starts_at = run.starts_at, math.inf
+                cluster.gated.append(cluster.runs.pop())
             return None if cluster.chance("submit-timeout") else Accepted(run.native_id)
 
         answers = await self._call("submit", lambda: {launch.mark: take(launch) for launch in launches})
@@ -224,6 +238,18 @@ class SimulatedTarget:
 
         return await self._each("find", handles, look, may_omit=False)
 
+    async def go_ahead(self, handles):
+        cluster = self._cluster
+
+        def let_run(handle, run):
+            if run.starts_at == math.inf and cluster.now() < run.ends_at:
+                run.starts_at = cluster.now()
+                cluster.gated.remove(run)
+                cluster.runs.append(run)
+            return TOO_LATE if run.starts_at == math.inf else handle.as_accepted
+
+        return await self._each("go_ahead", handles, let_run)
+
     async def observe(self, handles):
         return await self._each("observe", handles, lambda _, run: run.observe(self._cluster.now()))
 
@@ -232,7 +258,7 @@ class SimulatedTarget:
 
     def _read(self, handle, run):
         now, cursor = self._cluster.now(), handle.attempt.log_cursor
-        if now >= run.ends_at and not handle.attempt.outcome:
+        if now >= (run.gate_at if handle.is_candidate else run.ends_at) and not handle.attempt.outcome:
             self._site.wake()
         first, skip, written = cursor.get("line", 0), cursor.get("byte", 0), run.line_count(now)
         if handle.only_log_end and written - first > 5000:

@@ -13,6 +13,7 @@ from runferry.model.config import Config
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
 from tests.simulation import forks, locks
+from tests.simulation.cluster import Cluster
 from tests.simulation.guarantees import Judge
 from tests.simulation.reruns import has_reruns, rerun_workflow
 from tests.simulation.world import simulate
@@ -71,10 +72,11 @@ def _github_fault(world, request):
     return Fault(403, retry_after=5) if world.chance("github-limit") else None
 
 
-async def _workflow(world):
+async def _workflow(world, repository=None, **keys):
     random = world.random
     await asyncio.sleep(random.uniform(0, 15))
-    posted = await world.post(_jobs(random))
+    jobs = {key: job | keys for key, job in _jobs(random).items()}
+    posted = await world.post(jobs, repository and world.github.start_job(repository))
     if random.random() < 0.35:
         await asyncio.sleep(random.choice([0, 0.5, 1, 4, 9]))
         if random.random() < 0.5:
@@ -82,6 +84,19 @@ async def _workflow(world):
         else:
             posted.was_cancelled = True
             posted.ci_job.end()
+
+
+def has_race(seed):
+    return seed % 5 == 2
+
+
+def _add_second_target(world):
+    """Only one repository may use it, so that the others need not name their target."""
+    world.clusters["eks"] = Cluster(world.now, world.chance)
+    world.cluster.queue_seconds = world.random.choice([0.5, 1, 3])
+    world.config["targets"]["eks"] = {"kind": "local"}
+    world.config["repos"]["sandbox/racing"] = {"targets": ["dgx", "eks"], "secrets": ["TOKEN"]}
+    return world.github.add_repository("sandbox/racing")
 
 
 def has_fork(seed):
@@ -102,6 +117,7 @@ async def storm(world, seed):
         world.cluster.take(mark, {"SECONDS": 1e6}).fate = "own"
     if has_fork(seed):
         forks.admit_on_the_one_target(world)
+    racing = has_race(seed) and _add_second_target(world)
 
     world.start()
     async with asyncio.TaskGroup() as workflows:
@@ -111,6 +127,8 @@ async def storm(world, seed):
             workflows.create_task(_workflow(world))
         if locks.has_locks(seed):
             workflows.create_task(locks.story(world, Random(seed)))
+        if racing:
+            workflows.create_task(_workflow(world, racing, target=["dgx", "eks"], overflow_minutes=0.005))
         if has_reruns(seed):
             workflows.create_task(rerun_workflow(world))
         for _ in range(STORM_SECONDS // 5):

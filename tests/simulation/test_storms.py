@@ -2,7 +2,7 @@
 
 import pytest
 
-from runferry.daemon import dispatch, logs, submit, sweep
+from runferry.daemon import dispatch, logs, submit, sweep, transitions
 from runferry.daemon.report import writer
 from runferry.model import carrying, fingerprint, locks, progress
 from runferry.store import record
@@ -12,7 +12,7 @@ from runferry.trust.masking import Masker
 from tests.simulation.guarantees import BrokenError
 from tests.simulation.locks import has_locks
 from tests.simulation.reruns import has_reruns
-from tests.simulation.storm import has_fork, run_seed
+from tests.simulation.storm import has_fork, has_race, run_seed
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -26,9 +26,9 @@ def test_a_seed_replays_exactly():
     assert first == second
 
 
-async def _assume_never_submitted(self, jobs):
-    for job in jobs:
-        await self._take(job, Deferred("?"))
+async def _assume_never_submitted(self, unsettled):
+    for job, handle in unsettled:
+        await self._take(job, handle.attempt, Deferred("?"))
 
 
 async def _assume_no_doubt(self, sheet):
@@ -127,3 +127,9 @@ def test_a_lock_that_forgets_its_holder_is_caught(monkeypatch):
     hand_out = locks.hand_out
     monkeypatch.setattr(locks, "hand_out", lambda wanting, requests: hand_out(wanting, []))
     assert "one holder of a lock" in _broken_guarantees(filter(has_locks, range(40)))
+
+
+@pytest.mark.slow
+def test_a_second_go_ahead_is_caught(monkeypatch):
+    monkeypatch.setattr(transitions, "_withdraw_candidates", lambda job: None)
+    assert "once" in _broken_guarantees(filter(has_race, range(150)))

@@ -192,7 +192,7 @@ async def test_a_job_gets_the_secrets_that_it_names_and_all_are_masked(gate, git
     sealed = seal_secrets(key.public, {"PULL": "pull-value"}, sent, "sandbox/repo", github.repo.sha)
     request = await gate.admit(gate.posted(request=sent.model_copy(update={"sealed_secrets": sealed})))
 
-    found = job_secrets(gate.config(), request, request.jobs[0])
+    found = job_secrets(gate.config(), request, request.jobs[0], request.jobs[0].target)
     assert found.values == {"GRANTED": "granted-value"}
     assert found.logins == [Login("nvcr.io", "op", "registry-value"), Login("ghcr.io", "ci", "pull-value")]
     printed = "granted-value unused-value registry-value pull-value"

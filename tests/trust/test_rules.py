@@ -87,7 +87,7 @@ async def test_an_untrusted_request_gets_no_grant_even_on_main(admit, gate, tmp_
     assert (request.origin.trusted, request.origin.trust_scope) == (False, "ref:refs/heads/main")
     assert {name for name, step in request.steps.items() if "untrusted" in step.summary} == ALL_STEPS
     assert not is_official(request)
-    assert job_secrets(gate.config(), request, request.jobs[0]).logins == []
+    assert job_secrets(gate.config(), request, request.jobs[0], request.jobs[0].target).logins == []
     policy = gate.config().policy(request.origin)
     assert not any(getattr(policy, key) for key in (*GRANTS, *private))
     with pytest.raises(Refusal, match="TOKEN is not given to an untrusted request"):

@@ -69,7 +69,8 @@ def command(
     previews, problems = [], Problems()
     for spec in (spec for spec in plan.jobs if not spec.left_out):
         with problems:
-            previews.append(_preview(spec, targets))
+            variants = [spec.on(name) for name in spec.targets] if targets else [spec]
+            previews += [_preview(each, targets) for each in variants]
     problems.raise_any()
     head = [f"{file} is valid: {plan.settings.name}, {plural(len(plan.jobs), 'job')}."]
     head += [ASSUMPTION] if targets is None else []

@@ -85,7 +85,7 @@ class Admitter:
             if not ours:
                 await self._say_held(repository, deployment)
             raise UnavailableError("Not admitting")
-        elif any(parts.targets[job.target].other_holder for job in request.jobs):
+        elif any(parts.targets[name].other_holder for job in request.jobs for name in job.spec.targets):
             raise UnavailableError("Another daemon holds one of its targets, and may take it")
         elif await self._ran_before(request, deployment):
             await self._end_lost(repository, deployment, request.origin.head_sha, request.id)
@@ -146,7 +146,7 @@ class Admitter:
         if parse_time(deployment["created_at"]) > self._parts.record.created_at:
             return False
         job_ids = {job.id for job in request.jobs}
-        for name in {job.target for job in request.jobs}:
+        for name in {name for job in request.jobs for name in job.spec.targets}:
             for each in await self._parts.targets[name].backend.leftovers():
                 if each.request_id == request.id or (each.mark and job_id_of(each.mark) in job_ids):
                     return True

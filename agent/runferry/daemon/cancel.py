@@ -35,6 +35,9 @@ async def run_cancels(parts: Parts, target: TargetState, tasks: asyncio.TaskGrou
         nonlocal asked, poll_at
         live = parts.jobs_on(target, "queued", "running")
         stopping = [(job, handle_of(job)) for job in live if job.stop]
+        stopping += [
+            each for each in parts.candidates_on(target) if each[1].stopping and each[1].attempt.native_id
+        ]
         asked = {each.mark: asked[each.mark] for _, each in stopping if each.mark in asked}
         cutoff = loop_time() - AGAIN_SECONDS
         due = [(job, each) for job, each in stopping if asked.get(each.mark, -math.inf) <= cutoff]
@@ -57,6 +60,7 @@ async def run_releases(parts: Parts, target: TargetState, tasks: asyncio.TaskGro
 
     def mark_released(job: Job, handle: Handle) -> None:
         handle.attempt.released = True
+        job.candidates = [each for each in job.candidates if not each.released]
         parts.record.save(job)
 
     async def take(confirmed: Confirmed) -> None:
@@ -74,7 +78,7 @@ async def run_releases(parts: Parts, target: TargetState, tasks: asyncio.TaskGro
         ended = [
             (job, Handle(job.request_id, job.spec, attempt))
             for job in parts.record.jobs()
-            for attempt in job.attempts
+            for attempt in job.attempts + job.candidates
             if attempt.outcome and not attempt.released and attempt.target == target.name
             if job.phase != "ending" or attempt is not job.attempts[-1]  # its files are still being read
         ]

@@ -32,7 +32,7 @@ class Leases:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._tried = {name: asyncio.Event() for name in parts.targets}
-        has_live_jobs = any(job.phase in progress.ON_CLUSTER for job in parts.record.jobs())
+        has_live_jobs = any(job.phase in progress.ON_CLUSTER or job.candidates for job in parts.record.jobs())
         self._is_first_daemon = parts.status.reloading or has_live_jobs  # as far as is known yet
         self._has_started = False
 

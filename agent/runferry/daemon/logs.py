@@ -46,10 +46,13 @@ class LogReader:
         live = self._parts.jobs_on(self._target, "queued", "running", "ending")
         jobs = [job for job in live if not self._finisher.has(job)]
         has_ended = any(job.phase == "ending" for job in jobs)
-        await self._calls.ask([(job, handle_of(job)) async for job in paced(jobs)])
+        asked = [(job, handle_of(job)) async for job in paced(jobs)]
+        # Nothing of a candidate's log is stored, but this is where its target notices that it has started.
+        asked += [each for each in self._parts.candidates_on(self._target) if each[1].attempt.native_id]
+        await self._calls.ask(asked)
         await asyncio.sleep(scan_spacing(len(jobs)))
         seconds = min(max(READ_SECONDS, len(jobs) * SECONDS_PER_JOB), LONGEST_READ_SECONDS)
-        return None if not jobs else seconds / 4 if has_ended else seconds
+        return None if not asked else seconds / 4 if has_ended else seconds
 
     async def _take(self, results: Sequence[tuple[Job, Handle, LogRead]]) -> None:
         results = [each for each in results if self._is_being_read(each[0], each[1])]
@@ -66,9 +69,9 @@ class LogReader:
                 self._finish(job)
 
     def _is_being_read(self, job: Job, handle: Handle) -> bool:
-        """False if the attempt was given up while this read was under way."""
+        """False for a candidate, and for an attempt that was given up while this read was under way."""
         is_current = job.phase in ("queued", "running", "ending") and job.attempts[-1] is handle.attempt
-        return is_current and not self._finisher.has(job)
+        return is_current and not handle.is_candidate and not self._finisher.has(job)
 
     def _give_up_on_silent(self) -> None:
         now = loop_time()

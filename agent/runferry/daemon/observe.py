@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
-from runferry.daemon import transitions
+from runferry.daemon import candidates, transitions
 from runferry.daemon.calls import Calls
 from runferry.daemon.looping import repeat, scan_spacing
 from runferry.daemon.parts import Parts, TargetState, handle_of
@@ -19,14 +19,19 @@ SLACK = 1.05  # leaves room for the sweep's query: at 10 s, the two stay within 
 
 
 async def run(parts: Parts, target: TargetState, tasks: asyncio.TaskGroup) -> None:
-    def give_up(job: Job, _: Handle, reason: str) -> None:
-        transitions.lose_attempt(parts, job, f"Its state could not be learned: {reason}")
+    def give_up(job: Job, handle: Handle, reason: str) -> None:
+        reason = f"Its state could not be learned: {reason}"
+        if handle.is_candidate:
+            candidates.lose(parts, job, handle.attempt, reason)
+        else:
+            transitions.lose_attempt(parts, job, reason)
 
     calls = Calls(parts, target, tasks, "observe", target.backend.observe, partial(_take, parts), give_up)
 
     async def step() -> float:
         jobs = parts.jobs_on(target, "queued", "running")
-        await calls.ask([(job, handle_of(job)) async for job in paced(jobs)])
+        queued = [each for each in parts.candidates_on(target) if each[1].attempt.native_id]
+        await calls.ask([(job, handle_of(job)) async for job in paced(jobs)] + queued)
         await asyncio.sleep(scan_spacing(len(jobs)))
         return target.config.poll_seconds * SLACK
 
@@ -34,9 +39,12 @@ async def run(parts: Parts, target: TargetState, tasks: asyncio.TaskGroup) -> No
 
 
 async def _take(parts: Parts, observations: Sequence[tuple[Job, Handle, Observation]]) -> None:
-    async for job, _, seen in paced(observations):
+    async for job, handle, seen in paced(observations):
         outcome = seen.outcome and await _masked(parts, job, seen.outcome)
-        _apply(parts, job, seen, outcome)
+        if handle.is_candidate:
+            candidates.follow(parts, job, handle.attempt, seen, outcome)
+        else:
+            _apply(parts, job, seen, outcome)
 
 
 def _apply(parts: Parts, job: Job, seen: Observation, outcome: Outcome | None) -> None:

@@ -47,6 +47,11 @@ class TargetState:
     def leased(self) -> bool:
         return loop_time() < self.leased_until
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether a job that has other targets should wait for this one."""
+        return self.leased and not self.outage.error
+
     def poll_soon(self) -> None:
         """Poll once submits have paused for a second, so that a burst of them costs one query."""
         if self._poll_timer:
@@ -93,6 +98,15 @@ class Parts:
     def jobs_on(self, target: TargetState, *phases: Phase) -> list[Job]:
         return [job for job in self.record.jobs() if job.phase in phases and job.target == target.name]
 
+    def candidates_on(self, target: TargetState) -> list[tuple[Job, Handle]]:
+        """Those that the scheduler may still have, each with its job."""
+        return [
+            (job, Handle(job.request_id, job.spec, attempt, attempt.withdrawn, is_candidate=True))
+            for job in self.record.jobs()
+            for attempt in job.candidates
+            if attempt.target == target.name and not attempt.outcome
+        ]
+
     def log(self, row: Request | Job) -> Any:
         """A logger whose lines name the request and repository, and for a job its target and scheduler id."""
         request_id = row.request_id if isinstance(row, Job) else row.id
@@ -108,4 +122,6 @@ class Parts:
 def handle_of(job: Job) -> Handle:
     """The job's latest attempt."""
     attempt, stopping, only_log_end = job.attempts[-1], job.stop is not None, job.log.dropped > 0
-    return Handle(job.request_id, job.spec, attempt, stopping, only_log_end, attempt.outcome is not None)
+    return Handle(
+        job.request_id, job.spec, attempt, stopping, only_log_end, had_ended=attempt.outcome is not None
+    )

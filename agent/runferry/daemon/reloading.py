@@ -33,9 +33,10 @@ def check_change(parts: Parts, new: Config) -> None:
     if parts.record.outage.error:
         raise InputError(f"The latest changes are not stored yet. {parts.record.outage.error}")
     busy = {
-        job.target
+        name
         for job in parts.record.jobs()
-        if job.phase != "done" or not all(attempt.released for attempt in job.attempts)
+        if job.phase != "done" or job.candidates or not all(attempt.released for attempt in job.attempts)
+        for name in job.spec.targets
     }
     for name in sorted(busy & old.targets.keys()):
         if name not in new.targets or _whereabouts(new.targets[name]) != _whereabouts(old.targets[name]):

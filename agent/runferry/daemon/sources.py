@@ -52,13 +52,13 @@ class Sources:
         )
         self._trimming = {name: asyncio.Semaphore(2) for name in parts.targets}
 
-    def pending(self, job: Job) -> Transfer | None:
-        """The transfer that the job is waiting for, or None if its target has all that it needs."""
+    def pending(self, job: Job, target: str) -> Transfer | None:
+        """The transfer that the job is waiting for, or None if the target has all that it needs."""
         if job.spec.checkout is None:
             return None
         archive = self._parts.spool.source_path(job.request_id, job.spec.checkout)
         transfers = self._transfers.get(job.request_id, {})
-        steps = (transfers.get((archive, place)) or Transfer() for place in (None, job.target))
+        steps = (transfers.get((archive, place)) or Transfer() for place in (None, target))
         return next((step for step in steps if not step.is_done), None)
 
     async def run(self) -> None:
@@ -74,7 +74,8 @@ class Sources:
                 self._tasks.create_task(self._clear_away(request))
 
     def _start_transfers(self, request: Request) -> None:
-        wanted = {(job.spec.checkout, job.target): None for job in request.jobs if job.phase == "waiting"}
+        waiting = (job for job in request.jobs if job.phase == "waiting")
+        wanted = {(job.spec.checkout, name): None for job in waiting for name in job.spec.targets}
         for checkout, target in wanted:
             if checkout and target in self._parts.targets and not request.stop:
                 archive = self._parts.spool.source_path(request.id, checkout)
@@ -127,8 +128,10 @@ class Sources:
     async def _clear_away(self, request: Request) -> None:
         transfers = self._transfers.pop(request.id, {})
         await end_tasks(*(each.task for each in transfers.values() if each.task))
-        used = {job.target for job in request.jobs if job.spec.checkout} & self._parts.targets.keys()
-        await asyncio.gather(*(self._trim(request, target) for target in sorted(used)))
+        used = {name for job in request.jobs if job.spec.checkout for name in job.spec.targets}
+        await asyncio.gather(
+            *(self._trim(request, target) for target in sorted(used & self._parts.targets.keys()))
+        )
 
     async def _trim(self, request: Request, target: str) -> None:
         parts, backoff = self._parts, Backoff()
@@ -139,9 +142,7 @@ class Sources:
         ]
         while True:
             try:
-                await (
-                    parts.record.commit()
-                )  # or a job that lost its source could be waiting again after a crash
+                await parts.record.commit()  # so that no job needs the source again after a crash
                 async with self._trimming[target]:
                     return await parts.targets[target].backend.trim(request.id, passed)
             except Exception as error:

@@ -2,15 +2,17 @@
 
 An attempt is stored before it is submitted. One that stays `submitting`, after a crash or an answer
 that never came, is looked for under its mark, and is submitted again only on proof that it never ran.
+The go-ahead for a job with a list of targets is settled in the same way.
 """
 
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import structlog
 
-from runferry.daemon import transitions
+from runferry.daemon import candidates, transitions
 from runferry.daemon.calls import Calls
 from runferry.daemon.looping import repeat, scan_spacing
 from runferry.daemon.parts import Parts, TargetState, handle_of
@@ -18,12 +20,12 @@ from runferry.daemon.recheck import Recheck
 from runferry.daemon.sources import Sources
 from runferry.errors import InputError, UnavailableError, describe_bug
 from runferry.event_loop import loop_time
-from runferry.model import progress
+from runferry.model import overflow, progress
 from runferry.model.outcome import Outcome
 from runferry.model.repository_limits import apply_limits
 from runferry.model.sharing import share_slots
-from runferry.model.state import Job, Request
-from runferry.targets.interface import Accepted, Deferred, Handle, Launch, Refused, Untraceable
+from runferry.model.state import Attempt, Job, Request
+from runferry.targets.interface import Accepted, Deferred, Failed, Handle, Launch, Refused, Untraceable
 from runferry.trust.secrets import job_secrets
 
 log = structlog.get_logger()
@@ -44,9 +46,8 @@ class Submitter:
         self._sources = sources
         self._recheck = Recheck(parts)
         self._wake = parts.record.wake_on_change()
-        self._finds = Calls(
-            parts, target, tasks, "find", target.backend.find, self._take_found, self._give_up
-        )
+        self._finds = Calls(parts, target, tasks, "find", self._settle, self._take_found, self._give_up)
+        self._looked_for: set[str] = set()  # the marks of the last `find`
         self._find_after = 0.0  # event loop time
         self._submit_after = 0.0
 
@@ -55,30 +56,37 @@ class Submitter:
         await repeat(self._parts, f"submit:{target.name}", self._step, self._wake, target.outage)
 
     async def _step(self) -> float | None:
-        mine = [job for job in self._parts.record.jobs() if job.target == self._target.name]
+        name = self._target.name
+        mine = [job for job in self._parts.record.jobs() if job.target == name or name in job.choices]
         await self._recheck.end_forbidden(mine)
         for job in mine:
             if job.phase == "waiting" and (outcome := self._reason_to_end(job)):
                 transitions.finish_job(self._parts, job, outcome)
-        unsettled = [job for job in mine if job.phase == "submitting"]
+        unsettled = [
+            (job, handle_of(job)) for job in mine if job.phase == "submitting" and job.target == name
+        ]
+        unsettled += [
+            each for each in self._parts.candidates_on(self._target) if not each[1].attempt.native_id
+        ]
         chosen = self._choose(mine)
         if self._target.leased:
-            if unsettled and loop_time() >= self._find_after:
+            is_new = any(handle.mark not in self._looked_for for _, handle in unsettled)
+            if unsettled and (is_new or loop_time() >= self._find_after):
                 await self._find(unsettled)
                 return 0
             if chosen and loop_time() >= self._submit_after:
                 await self._submit(chosen)
                 return 0
         await asyncio.sleep(scan_spacing(len(mine)))
-        return 1 if any(job.phase in ("waiting", "submitting") for job in mine) else None
+        return 1 if unsettled or any(job.phase == "waiting" for job in mine) else None
 
     def _reason_to_end(self, job: Job) -> Outcome | None:
         """The outcome of a waiting job that can never be submitted."""
         if job.ready_at is None or self._parts.record.request_of(job).stop:
             return None
-        if (transfer := self._sources.pending(job)) and transfer.given_up:
+        if (transfer := self._sources.pending(job, self._target.name)) and transfer.given_up:
             return Outcome(conclusion="failure", cause="job", reason=transfer.problem)
-        return progress.queue_timeout(job, self._parts.clock())
+        return overflow.refused_everywhere(job) or progress.queue_timeout(job, self._parts.clock())
 
     def _choose(self, mine: list[Job]) -> list[Job]:
         """The next batch. Every job that is left waiting is told why."""
@@ -86,13 +94,13 @@ class Submitter:
         ready: defaultdict[str, list[Job]] = defaultdict(list)
         active: Counter[str] = Counter()
         for job in mine:
-            if job.phase in progress.ON_CLUSTER:
+            if self._has_slot(job):
                 active[self._repository(job)] += 1
             elif job.phase == "waiting" and self._is_due(job):
-                if (transfer := self._sources.pending(job)) is None:
+                if (transfer := self._sources.pending(job, self._target.name)) is None:
                     ready[self._repository(job)].append(job)
                 elif transfer.problem:
-                    transitions.explain_wait(parts, job, self._outage() or transfer.problem)
+                    self._explain(job, self._outage() or transfer.problem)
         slots = max(0, limit - active.total())
         obstacle = self._obstacle(slots)
         requests: defaultdict[str, list[Request]] = defaultdict(list)
@@ -103,14 +111,33 @@ class Submitter:
             ready[name], limited = apply_limits(parts.config.repo_section(name), requests[name], jobs)
             for job in jobs:
                 if reason := limited.get(job.id) or obstacle:
-                    transitions.explain_wait(parts, job, reason)
+                    self._explain(job, reason)
         return share_slots(ready, active, min(slots, max(BATCH_SIZE, len(mine) // MOST_BATCHES)))
+
+    def _has_slot(self, job: Job) -> bool:
+        if job.phase in progress.ON_CLUSTER:
+            return job.target == self._target.name
+        return any(candidate.target == self._target.name for candidate in job.candidates)
+
+    def _explain(self, job: Job, reason: str) -> None:
+        if job.choices:
+            candidates.explain_wait(self._parts, job, self._target.name, reason)
+        else:
+            transitions.explain_wait(self._parts, job, reason)
 
     def _is_due(self, job: Job) -> bool:
         if job.ready_at is None or self._parts.record.request_of(job).stop:
             return False
-        # The upper bound is for a clock that steps back.
-        return not 0 < job.not_before - self._parts.clock() <= LONGEST_DEFERRAL_SECONDS
+        name, now = self._target.name, self._parts.clock()
+        if job.choices and not overflow.may_queue_on(job, name, now, self._is_usable):
+            return False
+        not_before = job.choices[name].not_before if job.choices else job.not_before
+        return (
+            not 0 < not_before - now <= LONGEST_DEFERRAL_SECONDS
+        )  # the upper bound is for a clock that steps back
+
+    def _is_usable(self, name: str) -> bool:
+        return name in self._parts.targets and self._parts.targets[name].is_usable
 
     def _obstacle(self, slots: int) -> str | None:
         target = self._target
@@ -127,34 +154,35 @@ class Submitter:
 
     async def _submit(self, jobs: list[Job]) -> None:
         parts = self._parts
-        for job in jobs:
-            transitions.begin_attempt(parts, job)
+        begun = [(job, transitions.begin_attempt(parts, job, self._target.name)) for job in jobs]
         await parts.record.commit()
-        prepared = await asyncio.to_thread(lambda: [self._prepare(job) for job in jobs])
+        prepared = await asyncio.to_thread(lambda: [self._prepare(job, attempt) for job, attempt in begun])
         launches = []
-        for job, launch in zip(jobs, prepared, strict=True):
-            if isinstance(launch, Launch) and not job.stop:
+        for (job, attempt), launch in zip(begun, prepared, strict=True):
+            if isinstance(launch, Launch) and not (job.stop or attempt.withdrawn):
                 await parts.maskers.include(job, launch)
                 launches.append((job, launch))
             else:
-                await self._take(job, launch if isinstance(launch, Refused) else Deferred("Cancelled"))
+                await self._take(
+                    job, attempt, launch if isinstance(launch, Refused) else Deferred("Cancelled")
+                )
         await parts.record.commit()
         answers = await self._answers(launches) if launches else {}
         if len(answers) >= BATCH_SIZE and all(isinstance(each, Deferred) for each in answers.values()):
             self._submit_after = loop_time() + self._target.config.poll_seconds
-        for job, launch in launches:
-            if answer := answers.get(launch.mark):
-                await self._take(job, answer)
+        for job, attempt in begun:
+            if answer := answers.get(attempt.mark):
+                await self._take(job, attempt, answer)
         await parts.record.commit()
 
-    def _prepare(self, job: Job) -> Launch | Refused:
+    def _prepare(self, job: Job, attempt: Attempt) -> Launch | Refused:
         parts, spec = self._parts, job.spec
         try:
-            secrets = job_secrets(parts.config, parts.record.request_of(job), job)
+            secrets = job_secrets(parts.config, parts.record.request_of(job), job, attempt.target)
         except InputError as error:
             return Refused(str(error))
         source = parts.spool.source_path(job.request_id, spec.checkout) if spec.checkout else None
-        return Launch(job.request_id, spec, job.attempts[-1].mark, source, secrets.values, secrets.logins)
+        return Launch(job.request_id, spec, attempt.mark, source, secrets.values, secrets.logins)
 
     async def _answers(self, launches: Sequence[tuple[Job, Launch]]) -> Mapping[str, Answer]:
         """A target answers for each launch, even for one that meets a bug. A call that still does fails them."""
@@ -170,31 +198,43 @@ class Submitter:
                 transitions.stop_job(self._parts, job, outcome)  # some may be queued, so they are looked for
             return {}
 
-    async def _find(self, jobs: list[Job]) -> None:
+    async def _find(self, unsettled: list[tuple[Job, Handle]]) -> None:
         await self._parts.record.commit()
-        await self._finds.ask([(job, handle_of(job)) for job in jobs])
-        if any(job.phase == "submitting" for job in jobs):
-            self._find_after = loop_time() + min(self._target.config.poll_seconds, 5)
+        await self._finds.ask(unsettled)
+        self._looked_for = {handle.mark for _, handle in unsettled}
+        self._find_after = loop_time() + min(self._target.config.poll_seconds, 5)
+
+    async def _settle(self, handles: Sequence[Handle]) -> Mapping[str, Answer | Failed]:
+        """An attempt that the scheduler is known to have lacks only its go-ahead."""
+        backend = self._target.backend
+        chosen = [handle for handle in handles if handle.attempt.native_id]
+        unknown = [handle for handle in handles if not handle.attempt.native_id]
+        answers: dict[str, Answer | Failed] = {**await backend.go_ahead(chosen)} if chosen else {}
+        return answers | {**await backend.find(unknown)} if unknown else answers
 
     async def _take_found(self, found: Sequence[tuple[Job, Handle, Answer]]) -> None:
-        for job, _, answer in found:
-            await self._take(job, answer)
+        for job, handle, answer in found:
+            await self._take(job, handle.attempt, answer)
 
-    def _give_up(self, job: Job, _: Handle, reason: str) -> None:
-        transitions.lose_attempt(
-            self._parts, job, f"What became of its submit could not be learned: {reason}"
-        )
-
-    async def _take(self, job: Job, answer: Answer) -> None:
-        parts = self._parts
-        if isinstance(answer, Accepted):
-            transitions.accept_attempt(parts, job, answer)
-            return
-        reason = (await parts.maskers.of(job)).mask_text(answer.reason)
-        if isinstance(answer, Deferred):
-            pause = self._target.config.poll_seconds * (job.submits - 1) / 2 + 0.5
-            transitions.defer_attempt(parts, job, reason, min(pause, LONGEST_DEFERRAL_SECONDS))
-        elif isinstance(answer, Untraceable):
-            transitions.lose_attempt(parts, job, reason)
+    def _give_up(self, job: Job, handle: Handle, reason: str) -> None:
+        reason = f"What became of its submit could not be learned: {reason}"
+        if handle.is_candidate:
+            candidates.lose(self._parts, job, handle.attempt, reason)
         else:
-            transitions.refuse_attempt(parts, job, reason)
+            transitions.lose_attempt(self._parts, job, reason)
+
+    async def _take(self, job: Job, attempt: Attempt, answer: Answer) -> None:
+        parts = self._parts
+        if not isinstance(answer, Accepted):
+            answer = replace(answer, reason=(await parts.maskers.of(job)).mask_text(answer.reason))
+        pause = min(self._target.config.poll_seconds * (job.submits - 1) / 2 + 0.5, LONGEST_DEFERRAL_SECONDS)
+        if overflow.is_candidate(job, attempt):
+            candidates.take_answer(parts, job, attempt, answer, pause)
+        elif isinstance(answer, Accepted):
+            transitions.accept_attempt(parts, job, answer)
+        elif isinstance(answer, Deferred):
+            transitions.defer_attempt(parts, job, answer.reason, pause)
+        elif isinstance(answer, Untraceable):
+            transitions.lose_attempt(parts, job, answer.reason)
+        else:
+            transitions.refuse_attempt(parts, job, answer.reason)

@@ -4,7 +4,8 @@
        ▲───────────┘ (never queued)                │
        └───────────────────────────────────────────┘ (a fault of the cluster, retried)
 
-A job that is waiting or was never queued can also go straight to `done`.
+A job that is waiting or was never queued can also go straight to `done`. One with a list of targets
+waits while its candidates queue, and is `submitting` until the one that was chosen has its go-ahead.
 """
 
 from runferry.daemon.parts import Parts
@@ -26,14 +27,34 @@ def explain_wait(parts: Parts, job: Job, reason: str) -> None:
         parts.record.changed(job, reason and f"Waiting: {reason}")
 
 
-def begin_attempt(parts: Parts, job: Job) -> None:
+def begin_attempt(parts: Parts, job: Job, target: str) -> Attempt:
     """Commit before the submit, so that a daemon that crashes knows which mark to look for."""
     job.submits += 1
     mark = make_mark(parts.config.instance, job.id, job.submits)
-    attempt = Attempt(mark=mark, target=job.target, submitted_at=parts.clock(), log_start=job.log.size)
-    job.attempts.append(attempt)
-    job.phase = "submitting"
+    attempt = Attempt(mark=mark, target=target, submitted_at=parts.clock(), log_start=job.log.size)
+    if job.choices:
+        job.candidates.append(attempt)
+    else:
+        job.attempts.append(attempt)
+        job.phase = "submitting"
     parts.record.save(job)
+    return attempt
+
+
+def choose_candidate(parts: Parts, job: Job, chosen: Attempt) -> None:
+    """Make it the job's attempt. Commit before it gets the go-ahead, so that no other ever does."""
+    job.candidates = [each for each in job.candidates if each is not chosen]
+    _withdraw_candidates(job)
+    job.attempts.append(chosen)
+    job.phase, job.target, job.demand = "submitting", chosen.target, job.choices[chosen.target].demand
+    parts.record.changed(job)
+
+
+def _withdraw_candidates(job: Job) -> None:
+    for candidate in job.candidates:
+        candidate.withdrawn = True
+    for choice in job.choices.values():
+        choice.waiting_for = ""
 
 
 def accept_attempt(parts: Parts, job: Job, accepted: Accepted) -> None:
@@ -47,8 +68,11 @@ def accept_attempt(parts: Parts, job: Job, accepted: Accepted) -> None:
 
 
 def defer_attempt(parts: Parts, job: Job, reason: str, pause_seconds: float) -> None:
-    """The attempt was never queued, so it does not count, and the job waits for another."""
-    job.attempts.pop()
+    """The attempt ran nothing and never will, so it does not count, and the job waits for another."""
+    attempt = job.attempts.pop()
+    if attempt.native_id:  # its go-ahead came too late, and it has yet to be cleared away
+        attempt.withdrawn = True
+        job.candidates.append(attempt)
     if job.stop:
         finish_job(parts, job, job.stop)
         return
@@ -110,6 +134,7 @@ def retry_job(parts: Parts, job: Job, outcome: Outcome) -> None:
 
 def finish_job(parts: Parts, job: Job, outcome: Outcome) -> None:
     job.phase, job.waiting_for, job.outcome, job.ended_at = "done", "", outcome, parts.clock()
+    _withdraw_candidates(job)
     parts.status.finished[job.target, outcome.conclusion, outcome.cause or ""] += 1
     parts.record.changed(job, f"Finished: {outcome.conclusion}")
     parts.log(job).info(

@@ -86,6 +86,8 @@ class JobSpec(Value):
     where: str  # "ci/nightly.yml:12", for messages
     matrix: dict[str, JsonValue] = {}
     target: str | None = None  # always set once the request is admitted
+    other_targets: tuple[str, ...] = ()  # where it may overflow to, in order
+    overflow_minutes: float = 2
 
     needs: tuple[str, ...] = ()  # keys
     condition: Condition = "success"
@@ -134,6 +136,14 @@ class JobSpec(Value):
     artifacts: tuple[str, ...] = ()
     published: tuple[str, ...] = ()  # `publish.files`, for a target that must keep files before the job ends
     metrics: MetricsSpec | None = None
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.target, *self.other_targets) if self.target else ()
+
+    def on(self, target: str) -> "JobSpec":
+        """The job as one of its targets sees it."""
+        return self if target == self.target else self.model_copy(update={"target": target})
 
     @property
     def evidence(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from runferry.model.overflow import live_candidates
 from runferry.model.policy import RepoConfig
 from runferry.model.progress import ON_CLUSTER
 from runferry.model.state import Job, Request
@@ -53,7 +54,9 @@ def apply_limits(
     limits = _limits_by_request(section, requests)
     fitting, waiting = [], {}
     for job in ready:
-        costs = [(limit, cost) for limit in limits[job.request_id] if (cost := limit.cost(job))]
+        costs = [
+            (limit, cost) for limit in limits[job.request_id] if (cost := limit.cost(job)) and not _holds(job)
+        ]
         reached = next(
             (limit for limit, cost in costs if limit.is_reached or limit.held + cost > limit.most), None
         )
@@ -68,6 +71,11 @@ def apply_limits(
     return fitting, waiting
 
 
+def _holds(job: Job) -> bool:
+    """A job counts once, however many candidates it has, since only one of them will run."""
+    return job.phase in ON_CLUSTER or bool(live_candidates(job))
+
+
 def _limits_by_request(section: RepoConfig, requests: Iterable[Request]) -> dict[str, list[_Limit]]:
     """Requests share a limit if the same table gives it: their rule, or else the section."""
     shared: dict[tuple[str, int], _Limit] = {}
@@ -78,6 +86,6 @@ def _limits_by_request(section: RepoConfig, requests: Iterable[Request]) -> dict
             table = rule if rule and rule.gives(key) else section
             if (most := getattr(table, key)) is not None:
                 limit = shared.setdefault((key, id(table)), _Limit(key, most))
-                limit.held += sum(limit.cost(job) for job in request.jobs if job.phase in ON_CLUSTER)
+                limit.held += sum(limit.cost(job) for job in request.jobs if _holds(job))
                 limits[request.id].append(limit)
     return limits

@@ -54,11 +54,22 @@ class Attempt(BaseModel):
     log_cursor: dict[str, JsonValue] = {}  # how far the target's logs are in the spool
     log_start: int = 0  # where in the job's log its output begins
     released: bool = False  # the target has cleaned up after it
+    withdrawn: bool = False  # a candidate that is no longer wanted, and is being cancelled
 
     def run_seconds(self, now: float) -> float:
         if self.started_at is None:
             return 0
         return max(0, (self.requeued_at or self.ended_at or now) - self.started_at - self.requeued_seconds)
+
+
+class Choice(BaseModel):
+    """One of the targets of a job that lists several. See model/overflow.py."""
+
+    demand: Demand
+    waiting_for: str = ""
+    not_before: float = 0
+    misses: int = 0  # candidates that ended there without a go-ahead
+    refusal: str | None = None  # why the job no longer queues there
 
 
 class LogState(BaseModel):
@@ -111,6 +122,8 @@ class Job(BaseModel):
     not_before: float = 0  # after the scheduler said "later"
     submits: int = 0  # deferred ones too, which leave no attempt
     attempts: list[Attempt] = []
+    choices: dict[str, Choice] = {}  # by target, in order of preference; empty if it has only one
+    candidates: list[Attempt] = []  # attempts without a go-ahead, until they are released
     stop: Outcome | None = None  # it is being cancelled, and will end with this
     outcome: Outcome | None = None
     ended_at: float | None = None

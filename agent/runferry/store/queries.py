@@ -18,7 +18,8 @@ _INHERITED = """SELECT value FROM requests AS heir, json_each(heir.state, '$.inh
 def holds_attempt(job_id: str, mark: str, connection: sqlite3.Connection) -> bool:
     """Whether an open request has this attempt, and has not released it."""
     held = """SELECT 1 FROM jobs JOIN requests ON request = requests.id,
-        json_each(jobs.state, '$.attempts') AS attempt WHERE jobs.id = ? AND closed_at IS NULL
+        json_each('["$.attempts", "$.candidates"]') AS list, json_each(jobs.state, list.value) AS attempt
+        WHERE jobs.id = ? AND closed_at IS NULL
         AND json_extract(attempt.value, '$.mark') = ? AND NOT json_extract(attempt.value, '$.released')"""
     return connection.execute(held, (job_id, mark)).fetchone() is not None
 

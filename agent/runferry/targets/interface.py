@@ -25,6 +25,7 @@ from runferry.model.state import Attempt
 Memo = dict[str, JsonValue]
 
 LOG_END_BYTES = 256 * 1024
+GO_AHEAD_SECONDS = 100  # how long an attempt holds its nodes while it waits for the go-ahead
 
 
 def make_mark(instance: str, job_id: str, serial: int) -> str:
@@ -79,11 +80,16 @@ class Handle:
     attempt: Attempt
     stopping: bool = False  # the daemon has asked to cancel it
     only_log_end: bool = False  # the daemon keeps no more of its log than the last LOG_END_BYTES
+    is_candidate: bool = False  # it must not get the go-ahead yet; see `Target.go_ahead`
     had_ended: bool = False  # when the call was made: the attempt may get its outcome during the call
 
     @property
     def mark(self) -> str:
         return self.attempt.mark
+
+    @property
+    def as_accepted(self) -> "Accepted":
+        return Accepted(self.attempt.native_id or "", self.attempt.location, self.attempt.memo)
 
 
 @dataclass(frozen=True)
@@ -120,6 +126,9 @@ class Deferred:
     """Nothing was queued and nothing will be. Submit again later, under a new mark."""
 
     reason: str
+
+
+TOO_LATE = Deferred("It had given its nodes back before the go-ahead reached it")
 
 
 @dataclass(frozen=True)
@@ -222,6 +231,13 @@ class Target(Protocol):
         self, handles: Sequence[Handle]
     ) -> Mapping[str, Accepted | Refused | Deferred | Untraceable | Failed]:
         """Settle submits whose result was never stored. Deferred needs proof that the job never ran nor will."""
+
+    async def go_ahead(self, handles: Sequence[Handle]) -> Mapping[str, Accepted | Deferred | Failed]:
+        """Let attempts run their commands. Repeated until it has an answer.
+
+        An attempt of a job with `other_targets` waits for this once it has its nodes, and `observe` then calls
+        it running. After GO_AHEAD_SECONDS it ends. Deferred needs proof that it ran nothing, and never will.
+        """
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
         """Ask the scheduler about all live attempts: every `poll_seconds`, and after `Site.wake`."""

@@ -7,11 +7,11 @@ from fnmatch import fnmatchcase
 from runferry.errors import InputError
 from runferry.model.config import Config
 from runferry.model.origin import MANUAL, Origin
-from runferry.model.plan import Plan, Settings
+from runferry.model.plan import JobSpec, Plan, Settings
 from runferry.model.policy import Policy, RepoConfig
 from runferry.model.runfile.plan import make_plan
 from runferry.model.runfile.targets import assign_targets
-from runferry.model.state import Demand, Job, Step
+from runferry.model.state import Choice, Demand, Job, Step
 from runferry.model.submission import Submission
 from runferry.targets.kinds import kind_of
 from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN, check_caller
@@ -57,16 +57,26 @@ def plan_checked(
         plan = assign_targets(plan, config.targets.keys() & policy.targets)
     except InputError as error:
         raise broken_rule("targets", str(error)) from None
-    checked = (
-        (spec, Demand(nodes=0)) if spec.left_out else check_job(config, policy, spec, vouched_images)
-        for spec in plan.jobs
-    )
-    jobs = [Job(request_id=submission.id, spec=spec, demand=demand) for spec, demand in checked]
+    jobs = [_checked_job(config, policy, submission.id, spec, vouched_images) for spec in plan.jobs]
     skipped = dict(_skipped_steps(section, plan.settings, submission, origin))
     settings = plan.settings.model_copy(update=dict.fromkeys(skipped))
     steps = {name: Step(status="skipped", summary=reason) for name, reason in skipped.items()}
     check_s3(config, policy, settings.publish.files if settings.publish else (), submission.file)
     return Checked(settings, jobs, steps)
+
+
+def _checked_job(
+    config: Config, policy: Policy, request_id: str, spec: JobSpec, vouched_images: Collection[str]
+) -> Job:
+    """The policy must allow the job on each of its targets."""
+    if spec.left_out:
+        return Job(request_id=request_id, spec=spec, demand=Demand(nodes=0))
+    spec, demand = check_job(config, policy, spec, vouched_images)
+    choices = {
+        name: Choice(demand=check_job(config, policy, spec.on(name), vouched_images)[1])
+        for name in (spec.targets if spec.other_targets else ())
+    }
+    return Job(request_id=request_id, spec=spec, demand=demand, choices=choices)
 
 
 def check_again(config: Config, origin: Origin, job: Job) -> None:
@@ -76,9 +86,14 @@ def check_again(config: Config, origin: Origin, job: Job) -> None:
     check_caller(section, origin)
     if origin.trusted and not policy.trusted:
         raise broken_rule("trusted", "the request was admitted as trusted, and no longer is")
-    if job.target not in config.targets.keys() & policy.targets:
-        raise broken_rule("targets", f"{job.target} is not allowed", policy.targets)
-    target, spec = config.targets[job.target], job.spec.model_copy(update={"target": job.target})
+    for name in job.spec.targets:
+        if name not in config.targets.keys() & policy.targets:
+            raise broken_rule("targets", f"{name} is not allowed", policy.targets)
+        _check_demand_again(config, policy, job.spec.on(name))
+
+
+def _check_demand_again(config: Config, policy: Policy, spec: JobSpec) -> None:
+    target = config.targets[spec.target or ""]
     demand = kind_of(target).inspect(target, spec)
     # The daemon may have pinned an allowed tag to its digest, and the record does not keep that tag.
     pinned = [

@@ -27,16 +27,20 @@ class JobSecrets:
     logins: list[Login]
 
 
-def job_secrets(config: Config, request: Request, job: Job) -> JobSecrets:
+def job_secrets(config: Config, request: Request, job: Job, target: str) -> JobSecrets:
     """Raises InputError when one that the job needs is missing, or is no longer granted."""
     source = SecretSource(config, request.intent.submission, request.origin)
-    return JobSecrets(source.values(job.spec), source.logins(job.spec, job.demand.images))
+    images = (job.choices[target].demand if job.choices else job.demand).images
+    return JobSecrets(source.values(job.spec), source.logins(job.spec.on(target), images))
 
 
 def request_masker(config: Config, request: Request) -> Masker:
     """Covers what any of its jobs could know, since they share files. Leaves out what cannot be read."""
     policy = config.policy(request.origin)
-    targets = [config.targets[name] for name in {job.target for job in request.jobs} & config.targets.keys()]
+    targets = [
+        config.targets[name]
+        for name in {name for job in request.jobs for name in job.spec.targets} & config.targets.keys()
+    ]
     used = {name for job in request.jobs for name in secret_names(job.spec)}
     names = used.union(policy.secrets if policy else ()) & config.secrets.keys()
     hosts = {host for target in targets for host in target.registries} & config.registries.keys()

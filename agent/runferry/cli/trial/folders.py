@@ -62,7 +62,13 @@ async def clear(folder: Path, say: Say) -> int:
                 open_parts(config.model_copy(update={"storage": None})) as parts,
             ):
                 requests = await parts.record.query(lambda connection: rows.load_requests(connection, "TRUE"))
-                for name in {job.target for request in requests for job in request.jobs if job.attempts}:
+                for name in {
+                    name
+                    for request in requests
+                    for job in request.jobs
+                    if job.submits
+                    for name in job.spec.targets
+                }:
                     jobs += await _clear_target(parts, parts.targets[name])
     except (RunferryError, OSError, ValueError) as error:
         why = str(error) or "timed out"

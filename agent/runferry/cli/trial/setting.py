@@ -54,7 +54,7 @@ def trial_config(
 ) -> tuple[Config, str]:
     """Also returns the public sealing key."""
     if base:  # so that only the targets in use are contacted
-        used = {job.target for job in assign_targets(plan, base.targets).jobs}
+        used = {name for job in assign_targets(plan, base.targets).jobs for name in job.targets}
         targets = {name: target for name, target in base.targets.items() if name in used}
         base = base.model_copy(update={"targets": targets})
     publish = plan.settings.publish
@@ -62,7 +62,7 @@ def trial_config(
         sandbox,
         folder,
         base,
-        local_targets={job.target for job in plan.jobs if job.target} or ["local"],
+        local_targets={name for job in plan.jobs for name in job.targets} or ["local"],
         destinations=[publish.to] if publish else [],
         s3_prefixes=set(_buckets(plan)),
     )

@@ -120,6 +120,8 @@ class Closer:
         for job in request.jobs:
             if job.target in parts.targets and not all(attempt.released for attempt in job.attempts):
                 return False
+            if any(candidate.target in parts.targets for candidate in job.candidates):
+                return False
             if parts.storage and not job.uploaded:
                 return False
         if request.intent.deployment is None:

@@ -42,6 +42,8 @@ def read_job(
         "matrix": {key: to_data(value) for key, value in job.combination.values.items()},
         "secrets": tuple(dict.fromkeys(fields.get("secrets", ()))),
     }
+    if targets := list(dict.fromkeys(fields.pop("target", ()))):
+        fields |= {"target": targets[0], "other_targets": targets[1:]}
     if manifest := fields.get("manifest"):
         fields |= {"checkout": None, "lookups": _manifest_lookups(manifest, scope)}
     try:
@@ -85,6 +87,8 @@ def _check_values(spec: JobSpec) -> None:
         raise BadValueError("has nothing to run: its matrix values name no file")
     if spec.condition == "failure" and not spec.needs:
         raise BadValueError("has 'if: failure' but no 'needs', so it would never run")
+    if spec.manifest and spec.other_targets:
+        raise BadValueError("is a manifest, which cannot wait for a go-ahead, so it takes only one target")
     destinations = [mount.destination for mount in spec.mounts]
     if len(set(destinations)) < len(destinations):
         raise BadValueError("has two mounts with the same destination")

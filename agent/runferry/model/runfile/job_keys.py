@@ -114,7 +114,13 @@ _NEEDS_SCHEMA = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type
 JOB = Section(
     {
         "name": Key(read_elsewhere(ANY_SCALAR), "The name of the job's check. Default: its key."),
-        "target": Key(LINE, "Where it runs. May be left out where the repository has one target."),
+        "target": Key(
+            many(LINE, may_be_empty=False),
+            "Where it runs, or a list in order of preference. Default: the repository's only target.",
+        ),
+        "overflow-minutes": Key(
+            values.MINUTES, "How long it waits on a target before it also queues on the next. Default: 2."
+        ),
         "run": Key(Shape(_read_run, ANY_SCALAR), "Shell commands, run once per task on any kind of target."),
         "script": Key(Shape(_read_script, ANY_SCALAR), "An sbatch script in the repository."),
         "args": Key(many(TEXT), "The script's arguments."),

@@ -19,13 +19,13 @@ def assign_targets(plan: Plan, allowed: Collection[str]) -> Plan:
 
 
 def _assigned(job: JobSpec, allowed: Collection[str]) -> JobSpec:
-    if job.target in allowed:
+    forbidden = [name for name in job.targets if name not in allowed]
+    if job.target and not forbidden:
         return job
     names = sorted(set(allowed))
-    if names and (
-        job.left_out or (job.target is None and len(names) == 1)
-    ):  # It never runs if it is left out.
-        return job.model_copy(update={"target": names[0]})
-    problem = "needs a 'target'" if job.target is None else f"cannot use the target {quoted(job.target)}"
+    # A job that is left out never runs, so any target will do.
+    if names and (job.left_out or (job.target is None and len(names) == 1)):
+        return job.model_copy(update={"target": names[0], "other_targets": ()})
+    problem = f"cannot use the target {quoted(forbidden[0])}" if forbidden else "needs a 'target'"
     choices = f"Its choices of targets: {', '.join(names)}." if names else "No targets are configured for it."
     raise InputError(f"{job.where}: the job {quoted(job.name)} {problem}. {choices}")

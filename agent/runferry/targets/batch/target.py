@@ -15,6 +15,7 @@ from runferry.targets.batch.scheduler import Forgotten, Scheduler, Submission
 from runferry.targets.hosts.interface import Host, HostError, HostKeyError, Span
 from runferry.targets.hosts.local import LocalHost
 from runferry.targets.interface import (
+    TOO_LATE,
     Accepted,
     Deferred,
     Diagnosis,
@@ -136,6 +137,14 @@ class BatchTarget(WorkspaceTarget):
         if self.site.clock() - handle.attempt.submitted_at > CLAIM_TRUST_SECONDS:
             return Untraceable("It was submitted long ago, and no trace of it is left")
         return Deferred(f"The submit did not reach {self.scheduler.name}")
+
+    async def go_ahead(self, handles: Sequence[Handle]) -> Mapping[str, Accepted | Deferred | Failed]:
+        given = await self.folder.give_go_ahead(handle.mark for handle in handles)
+        return {
+            handle.mark: each if isinstance(each, Failed) else handle.as_accepted if each else TOO_LATE
+            for handle in handles
+            if (each := given.get(handle.mark)) is not None
+        }
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
         said = await self.scheduler.observe(handles) if handles else {}

@@ -5,7 +5,7 @@ import dataclasses
 
 from runferry.model.outcome import Outcome
 from runferry.model.plan import JobSpec
-from runferry.targets.interface import Handle, Memo, Observation
+from runferry.targets.interface import TOO_LATE, Accepted, Deferred, Handle, Memo, Observation
 from runferry.targets.kubernetes.cluster.context import Cluster
 from runferry.targets.kubernetes.files.fetched import FetchedFiles
 from runferry.targets.kubernetes.files.transfers import Transfers
@@ -16,6 +16,8 @@ from runferry.targets.kubernetes.status import progress
 from runferry.targets.kubernetes.status.describe import Warnings, events_of
 from runferry.targets.kubernetes.status.progress import AttemptMemo, Facts
 from runferry.targets.kubernetes.workloads import KUEUE_WORKLOADS, POD, is_suspended
+
+GATE_LOOKS = 7  # the kubelet reports a gate that has opened within about a second
 
 
 class Follower:
@@ -35,6 +37,21 @@ class Follower:
         if self._has_helpers:
             self._transfers.start_due_work()
 
+    async def go_ahead(self, handle: Handle) -> Accepted | Deferred | None:
+        """None while it is not yet known whether the pods got it."""
+        await self._catch_up(AttemptMemo.model_validate(handle.attempt.memo))
+        self._open_gates()
+        for _ in range(GATE_LOOKS):
+            if (has_passed := self._transfers.has_passed_gate()) is not None:
+                return handle.as_accepted if has_passed else TOO_LATE
+            await asyncio.sleep(0.2)
+        return None
+
+    def _open_gates(self) -> None:
+        if not self._transfers.has_go_ahead:
+            self._transfers.has_go_ahead = True
+            self.start_due_work()
+
     async def observe(self, handle: Handle, warnings: Warnings, queue: dict[str, Object]) -> Observation:
         notes, seen, watches = (
             AttemptMemo.model_validate(handle.attempt.memo),
@@ -42,6 +59,8 @@ class Follower:
             self._cluster.watches,
         )
         await self._catch_up(notes)
+        if handle.spec.other_targets and not handle.is_candidate:  # it got the go-ahead before a restart
+            self._open_gates()
 
         def look() -> tuple[Observation, bool]:
             events, now = events_of(seen, warnings), self._cluster.site.clock()
@@ -56,6 +75,8 @@ class Follower:
         observation = await self._with_masked_memo(observation)
         if observation.phase == "ended":
             return await self._require_all_reports(handle, observation)
+        if handle.is_candidate and self._transfers.is_at_gate():
+            observation = dataclasses.replace(observation, phase="running")
         if seen.deleted or has_verdict:  # no controller need end these any more
             for pod in progress.remaining_pods(seen, handle):
                 if not is_deleting(pod):

@@ -69,13 +69,20 @@ class KubernetesTarget:
         self._lease_first_seen: dict[str, float] = {}
         self._submit_failures: dict[str, Failed] = {}  # until `find` has told them
         self._submits, self._observations = Calls(), Calls(site.wake)
-        self._cancels, self._releases, self._removals = Calls(), Calls(), Calls()
+        self._go_aheads, self._cancels, self._releases, self._removals = Calls(), Calls(), Calls(), Calls()
 
     async def serve(self) -> None:
         try:
             await self._tasks.own()
         finally:
-            for calls in (self._submits, self._observations, self._cancels, self._releases, self._removals):
+            for calls in (
+                self._submits,
+                self._go_aheads,
+                self._observations,
+                self._cancels,
+                self._releases,
+                self._removals,
+            ):
                 await calls.stop()
             while self._followed:
                 self._followed.popitem()[1].logs.close()
@@ -121,6 +128,16 @@ class KubernetesTarget:
             return result
 
         answers = await self._each(self._submits, _by_mark(handles), find)
+        return {mark: answer for mark, answer in answers.items() if answer}
+
+    async def go_ahead(self, handles: Sequence[Handle]) -> Mapping[str, Accepted | Deferred | Failed]:
+        if problem := await self._watches.problem(POD):
+            raise problem
+
+        async def go_ahead(handle: Handle) -> Accepted | Deferred | None:
+            return await self._follow(handle.mark, handle.spec, handle.attempt.log_cursor).go_ahead(handle)
+
+        answers = await self._each(self._go_aheads, _by_mark(handles), go_ahead)
         return {mark: answer for mark, answer in answers.items() if answer}
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:

@@ -125,6 +125,13 @@ class Folder:
             mark: text if isinstance(text, Failed) else text.strip() for mark, text in claims.items() if text
         }
 
+    async def give_go_ahead(self, marks: Iterable[str]) -> dict[str, bool | Failed]:
+        """Whether each attempt got it. One that has given up waiting can never run."""
+        said = await self._steps.run(self.host, {mark: _on_attempt("give_go_ahead", mark) for mark in marks})
+        return {
+            mark: text if isinstance(text, Failed) else text.strip() != "late" for mark, text in said.items()
+        }
+
     async def markers(self, marks: Sequence[str]) -> dict[str, Markers | Failed]:
         found = await self.lister.list_each({mark: [output_root(mark)] for mark in marks})
         slow = Failed("Its folder is slow to list")

@@ -8,6 +8,11 @@ revoke_claim() { # FOLDER WORD
     readlink "$1/claim"
 }
 
+give_go_ahead() { # FOLDER. Prints "go", unless the job has given up waiting
+    ln -s go "$1/go-ahead" 2>/dev/null
+    readlink "$1/go-ahead"
+}
+
 is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
 
 # `test` gives the same answer for an I/O error as for a path that does not exist. This fails for the error.

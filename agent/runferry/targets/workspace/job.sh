@@ -19,6 +19,17 @@ if [ "$rf_run" != 0 ]; then
     [ "$rf_resumes" ] || rf_work=$rf_work.$rf_run
 fi
 
+# For a job that may be queued on other targets too. Only one link can be made: the daemon's or this one.
+rf_await_go_ahead() { # SECONDS
+    local deadline=$((SECONDS + $1))
+    until ls "$rf_dir" >/dev/null; [ -L "$rf_dir/go-ahead" ]; do # the listing makes NFS look again
+        if ((SECONDS < deadline)); then command -p sleep 0.2; else ln -s late "$rf_dir/go-ahead" 2>/dev/null || break; fi
+    done
+    [ "$(readlink "$rf_dir/go-ahead")" = go ] && return
+    echo "runferry: no go-ahead came from the daemon, so nothing was run" >&2
+    exit 1
+}
+
 # Every file of the copy gets the same time, which is now. job/checkout keeps it, and the job starts only
 # when the file system's clock has passed it. So that exact time tells the copy from what the job writes.
 rf_check_out() {

@@ -5,6 +5,7 @@ WORKSPACE/rf-INSTANCE/
   requests/REQUEST/   the source archive, and shared/
   attempts/MARK/
     claim             a link, made once: to the id of the job that may run here, or to "revoked"
+    go-ahead          for a job with several targets: a link, made once, to "go" or by the job to "late"
     job/              the scripts; job/private/ holds secrets until the attempt is released
       checkout        an empty file with the time that every file of work/ was given; checkout.N for work.N/
       ready           written when work/ was complete, just before the job began; ready.N likewise

@@ -12,7 +12,7 @@ from shlex import join, quote
 
 from runferry.errors import InputError
 from runferry.model.plan import JobSpec
-from runferry.targets.interface import Launch
+from runferry.targets.interface import GO_AHEAD_SECONDS, Launch
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
 
 _FUNCTIONS = Path(__file__).with_name("job.sh").read_text()
@@ -101,6 +101,7 @@ def _outer_script(layout: Layout, launch: Launch, setup: Sequence[str], frame: F
         frame.identity,
         "",
         _FUNCTIONS,
+        *([f"rf_await_go_ahead {GO_AHEAD_SECONDS}"] if launch.spec.other_targets else []),
         "(",
         "trap - INT QUIT",
         frame.prepare,

@@ -16,6 +16,7 @@ from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, run_in
 from runferry.targets.kubernetes.objects import Object, dig, is_deleting, name_of, statuses_of, uid_of
 from runferry.targets.kubernetes.rendering.run_job import (
     FILES,
+    GATE,
     MAIN,
     SOURCE,
     deciding_globs,
@@ -39,6 +40,7 @@ class Transfers:
         self, cluster: Cluster, fetched: FetchedFiles, mark: str, spec: JobSpec, seen: KnownObjects
     ) -> None:
         self.source_stall: Stall | None = None
+        self.has_go_ahead = False  # once it has, so does every pod that takes the place of another
         self._cluster, self._api, self._fetched = cluster, cluster.api, fetched
         self._mark, self._spec, self._seen = mark, spec, seen
         self._begun: set[tuple[str, str]] = set()
@@ -48,11 +50,26 @@ class Transfers:
         """No node gets the source until all have their image and address, so that they start together."""
         ready = [pod for pod in self._seen.present_pods if not is_deleting(pod) and _has_started(pod, SOURCE)]
         for pod in self._seen.active_pods:
+            if self.has_go_ahead and _is_running(pod, GATE):
+                self._begin(pod, GATE)
             if _is_running(pod, SOURCE) and len(ready) >= (self._spec.nodes or 1):
                 self._begin(pod, SOURCE)
             main_is_over = dig(statuses_of(pod).get(MAIN), "state.terminated") or is_deleting(pod)
             if _is_running(pod, FILES) and main_is_over:
                 self._begin(pod, FILES)
+
+    def is_at_gate(self) -> bool:
+        """Whether every node's pod is waiting for the go-ahead."""
+        return sum(_is_running(pod, GATE) for pod in self._seen.active_pods) >= (self._spec.nodes or 1)
+
+    def has_passed_gate(self) -> bool | None:
+        """False if every pod gave up waiting, and None while some still wait. Pods that are gone may have run."""
+        ends = [
+            dig(statuses_of(pod).get(GATE), "state.terminated.exitCode") for pod in self._seen.pods.values()
+        ]
+        if 0 not in ends and any(_is_running(pod, GATE) for pod in self._seen.active_pods):
+            return None
+        return not ends or any(code != 1 for code in ends)
 
     def _begin(self, pod: Object, container: str) -> None:
         key = (uid_of(pod), container)
@@ -64,7 +81,9 @@ class Transfers:
         uid, backoff = uid_of(pod), Backoff(LONGEST_PAUSE_SECONDS)
         while uid not in self._seen.gone and _is_running(self._seen.pods[uid], container):
             try:
-                await (self._feed(pod) if container == SOURCE else self._fetch_and_release(pod))
+                await {GATE: self._open_gate, SOURCE: self._feed, FILES: self._fetch_and_release}[container](
+                    pod
+                )
                 self.source_stall = None
                 return
             except Exception as error:  # whatever it is, it concerns this job alone
@@ -76,6 +95,9 @@ class Transfers:
                     self.source_stall = Stall("source", grace, "job", "Failed", reason, pod)
             await backoff.wait()
         self.source_stall = None
+
+    async def _open_gate(self, pod: Object) -> None:
+        await run_in(self._api, pod, GATE, "go_ahead")
 
     async def _feed(self, pod: Object) -> None:
         source = self._fetched.source

@@ -23,7 +23,7 @@ from runferry.targets.kubernetes.objects import (
     sidecars_of,
     statuses_of,
 )
-from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, SOURCE, node_of
+from runferry.targets.kubernetes.rendering.run_job import FILES, GATE, MAIN, SOURCE, node_of
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.workloads import POD
 
@@ -60,7 +60,7 @@ class LogStreams:
         for uid, pod in self._seen.pods.items():
             for name, status in statuses_of(pod).items():
                 key = f"{uid[:13]}/{name}"
-                if status.get("containerID") and key not in self._open and name != SOURCE:
+                if status.get("containerID") and key not in self._open and name not in (GATE, SOURCE):
                     self._open[key] = True
                     self._tasks.start((self._mark, key), partial(self._follow, key, uid, name))
 

@@ -55,6 +55,15 @@ finish() {
 
 # ---- The helper containers ----
 
+await_go_ahead() { # SECONDS
+    trap 'exit 143' TERM
+    deadline=$(($(date +%s) + $1))
+    until [ -e $state/go ]; do
+        [ "$(date +%s)" -lt $deadline ] || { echo "No go-ahead came from the daemon, so nothing was run" && exit 1; }
+        sleep 0.1 2>/dev/null || sleep 1
+    done
+}
+
 await_source() { # [tracked]
     trap 'exit 143' TERM
     until [ -e $state/fed ]; do sleep 0.1 2>/dev/null || sleep 1; done
@@ -157,6 +166,8 @@ pack_files() { # BYTES of names, each ending in NUL
     head -c "$1" >$state/names
     xargs -0 tar -chf - <$state/names || [ $? = 123 ] # the daemon misses a file that cannot be read
 }
+
+go_ahead() { : >$state/go; }
 
 release() { : >$state/released; }
 

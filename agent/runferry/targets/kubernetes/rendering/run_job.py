@@ -13,11 +13,12 @@ from runferry.errors import InputError
 from runferry.model.config import KubernetesConfig
 from runferry.model.globs import WILDCARD, Globs, as_expressions, in_workspace
 from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec, Mount
-from runferry.targets.interface import Launch
+from runferry.targets.interface import GO_AHEAD_SECONDS, Launch
 from runferry.targets.kubernetes.objects import MARK, Object, containers_of, dig, shorten
 
 MAIN, SOURCE, FILES = "job", "runferry-source", "runferry-files"
-HELPERS = (SOURCE, FILES)
+GATE = "runferry-gate"  # holds back the pods of a job with several targets until they get the go-ahead
+HELPERS = (GATE, SOURCE, FILES)
 WORKSPACE, STATE, SCRIPTS = "/runferry/workspace", "/runferry/state", "/runferry/scripts"
 INDEX = "batch.kubernetes.io/job-completion-index"
 ZERO, SMALL = {"cpu": "0", "memory": "0"}, {"cpu": "250m", "memory": "256Mi"}  # a limit of zero is no limit
@@ -79,7 +80,7 @@ def fit_helpers(pod: Object, config: KubernetesConfig) -> None:
     user = pod["spec"].get("securityContext", {}) | security
     if config.helper_image and user.get("runAsNonRoot") and "runAsUser" not in user:
         security["runAsUser"] = NOBODY  # the kubelet would refuse a helper image whose own user is root
-    for name, amounts in ((SOURCE, None), (FILES, ZERO)):
+    for name, amounts in ((GATE, None), (SOURCE, None), (FILES, ZERO)):
         if helper := containers.get(name):
             helper.setdefault("resources", resources_like(main, amounts))
             if security:
@@ -129,6 +130,9 @@ def _pod_spec(config: KubernetesConfig, spec: JobSpec, name: str) -> Object:
     if spec.checkout:
         tracked = ["tracked"] if has_files else []
         pod["initContainers"] = [_helper(SOURCE, helper_image, "await_source", *tracked)]
+    if spec.other_targets:
+        gate = _helper(GATE, helper_image, "await_go_ahead", str(GO_AHEAD_SECONDS))
+        pod["initContainers"] = [gate, *pod.get("initContainers", ())]
     if has_files:
         followed = ["\n".join(as_expressions(spec.logs)), *roots_of(Globs(spec.logs))] if spec.logs else []
         pod["terminationGracePeriodSeconds"] = FETCH_SECONDS
