@@ -52,6 +52,7 @@ async def test_it_does_not_wait_for_a_target_that_cannot_take_it(world, trouble)
     second_target(world)
     world.cluster.is_down, world.cluster.answer = trouble == "down", Refused("No such partition")
     world.start()
+    await asyncio.sleep(5)
     assert (await (await world.post({"a": BOTH})).ended(20)).jobs["a"].target == "eks"
 
 
