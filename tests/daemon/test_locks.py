@@ -80,9 +80,10 @@ async def test_a_cancel_frees_the_lock_or_the_place_in_line(world):
 async def test_other_locks_repositories_and_untrusted_requests_are_not_held_up(world):
     forks.admit_on_the_one_target(world)
     github = world.github
+    other = github.add_repository("sandbox/other")
     world.start()
     await post_approval(world, approval(github, open_fork_pull(github)), {"a": RIG | {"SECONDS": 1e6}})
     await world.until(lambda: world.cluster.runs)
     await world.post({"a": RIG | {"SECONDS": 1e6}, "b": RIG | {"SECONDS": 1e6, "lock": "other"}})
-    await world.post({"a": RIG}, ci_job=github.start_job(github.add_repository("sandbox/other")))
+    await world.post({"a": RIG}, ci_job=github.start_job(other))
     await world.until(lambda: len(world.cluster.runs) == 4, 120)
