@@ -16,4 +16,3 @@ jobs:
       Job.spec.template.spec.containers[0].command[3]: ${{ job.id }}-svc
       Job.spec.template.spec.containers[0].command[4]: ${{ job.id }}
       Job.spec.template.spec.containers[1].command[3]: ${{ job.id }}
-    artifacts: s3://${{ vars.BUCKET }}/${{ job.id }}/

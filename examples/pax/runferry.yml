@@ -16,8 +16,9 @@ jobs:
         - {tag: Steps/sec, baseline-key: step_time_avg, better: higher, tolerance: 5%, skip-steps: 1}
         - {tag: loss, baseline-key: loss_values, better: lower, tolerance: 10%}
 badge: {label: Pax, when: {var: PUBLISH}}
-publish: {files: tb/**, to: tensorboard, folder: "${{ date }}/PAX"}
-on-success: {promote: {image: IMAGE, tags: latest-verified, when: {var: PUBLISH}}}
+on-success:
+  publish: {files: tb/**, to: tensorboard, folder: "${{ date }}/PAX"}
+  promote: {image: IMAGE, tags: latest-verified, when: {var: PUBLISH}}
 on-failure:
-  issue: {title: Nightly Pax performance test failed, label: Nightly-CI}
+  issue: {title: Nightly Pax performance test failed, label: Nightly-CI, when: {event: workflow_run}}
   bisect: {image: IMAGE, good: latest-verified, tags: "nightly-*", sources: [/opt/paxml, /opt/praxis]}

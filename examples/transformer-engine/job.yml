@@ -34,4 +34,4 @@ spec:
             - |
               trap exit TERM
               until rm /results/.finished 2>/dev/null; do sleep 1; done
-              aws s3 cp --recursive /results "s3://$BUCKET/te/JOB_NAME/"
+              aws s3 cp --recursive /results "s3://$BUCKET/te/$RUNFERRY_JOB_ID/"

@@ -95,7 +95,7 @@ async def admit(k8s, jobs):
         await k8s.patch("Job", job["metadata"]["name"], {"spec": {"suspend": False}})
 
 
-async def test_maxtext(submit, stack, k8s):
+async def test_maxtext(submit, stack, k8s, bucket):
     client = submit("maxtext", "train")
     [job] = await waiting_jobs(k8s, 1)
     await stack.shown("runferry / maxtext / maxtext", "p5")
@@ -118,7 +118,9 @@ async def test_maxtext(submit, stack, k8s):
         ("1", "train] welcome from node 0"),
         ("1", "upload] upload: /results/node-1.log"),
     ]
-    assert (client.out / "maxtext/artifacts/node-1.log").read_text() == "node 1 finished 20 steps\n"
+    report = bucket.client.get_object(Bucket=bucket.name, Key=f"{job['metadata']['name']}/node-1.log")
+    assert report["Body"].read() == b"node 1 finished 20 steps\n"
+    assert not (client.out / "maxtext/artifacts").exists()
     assert stack.check("runferry: maxtext").conclusion == "success"
 
 
@@ -141,6 +143,7 @@ async def test_transformer_engine(submit, k8s):
     jobs = await waiting_jobs(k8s, 4)
     limits = [job["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"] for job in jobs]
     assert sorted(limit["nvidia.com/gpu"] for limit in limits) == ["2", "4", "8", "8"]
+    assert "te-8-unittest" in [job["metadata"]["name"] for job in jobs]
     await admit(k8s, jobs)
 
     assert (await client.ended()).code == 0, client.output
@@ -156,6 +159,7 @@ async def test_transformer_engine(submit, k8s):
     )
     assert (folder / "artifacts/tests.log").read_text().count("PASSED") == 3
     assert json.loads((client.out / "sitrep.json").read_text())["passed_tests"] == "17"
+    assert json.loads((client.out / "badge.json").read_text())["label"] == "TransformerEngine EKS Unit"
 
 
 async def test_a_failed_test_is_red_whatever_the_exit_code_and_stops_the_rest(submit, k8s):

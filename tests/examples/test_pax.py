@@ -156,7 +156,7 @@ async def test_a_slowdown_among_16_images_is_traced_in_6_runs_though_the_daemon_
     client = await pax.night().ended()
     assert client.code == 1, client.output
     assert "6.0% below the baseline" in client.jobs["train (1)"]["reason"]
-    assert len(list(pax.board.glob("*/PAX/*/tb/train/*"))) == 2
+    assert not pax.board.exists()
     [issue] = stack.github.issues(stack.github.repo)
     assert (issue.title, issue.labels) == ("Nightly Pax performance test failed", ["Nightly-CI"])
     assert f"/actions/runs/{client.ci_job.run.id}" in issue.body

@@ -6,7 +6,7 @@ set -euo pipefail
 DIR=$(realpath -m "${2:?usage: tools.sh up|down DIR}")
 [[ $1 == up ]] || exit 0
 
-DEBIAN=(bindfs chromium curl jq fonts-dejavu-core git-lfs python3-venv systemd)
+DEBIAN=(bindfs ccache chromium curl jq fonts-dejavu-core git-lfs libmpich-dev mpich python3-venv systemd)
 CONDA=(act actionlint apptainer)
 
 mkdir -p "$DIR"

@@ -92,6 +92,7 @@ def test_other_forms_of_settings(top, field, value):
         ("vars: {PATH: /x}" + JOBS, 1, "use a job's 'env'"),
         ("vars: {A: [1]}" + JOBS, 1, "a single value"),
         ("concurrency: {group: g, cancel-in-progress: false}" + JOBS, 1, "cannot be false"),
+        ("publish: &p {files: a, to: b, folder: c}\non-success: {publish: *p}" + JOBS, 1, "Keep one"),
         ("publish: {files: a, to: b, folder: ../c}" + JOBS, 1, "stays inside"),
         ("vars: {IMAGE: a}\non-success: {promote: {image: IMG, tags: a}}" + JOBS, 2, "mean 'IMAGE'?"),
         ("vars: {I: a}\non-success: {promote: {image: '${{ vars.I }}', tags: a}}" + JOBS, 2, "not an expr"),

@@ -18,10 +18,10 @@ EXPECTED = {
 }
 
 
-async def publish(night, destination, end=PASSED, names=("tb/train/events", ODD_NAME), gap=None):
+async def publish(night, destination, end=PASSED, names=("tb/train/events", ODD_NAME), gap=None, top=TOP):
     night.policy["publish"] = ["b*"]
     night.sections["destinations"] = {"board": destination}
-    request = await night.admit(TOP, job={"matrix": {"n": [1, 2]}})
+    request = await night.admit(top, job={"matrix": {"n": [1, 2]}})
     for job in request.jobs:
         for name in names:
             path = night.parts.spool.job_folder(job) / "publish" / name
@@ -85,3 +85,9 @@ async def test_a_file_that_could_not_be_collected_fails_the_step(night, tmp_path
 async def test_nothing_to_publish(night, tmp_path, end, status):
     step = (await publish(night, {"path": str(tmp_path)}, end, names=())).steps["publish"]
     assert (step.status, step.summary) == (status, "No job left a file that matches tb/**")
+
+
+@pytest.mark.parametrize(("end", "status"), [(PASSED, "done"), (FAILED, "skipped")])
+async def test_under_on_success_a_failure_is_not_published(night, tmp_path, end, status):
+    request = await publish(night, {"path": str(tmp_path / "board")}, end, top={"on-success": TOP})
+    assert (request.steps["publish"].status, (tmp_path / "board").exists()) == (status, end is PASSED)

@@ -166,6 +166,7 @@ class Publish(Value):
     files: tuple[str, ...]
     to: str
     folder: str  # `${{ date }}` is still in it: the daemon's time zone decides
+    only_on_success: bool = False  # it stands under `on-success`
     when: When = When()
 
 

@@ -72,7 +72,9 @@ def why_skipped(request: Request, name: str, when: When) -> str | None:
         return reason
     if name in ("issue", "badge") and origin.branch is None:
         return f"Only runs on a branch keep {'an issue' if name == 'issue' else 'a badge'}"
-    if name == "promote" and request.outcome and request.outcome.conclusion != "success":
+    publish = request.intent.settings.publish
+    needs_success = name == "promote" or (name == "publish" and publish and publish.only_on_success)
+    if needs_success and request.outcome and request.outcome.conclusion != "success":
         return "The run did not succeed"
     return why_unmet(when, origin, request.intent.settings)
 

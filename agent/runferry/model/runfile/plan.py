@@ -142,6 +142,8 @@ def _settings(top: Table, scope: Scope, variables: dict[str, str], suffix: str) 
         fields["concurrency"] = with_suffix(group, suffix)
     if (badge := fields.get("badge")) and not badge.label:
         fields["badge"] = badge.model_copy(update={"label": name})
+    if "publish" in fields and "publish" in fields.get("on_success", {}):
+        raise top.keys["publish"].error("'publish' stands both here and under 'on-success'. Keep one.")
     fields |= fields.pop("on_success", {}) | fields.pop("on_failure", {}) | {"vars": variables}
     return Settings(**fields)
 

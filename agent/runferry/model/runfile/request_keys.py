@@ -189,7 +189,16 @@ RUN_FILE = Section(
         "badge": Key(_BADGE, "Keep a badge at a stable address in storage."),
         "publish": Key(_PUBLISH, "Copy files to a destination, after failures too."),
         "on-success": Key(
-            section(dict, {"promote": Key(_PROMOTE, "Tag the image that was tested.")}),
+            section(
+                dict,
+                {
+                    "promote": Key(_PROMOTE, "Tag the image that was tested."),
+                    "publish": Key(
+                        converted(_PUBLISH, lambda step: step.model_copy(update={"only_on_success": True})),
+                        "Copy files to a destination.",
+                    ),
+                },
+            ),
             "What follows a success.",
         ),
         "on-failure": Key(
