@@ -12,9 +12,8 @@ jobs:
     metrics:
       files: tb/**/events.out.tfevents.*
       baseline: examples/pax/baselines/${{ matrix.nodes }}-node.json
-      gates:
-        - {tag: Steps/sec, baseline-key: step_time_avg, better: higher, tolerance: 5%, skip-steps: 1}
-        - {tag: loss, baseline-key: loss_values, better: lower, tolerance: 10%}
+      gates: [{tag: Steps/sec, baseline-key: step_time_avg, better: higher, tolerance: 5%, skip-steps: 1},
+              {tag: loss, baseline-key: loss_values, better: lower, tolerance: 10%}]
 badge: {label: Pax, when: {var: PUBLISH}}
 on-success:
   publish: {files: tb/**, to: tensorboard, folder: "${{ date }}/PAX"}
