@@ -27,6 +27,17 @@ class TestCounts(Value):
     skipped: int = 0
 
 
+class Mark(Value):
+    """What the default branch's history says of a failure. See model/history.py."""
+
+    kind: Literal["new", "also_failing", "flaky"]
+    branch: str
+    is_compared: bool = True  # False for one that is new only because the branch has no result for it
+    since: str = ""  # for `also_failing`: the first commit of its failures in a row
+    flakes: int = 0  # for `flaky`: in how many runs it failed on code that also passed
+    runs: int = 0  # of how many
+
+
 class TestCase(Value):
     name: str
     message: str = ""
@@ -34,6 +45,7 @@ class TestCase(Value):
     file: str | None = None  # set only where it is a path in the repository
     line: int | None = None
     seconds: float | None = None
+    mark: Mark | None = None
 
 
 class TestReport(Value):
@@ -64,4 +76,5 @@ class Findings(Value):
     artifacts: dict[str, int] = {}  # path -> bytes, of the files that were collected
     unpublished: str | None = None  # why a file that `publish` names was not collected
     notes: tuple[str, ...] = ()  # caps that were hit, links that were not followed
+    mark: Mark | None = None  # for a job that failed by its own fault
     problem: str | None = None  # why the job fails, whatever the scheduler said

@@ -76,6 +76,13 @@ class MetricsSpec(Value):
     gates: tuple[Gate, ...]
 
 
+class Reuse(Value):
+    """When an earlier pass of a job stands in for a run of it."""
+
+    paths: tuple[str, ...] = ()  # globs of the files that must be the same; without any, the whole tree
+    max_age_hours: float = 24
+
+
 class JobSpec(Value):
     """One job. Exactly one of `run`, `script` and `manifest` is set; `None` means that the key was left out."""
 
@@ -95,6 +102,7 @@ class JobSpec(Value):
         None  # why an `if` skips it; such a job has nothing to run, and is not judged by policy
     )
     lock: str | None = None
+    reuse: Reuse | None = None
     continue_on_error: bool = False
     fail_fast: bool = True
     max_parallel: int | None = None

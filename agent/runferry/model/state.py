@@ -133,6 +133,7 @@ class Job(BaseModel):
     links: dict[str, str] = {}  # label -> presigned address, where the check may show them openly
     uploaded: bool = False  # its log and artifacts are in storage
     fingerprint: str | None = None  # see model/fingerprint.py; without one, its pass is never carried over
+    reuse_key: str | None = None  # the same for `reuse`, by which other workflow runs find its pass
     reused_from: Pass | None = None  # set if it was carried over, and so has no attempts
 
     def model_post_init(self, _: object) -> None:

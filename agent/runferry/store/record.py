@@ -100,6 +100,10 @@ class Record:
         """Store a change at the next commit, without telling the other loops."""
         self._unsaved[type(row), row.id] = row
 
+    def write(self, statements: list[rows.Statement]) -> None:
+        """Run these in the next commit. They must be safe to run twice."""
+        self._inserts += statements
+
     def changed(self, row: Request | Job, note: str = "") -> None:
         """Store a change at the next commit, and wake the other loops. A job's `note` goes on its timeline."""
         self.save(row)
