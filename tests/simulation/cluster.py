@@ -7,6 +7,7 @@ ARTIFACT_SECONDS is how long its artifact takes.
 """
 
 import asyncio
+import contextlib
 import itertools
 import math
 from dataclasses import dataclass, field
@@ -296,6 +297,9 @@ class SimulatedTarget:
 
     async def find_shared(self, request_id):
         return await self._call("find_shared", lambda: request_id in self._cluster.shared)
+
+    def open_caches(self):
+        return contextlib.nullcontext()
 
     async def leftovers(self):
         ours = f"rf-{self._site.instance}-"

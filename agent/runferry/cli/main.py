@@ -26,6 +26,7 @@ COMMANDS = {
     "cancel": "cancel",
     "drain": "drain",
     "sweep": "sweep",
+    "cache": "cache",
     "sandbox": "sandbox",
 }
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from runferry.daemon import cancel, dispatch, followup, lease, observe, sweep
 from runferry.daemon.admit import Admitter
+from runferry.daemon.caches import CacheKeeper
 from runferry.daemon.intake import Intake
 from runferry.daemon.logs import LogReader
 from runferry.daemon.looping import repeat
@@ -149,6 +150,8 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
                 cancel.run_releases(parts, target, tasks),
                 # Removes orphans and expired workspaces.
                 sweep.run(parts, target),
+                # Removes caches that are unused or too large.
+                CacheKeeper(parts, target).run(),
             ]
         for loop in loops:
             tasks.create_task(loop)

@@ -21,10 +21,12 @@ from runferry.daemon.sources import Sources
 from runferry.errors import InputError, UnavailableError, describe_bug
 from runferry.event_loop import loop_time
 from runferry.model import overflow, progress
+from runferry.model.caches import cache_name
 from runferry.model.outcome import Outcome
 from runferry.model.repository_limits import apply_limits
 from runferry.model.sharing import share_slots
 from runferry.model.state import Attempt, Job, Request
+from runferry.store.cache_uses import CacheUses
 from runferry.targets.interface import Accepted, Deferred, Failed, Handle, Launch, Refused, Untraceable
 from runferry.trust.secrets import job_secrets
 
@@ -164,7 +166,7 @@ class Submitter:
                 launches.append((job, launch))
             else:
                 await self._take(
-                    job, attempt, launch if isinstance(launch, Refused) else Deferred("Cancelled")
+                    job, attempt, Deferred("Cancelled") if isinstance(launch, Launch) else launch
                 )
         await parts.record.commit()
         answers = await self._answers(launches) if launches else {}
@@ -175,14 +177,18 @@ class Submitter:
                 await self._take(job, attempt, answer)
         await parts.record.commit()
 
-    def _prepare(self, job: Job, attempt: Attempt) -> Launch | Refused:
+    def _prepare(self, job: Job, attempt: Attempt) -> Launch | Refused | Deferred:
         parts, spec = self._parts, job.spec
         try:
             secrets = job_secrets(parts.config, parts.record.request_of(job), job, attempt.target)
         except InputError as error:
             return Refused(str(error))
+        origin = parts.record.request_of(job).origin
+        cache = cache_name(self._target.name, origin)
+        if not CacheUses(parts.config.state_dir).note(cache, origin, parts.clock()):
+            return Deferred("Its cache is being cleared")
         source = parts.spool.source_path(job.request_id, spec.checkout) if spec.checkout else None
-        return Launch(job.request_id, spec, attempt.mark, source, secrets.values, secrets.logins)
+        return Launch(job.request_id, spec, attempt.mark, source, secrets.values, secrets.logins, cache=cache)
 
     async def _answers(self, launches: Sequence[tuple[Job, Launch]]) -> Mapping[str, Answer]:
         """A target answers for each launch, even for one that meets a bug. A call that still does fails them."""

@@ -97,6 +97,7 @@ class KubernetesConfig(TargetSection):
     allow: tuple[Allowance, ...] = ()
     default_image: str | None = None  # for `run` jobs that name none
     helper_image: str | None = None  # carries source and files in and out of `run` jobs; default: the job's
+    cache_claim: str | None = None  # a PersistentVolumeClaim that holds the jobs' caches
     gpu_resource: str = "nvidia.com/gpu"
     start_grace_seconds: float = Field(default=300, ge=0)  # for an image, Secret or volume that is not there
     schedule_grace_seconds: float = Field(default=900, ge=0)  # for a pod that fits no node, or no quota
@@ -149,6 +150,8 @@ class HousekeepingConfig(Section):
     max_record_mb: int = Field(default=1024, gt=0)  # past it, finished requests go after a day, oldest first
     log_days: float = Field(default=7, gt=0)
     workspace_hours: float = Field(default=24, ge=0)
+    cache_days: float = Field(default=14, gt=0)  # since a job last had it
+    max_cache_mb: int = Field(default=102400, gt=0)  # of each cache
     orphan_grace_seconds: float = Field(default=300, ge=0)
     max_log_mb: int = Field(default=2048, gt=0)  # of one job
     max_spool_mb: int = Field(default=4096, gt=0)  # of all finished jobs; the oldest go first

@@ -85,6 +85,11 @@ def _targets(config: Config) -> Iterator[Problem]:
         if isinstance(target, KubernetesConfig):
             label = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
             yield from _form((*key, "namespace"), target.namespace, label, "lower-case letters, digits and -")
+            if target.cache_claim and not (target.helper_image or target.default_image):
+                claim = (*key, "cache_claim")
+                yield Problem(
+                    claim, f"{dotted(claim)} needs 'helper_image', for the pod that tidies the claim."
+                )
         if isinstance(target, BatchConfig):
             yield from _ssh(key, target)
         if isinstance(target, SlurmConfig):

@@ -9,6 +9,9 @@ from runferry.model.wording import quoted
 
 Condition = Literal["success", "failure", "always"]
 
+# What `${{ job.cache }}` is in a plan. It reads as an absolute path, so that it is valid wherever one is.
+CACHE_PLACEHOLDER = "/+job.cache+"
+
 
 class Lookup(Value):
     """An `if` that looks one value up, such as `!vars.FULL`."""
@@ -36,6 +39,14 @@ class Mount(Value):
     source: str
     destination: str
     read_only: bool = False
+
+    @property
+    def is_in_workspace(self) -> bool:
+        return not self.source.startswith(("/", "pvc:"))
+
+    @property
+    def is_in_cache(self) -> bool:
+        return f"{self.source}/".startswith(f"{CACHE_PLACEHOLDER}/")
 
 
 class Credentials(Value):
@@ -127,6 +138,7 @@ class JobSpec(Value):
     nodes: int | None = None
     gpus_per_node: int | None = None
     tasks_per_node: int | None = None
+    launch: Literal["each", "once"] = "each"  # whether `run` is started for each task, or one time
     cpus_per_node: int | None = None
     memory_bytes: int | None = None
     shm_bytes: int | None = None

@@ -10,6 +10,7 @@ which the daemon stores.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
@@ -21,6 +22,7 @@ from runferry.model.base import Clock
 from runferry.model.outcome import Outcome
 from runferry.model.plan import JobSpec
 from runferry.model.state import Attempt
+from runferry.targets.caches import CacheFolder
 
 Memo = dict[str, JsonValue]
 
@@ -100,6 +102,9 @@ class Launch:
     source: Path | None = None  # a .tar.gz with one top folder, which `stage` has been given
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     logins: Sequence[Login] = ()
+    cache: str = (
+        "TARGET.REPOSITORY.SCOPE"  # the name of its cache, from `cache_name`; the default is for previews
+    )
 
     @property
     def shared_owner(self) -> str:
@@ -271,6 +276,9 @@ class Target(Protocol):
 
     async def find_shared(self, request_id: str) -> bool | None:
         """Whether the request's RUNFERRY_SHARED is still there. None if this target's jobs get no such folder."""
+
+    def open_caches(self) -> AbstractAsyncContextManager[CacheFolder | None]:
+        """For housekeeping, whose calls may take long and must hold up no other. None if it keeps no caches."""
 
     async def leftovers(self) -> Sequence[Leftover]:
         """Everything that carries this instance's mark, live or not."""

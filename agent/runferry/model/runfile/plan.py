@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from runferry.errors import InputError
-from runferry.model.plan import JobSpec, Plan, Settings
+from runferry.model.plan import CACHE_PLACEHOLDER, JobSpec, Plan, Settings
 from runferry.model.problems import Problems
 from runferry.model.runfile.conditions import strip_left_out
 from runferry.model.runfile.defaults import DEFAULTS
@@ -167,6 +167,7 @@ def _jobs(
         ids, reasons = _needed_ids({key: by_key[key] for key in jobs[0].definition.needs if key in by_key})
         for job in jobs:
             scope = job.scope.knowing(ids).knowing({"job.id": job.id, "job.name": job.name})
+            scope = scope.knowing({"job.cache": CACHE_PLACEHOLDER})
             scope = replace(scope, reasons={**reasons, **scope.reasons})
             if job.id not in chosen:
                 scope = replace(scope, read_file=lambda path, at: "")

@@ -94,8 +94,12 @@ def _minutes(text: str) -> float:
 def _mount(text: str) -> Mount:
     claim = _CLAIM.match(text)
     match = _MOUNT.fullmatch(text.removeprefix("pvc:") if claim else text)
-    if not match or not (claim or text.startswith("/")) or ".." in re.split("[/:]", text):
+    if not match or not (match[2] or text.startswith("/")) or ".." in re.split("[/:]", text):
         raise BadValueError("must be /SOURCE:/DESTINATION or /SOURCE:/DESTINATION:ro, without ',' or '..'")
+    if text.startswith(("~", "$")):
+        raise BadValueError(
+            "must start with a full path or a folder of the workspace: nothing expands ~ or $"
+        )
     source = claim[0] if claim else posixpath.normpath(match[1])
     return Mount(
         source=source, destination=posixpath.normpath(match[2] or source), read_only=match[3] == "ro"

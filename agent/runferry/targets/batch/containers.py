@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from runferry.errors import InputError
 from runferry.model.images import is_file, normalise, registry_of
-from runferry.model.plan import JobSpec
+from runferry.model.plan import JobSpec, Mount
 from runferry.targets.interface import Launch
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import exports
@@ -29,10 +29,8 @@ def check_container(spec: JobSpec) -> None:
     if spec.image and (spec.image.startswith("-") or not re.fullmatch(r"[!-~]+", spec.image)):
         raise InputError(f"{spec.where}: {spec.image!r} is not the name of an image")
     for mount in spec.mounts:
-        if not mount.source.startswith("/"):
-            raise InputError(
-                f"{spec.where}: on this target a mount's source is an absolute path, not {mount.source!r}"
-            )
+        if mount.source.startswith("pvc:"):
+            raise InputError(f"{spec.where}: on this target a mount's source is a path, not {mount.source!r}")
         for path in (mount.source, mount.destination):
             if set(path) & set(',:\\"') or not path.isprintable():
                 raise InputError(
@@ -60,15 +58,38 @@ def private_files(runtime: str, launch: Launch) -> dict[str, str]:
 
 
 def mounts_of(spec: JobSpec) -> list[str]:
-    return [f"{mount.source}:{mount.destination}{':ro' if mount.read_only else ''}" for mount in spec.mounts]
+    """Those whose source is known before the job starts."""
+    return [_as_option(mount) for mount in spec.mounts if not mount.is_in_workspace]
+
+
+def _as_option(mount: Mount) -> str:
+    return f"{mount.source}:{mount.destination}{':ro' if mount.read_only else ''}"
+
+
+def lasting_folders(layout: Layout, launch: Launch) -> list[str]:
+    """RUNFERRY_SHARED and RUNFERRY_CACHE."""
+    return [layout.shared(launch.shared_owner), layout.cache(launch.cache)]
+
+
+def make_mount_sources(layout: Layout, launch: Launch) -> str:
+    """Shell text that makes the sources which lie in the workspace or the cache, since both may start empty."""
+    in_cache = f"{layout.cache(launch.cache)}/"
+    sources = [
+        '"$rf_work"/' * mount.is_in_workspace + quote(mount.source)
+        for mount in launch.spec.mounts
+        if mount.is_in_workspace or mount.source.startswith(in_cache)
+    ]
+    return "".join(f"[ -e {source} ] || mkdir -p {source} || exit\n" for source in sources)
 
 
 def task_mounts(layout: Layout, launch: Launch) -> str:
     """The job's own files, each at its own path. Logs, markers and registry logins stay outside."""
-    job, shared = f"{layout.attempt(launch.mark)}/job", layout.shared(launch.shared_owner)
+    job = f"{layout.attempt(launch.mark)}/job"
     scripts = ["task.sh", "script", *(["private/secrets"] if launch.secrets else [])]
-    own = [f"{shared}:{shared}", *(f"{job}/{name}:{job}/{name}:ro" for name in scripts)]
-    return '"$rf_work:$rf_work",' + quote(",".join([*own, *mounts_of(launch.spec)]))
+    own = [f"{folder}:{folder}" for folder in lasting_folders(layout, launch)]
+    own += [f"{job}/{name}:{job}/{name}:ro" for name in scripts]
+    asked = ['"$rf_work"/' * mount.is_in_workspace + quote(_as_option(mount)) for mount in launch.spec.mounts]
+    return ",".join(['"$rf_work:$rf_work"', quote(",".join(own)), *asked])
 
 
 def apptainer(layout: Layout, launch: Launch, image: str, has_gpus: bool) -> Container:
@@ -80,5 +101,6 @@ def apptainer(layout: Layout, launch: Launch, image: str, has_gpus: bool) -> Con
         before = f'(. "$rf_dir/job/private/login"; apptainer pull --force {file} {quote(address)}) || exit'
     command = ["apptainer", "run" if launch.spec.entrypoint else "exec", "--no-home", *["--nv"] * has_gpus]
     return Container(
-        before, prefix=f'{join(command)} --bind {task_mounts(layout, launch)} --pwd "$rf_work" {file}'
+        make_mount_sources(layout, launch) + before,
+        prefix=f'{join(command)} --bind {task_mounts(layout, launch)} --pwd "$rf_work" {file}',
     )

@@ -30,6 +30,7 @@ from runferry.targets.interface import (
 )
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import REVOKED
+from runferry.targets.workspace.script import with_cache_path
 from runferry.targets.workspace.target import WorkspaceTarget
 
 Answer = Accepted | Refused | Deferred
@@ -53,7 +54,7 @@ class BatchTarget(WorkspaceTarget):
         ready = []
         async for launch in paced(launches):
             try:
-                ready.append(await self.scheduler.prepare(launch))
+                ready.append(await self.scheduler.prepare(with_cache_path(self.layout, launch)))
             except InputError as error:  # a secret or a login that cannot be used is seen only now
                 answers[launch.mark] = Refused(str(error))
             except UnavailableError as error:

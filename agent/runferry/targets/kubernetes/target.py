@@ -5,11 +5,13 @@ import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TypeVar
 
 from runferry.model.config import KubernetesConfig
 from runferry.model.plan import JobSpec
+from runferry.targets.caches import CacheFolder
 from runferry.targets.interface import (
     Accepted,
     Deferred,
@@ -27,6 +29,7 @@ from runferry.targets.interface import (
     Site,
     Untraceable,
 )
+from runferry.targets.kubernetes.cache_pod import open_caches
 from runferry.targets.kubernetes.calls import Calls, reason_of
 from runferry.targets.kubernetes.cluster.api import Api, ignoring
 from runferry.targets.kubernetes.cluster.context import Cluster
@@ -102,6 +105,9 @@ class KubernetesTarget:
 
     async def find_shared(self, request_id: str) -> bool | None:
         return None
+
+    def open_caches(self) -> AbstractAsyncContextManager[CacheFolder | None]:
+        return open_caches(self._api, self._config, self._site.instance)
 
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Accepted | Refused | Deferred]:
         if problem := await self._watches.problem(POD):

@@ -10,10 +10,11 @@ from runferry.targets.batch.target import BatchTarget
 from runferry.targets.hosts.local import LocalHost
 from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
+from runferry.targets.launching import launch_notes
 from runferry.targets.local.scheduler import LocalScheduler
 from runferry.targets.local.script import make_submission, shape_of
 from runferry.targets.workspace.layout import Layout
-from runferry.targets.workspace.script import check_text
+from runferry.targets.workspace.script import check_text, with_cache_path
 
 POLICY_KEYS = PolicyKeys(partitions=False, accounts=False, qos=False)
 
@@ -31,13 +32,13 @@ def inspect(config: LocalConfig, spec: JobSpec) -> Demand:
         gpus=nodes * (spec.gpus_per_node or 0),
         minutes=minutes,
         images=(spec.image,) if spec.image else (),
-        notes=tuple(notes),
+        notes=(*notes, *launch_notes(spec)),
     )
 
 
 def preview(config: LocalConfig, launch: Launch) -> str:
     layout = Layout.of(config.workspace or "STATE_DIR/workspace", launch.mark)
-    return make_submission(config, layout, launch).bundle.preview(layout)
+    return make_submission(config, layout, with_cache_path(layout, launch)).bundle.preview(layout)
 
 
 def open_target(config: LocalConfig, site: Site) -> Target:

@@ -11,6 +11,7 @@ from runferry.model.config import LocalConfig
 from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.targets.batch.scheduler import Submission
 from runferry.targets.interface import Launch
+from runferry.targets.launching import HINT
 from runferry.targets.slurm.allocation import components_of, minutes_in, whole
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
 from runferry.targets.workspace.script import Frame, exports, make_bundle
@@ -18,6 +19,10 @@ from runferry.targets.workspace.script import Frame, exports, make_bundle
 MAX_TASKS = 256
 
 _AS_IN_SLURM = Path(__file__).with_name("stand_ins.sh").read_text()
+_NO_SRUN = r"""mkdir -p "$rf_dir/job/bin" && export PATH="$rf_dir/job/bin:$PATH"
+printf '#!/bin/bash\necho runferry: %q >&2; exit 1\n' "$rf_launch_hint" >"$rf_dir/job/bin/srun"
+chmod +x "$rf_dir/job/bin/srun"
+"""
 
 
 class Shape(NamedTuple):
@@ -50,7 +55,7 @@ def make_submission(config: LocalConfig, layout: Layout, launch: Launch) -> Subm
     command = 'bash "$rf_dir/job/task.sh"'
     prepare = f"unset RUNFERRY_CLAIM\nexport RUNFERRY_NODES={nodes} RUNFERRY_HEAD=127.0.0.1\n"
     stand_ins = ""  # after `setup`, which may put Slurm on the PATH
-    if launch.spec.script:
+    if launch.spec.script or launch.spec.launch == "once":
         allocation = {
             "SLURM_JOB_NUM_NODES": str(nodes),
             "SLURM_NNODES": str(nodes),
@@ -59,6 +64,7 @@ def make_submission(config: LocalConfig, layout: Layout, launch: Launch) -> Subm
         }
         stand_ins = f"rf_srun={quote(start)}\n{_AS_IN_SLURM}{exports(allocation)}"
     elif nodes * per_node > 1:
+        stand_ins = f"rf_launch_hint={quote(HINT)}\n{_NO_SRUN}"
         command = f'{start} --stop-at-failure --open-mode=append --output="$rf_dir/out/rank-%t.log" {command}'
     frame = Frame(
         identity="rf_id=$RUNFERRY_CLAIM",

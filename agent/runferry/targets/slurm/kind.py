@@ -11,12 +11,13 @@ from runferry.targets.batch.target import BatchTarget
 from runferry.targets.hosts import open_host
 from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
+from runferry.targets.launching import launch_notes
 from runferry.targets.slurm.allocation import components_of
 from runferry.targets.slurm.demand import demand_of
 from runferry.targets.slurm.scheduler import Slurm
 from runferry.targets.slurm.script import make_submission
 from runferry.targets.workspace.layout import Layout
-from runferry.targets.workspace.script import check_text
+from runferry.targets.workspace.script import check_text, with_cache_path
 
 POLICY_KEYS = PolicyKeys(partitions=True, accounts=True, qos=True)
 
@@ -28,13 +29,28 @@ def inspect(config: SlurmConfig, spec: JobSpec) -> Demand:
     if not spec.script and "container-image" in components[0]:
         raise InputError(f"{spec.where}: give a `run` job's container as `image`, not as --container-image")
     demand = demand_of(spec, components)
+    if spec.launch == "once" and spec.image and demand.nodes != 1:
+        raise InputError(
+            f"{spec.where}: `launch: once` cannot reach other nodes from inside an `image`. Leave `image` out, "
+            "and start it in `run`, with `srun --container-image=IMAGE` or `srun apptainer exec IMAGE`"
+        )
+    is_script_in_pyxis = spec.script and (
+        config.container_runtime == "pyxis" if spec.image else "container-image" in components[0]
+    )
+    if is_script_in_pyxis and any(mount.is_in_workspace for mount in spec.mounts):
+        raise InputError(
+            f"{spec.where}: pyxis starts a script's container before there is a workspace, so `mounts` "
+            "cannot name a folder in it. Use `run`"
+        )
+    notes = [*demand.notes, *launch_notes(spec)]
     if spec.mounts and not demand.images:
-        return demand.model_copy(update={"notes": ("`mounts` was not used: the job has no `image`",)})
-    return demand
+        notes.append("`mounts` was not used: the job has no `image`")
+    return demand.model_copy(update={"notes": tuple(notes)})
 
 
 def preview(config: SlurmConfig, launch: Launch) -> str:
     layout = Layout.of(config.workspace, launch.mark)
+    launch = with_cache_path(layout, launch)
     components = components_of(config.defaults, launch.spec)
     return make_submission(config, layout, launch, components).preview(layout)
 

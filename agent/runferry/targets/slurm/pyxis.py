@@ -6,7 +6,13 @@ from shlex import quote
 
 from runferry.errors import InputError
 from runferry.model.images import DOCKER_HUB, HUB_AUTH, HUB_REGISTRY, is_file, normalise, registry_of
-from runferry.targets.batch.containers import Container, mounts_of, task_mounts
+from runferry.targets.batch.containers import (
+    Container,
+    lasting_folders,
+    make_mount_sources,
+    mounts_of,
+    task_mounts,
+)
 from runferry.targets.interface import Launch, Login
 from runferry.targets.slurm.options import Options
 from runferry.targets.workspace.layout import Layout
@@ -45,7 +51,7 @@ def around_tasks(layout: Layout, launch: Launch, image: str) -> Container:
         '--container-workdir="$rf_work" --no-container-mount-home',
         "--container-entrypoint" if launch.spec.entrypoint else "--no-container-entrypoint",
     ]
-    return Container(prefix=" ".join(options))
+    return Container(make_mount_sources(layout, launch), prefix=" ".join(options))
 
 
 def around_script(layout: Layout, launch: Launch, options: Options, is_runtime: bool) -> Options:
@@ -55,7 +61,11 @@ def around_script(layout: Layout, launch: Launch, options: Options, is_runtime: 
     image = enroot_name(spec.image or "") if by_key else options.get("container-image")
     if not image:
         return {}
-    folders = (layout.attempt(launch.mark), layout.request(launch.request_id))
+    folders = (
+        layout.attempt(launch.mark),
+        layout.request(launch.request_id),
+        *lasting_folders(layout, launch),
+    )
     mounts = [*(f"{path}:{path}" for path in folders), *mounts_of(spec)]
     mounts += [str(options["container-mounts"])] if "container-mounts" in options else []
     container: Options = {"container-image": image, "container-mounts": ",".join(mounts)}

@@ -17,6 +17,7 @@ from runferry.targets.batch.containers import Container
 from runferry.targets.batch.scheduler import Submission
 from runferry.targets.batch.script import LOGIN, start_task
 from runferry.targets.interface import Launch
+from runferry.targets.launching import HINT
 from runferry.targets.slurm import pyxis
 from runferry.targets.slurm.as_submitted import before_task, paths_for_slurm, redirections, with_defaults
 from runferry.targets.slurm.commands import FOR_COMMANDS, FOR_JOBS
@@ -28,6 +29,11 @@ from runferry.targets.workspace.script import Frame, exports, make_bundle
 _PLACE = "export RUNFERRY_NODES=$SLURM_JOB_NUM_NODES RUNFERRY_HEAD=$HOSTNAME\n"
 _AFTER_LOGIN = Path(__file__).with_name("login.sh").read_text()
 _TASKS = Path(__file__).with_name("tasks.sh").read_text()
+_WHOLE_NODE = (
+    'srun --export=ALL --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE"'
+)
+_NESTED = f"rf_launch_hint={quote(HINT)}\n" + Path(__file__).with_name("nested.sh").read_text()
+_NESTED_STEP_SECONDS = 3  # how long a task's own srun waits for room, which the tasks would never give up
 
 _SENT = (
     "RUNFERRY_SLURM_PATH=${sbatch%/*} RUNFERRY_SENT_PATH=$PATH RUNFERRY_SENT_LD_LIBRARY_PATH=$LD_LIBRARY_PATH"
@@ -109,7 +115,8 @@ def _drop_command_variables(config: SlurmConfig, in_image: bool) -> str:
 def _with_exports(launch: Launch, options: Options) -> Launch:
     """--export=A=1,B=2 sets variables. ALL and NONE change nothing: a job starts from a login either way."""
     given = _EXPORTED.findall(str(options.get("export", "")))
-    spec = launch.spec.model_copy(update={"env": launch.spec.env | dict(given)})
+    own = {"SLURM_IMMEDIATE": str(_NESTED_STEP_SECONDS)} if _has_ranks(launch.spec, options) else {}
+    spec = launch.spec.model_copy(update={"env": own | launch.spec.env | dict(given)})
     return replace(launch, spec=spec)
 
 
@@ -140,11 +147,21 @@ def _container(is_pyxis: bool, layout: Layout, launch: Launch, has_gpus: bool) -
     return pyxis.around_tasks(layout, launch, image) if image and not launch.spec.script else None
 
 
-def _start(spec: JobSpec, options: Options, container: Container | None, is_pyxis: bool) -> str:
+def _has_ranks(spec: JobSpec, options: Options) -> bool:
+    """Whether srun starts `run` once for each task."""
     is_alone = options.get("nodes") == options.get("ntasks-per-node") == "1" and "ntasks" not in options
-    has_ranks = not spec.script and not is_alone
-    launcher = _srun(options, has_ranks) if has_ranks or (container and is_pyxis) else ""
-    return (_TASKS if has_ranks else "") + start_task(spec, container, launcher, redirections(options))
+    return not spec.script and spec.launch != "once" and not is_alone
+
+
+def _start(spec: JobSpec, options: Options, container: Container | None, is_pyxis: bool) -> str:
+    before = launcher = ""
+    if _has_ranks(spec, options):
+        before, launcher = _TASKS + _NESTED, _srun(options, has_ranks=True)
+    elif container and is_pyxis:
+        launcher = _WHOLE_NODE if spec.launch == "once" else _srun(options, has_ranks=False)
+    elif spec.launch == "once" and "cpus-per-task" in options:  # Slurm 22.05 to 23.02 do not hand it on
+        before = exports({"SRUN_CPUS_PER_TASK": str(options["cpus-per-task"])})
+    return before + start_task(spec, container, launcher, redirections(options))
 
 
 def _srun(options: Options, has_ranks: bool) -> str:

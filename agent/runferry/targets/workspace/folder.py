@@ -62,6 +62,7 @@ class Folder:
         jobs = [f"attempts/{bundle.launch.mark}" for bundle in bundles]
         folders = {f"{job}/{name}" for job in jobs for name in ("out", "job")}
         folders |= {self.layout.shared(bundle.launch.shared_owner) for bundle in bundles}
+        folders |= {self.layout.cache(bundle.launch.cache) for bundle in bundles}
         lines = ["set -e", join(["mkdir", "-p", *folders])]
         for job, bundle in zip(jobs, bundles, strict=True):
             lines += _file_commands(f"{job}/job", bundle.files)

@@ -2,6 +2,7 @@
 
 WORKSPACE/rf-INSTANCE/
   lease/
+  caches/NAME/        a RUNFERRY_CACHE
   requests/REQUEST/   the source archive, and shared/
   attempts/MARK/
     claim             a link, made once: to the id of the job that may run here, or to "revoked"
@@ -47,6 +48,13 @@ class Layout:
 
     def shared(self, request_id: str) -> str:
         return f"{self.request(request_id)}/shared"
+
+    @property
+    def caches(self) -> str:
+        return f"{self.root}/caches"
+
+    def cache(self, name: str) -> str:
+        return f"{self.caches}/{name}"
 
     def archive(self, request_id: str, original: Path) -> str:
         """Where a file of the daemon's is staged. A request has one for each kind of checkout."""

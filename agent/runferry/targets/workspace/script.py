@@ -6,11 +6,12 @@ that they cannot steer what runs outside it.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from shlex import join, quote
 
 from runferry.errors import InputError
+from runferry.model.caches import CACHE_VARIABLE, with_cache_at
 from runferry.model.plan import JobSpec
 from runferry.targets.interface import GO_AHEAD_SECONDS, Launch
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
@@ -71,6 +72,10 @@ def check_text(spec: JobSpec) -> None:
         raise InputError(f"{spec.script.path}:1: a batch script must start with #!, as in #!/bin/bash")
 
 
+def with_cache_path(layout: Layout, launch: Launch) -> Launch:
+    return replace(launch, spec=with_cache_at(launch.spec, layout.cache(launch.cache)))
+
+
 def exports(variables: Mapping[str, str]) -> str:
     return "".join(f"export {name}={quote(value)}\n" for name, value in variables.items())
 
@@ -107,6 +112,7 @@ def _outer_script(layout: Layout, launch: Launch, setup: Sequence[str], frame: F
         frame.prepare,
         'rf_check_out && cd "$rf_work" || exit',
         f'export GITHUB_WORKSPACE="$rf_work" RUNFERRY_SHARED={quote(layout.shared(launch.shared_owner))}',
+        f"export {CACHE_VARIABLE}={quote(layout.cache(launch.cache))}",
         *(["set -e", *setup, 'rf_plain_shell; cd "$rf_work"'] if setup else []),
         frame.start,
         ") &",

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 from shlex import quote
 
 from runferry.errors import UnavailableError
+from runferry.targets.caches import QUICK_SECONDS, CacheFolder
 from runferry.targets.hosts.interface import Host
 from runferry.targets.interface import Failed, FileSink, Handle, LogRead, Omission, Site
 from runferry.targets.workspace.files import collect
@@ -45,6 +47,13 @@ class WorkspaceTarget:
     async def find_shared(self, request_id: str) -> bool | None:
         result = await self.folder.host.run(f"[ ! -d {quote(self.layout.shared(request_id))} ] || echo found")
         return "found" in result.checked(f"look into {self.layout.root}")
+
+    def open_caches(self) -> AbstractAsyncContextManager[CacheFolder]:
+        async def shell(script: str, seconds: float) -> str:
+            host = self.folder.host if seconds <= QUICK_SECONDS else self.folder.host.bulk
+            return (await host.run(script, seconds)).checked(f"use {self.layout.caches}")
+
+        return nullcontext(CacheFolder(self.layout.caches, shell))
 
     async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
         return await self._logs.read(handles)

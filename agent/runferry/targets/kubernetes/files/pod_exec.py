@@ -1,4 +1,4 @@
-"""Runs one of pod.sh's functions in a helper container, over the `exec` websocket."""
+"""Runs a command in a container, mostly one of pod.sh's functions, over the `exec` websocket."""
 
 import asyncio
 import json
@@ -32,13 +32,24 @@ async def run_in(
     stdin: AsyncIterator[bytes] | None = None,
     stdout: Callable[[bytes], Awaitable[object]] | None = None,
 ) -> None:
+    await execute(api, pod, container, pod_command(*arguments), stdin, stdout)
+
+
+async def execute(
+    api: Api,
+    pod: Object,
+    container: str,
+    command: list[str],
+    stdin: AsyncIterator[bytes] | None = None,
+    stdout: Callable[[bytes], Awaitable[object]] | None = None,
+) -> None:
     query = [
         ("container", container),
         ("stdout", "true"),
         ("stderr", "true"),
         ("stdin", str(bool(stdin)).lower()),
     ]
-    query += [("command", word) for word in pod_command(*arguments)]
+    query += [("command", word) for word in command]
     try:
         async with api.socket(api.path(POD, name_of(pod), "exec"), query) as socket:
             status, errors = await _exchange(socket, stdin, stdout)

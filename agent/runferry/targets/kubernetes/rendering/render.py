@@ -31,6 +31,11 @@ from runferry.targets.kubernetes.objects import (
     title_of,
 )
 from runferry.targets.kubernetes.rendering import policy
+from runferry.targets.kubernetes.rendering.cache import (
+    give_cache,
+    refuse_ways_to_other_caches,
+    with_cache_path,
+)
 from runferry.targets.kubernetes.rendering.edits import as_inserted, patch, settle
 from runferry.targets.kubernetes.rendering.manifest import manifest_objects
 from runferry.targets.kubernetes.rendering.run_job import (
@@ -41,6 +46,7 @@ from runferry.targets.kubernetes.rendering.run_job import (
     run_seconds,
 )
 from runferry.targets.kubernetes.workloads import WORKLOADS, resource_of, runs_nothing, shape_of, templates_of
+from runferry.targets.launching import launch_notes
 
 # Long enough for a daemon that is down over a weekend to read the verdict. After it, the cluster cleans up.
 KEEP_FINISHED_SECONDS = 3 * 24 * 3600
@@ -75,7 +81,9 @@ def render(config: KubernetesConfig, launch: Launch) -> Bundle:
         bundle = _bundle_of(config, launch)
         if spec.credentials or config.registries:
             _drop_pull_placeholders(bundle, config)
+        refuse_ways_to_other_caches(bundle.workload, config)
         _enforce(bundle, config)
+        bundle.notes += [*give_cache(bundle.workload, config, launch), *launch_notes(spec)]
     except InputError as error:
         raise InputError(f"{spec.where}: {error}") from None
     _place(bundle, config)
@@ -83,7 +91,7 @@ def render(config: KubernetesConfig, launch: Launch) -> Bundle:
     _set_deadline(bundle.workload, spec, config)
     _default_to_no_restarts(bundle.workload)
     _enqueue(bundle, config)
-    _give_variables(bundle, launch)
+    _give_variables(bundle, with_cache_path(launch))
     _give_logins(bundle, launch)
     _mark(bundle, launch.mark)
     return bundle
@@ -109,6 +117,7 @@ def _bundle_of(config: KubernetesConfig, launch: Launch) -> Bundle:
         raise InputError(
             "`script` is an sbatch file, and this target is Kubernetes. Use `run` or `manifest`."
         )
+    launch = with_cache_path(launch)
     objects, notes = manifest_objects(launch) if launch.spec.manifest else (run_objects(config, launch), [])
     workloads = [item for item in objects if resource_of(item) in WORKLOADS]
     if len(workloads) != 1:

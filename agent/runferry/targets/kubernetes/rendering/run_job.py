@@ -20,6 +20,7 @@ MAIN, SOURCE, FILES = "job", "runferry-source", "runferry-files"
 GATE = "runferry-gate"  # holds back the pods of a job with several targets until they get the go-ahead
 HELPERS = (GATE, SOURCE, FILES)
 WORKSPACE, STATE, SCRIPTS = "/runferry/workspace", "/runferry/state", "/runferry/scripts"
+CACHE = "/runferry/cache"
 INDEX = "batch.kubernetes.io/job-completion-index"
 ZERO, SMALL = {"cpu": "0", "memory": "0"}, {"cpu": "250m", "memory": "256Mi"}  # a limit of zero is no limit
 NOBODY = 65534
@@ -31,6 +32,11 @@ def run_objects(config: KubernetesConfig, launch: Launch) -> list[Object]:
     nodes = spec.nodes or 1
     if "restartPolicy" in spec.kubernetes:
         raise InputError("`kubernetes` may not set `restartPolicy` in a `run` job. Use `retries`.")
+    if spec.launch == "once" and nodes > 1:
+        raise InputError(
+            "`launch: once` on several nodes needs Slurm: on Kubernetes one pod cannot start programs in another. "
+            "Leave it out and use torchrun, or use a `manifest` with an MPIJob."
+        )
     job = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}
     job_spec = {**job, "template": {"spec": _pod_spec(config, spec, name)}}
     script = files(__package__).joinpath("pod.sh").read_text()
@@ -122,7 +128,11 @@ def _pod_spec(config: KubernetesConfig, spec: JobSpec, name: str) -> Object:
             {"name": "runferry-state", "emptyDir": {}},
             {"name": "runferry-scripts", "configMap": {"name": name}},
             {"name": "shm", "emptyDir": shm},
-            *({"name": f"mount-{n}", **_volume_of(mount)} for n, mount in enumerate(spec.mounts)),
+            *(
+                {"name": f"mount-{n}", **_volume_of(mount)}
+                for n, mount in enumerate(spec.mounts)
+                if not mount.is_in_workspace
+            ),
         ],
     }
     helper_image = config.helper_image or image
@@ -146,12 +156,21 @@ def _volume_of(mount: Mount) -> Object:
     return {"hostPath": {"path": mount.source}}
 
 
+def _volume_mount(number: int, mount: Mount) -> Object:
+    """The kubelet makes a `subPath` that is missing, and follows no link out of the volume."""
+    place = {"mountPath": mount.destination, "readOnly": mount.read_only}
+    if mount.is_in_workspace:
+        return {"name": "workspace", **place, "subPath": "" if mount.source == "." else mount.source}
+    return {"name": f"mount-{number}", **place}
+
+
 def _main_container(config: KubernetesConfig, spec: JobSpec, name: str, image: str) -> Object:
     variables = {
         "GITHUB_WORKSPACE": WORKSPACE,
         "RUNFERRY_NODES": str(spec.nodes or 1),
         "RUNFERRY_HEAD": f"{name}-0.{name}",
     }
+    tasks = 1 if spec.launch == "once" else spec.tasks_per_node or 1
     rank = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}
     requests = {"cpu": spec.cpus_per_node, "memory": spec.memory_bytes}
     limits = {config.gpu_resource: spec.gpus_per_node, "memory": spec.memory_bytes}
@@ -159,7 +178,7 @@ def _main_container(config: KubernetesConfig, spec: JobSpec, name: str, image: s
         "name": MAIN,
         "image": image,
         "args" if spec.entrypoint else "command": pod_command(
-            "run_tasks", str(spec.tasks_per_node or 1), str(run_seconds(spec))
+            "run_tasks", str(tasks), str(run_seconds(spec))
         ),
         "workingDir": posixpath.normpath(posixpath.join(WORKSPACE, spec.working_directory or "")),
         "env": [
@@ -173,10 +192,7 @@ def _main_container(config: KubernetesConfig, spec: JobSpec, name: str, image: s
         "volumeMounts": [
             *_shared_mounts(),
             {"name": "shm", "mountPath": "/dev/shm"},
-            *(
-                {"name": f"mount-{n}", "mountPath": mount.destination, "readOnly": mount.read_only}
-                for n, mount in enumerate(spec.mounts)
-            ),
+            *(_volume_mount(n, mount) for n, mount in enumerate(spec.mounts)),
         ],
     }
 

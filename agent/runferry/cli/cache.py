@@ -1,0 +1,35 @@
+"""`runferry cache`."""
+
+import asyncio
+import logging
+from typing import Annotated
+
+import typer
+
+from runferry.cli.options import OperatorConfig
+from runferry.daemon.logging import configure_logging
+from runferry.errors import InputError, RunferryError
+from runferry.operator.places import load_own_config
+from runferry.results.tail import printable
+
+
+def command(
+    which: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[WHICH]...", help="A repository as OWNER/NAME, or a cache's name."),
+    ] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove them, unless a job is using them.")] = False,
+    config: OperatorConfig = None,
+) -> None:
+    """List the jobs' caches with their sizes, or clear some.
+
+    Example: runferry cache --clear acme/jax
+    """
+    from runferry.operator.caches import Caches  # the whole daemon: too slow for --help
+
+    if clear and not which:
+        raise InputError("--clear needs a repository or a cache's name. `runferry cache` lists them.")
+    configure_logging(logging.ERROR)
+    caches = Caches(load_own_config(config), which or [], clear, lambda line: typer.echo(printable(line)))
+    if not asyncio.run(caches.run()):
+        raise typer.Exit(RunferryError.exit_code)

@@ -1,0 +1,95 @@
+"""Reaches the target's `cache_claim` for housekeeping, through a pod that mounts all of it for a while."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from uuid import uuid4
+
+from runferry.errors import UnavailableError
+from runferry.model.config import KubernetesConfig
+from runferry.targets.caches import CacheFolder
+from runferry.targets.kubernetes.cluster.api import Api
+from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, execute
+from runferry.targets.kubernetes.objects import LABEL_PREFIX, Object, dig, name_of
+from runferry.targets.kubernetes.rendering.cache import VOLUME, caches_folder, claim_volume
+from runferry.targets.kubernetes.rendering.run_job import SMALL
+from runferry.targets.kubernetes.workloads import POD
+
+LABEL = LABEL_PREFIX + "caches-of"  # not the instance's own label, for which the sweep would remove the pod
+CONTAINER, MOUNT = "caches", "/claim"
+START_SECONDS, LIFE_SECONDS = 300, 3 * 3600
+ENDED = ("Succeeded", "Failed")
+
+# An exec that stays silent for minutes counts as broken, so empty lines are printed beside the script.
+_WITH_SIGNS_OF_LIFE = """
+while sleep 60 >/dev/null 2>&1; do echo; done &
+sh -c "$0"; code=$?; kill $!; exit $code
+"""
+
+
+@asynccontextmanager
+async def open_caches(api: Api, config: KubernetesConfig, instance: str) -> AsyncIterator[CacheFolder | None]:
+    if not config.cache_claim:
+        yield None
+        return
+    for earlier in (await api.list(POD, labelSelector=f"{LABEL}={instance}"))[0]:
+        if dig(earlier, "status.phase") in ENDED:  # a daemon that was killed left it
+            await api.delete(earlier)
+    pod = await api.create(_pod(config, config.cache_claim, instance))
+    try:
+        await _until_running(api, pod)
+        yield CacheFolder(f"{MOUNT}/{caches_folder(instance)}", partial(_run, api, pod))
+    finally:
+        with suppress(UnavailableError):
+            await api.delete(pod)
+
+
+def _pod(config: KubernetesConfig, claim: str, instance: str) -> Object:
+    container = {
+        "name": CONTAINER,
+        "image": config.helper_image or config.default_image,
+        "command": ["sleep", str(LIFE_SECONDS)],
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
+        "resources": {"requests": SMALL, "limits": SMALL},
+        "volumeMounts": [{"name": VOLUME, "mountPath": MOUNT}],
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": f"rf-{instance}-caches-{uuid4().hex[:8]}", "labels": {LABEL: instance}},
+        "spec": {
+            "restartPolicy": "Never",
+            "activeDeadlineSeconds": LIFE_SECONDS,
+            "terminationGracePeriodSeconds": 1,
+            "automountServiceAccountToken": False,
+            "containers": [container],
+            "volumes": [claim_volume(claim)],
+        },
+    }
+
+
+async def _until_running(api: Api, pod: Object) -> None:
+    for _ in range(START_SECONDS):
+        found, _ = await api.list(POD, fieldSelector=f"metadata.name={name_of(pod)}")
+        phase = dig(found[0], "status.phase") if found else "Failed"
+        if phase == "Running":
+            return
+        if phase in ENDED:
+            break
+        await asyncio.sleep(1)
+    raise UnavailableError("The pod that mounts `cache_claim` did not start. See the namespace's events")
+
+
+async def _run(api: Api, pod: Object, script: str, seconds: float) -> str:
+    output = bytearray()
+
+    async def keep(data: bytes) -> None:
+        output.extend(data)
+
+    try:
+        async with asyncio.timeout(seconds):
+            await execute(api, pod, CONTAINER, ["sh", "-c", _WITH_SIGNS_OF_LIFE, script], stdout=keep)
+    except (ExecFailedError, TimeoutError) as error:
+        raise UnavailableError(f"Could not use `cache_claim`: {str(error) or 'no answer in time'}") from None
+    return output.decode(errors="replace")
