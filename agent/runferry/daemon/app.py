@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
-from runferry.daemon import cancel, dispatch, followup, lease, observe, sweep
+from runferry.daemon import allocations, cancel, dispatch, followup, lease, observe, sweep
 from runferry.daemon.admit import Admitter
 from runferry.daemon.caches import CacheKeeper
 from runferry.daemon.intake import Intake
@@ -125,6 +125,8 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
             sources.run(),
             # Lets a job go when its needs are met, and gives the request its verdict.
             dispatch.run(parts),
+            # Requests each shared allocation for its first job, and gives it back after its last.
+            allocations.run(parts),
             # Notices that a request was withdrawn, or that its CI job or pull request has ended.
             watcher.run(),
             # Writes checks until GitHub shows what the record says.

@@ -66,7 +66,7 @@ def _hand_out_locks(parts: Parts, wanting: dict[str, list[Job]]) -> None:
 
 
 def _drop_jobs_without_target(parts: Parts, request: Request) -> None:
-    for job in request.jobs:
+    for job in request.jobs_and_allocations:
         if job.phase != "done" and job.target not in parts.targets:
             reason = f"Its target {job.target} was removed from the daemon's config"
             for attempt in job.attempts:

@@ -71,10 +71,10 @@ class _Figures(Collector):
         gpus = Counter({(target,): 0 for target in parts.targets})
         waits = {(target,): 0.0 for target in parts.targets}
         for job in parts.record.jobs():
-            if job.phase != "done":
+            if job.phase != "done" and not job.spec.is_allocation:
                 jobs[job.target, job.phase] += 1
             if job.phase == "running":
-                gpus[job.target,] += job.demand.gpus or 0
+                gpus[job.target,] += 0 if job.spec.allocation else job.demand.gpus or 0
             elif job.phase in ("waiting", "submitting", "queued"):
                 waits[job.target,] = max(waits.get((job.target,), 0), job.queued_seconds(now))
         requests = parts.record.requests.values()

@@ -116,6 +116,8 @@ class Parts:
         if isinstance(row, Job):
             native_id = row.attempts[-1].native_id if row.attempts else None
             fields |= {"job": row.id, "target": row.target, "native_id": native_id}
+            if row.spec.is_allocation:
+                fields["allocation"] = row.spec.key
         return structlog.get_logger().bind(**fields)
 
 

@@ -20,7 +20,7 @@ from runferry.daemon.recheck import Recheck
 from runferry.daemon.sources import Sources
 from runferry.errors import InputError, UnavailableError, describe_bug
 from runferry.event_loop import loop_time
-from runferry.model import overflow, progress
+from runferry.model import allocations, overflow, progress
 from runferry.model.caches import cache_name
 from runferry.model.outcome import Outcome
 from runferry.model.repository_limits import apply_limits
@@ -95,12 +95,13 @@ class Submitter:
         parts, limit = self._parts, self._target.config.max_jobs
         ready: defaultdict[str, list[Job]] = defaultdict(list)
         active: Counter[str] = Counter()
+        steps: list[Job] = []  # their allocation has the slot, and counts for the limits
         for job in mine:
             if self._has_slot(job):
-                active[self._repository(job)] += 1
+                active[self._repository(job)] += not job.spec.allocation
             elif job.phase == "waiting" and self._is_due(job):
                 if (transfer := self._sources.pending(job, self._target.name)) is None:
-                    ready[self._repository(job)].append(job)
+                    (steps if job.spec.allocation else ready[self._repository(job)]).append(job)
                 elif transfer.problem:
                     self._explain(job, self._outage() or transfer.problem)
         slots = max(0, limit - active.total())
@@ -114,7 +115,8 @@ class Submitter:
             for job in jobs:
                 if reason := limited.get(job.id) or obstacle:
                     self._explain(job, reason)
-        return share_slots(ready, active, min(slots, max(BATCH_SIZE, len(mine) // MOST_BATCHES)))
+        size = max(BATCH_SIZE, len(mine) // MOST_BATCHES)
+        return steps[:size] + share_slots(ready, active, min(slots, size))
 
     def _has_slot(self, job: Job) -> bool:
         if job.phase in progress.ON_CLUSTER:
@@ -129,6 +131,8 @@ class Submitter:
 
     def _is_due(self, job: Job) -> bool:
         if job.ready_at is None or self._parts.record.request_of(job).stop:
+            return False
+        if job.spec.allocation and not allocations.place_for(self._parts.record.request_of(job), job):
             return False
         name, now = self._target.name, self._parts.clock()
         if job.choices and not overflow.may_queue_on(job, name, now, self._is_usable):
@@ -188,7 +192,16 @@ class Submitter:
         if not CacheUses(parts.config.state_dir).note(cache, origin, parts.clock()):
             return Deferred("Its cache is being cleared")
         source = parts.spool.source_path(job.request_id, spec.checkout) if spec.checkout else None
-        return Launch(job.request_id, spec, attempt.mark, source, secrets.values, secrets.logins, cache=cache)
+        return Launch(
+            job.request_id,
+            spec,
+            attempt.mark,
+            source,
+            secrets.values,
+            secrets.logins,
+            within=attempt.within,
+            cache=cache,
+        )
 
     async def _answers(self, launches: Sequence[tuple[Job, Launch]]) -> Mapping[str, Answer]:
         """A target answers for each launch, even for one that meets a bug. A call that still does fails them."""

@@ -9,7 +9,7 @@ waits while its candidates queue, and is `submitting` until the one that was cho
 """
 
 from runferry.daemon.parts import Parts
-from runferry.model import progress
+from runferry.model import allocations, progress
 from runferry.model.outcome import Outcome
 from runferry.model.state import Attempt, Job, Request
 from runferry.targets.interface import Accepted, Observation, make_mark
@@ -32,6 +32,7 @@ def begin_attempt(parts: Parts, job: Job, target: str) -> Attempt:
     job.submits += 1
     mark = make_mark(parts.config.instance, job.id, job.submits)
     attempt = Attempt(mark=mark, target=target, submitted_at=parts.clock(), log_start=job.log.size)
+    attempt.within = allocations.place_for(parts.record.request_of(job), job)
     if job.choices:
         job.candidates.append(attempt)
     else:
@@ -135,7 +136,7 @@ def retry_job(parts: Parts, job: Job, outcome: Outcome) -> None:
 def finish_job(parts: Parts, job: Job, outcome: Outcome) -> None:
     job.phase, job.waiting_for, job.outcome, job.ended_at = "done", "", outcome, parts.clock()
     _withdraw_candidates(job)
-    parts.status.finished[job.target, outcome.conclusion, outcome.cause or ""] += 1
+    parts.status.finished[job.target, outcome.conclusion, outcome.cause or ""] += not job.spec.is_allocation
     parts.record.changed(job, f"Finished: {outcome.conclusion}")
     parts.log(job).info(
         "job.finished", conclusion=outcome.conclusion, cause=outcome.cause, reason=outcome.reason

@@ -94,6 +94,18 @@ class Reuse(Value):
     max_age_hours: float = 24
 
 
+class Allocation(Value):
+    """Nodes that several jobs of a request share. See model/allocations.py."""
+
+    name: str
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+    cpus_per_node: int | None = None
+    memory_bytes: int | None = None
+    timeout_minutes: float | None = None
+    slurm: dict[str, str | bool] = {}
+
+
 class JobSpec(Value):
     """One job. Exactly one of `run`, `script` and `manifest` is set; `None` means that the key was left out."""
 
@@ -106,6 +118,8 @@ class JobSpec(Value):
     target: str | None = None  # always set once the request is admitted
     other_targets: tuple[str, ...] = ()  # where it may overflow to, in order
     overflow_minutes: float = 2
+    allocation: Allocation | None = None  # it is a step of this; dropped at admission where there are none
+    is_allocation: bool = False  # it runs nothing of its own, and holds nodes for steps
 
     needs: tuple[str, ...] = ()  # keys
     condition: Condition = "success"

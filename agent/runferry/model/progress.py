@@ -119,7 +119,9 @@ def is_clusters_fault(outcome: Outcome) -> bool:
 
 def should_retry(job: Job, outcome: Outcome) -> bool:
     was_cancelled = job.stop is not None and not is_clusters_fault(job.stop)
-    return is_clusters_fault(outcome) and not was_cancelled and len(job.attempts) <= job.spec.retries
+    # A step that was still waiting for room when its allocation ended has lost nothing.
+    tries = sum(not attempt.within or attempt.started_at is not None for attempt in job.attempts)
+    return is_clusters_fault(outcome) and not was_cancelled and tries <= job.spec.retries
 
 
 def job_verdict(outcome: Outcome, findings: Findings) -> Outcome:
@@ -131,9 +133,9 @@ def job_verdict(outcome: Outcome, findings: Findings) -> Outcome:
 
 
 def request_verdict(request: Request) -> Outcome | None:
-    """None while a job is not done. Never `skipped`, which would satisfy a required check."""
+    """None while a job or an allocation is not done. Never `skipped`, which would satisfy a required check."""
     jobs = request.jobs
-    if any(job.phase != "done" for job in jobs):
+    if any(job.phase != "done" for job in request.jobs_and_allocations):
         return None
     if request.stop:
         return Outcome(conclusion="cancelled", reason=request.stop)

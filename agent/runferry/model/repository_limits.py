@@ -86,6 +86,6 @@ def _limits_by_request(section: RepoConfig, requests: Iterable[Request]) -> dict
             table = rule if rule and rule.gives(key) else section
             if (most := getattr(table, key)) is not None:
                 limit = shared.setdefault((key, id(table)), _Limit(key, most))
-                limit.held += sum(limit.cost(job) for job in request.jobs if _holds(job))
+                limit.held += sum(limit.cost(job) for job in request.counted_jobs if _holds(job))
                 limits[request.id].append(limit)
     return limits

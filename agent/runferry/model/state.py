@@ -38,10 +38,18 @@ class Demand(Value):
     notes: tuple[str, ...] = ()  # for the check, such as an overridden namespace
 
 
+class Within(Value):
+    """The attempt of an allocation in which a step runs."""
+
+    mark: str
+    native_id: str
+
+
 class Attempt(BaseModel):
     mark: str  # unique to this attempt; how it is recognised on the cluster
     target: str = ""  # always set; a record of 0.1.0 lacks it
     submitted_at: float
+    within: Within | None = None  # set for a step
     native_id: str | None = None
     state: str | None = None
     location: str = ""  # where its files lie on the cluster
@@ -185,6 +193,7 @@ class Intent(Value):
 class Request(BaseModel):
     intent: Intent = Field(exclude=True)  # stored once, beside the row
     jobs: list[Job] = Field(default=[], exclude=True)
+    allocations: list[Job] = Field(default=[], exclude=True)  # one for each time that one was requested
     stop: str | None = None  # why it is being cancelled
     stopped_at: float | None = None  # when that began, if before its verdict
     outcome: Outcome | None = None
@@ -208,3 +217,12 @@ class Request(BaseModel):
     @property
     def origin(self) -> Origin:
         return self.intent.origin
+
+    @property
+    def jobs_and_allocations(self) -> list[Job]:
+        return self.jobs + self.allocations
+
+    @property
+    def counted_jobs(self) -> list[Job]:
+        """What limits and usage count: each allocation in place of its steps."""
+        return [job for job in self.jobs_and_allocations if not job.spec.allocation]

@@ -232,7 +232,7 @@ def _files(jobs: Sequence[Job]) -> Iterator[str]:
 
 
 def _footer(request: Request, now: float) -> str:
-    hours = sum(wording.gpu_hours(job, now) or 0 for job in request.jobs)
+    hours = sum(wording.gpu_hours(job, now) or 0 for job in request.counted_jobs)
     parts = [
         f"Request {markdown.code(request.id)}",
         markdown.code(request.intent.submission.file, 300),

@@ -29,7 +29,7 @@ class Changes:
 
     wake: asyncio.Event
     requests: dict[str, Request] = field(default_factory=dict)  # also those of which only a job changed
-    jobs: dict[str, Job] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)  # not allocations, which have no check
     logs: dict[str, Job] = field(default_factory=dict)  # these do not set `wake`
 
     def take_requests(self) -> Iterator[Request]:
@@ -71,16 +71,18 @@ class Record:
         self.created_at: float = self._facts["created-at"]
 
     def jobs(self) -> Iterator[Job]:
-        """The jobs of all open requests, oldest request first."""
+        """The jobs and allocations of all open requests, oldest request first."""
         for request in self.requests.values():
             yield from request.jobs
+            yield from request.allocations
 
     def request_of(self, job: Job) -> Request:
         return self.requests[job.request_id]
 
     def follow(self) -> Changes:
         """Start following changes. At first everything that is open counts as changed."""
-        changes = Changes(self.wake_on_change(), dict(self.requests), {job.id: job for job in self.jobs()})
+        jobs = {job.id: job for request in self.requests.values() for job in request.jobs}
+        changes = Changes(self.wake_on_change(), dict(self.requests), jobs)
         self._readers.append(changes)
         return changes
 
@@ -95,6 +97,12 @@ class Record:
         self.changed(request)
         for job in request.jobs:
             self.changed(job, "Admitted")
+
+    def add_allocation(self, allocation: Job) -> None:
+        request = self.request_of(allocation)
+        self._inserts += rows.insert_job(allocation, len(request.jobs_and_allocations))
+        request.allocations.append(allocation)
+        self.changed(allocation)
 
     def save(self, row: Request | Job) -> None:
         """Store a change at the next commit, without telling the other loops."""
@@ -114,14 +122,14 @@ class Record:
             return
         for reader in self._readers:
             reader.requests[request.id] = request
-            if isinstance(row, Job):
+            if isinstance(row, Job) and not row.spec.is_allocation:
                 reader.jobs[row.id] = row
         for wake in self._wakes:
             wake.set()
 
     def log_grew(self, job: Job) -> None:
         self.save(job)
-        for reader in self._readers:
+        for reader in () if job.spec.is_allocation else self._readers:
             reader.logs[job.id] = job
 
     def close(self, request: Request) -> None:

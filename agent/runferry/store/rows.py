@@ -32,11 +32,15 @@ def insert_request(request: Request) -> list[Statement]:
         ("INSERT OR IGNORE INTO intents VALUES (?, ?)", (request.id, intent.model_dump_json())),
     ]
     for position, job in enumerate(request.jobs):
-        statements.append(("INSERT OR IGNORE INTO jobs VALUES (?, ?, '')", (job.id, request.id)))
-        statements.append(
-            ("INSERT OR IGNORE INTO specs VALUES (?, ?, ?)", (job.id, position, job.spec.model_dump_json()))
-        )
+        statements += insert_job(job, position)
     return statements
+
+
+def insert_job(job: Job, position: int) -> list[Statement]:
+    return [
+        ("INSERT OR IGNORE INTO jobs VALUES (?, ?, '')", (job.id, job.request_id)),
+        ("INSERT OR IGNORE INTO specs VALUES (?, ?, ?)", (job.id, position, job.spec.model_dump_json())),
+    ]
 
 
 def insert_note(job: Job, at: float, text: str) -> list[Statement]:
@@ -104,16 +108,18 @@ def load_requests(connection: sqlite3.Connection, where: str, *values: object) -
         values,
     ).fetchall()
     return [
-        Request(
-            intent=Intent.model_validate_json(intent), jobs=_load_jobs(connection, id_), **json.loads(state)
-        )
+        Request(intent=Intent.model_validate_json(intent), **_load_jobs(connection, id_), **json.loads(state))
         for id_, intent, state in found
     ]
 
 
-def _load_jobs(connection: sqlite3.Connection, request_id: str) -> list[Job]:
+def _load_jobs(connection: sqlite3.Connection, request_id: str) -> dict[str, Any]:
     found = connection.execute(
         "SELECT spec, state FROM jobs JOIN specs ON job = id WHERE request = ? ORDER BY position",
         (request_id,),
     ).fetchall()
-    return [Job(spec=JobSpec.model_validate_json(spec), **json.loads(state)) for spec, state in found]
+    jobs = [Job(spec=JobSpec.model_validate_json(spec), **json.loads(state)) for spec, state in found]
+    return {
+        "jobs": [job for job in jobs if not job.spec.is_allocation],
+        "allocations": [job for job in jobs if job.spec.is_allocation],
+    }

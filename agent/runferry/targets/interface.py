@@ -21,7 +21,7 @@ from runferry.errors import UnavailableError
 from runferry.model.base import Clock
 from runferry.model.outcome import Outcome
 from runferry.model.plan import JobSpec
-from runferry.model.state import Attempt
+from runferry.model.state import Attempt, Within
 from runferry.targets.caches import CacheFolder
 
 Memo = dict[str, JsonValue]
@@ -102,6 +102,7 @@ class Launch:
     source: Path | None = None  # a .tar.gz with one top folder, which `stage` has been given
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     logins: Sequence[Login] = ()
+    within: Within | None = None  # for a step, which ends when and as that allocation does
     cache: str = (
         "TARGET.REPOSITORY.SCOPE"  # the name of its cache, from `cache_name`; the default is for previews
     )

@@ -13,6 +13,7 @@ KINDS = {
     "local": "runferry.targets.local.kind",
     "slurm": "runferry.targets.slurm.kind",
 }
+KINDS_WITH_ALLOCATIONS = ("slurm",)  # on the others, a job that names an allocation is an ordinary one
 
 
 class PolicyKeys(NamedTuple):

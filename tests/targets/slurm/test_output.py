@@ -66,7 +66,7 @@ def test_verdicts(rows, expected):
     ],
 )
 def test_other_states_are_not_finished(state, phase):
-    observation = verdict.while_live(accounted("7_0|FAILED|1:0", f"7_1|{state}|0:0"))
+    observation = verdict.while_live(accounted("7_0|FAILED|1:0", f"7_1|{state}|0:0"), 0)
     assert (observation.phase, observation.state, observation.outcome) == (phase, state, None)
 
 

@@ -117,12 +117,12 @@ class Closer:
             return False
         if any(step.status == "pending" for step in request.steps.values()):
             return False
-        for job in request.jobs:
+        for job in request.jobs_and_allocations:
             if job.target in parts.targets and not all(attempt.released for attempt in job.attempts):
                 return False
             if any(candidate.target in parts.targets for candidate in job.candidates):
                 return False
-            if parts.storage and not job.uploaded:
+            if parts.storage and not (job.uploaded or job.spec.is_allocation):
                 return False
         if request.intent.deployment is None:
             return True

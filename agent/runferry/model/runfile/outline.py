@@ -17,7 +17,7 @@ from runferry.model.runfile.shapes import LINE, listed, scalar_node, table_node
 from runferry.model.wording import quoted, suggestion
 from runferry.model.yaml import Node, Scalar, Table
 
-_KEY = re.compile(r"\w[\w-]{0,99}")
+KEY = re.compile(r"\w[\w-]{0,99}")
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _definitions(jobs: Table, problems: Problems) -> list[Definition]:
     definitions = []
     for name, key in jobs.keys.items():
         with problems:
-            if not _KEY.fullmatch(name):
+            if not KEY.fullmatch(name):
                 raise key.error(
                     f"the job key {quoted(name)} must be up to 100 letters, digits, _ and -. "
                     "For any other name, give the job a 'name'."

@@ -36,6 +36,8 @@ def components_of(
         options = {"nodes": str(hosts_in(str(options.get("nodelist", ""))) or 1), **options}
         if not {"ntasks-per-socket", "ntasks-per-gpu"} & options.keys():
             options.setdefault("ntasks-per-node", "1")
+    if spec.is_allocation:  # a second run would find the steps of the first
+        options = _stacked(options, {"no-requeue": True})
     options.setdefault("time", f"{default_minutes:.0f}")
     components = [options]
     for own in others:

@@ -7,7 +7,6 @@ from runferry.model.config import SlurmConfig
 from runferry.model.plan import JobSpec
 from runferry.model.state import Demand
 from runferry.targets.batch.containers import check_container
-from runferry.targets.batch.target import BatchTarget
 from runferry.targets.hosts import open_host
 from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
@@ -16,6 +15,7 @@ from runferry.targets.slurm.allocation import components_of
 from runferry.targets.slurm.demand import demand_of
 from runferry.targets.slurm.scheduler import Slurm
 from runferry.targets.slurm.script import make_submission
+from runferry.targets.slurm.target import SlurmTarget
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import check_text, with_cache_path
 
@@ -28,6 +28,8 @@ def inspect(config: SlurmConfig, spec: JobSpec) -> Demand:
     components = components_of(config.defaults, spec)
     if not spec.script and "container-image" in components[0]:
         raise InputError(f"{spec.where}: give a `run` job's container as `image`, not as --container-image")
+    if spec.is_allocation and "array" in components[0]:
+        raise InputError(f"{spec.where}: {spec.name} cannot be an array")
     demand = demand_of(spec, components)
     if spec.launch == "once" and spec.image and demand.nodes != 1:
         raise InputError(
@@ -56,4 +58,4 @@ def preview(config: SlurmConfig, launch: Launch) -> str:
 
 
 def open_target(config: SlurmConfig, site: Site) -> Target:
-    return BatchTarget(open_host(config), config.workspace, site, partial(Slurm, config, site))
+    return SlurmTarget(open_host(config), config.workspace, site, partial(Slurm, config, site))

@@ -155,7 +155,7 @@ def _memo(handle: Handle, rows: Sequence[Row]) -> Memo | None:
 
 
 def _live(handle: Handle, rows: Sequence[Row], now: int) -> Observation:
-    observation = replace(verdict.while_live(rows), memo=_memo(handle, rows))
+    observation = replace(verdict.while_live(rows, now), memo=_memo(handle, rows))
     minutes = handle.spec.timeout_minutes
     starts = [row.started_at for row in rows if row.state == "RUNNING" and row.started_at]
     if minutes and minutes % 1 and starts and now - min(starts) > minutes * 60:  # Slurm counts whole minutes

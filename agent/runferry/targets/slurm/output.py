@@ -43,6 +43,7 @@ class Row(NamedTuple):
     restarts: int = 0
     reason: str = ""
     cancelled_by: str | None = None  # a user id
+    expected_at: int | None = None  # when Slurm thinks that a pending job will start
 
 
 def read_squeue(text: str) -> list[Row]:
@@ -98,6 +99,7 @@ def _row(match: re.Match[str]) -> Row:
         ended_at=_time(match["end"]),
         nodes=nodes,
         cancelled_by=match["uid"],
+        expected_at=_time(match["start"]) if match["state"] == "PENDING" else None,
     )
 
 

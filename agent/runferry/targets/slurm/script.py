@@ -18,7 +18,7 @@ from runferry.targets.batch.scheduler import Submission
 from runferry.targets.batch.script import LOGIN, start_task
 from runferry.targets.interface import Launch
 from runferry.targets.launching import HINT
-from runferry.targets.slurm import pyxis
+from runferry.targets.slurm import pyxis, step_scripts
 from runferry.targets.slurm.as_submitted import before_task, paths_for_slurm, redirections, with_defaults
 from runferry.targets.slurm.commands import FOR_COMMANDS, FOR_JOBS
 from runferry.targets.slurm.demand import demand_of
@@ -66,7 +66,14 @@ def make_submission(
         start="\n".join([*after_setup, *before_task(spec, first), _start(spec, first, container, is_pyxis)]),
         ranks=("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"),
     )
-    bundle = make_bundle(layout, launch, () if in_image else config.setup, frame, private)
+    if spec.allocation:
+        frame = step_scripts.step_frame(frame, spec)
+    elif spec.is_allocation:
+        frame = step_scripts.allocation_frame(frame)
+    setup = () if in_image or spec.is_allocation else config.setup
+    bundle = make_bundle(layout, launch, setup, frame, private)
+    if spec.allocation:
+        return step_scripts.step_submission(layout, bundle)
     command = _command(config, folder, launch, [first | in_image, *components[1:]], environment)
     return Submission(bundle, command)
 
@@ -156,17 +163,21 @@ def _has_ranks(spec: JobSpec, options: Options) -> bool:
 def _start(spec: JobSpec, options: Options, container: Container | None, is_pyxis: bool) -> str:
     before = launcher = ""
     if _has_ranks(spec, options):
-        before, launcher = _TASKS + _NESTED, _srun(options, has_ranks=True)
+        before, launcher = _TASKS + _NESTED, _srun(spec, options, has_ranks=True)
+    elif spec.allocation:
+        launcher = _srun(spec, options, has_ranks=False)
     elif container and is_pyxis:
-        launcher = _WHOLE_NODE if spec.launch == "once" else _srun(options, has_ranks=False)
+        launcher = _WHOLE_NODE if spec.launch == "once" else _srun(spec, options, has_ranks=False)
     elif spec.launch == "once" and "cpus-per-task" in options:  # Slurm 22.05 to 23.02 do not hand it on
         before = exports({"SRUN_CPUS_PER_TASK": str(options["cpus-per-task"])})
     return before + start_task(spec, container, launcher, redirections(options))
 
 
-def _srun(options: Options, has_ranks: bool) -> str:
+def _srun(spec: JobSpec, options: Options, has_ranks: bool) -> str:
     words = ["srun", "--kill-on-bad-exit=1", "--export=ALL"]
-    if "cpus-per-task" in options:  # Slurm 22.05 to 23.02 do not hand it on
+    if spec.allocation:
+        words += step_scripts.srun_options(spec)
+    elif "cpus-per-task" in options:  # Slurm 22.05 to 23.02 do not hand it on
         words.append(quote(f"--cpus-per-task={options['cpus-per-task']}"))
     if has_ranks and "output" not in options:
         rank = "rank-%t-of-task-%a" if "array" in options else "rank-%t"

@@ -1,5 +1,7 @@
 """What Slurm's rows say of one attempt. Pure."""
 
+import math
+import time
 from collections.abc import Sequence
 
 from runferry.model.outcome import Cause, Conclusion, Outcome
@@ -10,6 +12,8 @@ from runferry.targets.workspace.markers import Markers
 
 OUTPUT_NOT_OPENED = 53  # Slurm reports this errno as a signal
 MAX_DETAIL_LINES = 50
+ESTIMATE_STEP_SECONDS = 300  # estimates drift, and each new text is a write to GitHub
+ESTIMATE_HORIZON_SECONDS = 300 * 86400  # behind a job without a time limit, Slurm says "in a year"
 
 # Every other state, known or new, means "not finished". Of several parts, the first state here decides:
 # a fault of the job's own must not be retried because another part lost its node.
@@ -58,7 +62,7 @@ def live_rows(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row.state not in ENDED]
 
 
-def while_live(rows: Sequence[Row]) -> Observation:
+def while_live(rows: Sequence[Row], now: float) -> Observation:
     live = live_rows(rows)
     started_at = min(
         (row.started_at for row in rows if row.started_at and row.state not in _WAITING), default=None
@@ -68,7 +72,16 @@ def while_live(rows: Sequence[Row]) -> Observation:
         if row.state in _ON_NODES or (row.state not in _WAITING and row.started_at):
             waiting_for = "Slurm has suspended it" if row.state in ("SUSPENDED", "STOPPED") else ""
             return Observation("running", row.state, waiting_for, started_at, outcome=outcome)
-    return Observation("queued", live[0].state, _waiting_for(live[0]), started_at, outcome=outcome)
+    waiting_for = _waiting_for(live[0]) + _estimate(live, now)
+    return Observation("queued", live[0].state, waiting_for, started_at, outcome=outcome)
+
+
+def _estimate(rows: Sequence[Row], now: float) -> str:
+    expected_at = min((row.expected_at for row in rows if row.expected_at), default=now)
+    if not 0 < expected_at - now < ESTIMATE_HORIZON_SECONDS:
+        return ""
+    rounded = time.gmtime(math.ceil(expected_at / ESTIMATE_STEP_SECONDS) * ESTIMATE_STEP_SECONDS)
+    return time.strftime("; expected to start by %Y-%m-%d %H:%M UTC", rounded)
 
 
 def _dead_end(row: Row) -> Outcome | None:

@@ -13,7 +13,7 @@ rf_mark_end() {
 }
 trap rf_mark_end EXIT
 trap 'rf_how=stopped; exit 143' TERM
-: >"$rf_dir/out/started.$rf_part.$rf_run"
+[ "$rf_starts_later" ] || : >"$rf_dir/out/started.$rf_part.$rf_run"
 if [ "$rf_run" != 0 ]; then
     echo "runferry: the job was requeued, and starts again (run $((rf_run + 1)))"
     [ "$rf_resumes" ] || rf_work=$rf_work.$rf_run

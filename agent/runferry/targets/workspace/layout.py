@@ -10,6 +10,7 @@ WORKSPACE/rf-INSTANCE/
     job/              the scripts; job/private/ holds secrets until the attempt is released
       checkout        an empty file with the time that every file of work/ was given; checkout.N for work.N/
       ready           written when work/ was complete, just before the job began; ready.N likewise
+    steps/            of an allocation: TIME.MARK for each step that it should start, cancel.MARK to end one
     out/              logs, and the markers of start and end
     work/             the job's copy of the repository; work.N/ after requeue N
 """
@@ -39,6 +40,9 @@ class Layout:
 
     def attempt(self, mark: str) -> str:
         return f"{self.root}/attempts/{mark}"
+
+    def steps(self, mark: str) -> str:
+        return f"{self.attempt(mark)}/steps"
 
     def private(self, mark: str) -> str:
         return f"{self.attempt(mark)}/job/private"

@@ -23,6 +23,7 @@ rf_array= rf_part=0 # whether it is a task of an array, and which
 rf_run=0 rf_resumes= # how often it was requeued, and whether it then keeps its folder
 rf_log={MAIN_LOG} # where under out/ its output goes
 rf_signals= # those that the job's script gets when they are sent to this one
+rf_starts_later= # whether the marker of its start is left to what it runs
 rf_term_is_notice= # whether the job asked for a SIGTERM ahead of its time limit"""
 _RANKS = ("RUNFERRY_RANK", "RUNFERRY_NODE_RANK", "RUNFERRY_LOCAL_RANK")
 
@@ -34,6 +35,7 @@ class Frame:
     identity: str  # sets rf_id, and overrides what it must of _DEFAULTS
     prepare: str  # makes the environment, before `setup`
     start: str  # ends by calling rf_supervise
+    in_task: str = ""  # for any POSIX shell; each task runs it first
     ranks: tuple[str, str, str] = (
         _RANKS  # the variables that give a task its rank, node and place on the node
     )
@@ -125,7 +127,7 @@ def _task_script(layout: Layout, launch: Launch, frame: Frame) -> str:
     """For any POSIX shell, since an image may have no bash."""
     spec = launch.spec
     script = f"{layout.attempt(launch.mark)}/job/script"
-    text = "".join(
+    text = frame.in_task + "".join(
         f'export {ours}="${{{given}:-0}}"\n' for ours, given in zip(_RANKS, frame.ranks, strict=True)
     )
     text += exports({name: value for name, value in spec.env.items() if name != "GITHUB_WORKSPACE"})

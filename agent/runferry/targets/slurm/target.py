@@ -1,0 +1,80 @@
+"""A Slurm target: a batch target that also presents the steps of shared allocations as ordinary attempts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from shlex import quote
+
+from runferry.errors import UnavailableError
+from runferry.model.state import Attempt, Within
+from runferry.targets.batch.endings import UNCLEAR_SINCE
+from runferry.targets.batch.target import BatchTarget
+from runferry.targets.interface import Failed, Handle, Observation
+from runferry.targets.slurm.step_states import observe_step
+from runferry.targets.workspace.layout import REVOKED
+from runferry.targets.workspace.markers import Markers
+from runferry.targets.workspace.steps import Steps
+
+
+class SlurmTarget(BatchTarget):
+    """Slurm is asked only about a step's allocation. The step itself is known by its claim and its markers."""
+
+    async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
+        steps, jobs = _split(handles)
+        left: Mapping[str, Markers | Failed]
+        try:
+            left = await self.folder.markers([handle.mark for handle, _ in steps]) if steps else {}
+        except UnavailableError as error:
+            left = {handle.mark: Failed(str(error)) for handle, _ in steps}
+        asked = {within.mark: _stand_in(handle, within) for handle, within in steps}
+        said = await super().observe([*(asked | {handle.mark: handle for handle in jobs}).values()])
+        seen = {handle.mark: said[handle.mark] for handle in jobs if handle.mark in said}
+        for handle, within in steps:
+            markers, allocation = left[handle.mark], said.get(within.mark)
+            if isinstance(markers, Failed):
+                seen[handle.mark] = markers
+            elif isinstance(allocation, Failed):
+                seen[handle.mark] = allocation
+            elif allocation:
+                step = observe_step(handle, markers, allocation, self.site.clock())
+                since = (allocation.memo or {}).get(UNCLEAR_SINCE)
+                seen[handle.mark] = replace(step, memo={UNCLEAR_SINCE: since} if since else {})
+        return seen
+
+    async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
+        """A step whose claim could be revoked will never run. The launcher ends any other."""
+        steps, jobs = _split(handles)
+        failed = dict(await super().cancel(jobs))
+        marks = [handle.mark for handle, _ in steps]
+        claims = await self.folder.claims(marks, revoke=marks) if marks else {}
+        commands = {}
+        for handle, within in steps:
+            if isinstance(claim := claims.get(handle.mark), Failed):
+                failed[handle.mark] = claim
+            elif claim == REVOKED:
+                commands[handle.mark] = _touch(f"{self.layout.attempt(handle.mark)}/out", "stopped.0.0.143.0")
+            else:
+                commands[handle.mark] = _touch(self.layout.steps(within.mark), f"cancel.{handle.mark}")
+        done = await self._shell.run(self.folder.host, commands)
+        return failed | {mark: each for mark, each in done.items() if isinstance(each, Failed)}
+
+    @cached_property
+    def _shell(self) -> Steps:
+        return Steps(self.folder.enter)
+
+
+def _split(handles: Sequence[Handle]) -> tuple[list[tuple[Handle, Within]], list[Handle]]:
+    """The steps, each with its allocation, and the attempts that are Slurm jobs."""
+    steps = [(handle, handle.attempt.within) for handle in handles if handle.attempt.within]
+    return steps, [handle for handle in handles if not handle.attempt.within]
+
+
+def _stand_in(step: Handle, within: Within) -> Handle:
+    """A handle of the step's allocation, for when the daemon does not ask about that in the same call."""
+    memo = {name: value for name, value in step.attempt.memo.items() if name == UNCLEAR_SINCE}
+    attempt = Attempt(**within.model_dump(), submitted_at=step.attempt.submitted_at, memo=memo)
+    return Handle(step.request_id, step.spec.model_copy(update={"timeout_minutes": None}), attempt)
+
+
+def _touch(folder: str, name: str) -> str:
+    return f"mkdir -p {quote(folder)} && touch {quote(f'{folder}/{name}')}"
