@@ -120,7 +120,7 @@ async def test_maxtext(submit, stack, k8s, bucket):
     ]
     report = bucket.client.get_object(Bucket=bucket.name, Key=f"{job['metadata']['name']}/node-1.log")
     assert report["Body"].read() == b"node 1 finished 20 steps\n"
-    assert not (client.out / "maxtext/artifacts").exists()
+    assert not list(client.out.rglob("node-*.log"))
     assert stack.check("runferry: maxtext").conclusion == "success"
 
 

@@ -13,6 +13,7 @@ import aioboto3
 import pytest
 
 from tests.support.lab import ROOT, lab_env
+from tests.support.run_files import plan_of
 from tests.support.slurm import ssh_settings
 from tests.support.waiting import until
 
@@ -25,10 +26,9 @@ TIME_ZONE = "America/Los_Angeles"
 PROGRAMS = {
     "srun": """
         for word; do
-            case $word in --container-image=*) digest=${{word##*:}} ;; --container-name=*) name=${{word#*=}} ;; esac
+            case $word in --container-image=*) digest=${{word##*:}} ;; esac
         done
-        [ -z "$digest" ] || ln -s "{folder}/$digest" "{folder}/$name"
-        ROOTFS="{folder}/$name" exec {srun} "$@"
+        ROOTFS="{folder}/$digest" exec {srun} "$@"
     """,
     "python3": """
         [ "$RUNFERRY_RANK" != 0 ] || echo "$(cat "$ROOTFS/tag") $RUNFERRY_JOB_ID" >>"{folder}/runs"
@@ -121,6 +121,12 @@ async def pax(cluster_folder, stack, images, monkeypatch):
         await s3.create_bucket(Bucket=pax.bucket)
     await stack.start()
     return pax
+
+
+def test_a_run_by_hand_leaves_the_nightlys_issue_alone():
+    paths = (ROOT / "examples/pax/baselines").iterdir()
+    plan = plan_of((ROOT / RUN_FILE).read_text(), files={str(path.relative_to(ROOT)): "{}" for path in paths})
+    assert plan.settings.issue.when.events == ("workflow_run",)
 
 
 async def test_a_faster_image_is_published_verified_and_badged(pax, stack, images):
