@@ -17,6 +17,7 @@ from runferry.cli.options import Only, TargetsConfig, Vars, parse_vars
 from runferry.client.caller import find_root
 from runferry.client.compose import path_in
 from runferry.errors import InputError
+from runferry.model import allocations
 from runferry.model.config import KubernetesConfig, SlurmConfig, TargetConfig
 from runferry.model.config_file import load_config
 from runferry.model.images import registry_of
@@ -30,7 +31,7 @@ from runferry.model.runfile.targets import assign_targets
 from runferry.model.state import Demand
 from runferry.results.wording import plural
 from runferry.targets.interface import Launch, Login, make_mark
-from runferry.targets.kinds import kind_of
+from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS, kind_of
 from runferry.targets.kubernetes.rendering.render import needed_allowances
 
 PLACEHOLDER = "00000000"  # for the ids of the daemon and the request
@@ -67,7 +68,7 @@ def command(
     if targets is not None:
         plan = assign_targets(plan, targets)
     previews, problems = [], Problems()
-    for spec in (spec for spec in plan.jobs if not spec.left_out):
+    for spec in [*_allocations(plan, targets), *(spec for spec in plan.jobs if not spec.left_out)]:
         with problems:
             variants = [spec.on(name) for name in spec.targets] if targets else [spec]
             previews += [_preview(each, targets) for each in variants]
@@ -87,6 +88,15 @@ def _plan(file: Path, variables: dict[str, str], only: list[str]) -> Plan:
     submission = draft_submission(name, read_files(name, variables, only, github, root), variables, only)
     write_body(submission)  # refuses what is too large to be sent
     return make_plan(submission, github)
+
+
+def _allocations(plan: Plan, targets: Mapping[str, TargetConfig] | None) -> list[JobSpec]:
+    steps = {spec.allocation.name: spec for spec in reversed(plan.jobs) if spec.allocation}
+    return [
+        allocations.spec_of(spec, PLACEHOLDER)
+        for spec in steps.values()
+        if targets is None or targets[spec.target or ""].kind in KINDS_WITH_ALLOCATIONS
+    ]
 
 
 def _warnings(plan: Plan) -> Iterator[str]:

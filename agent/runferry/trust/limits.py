@@ -88,7 +88,7 @@ def _check_amounts(policy: Policy, spec: JobSpec, demand: Demand) -> None:
 
 
 def _check_images(policy: Policy, spec: JobSpec, demand: Demand, vouched: Collection[str]) -> None:
-    if policy.images is None:
+    if policy.images is None or spec.is_allocation:
         return
     if not demand.images and NO_IMAGE not in policy.images:
         raise broken_rule("images", f"{_job(spec)} names no image", policy.images)

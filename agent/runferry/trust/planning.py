@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from runferry.errors import InputError
+from runferry.model import allocations
 from runferry.model.config import Config
 from runferry.model.origin import MANUAL, Origin
-from runferry.model.plan import JobSpec, Plan, Settings
+from runferry.model.plan import Allocation, JobSpec, Plan, Settings
 from runferry.model.policy import Policy, RepoConfig
 from runferry.model.runfile.plan import make_plan
 from runferry.model.runfile.targets import assign_targets
 from runferry.model.state import Choice, Demand, Job, Step
 from runferry.model.submission import Submission
-from runferry.targets.kinds import kind_of
+from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS, kind_of
 from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN, check_caller
 from runferry.trust.limits import check_demand, check_job, check_s3
 from runferry.trust.patterns import repository_matches
@@ -71,12 +72,29 @@ def _checked_job(
     """The policy must allow the job on each of its targets."""
     if spec.left_out:
         return Job(request_id=request_id, spec=spec, demand=Demand(nodes=0))
+    if spec.allocation:
+        spec = _checked_step(config, policy, spec, spec.allocation)
     spec, demand = check_job(config, policy, spec, vouched_images)
     choices = {
         name: Choice(demand=check_job(config, policy, spec.on(name), vouched_images)[1])
         for name in (spec.targets if spec.other_targets else ())
     }
     return Job(request_id=request_id, spec=spec, demand=demand, choices=choices)
+
+
+def _checked_step(config: Config, policy: Policy, spec: JobSpec, allocation: Allocation) -> JobSpec:
+    """The policy must allow the whole allocation, and may shorten its time. The target's defaults go to that."""
+    if config.targets[spec.target or ""].kind not in KINDS_WITH_ALLOCATIONS:
+        return spec.model_copy(update={"allocation": None, "slurm": {}})
+    minutes = check_job(config, policy, allocations.spec_of(spec, ""))[0].timeout_minutes
+    settled = {
+        "allocation": allocation.model_copy(update={"timeout_minutes": minutes}),
+        "timeout_minutes": spec.timeout_minutes or minutes,
+        "nodes": spec.nodes or 1,
+        "tasks_per_node": spec.tasks_per_node or 1,
+        "gpus_per_node": spec.gpus_per_node or 0,
+    }
+    return spec.model_copy(update=settled)
 
 
 def check_again(config: Config, origin: Origin, job: Job) -> None:
@@ -90,6 +108,8 @@ def check_again(config: Config, origin: Origin, job: Job) -> None:
         if name not in config.targets.keys() & policy.targets:
             raise broken_rule("targets", f"{name} is not allowed", policy.targets)
         _check_demand_again(config, policy, job.spec.on(name))
+    if job.spec.allocation:
+        _check_demand_again(config, policy, allocations.spec_of(job.spec, job.request_id))
 
 
 def _check_demand_again(config: Config, policy: Policy, spec: JobSpec) -> None:

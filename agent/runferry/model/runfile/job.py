@@ -10,7 +10,14 @@ from runferry.model.problems import Problems
 from runferry.model.runfile import matrix
 from runferry.model.runfile.defaults import with_defaults
 from runferry.model.runfile.environment import refuse_clashes
-from runferry.model.runfile.job_keys import BODIES, COMPANIONS, JOB, OUTSIDE_A_MANIFEST, lacks_companion
+from runferry.model.runfile.job_keys import (
+    BODIES,
+    COMPANIONS,
+    JOB,
+    OUTSIDE_A_MANIFEST,
+    SET_BY_ALLOCATION,
+    lacks_companion,
+)
 from runferry.model.runfile.outline import Outline
 from runferry.model.runfile.scope import VALUE_SIZE, Scope
 from runferry.model.runfile.shapes import BadValueError
@@ -69,6 +76,8 @@ def _check_combination(table: Table, at: Scalar) -> None:
     for name in (name for name in keys if lacks_companion(name, keys)):
         if bodies == ["manifest"] and name in OUTSIDE_A_MANIFEST:
             where = "on a manifest, which runs as it is. 'set' can edit it"
+        elif name in SET_BY_ALLOCATION and bodies == ["run"]:
+            where = "beside 'allocation', which decides where the job runs"
         else:
             where = f"in a job without {' or '.join(map(quoted, COMPANIONS[name]))}"
         problems.add(keys[name].error(f"'{name}' has no effect {where}."))

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pydantic import JsonValue
 
 from runferry.model.expressions import OPENING
-from runferry.model.plan import Checkout, Credentials, TextFile
+from runferry.model.plan import Allocation, Checkout, Credentials, TextFile
 from runferry.model.runfile import values
 from runferry.model.runfile.conditions import CONDITION
 from runferry.model.runfile.environment import env_name, env_value, passed_name
@@ -122,6 +122,9 @@ JOB = Section(
         "overflow-minutes": Key(
             values.MINUTES, "How long it waits on a target before it also queues on the next. Default: 2."
         ),
+        "allocation": Key(
+            one_line(lambda name: Allocation(name=name)), "The entry of 'allocations' in which it runs."
+        ),
         "run": Key(Shape(_read_run, ANY_SCALAR), "Shell commands, run once per task on any kind of target."),
         "script": Key(Shape(_read_script, ANY_SCALAR), "An sbatch script in the repository."),
         "args": Key(many(TEXT), "The script's arguments."),
@@ -191,12 +194,14 @@ OUTSIDE_A_MANIFEST = (
     *("image", "entrypoint", "working-directory", "mounts", "checkout", "logs", "slurm"),
     *("nodes", "gpus-per-node", "tasks-per-node", "cpus-per-node", "memory"),
 )
+SET_BY_ALLOCATION = ("target", "overflow-minutes", "slurm")
 COMPANIONS: dict[str, tuple[str, ...]] = {  # a key, and those of which it needs one beside it
     **dict.fromkeys(OUTSIDE_A_MANIFEST, ("run", "script")),
     **dict.fromkeys(("replace", "set", "main-container"), ("manifest",)),
     **dict.fromkeys(("fail-fast", "max-parallel"), ("matrix",)),
     "args": ("script",),
     "shm-size": ("run",),
+    "allocation": ("run",),
     "launch": ("run",),
     "kubernetes": ("run", "manifest"),
     "credentials": ("image", "script", "manifest"),
@@ -206,4 +211,6 @@ COMPANIONS: dict[str, tuple[str, ...]] = {  # a key, and those of which it needs
 
 def lacks_companion(name: str, keys: Collection[str]) -> bool:
     """Whether this key could have no effect in a job with these keys."""
+    if name in SET_BY_ALLOCATION and "allocation" in keys and "run" in keys:
+        return True
     return name in COMPANIONS and not any(companion in keys for companion in COMPANIONS[name])

@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from runferry.errors import InputError
 from runferry.model.plan import CACHE_PLACEHOLDER, JobSpec, Plan, Settings
 from runferry.model.problems import Problems
+from runferry.model.runfile.allocations import join_allocations, read_allocations
 from runferry.model.runfile.conditions import strip_left_out
 from runferry.model.runfile.defaults import DEFAULTS
 from runferry.model.runfile.environment import env_value, passed_name, request_environment
@@ -65,6 +66,7 @@ def plan_with(read_file: FileReader, submission: Submission, github: Mapping[str
         outlines = outline_jobs(top.entries["jobs"], scope, submission.id, problems)
         environment = request_environment(variables, github)
         jobs = _jobs(outlines, submission.only, defaults, environment, settings)
+        jobs = join_allocations(jobs, read_allocations(top.entries.get("allocations"), defaults, scope))
         if "vars" in top.entries:
             _refuse_strays(submission.vars, declared, list(texts.values()), top.keys["vars"])
     problems.raise_any()
@@ -136,6 +138,7 @@ def _settings(top: Table, scope: Scope, variables: dict[str, str], suffix: str) 
     fields = RUN_FILE.read(top, scope, top.file)
     del fields["jobs"]
     fields.pop("defaults", None)
+    fields.pop("allocations", None)
     name = fields.get("name", PurePosixPath(top.file).stem[:MAX_NAME] or "run")
     name = fields["name"] = shortened(with_suffix(name, suffix))
     if group := fields.get("concurrency"):  # or one use of the run file would cancel the other

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from runferry.model.expressions import DATE, OPENING
 from runferry.model.plan import Badge, Bisect, FailureIssue, Promote, Publish, When
+from runferry.model.runfile.allocations import ALLOCATION
 from runferry.model.runfile.defaults import DEFAULTS
 from runferry.model.runfile.environment import env_value, passed_name
 from runferry.model.runfile.job_keys import JOB
@@ -183,6 +184,10 @@ RUN_FILE = Section(
             choice("all", "failed"), "Which jobs run when the workflow run is attempted again. Default: all."
         ),
         "defaults": Key(read_elsewhere(DEFAULTS.schema), "Keys for every job. A job's own key wins."),
+        "allocations": Key(
+            read_elsewhere({"type": "object", "additionalProperties": ALLOCATION.schema}),
+            "Nodes that several jobs share, so that they wait in Slurm's queue once.",
+        ),
         "jobs": Key(
             read_elsewhere(_JOBS_SCHEMA), "The jobs, each under a key of your choice.", required=True
         ),
