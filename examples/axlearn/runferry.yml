@@ -9,5 +9,5 @@ jobs:
     gpus-per-node: 8
     timeout-minutes: 30
     slurm: {exclusive: true}
-    run: bash examples/axlearn/test-fuji-1B.sh output
-    artifacts: output/**
+    mounts: output:/output # a folder of the workspace, so the checkpoint stays on the cluster
+    run: bash examples/axlearn/test-fuji-1B.sh

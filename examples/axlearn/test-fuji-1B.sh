@@ -1,5 +1,5 @@
 #!/bin/bash
-# Stands in for the image's training test: a few steps, then a checkpoint in the folder given.
+# Stands in for the image's training test: a few steps, then a checkpoint in /output.
 set -euo pipefail
 
 echo "Training on ${SLURM_GPUS_ON_NODE:-no} GPUs of $RUNFERRY_NODES node"
@@ -7,5 +7,4 @@ for step in 1 2 3; do
     echo "step $step: loss $((12 / step)).0"
     sleep 0.1
 done
-mkdir -p "$1"
-echo "step 3" >"$1/checkpoint.txt"
+echo "step 3" >/output/checkpoint.txt

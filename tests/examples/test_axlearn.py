@@ -12,6 +12,10 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.slurm
 
 SCRIPT = "examples/axlearn/test-fuji-1B.sh"
+# The lab's pyxis mounts nothing, so the script writes to the folder that it was told to mount at /output.
+MOUNTED = (
+    """"$(tr , '\\n' <<<"$FAKE_PYXIS_container_mounts" | sed -n 's|:/output$||p' | grep . || echo none)\""""
+)
 
 
 @pytest.fixture
@@ -21,7 +25,8 @@ async def submit(cluster_folder, stack):
 
     def submit(*flags, then=""):
         run_file = (ROOT / "examples/axlearn/runferry.yml").read_text()
-        return stack.submit(run_file, *flags, files={SCRIPT: (ROOT / SCRIPT).read_text() + then})
+        script = (ROOT / SCRIPT).read_text().replace(">/output/", f">{MOUNTED}/")
+        return stack.submit(run_file, *flags, files={SCRIPT: script + then})
 
     return submit
 
@@ -41,6 +46,7 @@ async def test_it_trains_in_the_image_on_a_whole_node_and_reports_slurms_state(s
     [attempt] = cluster_folder.glob("*/attempts/*")
     assert "--container-image=ghcr.io#acme/jax:x" in (attempt / "job/batch.sh").read_text()
     assert (attempt / "work/output/checkpoint.txt").read_text() == "step 3\n"
+    assert not list(client.out.rglob("checkpoint.txt"))
     assert stack.check("runferry: axlearn").conclusion == "success"
 
 
