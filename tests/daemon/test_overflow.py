@@ -1,13 +1,14 @@
 """A job with a list of targets runs on whichever is free, and its commands still run once."""
 
 import asyncio
-import json
 
 import pytest
 
 from runferry.targets.interface import Refused
 from tests.simulation.cluster import Cluster
 from tests.simulation.world import simulated
+from tests.support.stack import stop
+from tests.support.waiting import until
 
 BOTH = {"target": ["dgx", "eks"], "LINES": 3}
 
@@ -123,7 +124,7 @@ async def test_every_target_of_the_list_must_be_allowed(world):
 
 @pytest.mark.kubernetes
 @pytest.mark.slurm
-async def test_slurm_and_kubernetes_each_wait_for_the_go_ahead(k8s, cluster_folder, stack, tmp_path):
+async def test_slurm_and_kubernetes_each_wait_for_the_go_ahead(k8s, cluster_folder, stack):
     slurm = {"kind": "slurm", "workspace": str(cluster_folder / "free")}
     full = slurm | {"workspace": str(cluster_folder / "full"), "defaults": {"begin": "now+1hour"}}
     stack.use(dgx=slurm, full=full, eks=k8s.settings())
@@ -134,12 +135,11 @@ async def test_slurm_and_kubernetes_each_wait_for_the_go_ahead(k8s, cluster_fold
           to-slurm: {target: [full, dgx], overflow-minutes: 0.02, run: echo ran}
           to-kubernetes: {target: [full, eks], overflow-minutes: 0.02, nodes: 2, run: echo ran}
         """,
-        "--out",
-        str(tmp_path / "out"),
     )
 
     assert (await client.ended()).code == 0
-    jobs = json.loads((tmp_path / "out/result.json").read_text())["jobs"]
-    assert [job["target"] for job in jobs] == ["dgx", "eks"]
+    assert [job["target"] for job in client.jobs.values()] == ["dgx", "eks"]
     assert [link.readlink().name for link in cluster_folder.glob("*/*/attempts/*/go-ahead")] == ["go"]
     assert len(stack.events("job.offered")) == 4
+    await until(lambda: k8s.has_no("Job"))
+    await stop(stack.daemon)

@@ -125,6 +125,7 @@ class Cluster:
         self.shared = set()  # the requests that have a shared folder
         self.calls = []  # (time, method)
         self.is_down = False
+        self.keeps_workspaces = False  # whether ended runs leave a trace, as on Slurm
         self.answer = None  # to every submit, in place of taking the job
         self.queue_seconds = 0.5
         self.lease = ("", 0)
@@ -303,15 +304,24 @@ class SimulatedTarget:
 
     async def leftovers(self):
         ours = f"rf-{self._site.instance}-"
-        live = self._cluster.live
-        return await self._call(
-            "leftovers",
-            lambda: [Leftover("job", run.mark, run.mark) for run in live() if run.mark.startswith(ours)],
-        )
+        cluster = self._cluster
+
+        def listed():
+            kinds = {"job": cluster.live(), "workspace": cluster.runs if cluster.keeps_workspaces else []}
+            return [
+                Leftover(kind, f"{kind} {run.mark}" if kind == "workspace" else run.mark, run.mark)
+                for kind, runs in kinds.items()
+                for run in runs
+                if run.mark.startswith(ours)
+            ]
+
+        return await self._call("leftovers", listed)
 
     async def remove(self, leftovers):
         def remove():
-            for run in (self._cluster.by_mark[leftover.mark] for leftover in leftovers):
+            for run in (
+                self._cluster.by_mark[leftover.mark] for leftover in leftovers if leftover.kind == "job"
+            ):
                 run.swept = self._cluster.now() < run.ends_at
                 self._cluster.cancel(run)
 

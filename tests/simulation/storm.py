@@ -58,7 +58,7 @@ def _jobs(random):
     return jobs
 
 
-def _github_fault(world, request):
+def github_fault(world, request):
     if "x-spared" in request.headers:
         return None
     if world.chance("expired-token"):
@@ -110,7 +110,7 @@ async def storm(world, seed):
     options.list_lag_seconds, options.check_lag_seconds = random.choice([0, 2]), random.choice([0, 1])
     options.newest_first, options.status_bumps_deployment = random.random() < 0.7, random.random() < 0.7
     options.payload_as_string = random.random() < 0.5
-    world.github.faults.choose = lambda request: _github_fault(world, request)
+    world.github.faults.choose = lambda request: github_fault(world, request)
     world.config["housekeeping"] = {"orphan_grace_seconds": 4}
     orphan = make_mark(Config.model_validate(world.config).instance, "forgotten", 1)
     for mark in (orphan, "someone-elses"):

@@ -36,8 +36,8 @@ async def _assume_no_doubt(self, sheet):
 
 
 def _forget_the_cursor(original):
-    def load(self, connection, clock):
-        original(self, connection, clock)
+    def load(self, *arguments):
+        original(self, *arguments)
         for job in self.jobs():
             for attempt in job.attempts:
                 attempt.log_cursor = {}

@@ -56,8 +56,8 @@ class Wire:
 class Life:
     """One process of the daemon."""
 
-    def __init__(self, world):
-        self._world = world
+    def __init__(self, world, config=None, open_target=None):
+        self._world, self._config, self._open_target = world, config, open_target
         self.is_dead = False
         self.parts = None
         self.task = asyncio.create_task(self._live())
@@ -79,9 +79,11 @@ class Life:
             "clock": world.daemon_clock,
             "transport": Wire(world.github),
             "use_git": False,
-            "open_target": world.open_target,
+            "open_target": self._open_target or world.open_target,
         }
-        async with app.open_parts(Config.model_validate(world.config), **handed) as self.parts:
+        async with app.open_parts(
+            Config.model_validate(self._config or world.config), **handed
+        ) as self.parts:
             await app.run_daemon(self.parts)
 
 

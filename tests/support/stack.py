@@ -144,11 +144,13 @@ class Stack:
         }
         self.config_file.write_text(tomli_w.dumps(self.config | {"repos": repos}))
 
-    def spawn_daemon(self, program=RUNFERRY):
+    def spawn_daemon(self, program=RUNFERRY, flags=()):
         self.write_config()
         folder = self.folder / f"daemon-{next(self._numbers)}"
         self.daemons.append(
-            Daemon(folder, ["serve", "--config", self.config_file], _plain_env() | self.env, "/", program)
+            Daemon(
+                folder, ["serve", "--config", self.config_file, *flags], _plain_env() | self.env, "/", program
+            )
         )
         return self.daemon
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -11,8 +12,12 @@ from runferry.cli.options import OperatorConfig
 from runferry.errors import RunferryError
 from runferry.operator.places import find_config, load_own_config
 
+STANDBY = "Wait while another daemon runs, and then take over. Exit if this host has a standby already."
 
-def command(config: OperatorConfig = None) -> None:
+
+def command(
+    config: OperatorConfig = None, standby: Annotated[bool, typer.Option("--standby", help=STANDBY)] = False
+) -> None:
     """Run the daemon: take requests from GitHub and run their jobs.
 
     SIGTERM stops it and leaves the jobs running. SIGHUP reloads the config. Exit codes: 0 it was stopped,
@@ -35,7 +40,7 @@ def command(config: OperatorConfig = None) -> None:
         from runferry.daemon.service import serve
 
         load_own_config(config)  # one start with sudo would leave files that lock the real daemon out
-        asyncio.run(serve(find_config(config)))
+        asyncio.run(serve(find_config(config), standby))
     except RunferryError as error:
         log.error("daemon.failed", error=str(error))
         raise typer.Exit(error.exit_code) from None

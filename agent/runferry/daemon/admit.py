@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import structlog
 
-from runferry.daemon import carry
+from runferry.daemon import carry, ownership
 from runferry.daemon.parts import Parts
 from runferry.daemon.rate_limits import require_room
 from runferry.daemon.report.refusals import remember_refusal
@@ -20,6 +20,7 @@ from runferry.github import checks, queue
 from runferry.github.api import parse_time
 from runferry.github.budget import Priority
 from runferry.github.errors import RejectedError
+from runferry.model.acceptance import DaemonName
 from runferry.model.origin import Origin, Repository
 from runferry.model.state import Request
 from runferry.model.superseding import superseded
@@ -34,6 +35,7 @@ from runferry.trust.refusal import Refusal
 log = structlog.get_logger()
 
 HISTORY_SECONDS = 14 * 24 * 3600  # GitHub itself gives up on a check this old
+RECENT_SECONDS = 300  # a status as young as this shows that its daemon is alive
 UNANSWERED_SECONDS = 3600  # nobody is waiting for the refusal of anything older
 DRAINING = "The operator is draining the daemon, so it takes no new request"
 NO_ROOM = "The daemon's disk is full or its record is damaged, so it takes no new request"
@@ -74,11 +76,12 @@ class Admitter:
                 raise answer
         statuses, login, request = answers  # type: Any, Any, Any
         ours = [status for status in statuses if (status["creator"] or {}).get("login") == login]
-        if replies := [status for status in ours if status["state"] != "queued"]:
-            if all(status["state"] == "in_progress" for status in replies):
-                await self._end_forgotten(repository, deployment, replies[0])
+        if replies := queue.answers_by(login, statuses):
+            await self._note_answered(repository, deployment, replies, request)
         elif queue.withdrawn_by(statuses):
             self._log(repository, deployment).info("request.withdrawn")
+        elif self._leaves_head_start(repository, deployment):
+            raise UnavailableError("Another daemon may take it")
         elif isinstance(request, InputError):
             await self._refuse(repository, deployment, request)
         elif parts.holds:
@@ -87,7 +90,7 @@ class Admitter:
             raise UnavailableError("Not admitting")
         elif any(parts.targets[name].other_holder for job in request.jobs for name in job.spec.targets):
             raise UnavailableError("Another daemon holds one of its targets, and may take it")
-        elif await self._ran_before(request, deployment):
+        elif parse_time(deployment["created_at"]) <= parts.record.created_at and await self._has_run(request):
             await self._end_lost(repository, deployment, request.origin.head_sha, request.id)
         elif refusal := await self._add(request):
             await self._refuse(repository, deployment, refusal)
@@ -141,10 +144,16 @@ class Admitter:
         await record.commit()
         return None
 
-    async def _ran_before(self, request: Request, deployment: queue.Deployment) -> bool:
-        """A lost record may have submitted its jobs before it could tell GitHub so."""
-        if parse_time(deployment["created_at"]) > self._parts.record.created_at:
+    def _leaves_head_start(self, repository: Repository, deployment: queue.Deployment) -> bool:
+        if not ownership.must_stand_back(self._parts, repository):
             return False
+        if self._parts.clock() - parse_time(deployment["created_at"]) < ownership.HEAD_START_SECONDS:
+            return True
+        ownership.forget_other_daemon(self._parts, repository)
+        return False
+
+    async def _has_run(self, request: Request) -> bool:
+        """Whether a target shows a trace of it, which a record that is now lost must have left."""
         job_ids = {job.id for job in request.jobs}
         for name in {name for job in request.jobs for name in job.spec.targets}:
             for each in await self._parts.targets[name].backend.leftovers():
@@ -152,12 +161,29 @@ class Admitter:
                     return True
         return False
 
-    async def _end_forgotten(
-        self, repository: Repository, deployment: queue.Deployment, status: dict[str, Any]
+    async def _note_answered(
+        self,
+        repository: Repository,
+        deployment: queue.Deployment,
+        answers: list[dict[str, Any]],
+        request: Request | InputError,
     ) -> None:
-        check_id = status["log_url"].rpartition("/runs/")[2].partition("?")[0]
-        check = await self._parts.api.get(repository, f"/check-runs/{check_id}")
-        await self._end_lost(repository, deployment, check["head_sha"], check["external_id"])
+        """The App has answered a request that the record lacks: it is another daemon's, or it is lost."""
+        parts, name = self._parts, DaemonName.in_status(answers[0]["description"])
+        is_open = all(status["state"] == "in_progress" for status in answers)
+        if name and name.record != parts.name.record and name.place != parts.name.place:
+            if parts.clock() - parse_time(answers[-1]["created_at"]) < RECENT_SECONDS:
+                ownership.note_other_daemon(parts, repository, name)
+            if not (is_open and isinstance(request, Request) and await self._has_taken_over(request)):
+                return
+        if is_open:
+            check = await parts.api.get(repository, checks.linked_path(answers[0]))
+            await self._end_lost(repository, deployment, check["head_sha"], check["external_id"])
+
+    async def _has_taken_over(self, request: Request) -> bool:
+        """Whether its jobs are on targets that this daemon holds, so that their own daemon must be gone."""
+        names = {name for job in request.jobs for name in job.spec.targets}
+        return all(self._parts.targets[name].leased for name in names) and await self._has_run(request)
 
     async def _end_lost(
         self, repository: Repository, deployment: queue.Deployment, sha: str, request_id: str

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 
 from runferry.daemon import allocations, cancel, dispatch, followup, lease, observe, sweep
@@ -13,6 +13,7 @@ from runferry.daemon.intake import Intake
 from runferry.daemon.logs import LogReader
 from runferry.daemon.looping import repeat
 from runferry.daemon.maskers import Maskers
+from runferry.daemon.ownership import Ownership
 from runferry.daemon.parts import Parts, Status, TargetState
 from runferry.daemon.report.closing import Closer
 from runferry.daemon.report.writer import CheckWriter
@@ -30,6 +31,7 @@ from runferry.model.config import Config, TargetConfig
 from runferry.nightly.pinning import pin_images
 from runferry.outage import Outage
 from runferry.store import database
+from runferry.store.lock import StateLock
 from runferry.store.record import Record
 from runferry.store.spool import Spool
 from runferry.store.storage import Storage, open_storage
@@ -52,15 +54,17 @@ async def open_parts(
     transport: Transport | None = None,
     storage: Storage | None = None,
     open_target: OpenTarget = open_configured_target,
-    is_locked: bool = False,
+    lock: StateLock | None = None,
     use_git: bool = True,
 ) -> AsyncIterator[Parts]:
     """Locks the state folder, unless the caller has, and loads the record. Contacts nothing."""
     async with AsyncExitStack() as stack:
         key = await asyncio.to_thread(load_app_key, config.github.private_key_file)
-        if not is_locked:
-            stack.enter_context(await asyncio.to_thread(database.lock_state_dir, config.state_dir))
-        record = await asyncio.to_thread(lambda: Record(database.connect(config.state_dir), clock))
+        if lock is None:
+            lock = stack.enter_context(closing(await asyncio.to_thread(StateLock, config.state_dir)))
+        record = await asyncio.to_thread(
+            lambda: Record(database.connect(config.state_dir), clock, lock.successor)
+        )
         stack.callback(record.disconnect)
         transport = transport or await stack.enter_async_context(open_transport(config.github.ca_file))
         if config.storage and not storage:
@@ -115,12 +119,15 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
     async with asyncio.TaskGroup() as tasks:
         await lease.Leases(parts).start(tasks)
         sources, watcher, wrote_summary = Sources(parts, tasks), Watcher(parts), asyncio.Event()
-        writer = CheckWriter(parts, wrote_summary)
+        ownership = Ownership(parts, tasks)
+        writer = CheckWriter(parts, ownership, wrote_summary)
         pin = partial(pin_images, parts.config, parts.clock)
         admission = admission or Admission(parts.config, parts.api, parts.clock, pin)
         loops = [
             # Polls each repository's queue, and admits or refuses what it finds.
             Intake(parts, tasks, Admitter(parts, admission), watcher).run(),
+            # Makes sure that no other daemon, and no later state of this one, has a request already.
+            ownership.run(),
             # Downloads each request's source, copies it to the targets, and clears it away at the end.
             sources.run(),
             # Lets a job go when its needs are met, and gives the request its verdict.
@@ -132,7 +139,7 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
             # Writes checks until GitHub shows what the record says.
             writer.run(),
             # Posts deployment statuses, and closes requests that need nothing more.
-            Closer(parts, writer, wrote_summary).run(),
+            Closer(parts, ownership, writer, wrote_summary).run(),
             # Copies logs and artifacts to storage.
             keep_uploading(parts),
             # Publishes, promotes, keeps the failure issue and bisects, after the verdict.
@@ -141,7 +148,7 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
         for target in parts.targets.values():
             loops += [
                 # Shares out the target's free slots, and submits each job exactly once.
-                Submitter(parts, target, tasks, sources).run(),
+                Submitter(parts, target, tasks, sources, ownership).run(),
                 # Asks the scheduler about all live attempts in one query.
                 observe.run(parts, target, tasks),
                 # Spools their output, and gives each ended attempt a retry or a verdict.
@@ -158,3 +165,5 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
         for loop in loops:
             tasks.create_task(loop)
         on_ready()
+        await parts.record.taken_over.wait()
+        raise RunferryError(f"Another daemon has taken over {parts.config.state_dir}, so this one ends")

@@ -69,7 +69,9 @@ class Calls(Generic[T]):
         answers = await self._answers(attempts)
         results: list[tuple[Job, Handle, T]] = []
         async for job, handle in paced(attempts):
-            answer = answers.get(handle.mark)
+            answer = (
+                None if handle.attempt.released else answers.get(handle.mark)
+            )  # or it was abandoned meanwhile
             if isinstance(answer, Failed):
                 await self._note_failure(job, handle, answer.reason)
             elif answer is not None:

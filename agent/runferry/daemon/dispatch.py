@@ -2,7 +2,7 @@
 
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
-from runferry.daemon.transitions import explain_wait, finish_job, make_ready, stop_job
+from runferry.daemon.transitions import abandon_job, explain_wait, finish_job, make_ready, stop_job
 from runferry.model import carrying, locks, progress
 from runferry.model.outcome import Outcome
 from runferry.model.state import Job, Request
@@ -69,6 +69,4 @@ def _drop_jobs_without_target(parts: Parts, request: Request) -> None:
     for job in request.jobs_and_allocations:
         if job.phase != "done" and job.target not in parts.targets:
             reason = f"Its target {job.target} was removed from the daemon's config"
-            for attempt in job.attempts:
-                attempt.released = True  # to the sweep, should the target come back
-            finish_job(parts, job, Outcome(conclusion="failure", cause="lost", reason=reason))
+            abandon_job(parts, job, Outcome(conclusion="failure", cause="lost", reason=reason))

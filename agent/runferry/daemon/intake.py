@@ -206,7 +206,12 @@ class Intake:
                 if retries.is_hopeless:  # such as a deployment that was deleted meanwhile
                     log.warning("request.refused", reason=str(error), **named)
                     return
-                is_reported = parts.holds or parts.api.outage.error or parts.api.issuer_outage.error
+                is_reported = (
+                    parts.status.other_daemons
+                    or parts.holds
+                    or parts.api.outage.error
+                    or parts.api.issuer_outage.error
+                )
                 if retries.is_newly_persistent and not retries.rejections and not is_reported:
                     log.warning("request.delayed", error=str(error), **named)
             except Exception:  # one deployment must not end the daemon

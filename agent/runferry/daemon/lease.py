@@ -61,6 +61,9 @@ class Leases:
     async def _take(self, target: TargetState) -> bool:
         parts, name, asked_at = self._parts, f"lease:{target.name}", loop_time()
         try:
+            if parts.status.predecessor and not target.leased:
+                with suppress(LeaseHeldError):  # then the lease is no longer the predecessor's
+                    await target.backend.hold_lease(parts.status.predecessor, 0)
             await target.backend.hold_lease(holder(parts.config), LEASE_SECONDS)
         except LeaseHeldError as error:
             target.leased_until, target.other_holder = -math.inf, str(error)

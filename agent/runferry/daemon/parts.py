@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import socket
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import structlog
@@ -12,6 +14,7 @@ from runferry.daemon.maskers import Maskers
 from runferry.event_loop import loop_time
 from runferry.github.api import Api
 from runferry.github.source import SourceFetcher
+from runferry.model.acceptance import DaemonName
 from runferry.model.base import Clock
 from runferry.model.config import Config, TargetConfig
 from runferry.model.state import Job, Phase, Request
@@ -65,11 +68,13 @@ class Status:
 
     clock: Clock
     reloading: bool = False  # the next config's loops take over the leases
+    predecessor: str | None = None  # the lease holder that this daemon, as a standby, took over from
     busy_since: dict[str, float] = field(default_factory=dict)  # loop -> event loop time of its step's start
     loop_errors: dict[str, str] = field(default_factory=dict)  # what each failing loop last logged
     outages: dict[tuple[str, str], Outage] = field(default_factory=dict)  # those that loops keep
     missing: set[str] = field(default_factory=set)  # listed repositories that the App is not installed on
     refusals: deque[PastRefusal] = field(default_factory=lambda: deque(maxlen=5))
+    other_daemons: dict[str, DaemonName | None] = field(default_factory=dict)  # by repository; None: 0.1.0
     refused: int = 0
     finished: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by target, conclusion, cause
 
@@ -94,6 +99,10 @@ class Parts:
     status: Status
     source_fetcher: SourceFetcher
     holds: dict[str, str] = field(default_factory=dict)  # why no request is admitted now, by who said so
+
+    @cached_property
+    def name(self) -> DaemonName:
+        return DaemonName.make(self.record.created_at, socket.gethostname(), self.config.state_dir)
 
     def jobs_on(self, target: TargetState, *phases: Phase) -> list[Job]:
         return [job for job in self.record.jobs() if job.phase in phases and job.target == target.name]

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,11 +20,12 @@ from runferry.daemon.health import Reporter
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
 from runferry.daemon.reloading import check_change, read_config
+from runferry.daemon.standby import stand_by
 from runferry.errors import DiskError, RunferryError
 from runferry.event_loop import end_tasks
 from runferry.model.config import Config
-from runferry.store import database
 from runferry.store.control import Control
+from runferry.store.lock import StateLock
 from runferry.trust.exposure import OWN_USER_FIX, own_user, targets_of_own_user
 
 log = structlog.get_logger()
@@ -36,7 +37,7 @@ GC_THRESHOLD = 5000  # at 700, what each pass over all jobs holds for a moment b
 SWITCH_SECONDS = 0.0005  # after each system call the loop waits this long for every thread that computes
 
 
-async def serve(config_file: Path) -> None:
+async def serve(config_file: Path, standby: bool = False) -> None:
     """Run until SIGTERM or SIGINT. Jobs keep running."""
     gc.collect()
     gc.freeze()  # a full collection stalls the loop, and need not visit what was imported
@@ -45,7 +46,7 @@ async def serve(config_file: Path) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(THREADS))
     service = Service(config_file)
-    running = asyncio.create_task(service.run())
+    running = asyncio.create_task(service.run(standby))
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, _stop, running)
     loop.add_signal_handler(signal.SIGHUP, service.reload_asked.set)
@@ -77,10 +78,22 @@ class Service:
         self._started_at = time.time()
         self._proven: Config | None = None  # the last config with which the daemon became ready
         self._ready = asyncio.Event()
+        self._lock: StateLock | None = None
+        self._predecessor: str | None = None
 
-    async def run(self) -> None:
+    async def run(self, standby: bool) -> None:
         config = await asyncio.to_thread(read_config, self._config_file)
-        with await asyncio.to_thread(database.lock_state_dir, config.state_dir):
+        with ExitStack() as locks:
+            if not standby:
+                self._lock = await asyncio.to_thread(StateLock, config.state_dir)
+            elif taken := await stand_by(config.state_dir, locks):
+                self._lock, self._predecessor = taken
+                config = await asyncio.to_thread(
+                    read_config, self._config_file
+                )  # it may have waited for weeks
+            else:
+                return
+            locks.callback(self._lock.close)
             while True:
                 try:
                     config = await self._run_with(config)
@@ -94,7 +107,8 @@ class Service:
         """Returns the next config."""
         self._ready.clear()
         async with AsyncExitStack() as stack:
-            parts = await stack.enter_async_context(open_parts(config, is_locked=True))
+            parts = await stack.enter_async_context(open_parts(config, lock=self._lock))
+            parts.status.predecessor = self._predecessor
             parts.status.reloading = self._proven is not None
             if config.monitoring:
                 from runferry.daemon.monitoring import serving
@@ -108,7 +122,7 @@ class Service:
                 await asyncio.wait([reloading, working], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 await end_tasks(reloading, working)
-                if reloading.cancelled():
+                if reloading.cancelled() and not parts.record.taken_over.is_set():
                     with suppress(OSError):
                         await reporter.report_stop()
             if not working.cancelled():
@@ -118,6 +132,10 @@ class Service:
     async def _work(self, parts: Parts, control: Control, reporter: Reporter) -> None:
         async def attend() -> float:
             with suppress(DiskError):  # the order stays, and the report says why
+                await parts.record.commit()
+            if parts.record.taken_over.is_set():
+                return CONTROL_SECONDS
+            with suppress(DiskError):
                 await orders.obey(parts, control)
             await reporter.report()
             return CONTROL_SECONDS

@@ -15,6 +15,7 @@ import structlog
 from runferry.daemon import candidates, transitions
 from runferry.daemon.calls import Calls
 from runferry.daemon.looping import repeat, scan_spacing
+from runferry.daemon.ownership import Ownership
 from runferry.daemon.parts import Parts, TargetState, handle_of
 from runferry.daemon.recheck import Recheck
 from runferry.daemon.sources import Sources
@@ -27,7 +28,16 @@ from runferry.model.repository_limits import apply_limits
 from runferry.model.sharing import share_slots
 from runferry.model.state import Attempt, Job, Request
 from runferry.store.cache_uses import CacheUses
-from runferry.targets.interface import Accepted, Deferred, Failed, Handle, Launch, Refused, Untraceable
+from runferry.targets.interface import (
+    Accepted,
+    Deferred,
+    Failed,
+    Handle,
+    Launch,
+    Refused,
+    Untraceable,
+    last_serials,
+)
 from runferry.trust.secrets import job_secrets
 
 log = structlog.get_logger()
@@ -42,13 +52,26 @@ Answer = Accepted | Refused | Deferred | Untraceable
 class Submitter:
     """The loop that shares out one target's free slots and submits the jobs that get them."""
 
-    def __init__(self, parts: Parts, target: TargetState, tasks: asyncio.TaskGroup, sources: Sources) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        target: TargetState,
+        tasks: asyncio.TaskGroup,
+        sources: Sources,
+        ownership: Ownership,
+    ) -> None:
+        self._ownership = ownership
         self._parts = parts
         self._target = target
         self._sources = sources
         self._recheck = Recheck(parts)
         self._wake = parts.record.wake_on_change()
         self._finds = Calls(parts, target, tasks, "find", self._settle, self._take_found, self._give_up)
+        # By job, the last serial that the target showed at the start. A restored record lacks the later submits.
+        has_old_jobs = any(
+            job.phase != "done" and target.name in job.spec.targets for job in parts.record.jobs()
+        )
+        self._serials: dict[str, int] | None = None if has_old_jobs else {}
         self._looked_for: set[str] = set()  # the marks of the last `find`
         self._find_after = 0.0  # event loop time
         self._submit_after = 0.0
@@ -75,6 +98,9 @@ class Submitter:
             is_new = any(handle.mark not in self._looked_for for _, handle in unsettled)
             if unsettled and (is_new or loop_time() >= self._find_after):
                 await self._find(unsettled)
+                return 0
+            if chosen and self._serials is None:
+                self._serials = last_serials(await self._target.backend.leftovers())
                 return 0
             if chosen and loop_time() >= self._submit_after:
                 await self._submit(chosen)
@@ -130,7 +156,8 @@ class Submitter:
             transitions.explain_wait(self._parts, job, reason)
 
     def _is_due(self, job: Job) -> bool:
-        if job.ready_at is None or self._parts.record.request_of(job).stop:
+        request = self._parts.record.request_of(job)
+        if job.ready_at is None or request.stop or not self._ownership.may_submit(request):
             return False
         if job.spec.allocation and not allocations.place_for(self._parts.record.request_of(job), job):
             return False
@@ -160,7 +187,13 @@ class Submitter:
 
     async def _submit(self, jobs: list[Job]) -> None:
         parts = self._parts
-        begun = [(job, transitions.begin_attempt(parts, job, self._target.name)) for job in jobs]
+        begun = []
+        for job in jobs:
+            on_target = (self._serials or {}).get(job.id, 0)
+            job.submits = max(job.submits, on_target - 1)
+            attempt = transitions.begin_attempt(parts, job, self._target.name)
+            if job.submits > on_target:  # otherwise the target has this attempt, and `find` adopts it
+                begun.append((job, attempt))
         await parts.record.commit()
         prepared = await asyncio.to_thread(lambda: [self._prepare(job, attempt) for job, attempt in begun])
         launches = []

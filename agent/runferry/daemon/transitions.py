@@ -143,6 +143,27 @@ def finish_job(parts: Parts, job: Job, outcome: Outcome) -> None:
     )
 
 
+def abandon_job(parts: Parts, job: Job, outcome: Outcome) -> None:
+    """End it without asking its target. Whatever it still has there is left to the sweep."""
+    for attempt in job.attempts:
+        attempt.released = True
+    job.candidates = []
+    finish_job(parts, job, outcome)
+
+
+def give_up_request(parts: Parts, request: Request, reason: str, keeps_checks: bool = False) -> None:
+    """The request is not this daemon's to run. Its checks are set aside, unless they are the ones that count."""
+    outcome = Outcome(conclusion="cancelled", reason=reason)
+    for job in request.jobs_and_allocations:
+        job.check.closed |= keeps_checks
+        if job.phase != "done":
+            abandon_job(parts, job, outcome)
+    request.check.closed |= keeps_checks
+    request.given_up, request.stop, request.outcome, request.ended_at = reason, reason, outcome, parts.clock()
+    parts.record.changed(request)
+    parts.log(request).warning("request.given_up", reason=reason)
+
+
 def stop_job(parts: Parts, job: Job, outcome: Outcome) -> None:
     """Cancel the job, which will end with this outcome once the cluster confirms that it is gone.
 

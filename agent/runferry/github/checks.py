@@ -130,6 +130,18 @@ async def list_checks(api: Api, repository: Repository, sha: str, **filters: str
     ]
 
 
+def linked_path(status: dict[str, Any]) -> str:
+    """The API's path of the check that a deployment status links to."""
+    return "/check-runs/" + str(status["log_url"]).rpartition("/runs/")[2].partition("?")[0]
+
+
+async def set_aside(api: Api, repository: Repository, check_id: int, name: str, reason: str) -> None:
+    """End a check that duplicates another daemon's. It is renamed, so that branch protection heeds the other."""
+    body = {"name": f"(duplicate) {name}"[:250], "status": "completed", "conclusion": "neutral"}
+    output = {"title": "Duplicate", "summary": reason, "text": ""}
+    await api.write(repository, "PATCH", f"/check-runs/{check_id}", body | {"output": output})
+
+
 async def make_neutral(api: Api, repository: Repository, check_id: int) -> None:
     """Keep a check that has served its purpose from marking its commit as broken.
 

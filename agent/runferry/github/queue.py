@@ -107,6 +107,12 @@ def statuses_path(deployment_id: int) -> str:
     return f"/deployments/{deployment_id}/statuses"
 
 
+def answers_by(login: str, statuses: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The statuses with which the App accepted, refused or ended a request, oldest first."""
+    ours = (status for status in statuses if (status["creator"] or {}).get("login") == login)
+    return sorted((status for status in ours if status["state"] != "queued"), key=lambda status: status["id"])
+
+
 def withdrawn_by(statuses: list[dict[str, Any]]) -> str | None:
     """Who posted `inactive`, which takes the right to post a request in the first place."""
     for status in statuses:

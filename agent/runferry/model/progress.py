@@ -38,7 +38,7 @@ def stops(request: Request) -> Iterator[tuple[Job, Outcome]]:
 
 def gates(request: Request) -> Iterator[tuple[Job, Outcome | str | None]]:
     """For each job that has not been let through: its outcome if skipped, why it waits, or None to let it go."""
-    if request.intent.deployment and request.status is None:
+    if request.intent.deployment and (request.status is None or request.may_be_contested):
         return  # A client that is never told of the acceptance withdraws, so no job starts before that status.
     groups: defaultdict[str, list[Job]] = defaultdict(list)
     for job in request.jobs:

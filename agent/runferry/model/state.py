@@ -208,6 +208,8 @@ class Request(BaseModel):
     pages: list[Check] = []  # further checks, for a reply too long for one
     status: str | None = None  # the last deployment status written
     given_secrets: str | None = None  # the values that its jobs got, encrypted, so that they stay masked
+    may_be_contested: bool = False  # it is accepted, but another daemon may have accepted it first
+    given_up: str | None = None  # why it is no longer this daemon's to run or to write
     closed_at: float | None = None  # nothing is left to do for it
 
     @property

@@ -14,8 +14,8 @@ from pydantic import ValidationError
 
 from runferry.model.base import Value
 
-HEARTBEAT_SECONDS = 30
-SILENT_SECONDS = 4 * HEARTBEAT_SECONDS  # NFS may show another host's write a minute late
+HEARTBEAT_SECONDS = 10
+SILENT_SECONDS = 120  # NFS may show another host's write a minute late
 HEALTH_BYTES = 32 * 1024
 DRAIN = "drain"
 

@@ -1,18 +1,14 @@
-"""The SQLite file: its schema, its migrations, and the lock that keeps a second daemon out."""
+"""The SQLite file: its schema, its migrations, and what its errors mean."""
 
-import fcntl
 import json
-import os
-import socket
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TextIO
 
 from pydantic import ValidationError
 
-from runferry.errors import DiskError, InputError, RecordError, RunferryError
+from runferry.errors import DiskError, InputError, RecordError
 
 FILE_NAME = "record.sqlite"
 
@@ -114,21 +110,3 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
     if version > len(MIGRATIONS):
         raise InputError(f"{path} was written by a newer runferry (schema {version}). Upgrade this one.")
     return version
-
-
-def lock_state_dir(state_dir: Path) -> TextIO:
-    """Create the folder and keep it to this process until the returned file is closed."""
-    try:
-        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (state_dir / "lock").open("a+")
-    except OSError as error:
-        raise InputError(f"state_dir: cannot use {state_dir}: {error.strerror}") from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        with lock:
-            lock.seek(0)
-            raise RunferryError(f"Another daemon is using {state_dir}: {lock.read().strip()}") from None
-    lock.truncate(0)
-    print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
-    return lock

@@ -46,6 +46,11 @@ def inherited_requests(since: float, connection: sqlite3.Connection) -> set[str]
     return {found for (found,) in connection.execute(_INHERITED, (since,))}
 
 
+def created_at(connection: sqlite3.Connection) -> float:
+    """When the record was made, or 0 if no daemon has run yet."""
+    return float(next(iter(_column(connection, "SELECT value FROM facts WHERE key = 'created-at'")), 0))
+
+
 def used_bytes(connection: sqlite3.Connection) -> int:
     """SQLite reuses the pages of deleted rows, so the file grows only when this does."""
     used = """SELECT (page_count - freelist_count) * page_size

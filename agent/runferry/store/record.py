@@ -15,12 +15,15 @@ from functools import partial
 from typing import Any, TypeVar
 
 from runferry.errors import DiskError, RecordError
+from runferry.event_loop import loop_time
 from runferry.model.base import Clock
 from runferry.model.state import Job, Request
 from runferry.outage import Outage
 from runferry.store import database, rows
 
 T = TypeVar("T")
+
+ALONE_SECONDS = 10  # far less than the silence that a standby waits for
 
 
 @dataclass
@@ -46,8 +49,13 @@ class Changes:
 class Record:
     """The open requests in memory, and the database behind them."""
 
-    def __init__(self, connection: sqlite3.Connection, clock: Clock) -> None:
-        """Blocks while it loads."""
+    def __init__(
+        self, connection: sqlite3.Connection, clock: Clock, successor: Callable[[], str | None] = lambda: None
+    ) -> None:
+        """Blocks while it loads. `successor` names the daemon that has taken over the state folder, if any."""
+        self.taken_over = asyncio.Event()
+        self._successor = successor
+        self._alone_until = 0.0  # event loop time
         self._path = database.path_of(connection)
         try:
             self.requests = {each.id: each for each in rows.load_open(connection)}
@@ -170,6 +178,7 @@ class Record:
     async def commit(self) -> None:
         """Return once all changes made so far are on disk. If that fails, they are kept for the next try."""
         async with self._committing:
+            await self._require_no_successor()
             inserts, self._inserts = self._inserts, []
             changed, self._unsaved = self._unsaved, {}
             facts, self._unsaved_facts = self._unsaved_facts, set()
@@ -191,6 +200,14 @@ class Record:
                 raise
             self.outage.worked()
             self.is_damaged = False
+
+    async def _require_no_successor(self) -> None:
+        """Loops commit before they act, so this keeps a daemon that wakes from a long stop from doing anything."""
+        if (now := loop_time()) >= self._alone_until:
+            if successor := await asyncio.get_running_loop().run_in_executor(self._thread, self._successor):
+                self.taken_over.set()
+                raise DiskError(f"The state folder was taken over by {successor}")
+            self._alone_until = now + ALONE_SECONDS
 
     def disconnect(self) -> None:
         self._thread.shutdown()

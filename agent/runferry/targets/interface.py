@@ -201,6 +201,15 @@ class Leftover:
     request_id: str | None = None  # for what a request's jobs share
 
 
+def last_serials(leftovers: Sequence[Leftover]) -> dict[str, int]:
+    """By job id, the highest serial among the marks."""
+    serials: dict[str, int] = {}
+    for mark in (each.mark for each in leftovers if each.mark):
+        if (serial := mark.rpartition("-")[2]).isdecimal():
+            serials[job_id_of(mark)] = max(int(serial), serials.get(job_id_of(mark), 0))
+    return serials
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     subject: str

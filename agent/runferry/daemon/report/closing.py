@@ -1,11 +1,14 @@
 """Keeps each deployment's status in step with its summary check, and closes requests that need nothing more."""
 
 import asyncio
+from contextlib import suppress
 
 from runferry.daemon.followup import holds_verdict
 from runferry.daemon.looping import repeat
+from runferry.daemon.ownership import Ownership
 from runferry.daemon.parts import Parts
 from runferry.daemon.rate_limits import store_creations
+from runferry.daemon.report.pending import PendingCheck
 from runferry.daemon.report.refusals import clear_refusals
 from runferry.daemon.report.writer import CheckWriter
 from runferry.errors import UnavailableError
@@ -23,7 +26,10 @@ GIVE_UP_SECONDS = 14 * 24 * 3600  # GitHub has marked the checks stale by then
 class Closer:
     """The loop that posts each request's statuses, and takes it out of memory when all is written."""
 
-    def __init__(self, parts: Parts, writer: CheckWriter, wrote_summary: asyncio.Event) -> None:
+    def __init__(
+        self, parts: Parts, ownership: Ownership, writer: CheckWriter, wrote_summary: asyncio.Event
+    ) -> None:
+        self._ownership = ownership
         self._parts = parts
         self._writer = writer
         self._wake = wrote_summary
@@ -61,6 +67,11 @@ class Closer:
             self._parts.log(request).warning("request.abandoned")
             await self._close(request)
             return
+        if request.given_up and not self._writer.is_writing(request):
+            await self._set_checks_aside(request, request.given_up)
+            await self._close(request)
+        if not self._ownership.may_write(request):
+            return
         await self._post_status(request, retries)
         if self._is_settled(request):
             await self._close_twins(request)
@@ -72,7 +83,7 @@ class Closer:
 
     async def _post_status(self, request: Request, retries: Retries) -> None:
         deployment, outcome = request.intent.deployment, request.outcome
-        state, description = "in_progress", f"Admitted as request {request.id}"
+        state, description = "in_progress", self._parts.name.acceptance(request.id)
         if outcome and request.check.closed:
             state, description = "success" if outcome.conclusion == "success" else "failure", outcome.reason
         if not deployment or not request.check.url or state == request.status:
@@ -82,6 +93,7 @@ class Closer:
             await queue.post_status(
                 self._parts.api, repository, deployment.id, state, description, request.check.url
             )
+            request.may_be_contested = state == "in_progress"
         except RejectedError as error:
             if not retries.is_hopeless:
                 raise
@@ -89,6 +101,16 @@ class Closer:
         store_creations(self._parts, request, coming=0)
         request.status = state
         self._parts.record.changed(request)  # its jobs have been waiting for the first status
+
+    async def _set_checks_aside(self, request: Request, reason: str) -> None:
+        for pending in (PendingCheck(request), *(PendingCheck(request, job) for job in request.jobs)):
+            if pending.check.id and not pending.check.closed:
+                with suppress(RejectedError):
+                    repository = request.origin.repository
+                    await checks.set_aside(
+                        self._parts.api, repository, pending.check.id, pending.name, reason
+                    )
+                pending.check.closed = True
 
     async def _close_twins(self, request: Request) -> None:
         """Complete the duplicates that a create without an answer may have left open."""

@@ -5,6 +5,7 @@ import hashlib
 from dataclasses import replace
 
 from runferry.daemon.looping import repeat
+from runferry.daemon.ownership import Ownership
 from runferry.daemon.parts import Parts
 from runferry.daemon.rate_limits import store_creations
 from runferry.daemon.report.backlog import Backlog
@@ -27,7 +28,8 @@ ABOUT_CONTENT = (400, 413, 422)
 class CheckWriter:
     """The loop that queues each change of the record as a pending check, and writes those in batches."""
 
-    def __init__(self, parts: Parts, wrote_summary: asyncio.Event) -> None:
+    def __init__(self, parts: Parts, ownership: Ownership, wrote_summary: asyncio.Event) -> None:
+        self._ownership = ownership
         self._parts = parts
         self._wrote_summary = wrote_summary
         self._changes = parts.record.follow()
@@ -38,15 +40,16 @@ class CheckWriter:
 
     def is_behind(self, request: Request, job_checks: bool = True) -> bool:
         """Whether a write is pending. Without `job_checks`, a job that has no check yet does not count."""
-        if request.id in self._changes.requests or any(
-            pending.request is request for pending in self._writing
-        ):
+        if request.id in self._changes.requests or self.is_writing(request):
             return True
         candidates = [
             PendingCheck(request),
             *(PendingCheck(request, job) for job in request.jobs if job_checks or _exists(job.check)),
         ]
         return any(pending.external_id in self._backlog(request) for pending in candidates)
+
+    def is_writing(self, request: Request) -> bool:
+        return any(pending.request is request for pending in self._writing)
 
     def forget(self, request: Request) -> None:
         pages = (PendingCheck(request, page=number + 2) for number in range(len(request.pages)))
@@ -85,7 +88,11 @@ class CheckWriter:
             changed.clear()
 
     def _queue(self, pending: PendingCheck, only_log: bool = False) -> None:
-        if pending.request.intent.deployment and pending.request.closed_at is None:
+        if (
+            pending.request.intent.deployment
+            and pending.request.closed_at is None
+            and not pending.request.given_up
+        ):
             self._backlog(pending.request).add(pending, only_log)
 
     def _backlog(self, request: Request) -> Backlog:
@@ -113,7 +120,10 @@ class CheckWriter:
         parts = self._parts
         for pending in batch:
             self._backlog(pending.request).remove(pending.external_id)
-        ready = [pending for pending in batch if await self._settle_doubt(pending)]
+        doubted = [pending for pending in batch if not self._ownership.may_write(pending.request)]
+        for pending in doubted:
+            self._postpone(pending, TURN_SECONDS)
+        ready = [pending for pending in batch if pending not in doubted and await self._settle_doubt(pending)]
         for pending in [each for each in ready if self._must_wait(each)]:
             ready.remove(pending)
             self._postpone(pending, TURN_SECONDS)

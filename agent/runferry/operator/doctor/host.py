@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from runferry.errors import InputError
 from runferry.model.config import Config
 from runferry.model.sealing import PrivateKey
 from runferry.operator import places
+from runferry.store.control import Control
+from runferry.store.lock import InUseError, lock_file
 from runferry.targets.interface import Diagnosis
 from runferry.trust.exposure import own_user, private_files
 
@@ -24,6 +27,7 @@ def diagnose(config: Config, config_file: Path) -> Iterator[Diagnosis]:
     yield from _keys(config)
     yield from _modes(config, config_file)
     yield _state_folder(config)
+    yield from _locks(config.state_dir)
     yield from _unit()
 
 
@@ -82,6 +86,33 @@ def _state_folder(config: Config) -> Diagnosis:
         detail = f"{folder} has {free:,} MB free, and nothing is admitted below {least:,} MB"
         return Diagnosis("state folder", "failure", detail, "Make room, or lower `max_spool_mb`.")
     return Diagnosis("state folder", "ok", f"{folder} has {free:,} MB free")
+
+
+def _locks(state_dir: Path) -> Iterator[Diagnosis]:
+    """That locks hold only on one host shows where this one can take the lock of another's running daemon."""
+    daemon = Control(state_dir).running_daemon() if os.access(state_dir, os.W_OK) else None
+    is_remote = daemon and daemon.host != socket.gethostname()
+    nearest = next(path for path in (state_dir, *state_dir.parents) if os.access(path, os.F_OK))
+    if not os.access(nearest, os.W_OK):
+        return
+    probe = state_dir / "lock" if is_remote else nearest / f".runferry-probe-{os.getpid()}"
+    try:
+        lock_file(probe).close()
+    except InUseError:
+        return
+    except InputError as error:
+        detail, _, fix = str(error).partition(". ")
+        yield Diagnosis("locks", "failure", detail, fix)
+    else:
+        if daemon and is_remote:
+            detail = (
+                f"The daemon's lock on {daemon.host} does not hold on this host, or that daemon has just died"
+            )
+            fix = "Daemons then go by each other's reports. Mount it without `local_lock` or `localflock` if you can."
+            yield Diagnosis("locks", "warning", detail, fix)
+    finally:
+        if not is_remote:
+            probe.unlink(missing_ok=True)
 
 
 def _unit() -> Iterator[Diagnosis]:

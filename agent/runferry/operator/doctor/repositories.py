@@ -1,5 +1,6 @@
 """The App on each listed repository: installation, permissions, quota, and workflows that it would set off."""
 
+import asyncio
 import base64
 import re
 import time
@@ -8,15 +9,19 @@ from typing import Any
 from urllib.parse import quote
 
 from runferry.errors import InputError
-from runferry.github.api import Api
+from runferry.github import queue
+from runferry.github.api import Api, parse_time
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.installations import Installations
 from runferry.github.source import TARBALL_LACKS, SourceFetcher
+from runferry.model.acceptance import DaemonName
 from runferry.model.config import Config
 from runferry.model.origin import Repository
+from runferry.model.payload import TASK
 from runferry.model.yaml import read_documents, to_data
 from runferry.operator.app import ISSUES, PERMISSIONS
 from runferry.results.wording import duration
+from runferry.store import database, queries
 from runferry.targets.interface import Diagnosis
 
 LOW_QUOTA = 0.25  # the daemon stops polling at about a fifth, and keeps the rest for verdicts
@@ -48,6 +53,8 @@ async def diagnose(config: Config, api: Api, install_link: str) -> AsyncIterator
             if permissions.status == "ok":
                 yield await _workflows(api, repository)
                 yield await _checkout(config, api, repository)
+                if duplicate := await _other_daemon(config, api, repository):
+                    yield duplicate
         if len(served) > MOST_REPOSITORIES:
             detail = f"Only {MOST_REPOSITORIES} of {len(served)} were examined"
             yield Diagnosis(
@@ -55,6 +62,26 @@ async def diagnose(config: Config, api: Api, install_link: str) -> AsyncIterator
             )
     except LimitedError as error:
         yield Diagnosis("quota", "failure", str(error), QUOTA_FIX)
+
+
+async def _other_daemon(config: Config, api: Api, repository: Repository) -> Diagnosis | None:
+    """Looks at who accepted the last day's latest requests."""
+    created_at = await asyncio.to_thread(_record_created_at, config)
+    params: dict[str, str | int] = {"environment": config.github.queue, "task": TASK, "per_page": 3}
+    for deployment in await api.get(repository, "/deployments", params):
+        for status in queue.answers_by(
+            await api.login(), await api.get(repository, queue.statuses_path(deployment["id"]))
+        ):
+            name, at = DaemonName.in_status(status["description"]), parse_time(status["created_at"])
+            if name and name.record != int(created_at * 1000) and at > max(created_at, time.time() - 86400):
+                detail = f"Daemon {name} has accepted requests of {repository.name} with this App and queue"
+                return Diagnosis("other daemon", "warning", detail, "Stop one, or give each its own `queue`.")
+    return None
+
+
+def _record_created_at(config: Config) -> float:
+    with database.reading(config.state_dir) as connection:
+        return queries.created_at(connection)
 
 
 def _quota(api: Api, installation: int) -> Diagnosis:

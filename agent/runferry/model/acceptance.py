@@ -1,0 +1,33 @@
+"""The status with which a daemon accepts a request. It names that daemon, so that two can notice each other."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+
+_SIGNATURE = re.compile(r" by daemon ([0-9a-f]+)\.([0-9a-f]{4}) on (\S+)$")
+
+
+@dataclass(frozen=True)
+class DaemonName:
+    """Tells daemons of one App and queue apart. It shows on GitHub, so it holds no path."""
+
+    record: int  # when its record was made, in milliseconds; a standby and a restored copy have the same
+    place: str  # a hash of its host and state folder, which outlasts the loss of the record
+    host: str
+
+    @classmethod
+    def make(cls, record_created_at: float, host: str, state_dir: object) -> "DaemonName":
+        place = hashlib.sha256(f"{host}:{state_dir}".encode()).hexdigest()[:4]
+        return cls(int(record_created_at * 1000), place, host.partition(".")[0][:30] or "?")
+
+    @classmethod
+    def in_status(cls, description: str | None) -> "DaemonName | None":
+        """None for a status of 0.1.0, or one that is no acceptance."""
+        found = _SIGNATURE.search(description or "")
+        return cls(int(found[1], 16), found[2], found[3]) if found else None
+
+    def __str__(self) -> str:
+        return f"{self.record:x}.{self.place} on {self.host}"
+
+    def acceptance(self, request_id: str) -> str:
+        return f"Admitted as request {request_id} by daemon {self}"
