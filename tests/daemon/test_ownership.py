@@ -42,14 +42,15 @@ async def test_of_two_daemons_one_stands_back_and_takes_over_when_the_other_is_g
     for posted in world.posted:
         assert (await posted.ended()).answer.state == "success"
         assert latest_summary(posted).conclusion == "success"
-    assert most_runs(world) == 1 and len(world.cluster.runs) >= 8
+    assert most_runs(world) == 1 and len(world.clusters["second"].runs) == 9
     [line] = world.logged("outage.started")
-    assert f"Daemon {world.life.parts.name} serves this queue too" in line["error"]
+    winner = world.posted[0].deployment.statuses[0].description.partition(" by daemon ")[2]
+    assert f"Daemon {winner} serves this queue too" in line["error"]
     assert all(check.status == "completed" for check in world.github.checks(world.github.repo))
 
-    await world.stop()
-    assert (await (await world.post({"a": {}})).ended(60)).answer.state == "success"
     await end_tasks(second)
+    assert (await (await world.post({"a": {}})).ended(60)).answer.state == "success"
+    assert world.logged("outage.ended")
 
 
 @simulated

@@ -145,9 +145,8 @@ class Admitter:
         return None
 
     def _leaves_head_start(self, repository: Repository, deployment: queue.Deployment) -> bool:
-        if not ownership.must_stand_back(self._parts, repository):
-            return False
-        if self._parts.clock() - parse_time(deployment["created_at"]) < ownership.HEAD_START_SECONDS:
+        seconds = ownership.head_start_seconds(self._parts, repository)
+        if seconds and self._parts.clock() - parse_time(deployment["created_at"]) < seconds:
             return True
         ownership.forget_other_daemon(self._parts, repository)
         return False

@@ -8,8 +8,6 @@ that the record is a restored copy. GitHub's word then stands.
 import asyncio
 from typing import Any
 
-import structlog
-
 from runferry.daemon import transitions
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
@@ -24,13 +22,11 @@ from runferry.model.outcome import Outcome
 from runferry.model.reply import Reply, decode_reply
 from runferry.model.state import Request
 
-log = structlog.get_logger()
-
 AT_ONCE = 4
 TICK_SECONDS = 10
 PAUSE_SECONDS = 60  # a process that was stopped for this long may have been replaced meanwhile
 SUBMIT_PATIENCE_SECONDS = 30  # after a restart, jobs wait no longer for a GitHub that does not answer
-HEAD_START_SECONDS = 30  # that a daemon which stands back leaves to the other, for each request
+HEAD_START_SECONDS = 15
 RESTORED = "This result is GitHub's, since the daemon's record was restored from before it"
 
 
@@ -158,22 +154,19 @@ def _take_results(parts: Parts, request: Request, reply: Reply) -> None:
 
 
 def note_other_daemon(parts: Parts, repository: Repository, other: DaemonName | None) -> None:
-    """The daemon with the younger record stands back, so that the two stop competing."""
-    known = parts.status.other_daemons
-    if known.get(repository.name, parts.name) != other:
-        log.warning("daemon.duplicate", repository=repository.name, other=str(other or "an older release"))
-    known[repository.name] = other
-    if must_stand_back(parts, repository):
-        outage = parts.status.outages.get(("daemon", repository.name))
-        outage = outage or parts.status.new_outage("daemon", repository=repository.name)
-        outage.failed(
-            f"Daemon {other or 'of an older release'} serves this queue too, so this one stands back"
-        )
+    """A daemon that sees another take a request stands back, so that the two stop competing."""
+    parts.status.other_daemons[repository.name] = other
+    outage = parts.status.outages.get(("daemon", repository.name))
+    outage = outage or parts.status.new_outage("daemon", repository=repository.name)
+    outage.failed(f"Daemon {other or 'of an older release'} serves this queue too, so this one stands back")
 
 
-def must_stand_back(parts: Parts, repository: Repository) -> bool:
-    other = parts.status.other_daemons.get(repository.name, parts.name)
-    return other is None or other.record < parts.name.record
+def head_start_seconds(parts: Parts, repository: Repository) -> float:
+    """How long it leaves each request to another daemon. If both stand back, the older one goes first."""
+    if repository.name not in parts.status.other_daemons:
+        return 0
+    other = parts.status.other_daemons[repository.name]
+    return HEAD_START_SECONDS * (1 if other and other.record > parts.name.record else 2)
 
 
 def forget_other_daemon(parts: Parts, repository: Repository) -> None:
