@@ -152,6 +152,8 @@ def test_out_has_the_documented_files(tmp_path):
         "conclusion": "timed_out",
         "cause": "job",
         "reason": ENDED.reason,
+        "error": "",
+        "reused_from": None,
         "state": "TIMEOUT",
         "exitcode": 0,
         "native_id": "4711",

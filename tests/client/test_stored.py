@@ -19,7 +19,7 @@ class Lagging:
     def __init__(self, session):
         self.complete, self.alive, self.ready_at = False, True, now() + 20
 
-    async def follow(self, link):
+    async def follow(self, link, must_wait):
         assert link == LINK
         if now() > self.ready_at and not self.complete:
             self.complete = True
@@ -30,7 +30,7 @@ class Lagging:
 
 
 class Unreachable(Lagging):
-    async def follow(self, link):
+    async def follow(self, link, must_wait):
         yield await self.download(link, None)
 
     async def download(self, link, out):

@@ -1,9 +1,7 @@
-import io
 import random
 
 import pytest
 
-from runferry.results.first_error import first_error
 from runferry.results.tail import MAX_LINE_CHARS, LineBuffer, readable
 
 PIECES = [
@@ -62,40 +60,6 @@ def test_a_line_of_100_mb_keeps_its_ends_in_bounded_memory():
     assert line.endswith("last\n")
 
 
-TRACEBACK = (
-    "3: Traceback (most recent call last):\n"
-    + '3:   File "train.py", line 9, in step\n3:     except ValueError:\n' * 50
-    + "3: ValueError: shapes differ\n"
-)
-NOISE = "E0000 Unable to register cuDNN factory: ERROR\nhost NCCL INFO plugin not found\n"
-
-
-@pytest.mark.parametrize(
-    ("log", "expected"),
-    [
-        (TRACEBACK + "step\n" * 50 + "0: NCCL error: remote process exited\n", "ValueError: shapes differ"),
-        ("ERROR: pip's resolver\n" + "step\n" * 90_000 + "CUDA out of memory.\n", "CUDA out of memory."),
-        ("slurmstepd: error: Detected 1 oom-kill event(s)", "oom-kill"),
-        ("node [0] NCCL WARN Call to ibv_reg_mr failed\n", "ibv_reg_mr"),
-        ("bash: line 1: train.sh: command not found\n", "train.sh: command not found"),
-    ],
-    ids=["traceback", "certain before likely", "oom", "nccl", "shell"],
-)
-def test_finds_the_first_real_error(log, expected):
-    found = first_error(io.BytesIO((NOISE + "step\n" * 5 + log).encode()))
-    assert expected in found
-    assert found.startswith("step\n")
-    assert "remote process" not in found
-
-
-@pytest.mark.parametrize("place", ["beginning", "end"])
-def test_only_the_ends_of_a_long_log_are_searched(monkeypatch, place):
-    monkeypatch.setattr("runferry.results.first_error.END_BYTES", 1 << 20, raising=False)
-    steps = b"step\n" * (1 << 19)
-    middle = steps + b"CUDA error: in the middle\n" + steps
-    log = b"FATAL: here\n" + middle if place == "beginning" else middle + b"FATAL: here\n"
-    assert "FATAL: here" in first_error(io.BytesIO(log))
-
-
-def test_start_up_chatter_is_no_error():
-    assert first_error(io.BytesIO(NOISE.encode())) == ""
+def test_colour_can_be_kept_but_no_other_escape():
+    raw = b"\x1b[2J\x1b]0;title\x07\x1b[1;31mred\x1b[0m\n\x1b[32m10%\r\x1b[32m99%\r\x1b[0m\n"
+    assert readable(raw, keep_colour=True) == "\x1b[1;31mred\x1b[0m\n\x1b[32m99%\n"

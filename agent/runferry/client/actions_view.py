@@ -12,6 +12,7 @@ from pathlib import Path
 from runferry.client.view import PASSING, View, clean, explanation, verdict
 from runferry.model.reply import JobReport
 from runferry.results.markdown import one_line
+from runferry.results.tail import printable
 
 
 class ActionsView(View):
@@ -33,6 +34,7 @@ class ActionsView(View):
         print(_defused(_command("error title=runferry", clean(message))), file=sys.stderr, flush=True)
 
     def log(self, job: JobReport, lines: Sequence[str]) -> None:
+        lines = [_with_own_colour(line) if "\x1b" in line else line for line in lines]
         if self._live is None and job.slug not in self._ended:
             self._open(job)
         if self._live == job.slug:
@@ -99,6 +101,12 @@ class ActionsView(View):
 def _command(name: str, value: str = "") -> str:
     escaped = value.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
     return f"::{name}::{escaped}"
+
+
+def _with_own_colour(line: str) -> str:
+    """A line's colour ends with it, and is dropped where it would hide a command from `_defused`."""
+    plain = printable(line)
+    return plain if "##[" in plain else f"{line}\x1b[0m"
 
 
 def _defused(text: str) -> str:

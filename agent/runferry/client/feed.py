@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -63,16 +63,24 @@ class Feed:
         """Whether the daemon is still uploading, so that waiting for `complete` makes sense."""
         return time.monotonic() - self._heard_at < PATIENCE_SECONDS
 
-    async def follow(self, link: str) -> AsyncIterator[Lines]:
-        """One round: the whole lines that are new. After an UnavailableError the next round resumes."""
+    async def follow(
+        self, link: str, must_wait: Callable[[str], bool] = lambda _: False
+    ) -> AsyncIterator[Lines]:
+        """One round: the whole lines that are new. After an UnavailableError the next round resumes.
+
+        The lines of a job whose slug `must_wait` are left for a later round.
+        """
         with suppress(_MissingError):  # the index is not written yet, or blocks gave way to the whole log
             await self._refresh(link)
-            async for lines in self._new_lines():
+            async for lines in self._new_lines(must_wait):
                 yield lines
 
-    async def _new_lines(self) -> AsyncIterator[Lines]:
+    async def _new_lines(self, must_wait: Callable[[str], bool]) -> AsyncIterator[Lines]:
         caught_up = True
         for slug, job in self._index.jobs.items():
+            if must_wait(slug):
+                caught_up = False
+                continue
             position = self._positions.setdefault(slug, _Position())
             async for chunk in self._read(job.blocks, position.offset, position.offset + _ROUND_BYTES):
                 position.offset += len(chunk)
@@ -182,7 +190,7 @@ class Feed:
 
 def _numbered(slug: str, position: _Position, whole_lines: bytes) -> Iterator[Lines]:
     if whole_lines:
-        lines = readable(whole_lines).split("\n")[:-1]
+        lines = readable(whole_lines, keep_colour=True).split("\n")[:-1]
         position.line += len(lines)
         yield Lines(slug, position.line - len(lines), lines)
 

@@ -64,12 +64,13 @@ class Follower:
         reader = asyncio.create_task(self._stored.relay_to(self.relay, self._pace.early))
         try:
             await self._poll()
+            self.relay.no_more_replies()
             self._stored.request_ended()
             await reader
         finally:
             await end_tasks(reader)
             self.relay.from_storage = False
-            self.relay.catch_up()
+            self.relay.no_more_replies()
 
     async def download(self) -> None:
         if self._out:

@@ -11,7 +11,7 @@ from rich.text import Text
 from runferry.client.view import View, verdict
 from runferry.model.reply import JobReport, Reply
 from runferry.results.markdown import one_line
-from runferry.results.wording import duration, test_tally
+from runferry.results.wording import duration, test_tally, with_error
 
 STYLES = {  # in the order in which jobs get a row when there is not room for all
     "failure": "bold red",
@@ -49,13 +49,19 @@ class LiveView(View):
     def log(self, job: JobReport, lines: Sequence[str]) -> None:
         colour = self._colours.setdefault(job.slug, NAME_COLOURS[len(self._colours) % len(NAME_COLOURS)])
         name = one_line(job.name, 40).ljust(self._name_width)
-        shown = (Text.assemble((f"{name} │ ", colour), line) for line in lines)
+        shown = (
+            Text.assemble((f"{name} │ ", colour), Text.from_ansi(line) if "\x1b" in line else line)
+            for line in lines
+        )
         self._console.print(Text("\n").join(shown), soft_wrap=True)
 
     def update(self, reply: Reply) -> None:
         self._jobs, self._updated_at = reply.jobs or self._jobs, time.monotonic()
         self._name_width = max((len(one_line(job.name, 40)) for job in self._jobs), default=0)
         self._live.start()
+
+    def job_moved(self, job: JobReport) -> None:
+        """The table shows it."""
 
     def job_ended(self, job: JobReport) -> None:
         self.log(job, [f"── {one_line(verdict(job))}"])
@@ -79,13 +85,14 @@ class LiveView(View):
 
     def _row(self, job: JobReport) -> list[Text]:
         since_update = time.monotonic() - self._updated_at if job.phase == "running" else 0
-        standing = _standing(job)
+        seconds = job.queued_seconds if job.cause == "queue_timeout" else job.run_seconds + since_update
+        standing, why = _standing(job), with_error(job.reason, job.error)
         return [
             Text(one_line(job.name, 40)),
             Text(one_line(standing).replace("_", " "), STYLES.get(standing, "")),
             Text(one_line(f"{job.target} {job.native_id or ''}", 24)),
-            Text(duration(job.run_seconds + since_update) if job.attempts else ""),
-            Text(one_line(job.reason or job.waiting_for or (test_tally(job.tests) if job.tests else ""))),
+            Text(duration(seconds) if job.attempts else ""),
+            Text(one_line(why or job.waiting_for or (test_tally(job.tests) if job.tests else ""))),
         ]
 
 

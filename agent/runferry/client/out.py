@@ -14,7 +14,7 @@ from runferry.results.sitrep import job_files, request_files
 RESULT_FILE = "result.json"
 VERDICT_FILES = ("status.json", "sitrep.json", "badge.json", "baseline.json")
 RESULT_FIELDS = {
-    *("name", "slug", "matrix", "conclusion", "cause", "reason", "state", "exitcode", "native_id"),
+    *("name", "slug", "matrix", "conclusion", "cause", "reason", "error", "state", "exitcode", "native_id"),
     *("attempts", "queued_seconds", "run_seconds", "tests", "reused_from"),
 }
 

@@ -9,7 +9,7 @@ from runferry.client.view import PASSING
 from runferry.model.outcome import TestCounts
 from runferry.model.reply import JobReport, Reply
 from runferry.results import markdown
-from runferry.results.wording import duration, test_tally
+from runferry.results.wording import duration, test_tally, with_error
 
 SUMMARY_BYTES = 900_000  # GitHub drops a summary above 1 MiB
 
@@ -52,7 +52,7 @@ def _row(job: JobReport) -> list[str]:
         test_tally(job.tests) if job.tests else "",
         duration(job.queued_seconds),
         duration(job.run_seconds),
-        job.reason or job.waiting_for,
+        with_error(job.reason, job.error) or job.waiting_for,
     ]
     return [markdown.text(cell, 200) for cell in cells]
 

@@ -78,7 +78,7 @@ class Stored:
 
     async def _round(self, link: str, relay: Relay) -> None:
         try:
-            async for piece in self._feed.follow(link):
+            async for piece in self._feed.follow(link, relay.must_wait):
                 relay.take_lines(piece.slug, piece.first_line, piece.lines)
         except UnavailableError as error:
             self._failures += 1

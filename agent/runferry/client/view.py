@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from runferry.model.reply import JobReport, Reply
 from runferry.results.markdown import one_line
-from runferry.results.tail import readable
-from runferry.results.wording import duration
+from runferry.results.tail import printable, readable
+from runferry.results.wording import duration, with_error
 
 PASSING = ("success", "skipped")
 
@@ -23,16 +23,19 @@ class View:
         print(f"runferry: {clean(message)}", file=sys.stderr, flush=True)
 
     def log(self, job: JobReport, lines: Sequence[str]) -> None:
+        """The lines may hold colour, which a file or a pipe does not want."""
         name = one_line(job.name, 100)
-        self.write("\n".join(f"{name} | {line}" for line in lines))
+        self.write(printable("\n".join(f"{name} | {line}" for line in lines)))
 
     def update(self, reply: Reply) -> None:
-        """Announce the jobs that have moved on. An end is announced by `job_ended`, after the log."""
-        for job in reply.jobs:
-            words = progress(job)
-            if words and not job.done and self._said.get(job.slug) != words:
-                self._said[job.slug] = words
-                self.say(f"{job.name}: {words}")
+        """Take the latest state of all jobs, which may be ahead of their logs."""
+
+    def job_moved(self, job: JobReport) -> None:
+        """Announce how far a job has come, if that is news. `job_ended` announces its end, after the log."""
+        words = progress(job)
+        if words and self._said.get(job.slug) != words:
+            self._said[job.slug] = words
+            self.say(f"{job.name}: {words}")
 
     def job_ended(self, job: JobReport) -> None:
         self.say(f"{job.name}: {verdict(job)}")
@@ -67,7 +70,9 @@ def progress(job: JobReport) -> str:
 def verdict(job: JobReport) -> str:
     words = (job.conclusion or job.phase).replace("_", " ")
     took = f" after {duration(job.run_seconds)}" if job.attempts else ""
-    reason = f": {job.reason}" if job.reason else ""
+    if job.cause == "queue_timeout":
+        took = f" after waiting {duration(job.queued_seconds)}"
+    reason = f": {with_error(job.reason, job.error)}" if job.reason else ""
     tests = f" ({job.tests.passed:,} of {job.tests.total:,} tests passed)" if job.tests else ""
     return f"{words}{took}{reason}{tests}"
 

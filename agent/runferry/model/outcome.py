@@ -72,7 +72,9 @@ class Findings(Value):
     tests: TestReport | None = None
     measurements: tuple[Measurement, ...] = ()
     new_baseline: dict[str, JsonValue] | None = None
-    first_error: str = ""  # the log lines around the first real error
+    error: str = ""  # one line: the error that ended the job, with its rank
+    failed_command: str = ""  # the line of `run` that failed
+    first_error: str = ""  # the log lines around that error
     artifacts: dict[str, int] = {}  # path -> bytes, of the files that were collected
     unpublished: str | None = None  # why a file that `publish` names was not collected
     notes: tuple[str, ...] = ()  # caps that were hit, links that were not followed

@@ -38,6 +38,7 @@ class JobReport(Value):
     conclusion: str | None = None
     cause: str | None = None
     reason: str = ""
+    error: str = ""  # from its log or tests
     state: str | None = None
     exitcode: int | None = None
     native_id: str | None = None
@@ -46,6 +47,8 @@ class JobReport(Value):
     run_seconds: int = 0
     tests: TestCounts | None = None
     reused_from: str | None = None  # the request whose pass was carried over
+    key: str = ""  # set if another job needs it
+    needs: tuple[str, ...] = ()  # keys
     target: str = ""
     phase: str = "done"
     waiting_for: str = ""
@@ -90,7 +93,8 @@ def page_name(check_name: str, number: int) -> str:
 def encode_reply(request: Request, tails: Mapping[str, Tail], now: float) -> list[str]:
     """`tails` is keyed by job id. Further pages are the same on every call once the request has ended."""
     head = _head(request)
-    records = [_record(job, now) | _extras(job) for job in request.jobs]
+    needed = {key for job in request.jobs for key in job.spec.needs}
+    records = [_record(job, now) | _extras(job, needed) for job in request.jobs]
     packed = _pack(records)
     further: list[str] = []
     if len(packed) > RECORDS_ROOM:
@@ -180,16 +184,19 @@ def _record(job: Job, now: float) -> Json:
     if outcome:
         record["conclusion"], record["cause"] = outcome.conclusion, outcome.cause
         record["reason"], record["exitcode"] = outcome.reason[:500], outcome.exitcode
+        record["error"] = job.findings.error
         record["state"] = outcome.state or record["state"]
     else:
         record["waiting_for"] = job.waiting_for[:300]
     return {key: value for key, value in record.items() if value not in (None, "", {})}
 
 
-def _extras(job: Job) -> Json:
+def _extras(job: Job, needed: set[str]) -> Json:
     findings = job.findings
     failures = findings.tests.failures[:5] if findings.tests else ()
     extras = {
+        "key": job.spec.key in needed and job.spec.key,
+        "needs": job.spec.needs,
         "details": job.outcome.details[:2000] if job.outcome else "",
         "failures": [
             {"name": case.name[:300], "message": case.message[:300], "file": case.file, "line": case.line}
@@ -235,7 +242,7 @@ def _fill_with_tails(head: Json, room: int, jobs: Sequence[Job], tails: Mapping[
     characters = room * 4  # a guess at how well logs compress; corrected below
     while True:
         kept = share_out(wanted, characters)
-        packed = _pack(head | {"tails": {slug: vars(tail) for slug, tail in kept.items()}})
+        packed = _pack(head | {"tails": {slug: vars(tail.without_colour()) for slug, tail in kept.items()}})
         if len(packed) <= PAGE_ROOM or not kept:
             return packed
         used = sum(len(tail.text) for tail in kept.values())

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from runferry.model.state import Job
-from runferry.results.first_error import first_error
+from runferry.results.failure import find_failure
 from runferry.store.spool import Spool
 
 SEARCHED_BYTES = 16 * 2**20  # at the log's end
@@ -34,6 +34,6 @@ def errors_by_stream(lines: Iterable[bytes], streams: Iterable[str]) -> NodeErro
             kept[start].append(rest)
     errors: NodeErrors = {}
     for start, own in sorted(kept.items()):
-        if error := first_error(io.BytesIO(b"".join(own))):
+        if error := find_failure(io.BytesIO(b"".join(own))).excerpt:
             errors.setdefault(error, []).append(start[1:].decode())
     return errors

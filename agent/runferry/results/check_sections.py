@@ -1,5 +1,6 @@
 """The pieces of Markdown that a job's check, the summary check and the failure issue have in common."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 
 from runferry.model.outcome import Measurement, TestCase, TestReport
@@ -8,6 +9,7 @@ from runferry.results import markdown, wording
 
 _BARS = "▁▂▃▄▅▆▇█"
 _TREND_POINTS = 12
+_COMMAND_BYTES = 4000
 _FAULTS = {
     "cluster": "The fault is the cluster's, not the job's.",
     "lost": "The job was lost, so its result is unknown.",
@@ -25,7 +27,7 @@ def linked_name(job: Job) -> str:
 def reason(job: Job) -> str:
     """One line of plain text: why it ended as it did, or what it waits for."""
     if job.outcome:
-        return job.outcome.reason
+        return wording.with_error(job.outcome.reason, job.findings.error)
     if job.stop:
         return f"Stopping: {job.stop.reason}"
     return job.waiting_for if wording.standing(job) != "running" else ""
@@ -55,8 +57,27 @@ def how_to_rerun(request: Request) -> str:
     )
 
 
+def failed_command(job: Job) -> str:
+    """The line of `run` that failed, unless the job's reason names it already."""
+    command = job.findings.failed_command
+    return "" if command in reason(job) else markdown.text(command)
+
+
+def how_to_run_by_hand(request: Request, job: Job) -> str:
+    submission = request.intent.submission
+    words = ["runferry", "try", submission.file, "--only", job.spec.slug, "--keep"]
+    words += (word for name in job.spec.secrets for word in ("--secret", name))
+    with_vars = [*words, *(word for pair in submission.vars.items() for word in ("--var", "=".join(pair)))]
+    fits = markdown.size(shlex.join(with_vars)) <= _COMMAND_BYTES
+    return (
+        f"To run this job by hand, check out {markdown.code(request.origin.sha[:12])} and use this command. "
+        f"Add `--config FILE` to use a cluster{'' if fits else ', and the vars, which are too long to show'}.\n\n"
+        + markdown.block(shlex.join(with_vars if fits else words))
+    )
+
+
 def evidence(job: Job, limit: int) -> str:
-    """Why a job did not succeed: the scheduler's details, then failed tests or else the log's first error."""
+    """Why a job did not succeed: the scheduler's details, then failed tests or else the log's error."""
     if job.outcome is None or job.outcome.conclusion == "success":
         return ""
     findings = job.findings
@@ -65,7 +86,8 @@ def evidence(job: Job, limit: int) -> str:
         listed_below = wording.failed_tests(findings.tests) if findings.tests else ""
         sections.append(markdown.text(findings.problem.replace(listed_below, "").strip("; ")))
     if findings.first_error:
-        sections.append("First error in the log:\n\n" + markdown.block(findings.first_error, limit // 3))
+        room = limit // 3 if findings.tests else limit - sum(markdown.size(s) + 2 for s in sections) - 30
+        sections.append("From the log:\n\n" + markdown.block(findings.first_error, room, keep_end=True))
     if findings.tests:
         sections.append(_failures(findings.tests, limit - sum(markdown.size(s) + 2 for s in sections) - 2))
     return markdown.document(sections, limit)

@@ -42,8 +42,10 @@ def job_output(request: Request, job: Job, tail: str, now: float) -> CheckOutput
     measurements = map(sections.measurement_cells, job.findings.measurements)
     summary = [
         _job_headline(job),
+        sections.failed_command(job),
         sections.how_to_rerun(request) if wording.is_red(job) else sections.origin_of_pass(job),
         sections.evidence(job, 40_000),
+        sections.how_to_run_by_hand(request, job) if wording.is_red(job) else "",
         *_test_sections(job.findings.tests),
         markdown.table(sections.MEASUREMENT_HEADS, measurements),
         _job_facts(job, now),
@@ -133,7 +135,7 @@ def summary_output(request: Request, now: float) -> CheckOutput:
     """The request's check. Its `text` is left empty for the machine-readable reply."""
     jobs = sorted(request.jobs, key=wording.severity)
     notes = (markdown.text(f"{job.spec.name}: {note}", 400) for job in jobs for note in sections.notes(job))
-    above = markdown.document([_request_headline(request), *_explanations(jobs)], 20_000)
+    above = markdown.document([_request_headline(request), *_explanations(request, jobs)], 20_000)
     below = markdown.document(
         [
             _measurements(jobs),
@@ -173,14 +175,17 @@ def _request_headline(request: Request) -> str:
     )
 
 
-def _explanations(jobs: Sequence[Job]) -> Iterator[str]:
+def _explanations(request: Request, jobs: Sequence[Job]) -> Iterator[str]:
     """Jobs without a check of their own come first, since this is the only place that can speak for them."""
     failed = sorted(filter(wording.is_red, jobs), key=lambda job: job.check.url is not None)
     explained = failed[:_EXPLAINED_JOBS]
     for job in explained:
         heading = f"### {wording.icon(job)} {sections.linked_name(job)}"
         evidence = sections.evidence(job, min(5000, 12_000 // len(explained)))
-        yield markdown.document([heading, markdown.text(sections.reason(job)), sections.fault(job), evidence])
+        why = [markdown.text(sections.reason(job)), sections.failed_command(job), sections.fault(job)]
+        yield markdown.document([heading, *why, evidence])
+    if explained and explained[0].check.url is None:
+        yield sections.how_to_run_by_hand(request, explained[0])
 
 
 def _table(jobs: Sequence[Job], now: float, limit: int) -> str:

@@ -72,6 +72,21 @@ def failed_tests(report: TestReport) -> str:
     return f"{bad:,} of {plural(report.counts.total, 'test')} failed{first}{more}" if bad else ""
 
 
+def test_error(report: TestReport) -> str:
+    """As `failed_tests`, with the first one's message."""
+    message = one_line(report.failures[0].message, 150) if report.failures else ""
+    return ": ".join(filter(None, [failed_tests(report), message]))
+
+
+def with_error(reason: str, error: str) -> str:
+    """Why a job ended, in one line. An exit code says the least, so it goes last, where a cut would fall."""
+    if error in reason:
+        return reason
+    if reason in error:
+        return error
+    return f"{error} ({reason})" if "exited with code" in reason.lower() else f"{reason}. {error}"
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

@@ -9,11 +9,13 @@ from pathlib import Path
 from runferry.daemon.collect.files import Fetcher, Haul
 from runferry.daemon.parts import Parts
 from runferry.errors import UnavailableError
+from runferry.model import progress
 from runferry.model.outcome import Findings, TestReport
 from runferry.model.plan import MetricsSpec, TestsSpec
 from runferry.model.state import Job, Request
 from runferry.nightly.trend import earlier_values, remember_values
-from runferry.results.first_error import first_error
+from runferry.results import wording
+from runferry.results.failure import Failure, find_failure
 from runferry.results.metrics import Judgement, judge_metrics
 from runferry.results.reports.places import Sources, sources_in
 from runferry.results.reports.reading import ReportFile, read_reports
@@ -39,14 +41,14 @@ async def gather_findings(parts: Parts, request: Request, job: Job, handle: Hand
     artifacts = await gathering.artifacts(spec.artifacts) if spec.artifacts else {}
     unpublished = (await gathering.extras("publish", publish.files)).gaps if publish else []
 
-    outcome = handle.attempt.outcome
-    failed = gathering.problems or not outcome or outcome.conclusion in ("failure", "timed_out")
-    explained = bool(tests and tests.failures)
+    failure = await gathering.failure(tests)
     return Findings(
         tests=tests,
         measurements=judgement.measurements,
         new_baseline=judgement.new_baseline,
-        first_error=await asyncio.to_thread(gathering.first_error) if failed and not explained else "",
+        error=failure.error,
+        failed_command=failure.command,
+        first_error=failure.excerpt,
         artifacts=artifacts,
         unpublished=masker.mask_text(unpublished[0]) if unpublished else None,
         notes=tuple(masker.mask_text(note) for note in _few([*gathering.notes, *gathering.asides])),
@@ -117,11 +119,21 @@ class _Gathering:
         self.notes += (f"{purpose}: {gap}" for gap in haul.gaps)
         return haul
 
-    def first_error(self) -> str:
+    async def failure(self, tests: TestReport | None) -> Failure:
+        ended = progress.attempt_outcome(self._job).conclusion if self._handle.attempt.outcome else "failure"
+        if tests and tests.failures and ended in ("success", "failure"):
+            return Failure(wording.test_error(tests))
+        if ended in ("failure", "timed_out"):
+            return await asyncio.to_thread(self._failure_in_log, hung=ended == "timed_out")
+        if self.problems:  # these are its reason, though the log may show what led to them
+            return Failure(excerpt=(await asyncio.to_thread(self._failure_in_log, hung=False)).excerpt)
+        return Failure()
+
+    def _failure_in_log(self, hung: bool) -> Failure:
         with suppress(FileNotFoundError), self._parts.spool.log_path(self._job).open("rb") as log:
             log.seek(self._handle.attempt.log_start)
-            return self._masker.mask_text(first_error(log))
-        return ""
+            return find_failure(log, self._job.log.streams, self._masker.mask_text, hung)
+        return Failure()
 
     async def _evidence(self, purpose: str, globs: Sequence[str]) -> Haul:
         """Files that decide the verdict. The one that is missing may be the one that holds the failure."""

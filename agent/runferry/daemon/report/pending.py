@@ -114,7 +114,7 @@ def render(pending: PendingCheck, spool: Spool, now: float) -> Rendered:
 
 def _tail(spool: Spool, job: Job, max_bytes: int) -> Tail:
     raw = spool.tail(job, max_bytes)
-    return Tail(raw.first_line, readable(raw.data))
+    return Tail(raw.first_line, readable(raw.data, keep_colour=True))
 
 
 def _reply_tails(spool: Spool, request: Request) -> dict[str, Tail]:

@@ -111,13 +111,18 @@ def _problem(
     return None
 
 
+def _plain(text: str) -> str:
+    """XML cannot hold the escape character, so pytest spells it out in front of each colour code."""
+    return printable(text.replace("#x1B[", "\x1b["))
+
+
 def _report(tally: Tally, sources: Sources, mask: Callable[[str], str]) -> TestReport:
     def shown(case: Case, detailed: bool = False) -> TestCase:
         file, line = sources.place(case)
-        details = mask(printable(case.details))
+        details = mask(_plain(case.details))
         return TestCase(
-            name=markdown.cut(mask(printable(case.name)), 500),
-            message=markdown.cut(_message(mask(printable(case.message)), details), 1000 if detailed else 300),
+            name=markdown.cut(mask(_plain(case.name)), 500),
+            message=markdown.cut(_message(mask(_plain(case.message)), details), 1000 if detailed else 300),
             details=markdown.last_lines(details, 3000) if detailed else "",
             file=file,
             line=line,

@@ -1,0 +1,104 @@
+"""Logs that the lab cannot produce. All are imitated. test_causes_on_the_lab.py runs real programs."""
+
+import io
+
+import pytest
+
+from runferry.model.outcome import Findings, Outcome
+from runferry.results.check_text import job_output, summary_output
+from runferry.results.failure import SEARCHED_BYTES, find_failure
+from runferry.trust.masking import Masker
+from tests.support.replies import SUBMISSION, a_job, a_request
+
+NOISE = "E0000 Unable to register cuDNN factory: ERROR\nhost NCCL INFO plugin not found\n"
+
+
+def traceback(error, prefix="", frames=1):
+    frame = ['  File "train.py", line 9, in step', '    raise Wrapper("ERROR: no")']
+    lines = ["Traceback (most recent call last):", *frame * frames, error]
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+def failure(log, **options):
+    return find_failure(io.BytesIO(log.encode()), **options)
+
+
+LOGS = {
+    "start-up chatter": (NOISE, ""),
+    "a label of srun": (
+        traceback("ValueError: shapes", "3: ")
+        + "0: step\n" * 60
+        + "0: NCCL error: remote process exited\nsrun: error: n1: task 0: Exited with exit code 1\n",
+        "rank 3: ValueError: shapes",
+    ),
+    "a peer that exits sooner": (
+        traceback("KeyError: 'x'", "[rank 2] ")
+        + traceback("RuntimeError: Connection reset by peer", "[rank 0] ")
+        + "srun: error: n1: task 0: Exited with exit code 1\n",
+        "rank 2: KeyError: 'x'",
+    ),
+    "a silent rank": (
+        "[rank 0] ERROR: no answer\nsrun: error: n2: task 3: Exited with exit code 5\n",
+        "rank 3: failed first",
+    ),
+    "Open MPI": (
+        "MPI_ABORT was invoked on rank 2 in communicator MPI_COMM_WORLD\nwith errorcode 3.\n",
+        "rank 2: MPI_ABORT was invoked on rank 2 in communicator MPI_COMM_WORLD",
+    ),
+    "a harmless error long before": (
+        "ERROR: pip's resolver\n" + "step\n" * 90_000 + "CUDA out of memory.\n",
+        "CUDA out of memory.",
+    ),
+    "a handled error before a crash": (
+        traceback("OSError: retrying") + "step\n" * 3 + "Segmentation fault (core dumped)\n",
+        "Segmentation fault (core dumped)",
+    ),
+    "a handled import": (
+        traceback("ImportError: no apex") + "accuracy 0.3 is too low\n",
+        "Last output: accuracy 0.3 is too low",
+    ),
+    "a wrapper's own words": (traceback("KeyError: 1") + "ERROR: training failed\n", "KeyError: 1"),
+    "cleaning up": (
+        traceback("KeyError: 1") + "runferry: line 2 failed with code 1: python a.py\nrm: No such file\n",
+        "KeyError: 1",
+    ),
+    "Slurm's memory limit": (
+        "slurmstepd: error: Detected 1 oom-kill event(s)",
+        "slurmstepd: error: Detected 1 oom-kill event(s)",
+    ),
+    "numbers that are no ranks": ("12: Test failed\n", "Last output: 12: Test failed"),
+}
+
+
+@pytest.mark.parametrize(("log", "error"), LOGS.values(), ids=LOGS)
+def test_the_error_that_ended_the_job_is_named(log, error):
+    assert failure(log).error == error
+
+
+def test_a_job_that_hung_is_described_by_its_last_output():
+    log = traceback("OSError: retrying") + "test_a.py::test_hang "
+    assert failure(log, hung=True).error == "Last output: test_a.py::test_hang"
+
+
+def test_only_the_end_of_a_long_log_is_searched():
+    assert failure("FATAL: early\n" + ("x" * 9999 + "\n") * (SEARCHED_BYTES // 9000)).excerpt == ""
+
+
+def test_a_secret_that_a_control_character_hid_is_masked_before_any_cut():
+    found = failure(
+        f"ValueError: {'x' * 275} hunt\0er22-and-more\n", mask=Masker(["hunter22-and-more"]).mask_text
+    )
+    assert found.error.endswith("***") and "hunt" not in found.excerpt
+
+
+def test_ten_long_tracebacks_keep_their_ends_and_a_check_gives_the_command_to_run_by_hand():
+    found = failure(traceback("ValueError: shapes", frames=140))
+    findings = Findings(error=found.error, first_error=found.excerpt, failed_command="Line 2 failed: make")
+    outcome = Outcome(conclusion="failure", cause="job", reason="Exited with code 1")
+    jobs = [a_job(f"j{n}", "failure", outcome=outcome, findings=findings) for n in range(10)]
+    request = a_request(jobs, "failure", SUBMISSION.model_copy(update={"vars": {"A": "it's $x"}}))
+    assert summary_output(request, 200).summary.count("\nValueError: shapes\n```") == 10
+    own = job_output(request, jobs[3], "", 200)
+    assert own.title == "Failed: ValueError: shapes (Exited with code 1)"
+    assert own.summary.splitlines()[2] == "Line 2 failed: make"
+    assert """\nrunferry try ci.yml --only j3 --keep --var 'A=it'"'"'s $x'\n""" in own.summary
