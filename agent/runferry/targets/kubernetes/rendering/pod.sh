@@ -116,9 +116,9 @@ matching() { # RULES, one a line, as model/globs.py makes them: pass on the path
         { for (n = count; n; n--) if ($0 ~ substr(rule[n], 2)) { if (rule[n] ~ /^[+]/) print; break } }'
 }
 
-written() { # pass on the listed links, and the files whose size or time differs from when the job started
-    awk -v before=$state/before 'BEGIN { while ((getline line <before) > 0) unwritten[substr(line, 6)] }
-        /^a/ || !(substr($0, 6) in unwritten)'
+written() { # pass on the listed links, and the files whose size and time no file had when the job started
+    awk -v before=$state/before 'BEGIN { while ((getline line <before) > 0) { split(line, word, " "); unwritten[word[2], word[3]] } }
+        /^a/ || !(($2, $3) in unwritten)'
 }
 
 # ---- Run by the daemon, in the helper containers. Standard input never ends, so it comes with its length. ----
