@@ -1,0 +1,152 @@
+"""Shared allocations and their steps, on the lab's Slurm."""
+
+from dataclasses import replace
+
+import pytest
+
+from runferry.model.plan import Allocation
+from runferry.model.state import Within
+from runferry.targets.slurm import step_scripts
+from tests.support.slurm import slurm
+
+pytestmark = pytest.mark.slurm
+
+FOREVER = "echo up; exec sleep 600"
+
+
+async def allocate(driver, **keys):
+    return await driver.start("", is_allocation=True, **{"gpus_per_node": 1, "cpus_per_node": 4} | keys)
+
+
+async def steps(driver, allocation, *jobs):
+    """Each job is its commands, or its keys."""
+    within = Within(mark=allocation.attempt.mark, native_id=allocation.attempt.native_id)
+    shared = Allocation(name="gpu", gpus_per_node=allocation.launch.spec.gpus_per_node)
+    runs = []
+    for job in jobs:
+        keys = {"gpus_per_node": 1} | (job if isinstance(job, dict) else {"run": job})
+        run = driver.prepare(allocation=shared, **keys)
+        run.launch, run.attempt.within = replace(run.launch, within=within), within
+        runs.append(run)
+    return await driver.submit(*runs)
+
+
+async def test_steps_are_packed_and_each_has_gpus_of_its_own(slurm_over_ssh, cluster_folder):
+    """Each takes a lock on its GPU, and the first four wait for one another, so they must run at once."""
+    driver = slurm_over_ssh
+    allocation = await allocate(driver, nodes=2, gpus_per_node=2)
+    one = f"""cd {cluster_folder}; gpu=$SLURMD_NODENAME-$CUDA_VISIBLE_DEVICES
+        mkdir lock-$gpu; touch seen-$gpu
+        until [ $(ls -d seen-* | wc -l) = 4 ]; do sleep 0.1; done
+        echo $gpu $SLURM_JOB_ID $SLURM_CPUS_PER_TASK; rmdir lock-$gpu"""
+    runs = await steps(driver, allocation, *[one] * 6)
+    await driver.finish(*runs)
+    assert [run.outcome.conclusion for run in runs] == ["success"] * 6, [run.log for run in runs]
+    assert {tuple(run.log.split()[1:]) for run in runs} == {(allocation.attempt.native_id, "2")}
+
+    rank = "echo $RUNFERRY_RANK/$RUNFERRY_NODES $RUNFERRY_HEAD $CUDA_VISIBLE_DEVICES"
+    wide, plain = await steps(
+        driver,
+        allocation,
+        {"run": rank, "nodes": 2, "gpus_per_node": 2},
+        {"run": 'echo "[$CUDA_VISIBLE_DEVICES]" $(cat given)', "gpus_per_node": 0, "files": {"given": "text"}},
+    )
+    await driver.finish(wide, plain)
+    assert [wide.streams[f"rank {n}"] for n in (0, 1)] == [b"0/2 127.0.0.1 0,1\n", b"1/2 127.0.0.1 0,1\n"]
+    assert plain.log == "[] text\n"
+
+
+async def test_a_step_fails_times_out_or_is_cancelled_alone(slurm_here, cluster_folder):
+    driver = slurm_here
+    allocation = await allocate(driver, gpus_per_node=2)
+    cancelled, neighbour = await steps(
+        driver,
+        allocation,
+        "trap 'echo tidied; exit 0' TERM; echo up; sleep 600 & wait",
+        f"echo up; until [ -e {cluster_folder}/go ]; do sleep 0.1; done",
+    )
+    await driver.until_logged(cancelled, "up")
+    await driver.until_logged(neighbour, "up")
+    waiting, failing, slow = await steps(
+        driver, allocation, "echo ran", "exit 3", {"run": FOREVER, "timeout_minutes": 0.01}
+    )
+    await driver.follow(lambda: (waiting.folder / "job/ready").exists(), waiting)
+    assert waiting.seen.waiting_for == "Allocation gpu: Waiting for room in it"
+    await driver.cancel(waiting)
+    await driver.finish(waiting)
+    await driver.cancel(cancelled)
+    await driver.finish(cancelled, failing)
+    await driver.follow(lambda: slow.seen and slow.seen.outcome, slow)
+    (cluster_folder / "go").touch()
+    await driver.finish(neighbour)
+
+    assert (waiting.outcome.conclusion, waiting.attempt.started_at) == ("cancelled", None)
+    assert "ran" not in waiting.log.split()
+    assert cancelled.outcome.conclusion == "cancelled" and "tidied" in cancelled.log
+    assert (failing.outcome.cause, failing.outcome.exitcode) == ("job", 3)
+    assert slow.seen.outcome.conclusion == "timed_out"
+    assert neighbour.outcome.conclusion == "success"
+
+
+async def end_early(driver, end, **keys):
+    """Returns the outcome of a step that was running, and that would exit with 0 when told to stop."""
+    allocation = await allocate(driver, **keys)
+    [running] = await steps(driver, allocation, "trap 'exit 0' TERM; echo up; sleep 600 & wait")
+    await driver.until_logged(running, "up")
+    [waiting] = await steps(driver, allocation, FOREVER)
+    end(allocation.attempt.native_id)
+    await driver.finish(running, waiting)
+    assert (waiting.outcome, waiting.attempt.started_at) == (running.outcome, None)
+    return running.outcome
+
+
+async def test_someones_scancel_cancels_its_steps(slurm_here, patient_with_slurm):
+    outcome = await end_early(slurm_here, lambda job: slurm("scancel", job))
+    assert outcome.conclusion == "cancelled" and "Cancelled in Slurm by root" in outcome.reason
+
+
+@pytest.mark.slow
+async def test_its_time_limit_times_its_steps_out(slurm_here):
+    """Slurm looks at time limits every 30 s."""
+    outcome = await end_early(slurm_here, lambda job: slurm("scontrol", "update", f"job={job}", "EndTime=now+2"))
+    assert (outcome.conclusion, outcome.state) == ("timed_out", "TIMEOUT")
+
+
+@pytest.mark.disruptive
+async def test_a_lost_node_is_the_clusters_fault(slurm_here):
+    def lose_node(_):
+        slurm("scontrol", "update", "nodename=n4", "state=down", "reason=test")
+
+    try:
+        outcome = await end_early(slurm_here, lose_node, slurm={"nodelist": "n4"})
+    finally:
+        slurm("scontrol", "update", "nodename=n4", "state=resume")
+    assert (outcome.cause, outcome.state) == ("cluster", "NODE_FAIL")
+
+
+async def test_without_a_daemon_it_ends_when_idle_and_results_stand(slurm_here, monkeypatch):
+    driver = slurm_here
+    monkeypatch.setattr(step_scripts, "IDLE_SECONDS", 2)
+    allocation = await allocate(driver, slurm={"hold": True})
+    busy, withdrawn = await steps(driver, allocation, "sleep 3; echo done", "echo ran")
+    await driver.cancel(withdrawn)
+    await driver.finish(withdrawn)
+    slurm("scontrol", "release", allocation.attempt.native_id)
+    await driver.finish(allocation)
+    [late] = await steps(driver, allocation, "echo ran")
+    await driver.restart()
+    await driver.finish(busy, late)
+
+    assert allocation.outcome.conclusion == "success" and "no step came" in allocation.log
+    assert (busy.outcome.conclusion, busy.log) == ("success", "done\n")
+    assert (withdrawn.outcome.conclusion, late.outcome.cause) == ("cancelled", "cluster")
+    assert not (withdrawn.folder / "work").exists()
+
+
+async def test_a_queued_job_shows_slurms_estimate_for_one_query(slurm_here, shims):
+    allocation = await allocate(slurm_here, slurm={"begin": "now+2hours"})
+    runs = await steps(slurm_here, allocation, "true", "true")
+    calls = shims.count("squeue", "sacct", "scontrol")
+    await slurm_here.observe(allocation, *runs)
+    assert calls() == ["squeue"]
+    await slurm_here.follow(lambda: "expected to start by" in runs[0].seen.waiting_for, *runs, seconds=30)
