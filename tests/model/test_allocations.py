@@ -11,7 +11,9 @@ def run_file(job, allocation="nodes: 2, gpus-per-node: 8, timeout-minutes: 60"):
 
 def test_the_target_and_sbatch_options_of_defaults_go_to_the_allocation():
     text = "defaults: {target: dgx, slurm: {partition: ci, constraint: h100}, allocation: gpu, nodes: 2}\n"
-    text += run_file("run: x, gpus-per-node: 2, cpus-per-node: 5", "nodes: 4, gpus-per-node: 8, slurm: {qos: q}")
+    text += run_file(
+        "run: x, gpus-per-node: 2, cpus-per-node: 5", "nodes: 4, gpus-per-node: 8, slurm: {qos: q}"
+    )
     step, script = plan_of(text + "  b: {script: a.sub}\n").jobs
     assert (step.target, step.nodes, step.allocation.nodes) == ("dgx", 2, 4)
     assert step.allocation.slurm == {"partition": "ci", "constraint": "h100", "qos": "q", "mincpus": "20"}

@@ -13,6 +13,7 @@ import math
 from dataclasses import dataclass, field
 
 from runferry.errors import UnavailableError
+from runferry.model.allocations import passed_on
 from runferry.model.outcome import Outcome
 from runferry.targets.interface import (
     GO_AHEAD_SECONDS,
@@ -76,6 +77,10 @@ class Run:
         is_whole = self.fate in ("own", "requeue") and not self.was_cancelled
         return is_whole and self.exitcode == 0 and self.env.get("TESTS") != "fail"
 
+    @property
+    def may_run_again(self):
+        return self.fate == "node-fail"
+
     def line_count(self, now):
         if self.starts_at == math.inf:
             return 0
@@ -112,6 +117,69 @@ class Run:
                 conclusion="failure", cause="job", reason=reason, state="FAILED", exitcode=self.exitcode
             )
         return Outcome(conclusion="success", state="COMPLETED", exitcode=0)
+
+
+class Allocation(Run):
+    """It runs two steps at a time, and ends when it is cancelled, fails, or has been idle for five minutes."""
+
+    def __init__(self, run, now):
+        super().__init__(**vars(run))
+        self.steps, self._now = [], now
+        self.fate = "own" if self.fate == "requeue" else self.fate
+        self.env = {"SECONDS": 1e6 if self.fate == "own" else 6}
+
+    @property
+    def idle_at(self):
+        busy_until = self.starts_at
+        for step in self.steps:
+            if step.submitted_at < busy_until + 300:
+                busy_until = max(busy_until, step.own_end)
+        return busy_until + 300
+
+    @property
+    def ends_at(self):
+        return min(super().ends_at, self.idle_at)
+
+    def fail_now(self):
+        self.fate, self.env = "node-fail", {"SECONDS": self._now() - self.starts_at}
+
+
+class Step(Run):
+    """It has no faults of its own, and ends as its allocation does if that ends first."""
+
+    def __init__(self, run, allocation):
+        super().__init__(**vars(run) | {"fate": "own"})
+        self.allocation = allocation
+        room_at = sorted(step.own_end for step in allocation.steps)[-2:-1]
+        self.starts_at = max(self.submitted_at + 0.1, allocation.starts_at, *room_at)
+        allocation.steps.append(self)
+
+    @property
+    def own_end(self):
+        return super().ends_at
+
+    @property
+    def ends_at(self):
+        return min(self.own_end, self.allocation.ends_at)
+
+    @property
+    def was_cut(self):
+        return self.ends_at < self.own_end
+
+    @property
+    def passes(self):
+        return super().passes and not self.was_cut
+
+    @property
+    def may_run_again(self):
+        return self.was_cut and (self.allocation.fate == "node-fail" or self.ends_at <= self.starts_at)
+
+    def _outcome(self):
+        if not self.was_cut:
+            return super()._outcome()
+        outcome = self.allocation._outcome()
+        idle = Outcome(conclusion="failure", cause="cluster", reason="It was idle")
+        return passed_on(idle if outcome.conclusion == "success" else outcome, "gpu")
 
 
 class Cluster:
@@ -226,6 +294,13 @@ class SimulatedTarget:
                 return Refused("The source is missing")
             cluster.shared.add(launch.shared_owner)
             run = cluster.take(launch.mark, launch.spec.env, launch.secrets.get("TOKEN", ""))
+            if launch.within or launch.spec.is_allocation:
+                run = (
+                    Step(run, cluster.by_mark[launch.within.mark])
+                    if launch.within
+                    else Allocation(run, cluster.now)
+                )
+                cluster.runs[-1] = cluster.by_mark[run.mark] = run
             if launch.spec.other_targets:
                 run.gate_at, run.starts_at = run.starts_at, math.inf
                 cluster.gated.append(cluster.runs.pop())

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from runferry.model.reply import decode_reply
 from runferry.targets.interface import job_id_of
+from tests.simulation import allocations
 from tests.simulation.world import SECRET
 
 
@@ -46,14 +47,16 @@ class Judge:
             runs[job_id_of(run.mark)].append(run)
         for job_id, its_runs in runs.items():
             earlier = its_runs[:-1]
-            require(
-                all(run.fate == "node-fail" for run in earlier), "once", f"{job_id} ran {len(its_runs)} times"
-            )
+            require(all(run.may_run_again for run in earlier), "once", f"{job_id} ran {len(its_runs)} times")
         self._judge_approvals()
         self._judge_locks()
         self._judge_what_is_left(requests)
         for posted in self._world.posted:
             self._judge_arrival(posted, requests.get(posted.id))
+            for flaw in (
+                allocations.flaws(self._world, posted, requests[posted.id]) if posted.id in requests else ()
+            ):
+                raise BrokenError(*flaw)
             for job in requests[posted.id].jobs if posted.id in requests else ():
                 if posted.jobs[job.spec.name].reused_from:
                     require(not runs[job.id], "once", f"{job.id} was carried over, and ran too")
@@ -157,7 +160,7 @@ class Judge:
         for request_id, job_id, live in self._early:
             if request_id not in requests:  # a refusal's check
                 continue
-            concerned = [job_id] if job_id else [job.id for job in requests[request_id].jobs]
+            concerned = [job_id] if job_id else [job.id for job in requests[request_id].jobs_and_allocations]
             require(not set(concerned) & set(live), outlives, f"a verdict came while {concerned} still ran")
 
     def _judge_secrets(self):

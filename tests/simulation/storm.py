@@ -12,7 +12,7 @@ from random import Random
 from runferry.model.config import Config
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
-from tests.simulation import forks, locks
+from tests.simulation import allocations, forks, locks
 from tests.simulation.cluster import Cluster
 from tests.simulation.guarantees import Judge
 from tests.simulation.reruns import has_reruns, rerun_workflow
@@ -117,6 +117,8 @@ async def storm(world, seed):
         world.cluster.take(mark, {"SECONDS": 1e6}).fate = "own"
     if has_fork(seed):
         forks.admit_on_the_one_target(world)
+    if allocations.has_allocations(seed):
+        allocations.use_slurm(world)
     racing = has_race(seed) and _add_second_target(world)
 
     world.start()
@@ -127,6 +129,8 @@ async def storm(world, seed):
             workflows.create_task(_workflow(world))
         if locks.has_locks(seed):
             workflows.create_task(locks.story(world, Random(seed)))
+        if allocations.has_allocations(seed):
+            workflows.create_task(allocations.story(world, Random(seed)))
         if racing:
             workflows.create_task(_workflow(world, racing, target=["dgx", "eks"], overflow_minutes=0.005))
         if has_reruns(seed):

@@ -4,18 +4,19 @@ import pytest
 
 from runferry.daemon import dispatch, logs, submit, sweep, transitions
 from runferry.daemon.report import writer
-from runferry.model import carrying, fingerprint, locks, progress
+from runferry.model import allocations, carrying, fingerprint, locks, progress
 from runferry.store import record
 from runferry.targets.interface import Deferred
 from runferry.trust import approval
 from runferry.trust.masking import Masker
+from tests.simulation.allocations import has_allocations
 from tests.simulation.guarantees import BrokenError
 from tests.simulation.locks import has_locks
 from tests.simulation.reruns import has_reruns
 from tests.simulation.storm import has_fork, has_race, run_seed
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(6))
 def test_the_guarantees_hold(seed):
     assert run_seed(seed), "no fault struck"
 
@@ -133,3 +134,19 @@ def test_a_lock_that_forgets_its_holder_is_caught(monkeypatch):
 def test_a_second_go_ahead_is_caught(monkeypatch):
     monkeypatch.setattr(transitions, "_withdraw_candidates", lambda job: None)
     assert "once" in _broken_guarantees(filter(has_race, range(150)))
+
+
+ALLOCATION_MUTATIONS = {
+    "it is never given back": ("nothing outlives its run", lambda *_: True),
+    "it is given back under its steps": (
+        "a verdict always arrives", lambda request, steps, _: not any(job.phase == "running" for job in steps),
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", ALLOCATION_MUTATIONS)
+def test_an_allocation_that_is_held_too_long_or_too_briefly_is_caught(mutation, monkeypatch):
+    guarantee, is_needed = ALLOCATION_MUTATIONS[mutation]
+    monkeypatch.setattr(allocations, "is_needed", is_needed)
+    assert guarantee in _broken_guarantees(filter(has_allocations, range(60)))

@@ -49,7 +49,11 @@ async def test_steps_are_packed_and_each_has_gpus_of_its_own(slurm_over_ssh, clu
         driver,
         allocation,
         {"run": rank, "nodes": 2, "gpus_per_node": 2},
-        {"run": 'echo "[$CUDA_VISIBLE_DEVICES]" $(cat given)', "gpus_per_node": 0, "files": {"given": "text"}},
+        {
+            "run": 'echo "[$CUDA_VISIBLE_DEVICES]" $(cat given)',
+            "gpus_per_node": 0,
+            "files": {"given": "text"},
+        },
     )
     await driver.finish(wide, plain)
     assert [wide.streams[f"rank {n}"] for n in (0, 1)] == [b"0/2 127.0.0.1 0,1\n", b"1/2 127.0.0.1 0,1\n"]
@@ -108,7 +112,9 @@ async def test_someones_scancel_cancels_its_steps(slurm_here, patient_with_slurm
 @pytest.mark.slow
 async def test_its_time_limit_times_its_steps_out(slurm_here):
     """Slurm looks at time limits every 30 s."""
-    outcome = await end_early(slurm_here, lambda job: slurm("scontrol", "update", f"job={job}", "EndTime=now+2"))
+    outcome = await end_early(
+        slurm_here, lambda job: slurm("scontrol", "update", f"job={job}", "EndTime=now+2")
+    )
     assert (outcome.conclusion, outcome.state) == ("timed_out", "TIMEOUT")
 
 

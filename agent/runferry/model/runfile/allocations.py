@@ -6,7 +6,7 @@ from typing import Any
 from runferry.errors import InputError
 from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, Allocation, JobSpec
 from runferry.model.problems import Problems
-from runferry.model.runfile.defaults import with_defaults
+from runferry.model.runfile.defaults import over_defaults
 from runferry.model.runfile.job_keys import JOB
 from runferry.model.runfile.outline import KEY
 from runferry.model.runfile.scope import Scope
@@ -41,7 +41,7 @@ def read_allocations(node: Node | None, defaults: Table | None, scope: Scope) ->
                     f"the allocation's name {quoted(name)} must be up to 100 letters, digits, _ and -."
                 )
             declared[name] = ALLOCATION.read(
-                with_defaults(table_node(entry, name), inherited, scope), scope, name
+                over_defaults(table_node(entry, name), inherited, scope), scope, name
             )
     problems.raise_any()
     return declared

@@ -6,7 +6,7 @@ from dataclasses import replace
 from runferry.model.globs import is_s3
 from runferry.model.runfile.job_keys import BODIES, JOB, lacks_companion
 from runferry.model.runfile.scope import Scope
-from runferry.model.runfile.shapes import Section, listed
+from runferry.model.runfile.shapes import Section, listed, only_keys
 from runferry.model.yaml import Items, Node, Scalar, Table
 
 _OWN = ("name", "needs", "matrix", *BODIES)  # these make a job what it is
@@ -23,7 +23,17 @@ DEFAULTS = Section(
 
 
 def with_defaults(job: Table, defaults: Table | None, scope: Scope) -> Table:
-    """The job's keys, with the defaults that apply to it. A key that the job sets to null loses its default."""
+    """The job's keys, with the defaults that apply to it."""
+    table = over_defaults(job, defaults, scope)
+    names = list(table.entries)
+    # Dropping one can leave another without effect: `entrypoint` needs `image`, which a manifest does not get.
+    while unused := [name for name in names if name not in job.entries and lacks_companion(name, names)]:
+        names = [name for name in names if name not in unused]
+    return only_keys(table, names)
+
+
+def over_defaults(job: Table, defaults: Table | None, scope: Scope) -> Table:
+    """Its own keys over all the defaults. A key that it sets to null loses its default."""
     if defaults is None:
         return job
     entries, keys = dict(job.entries), {**defaults.keys, **job.keys}
@@ -35,10 +45,6 @@ def with_defaults(job: Table, defaults: Table | None, scope: Scope) -> Table:
             del entries[name]
         elif name not in _NEVER_MERGED:
             entries[name] = _merged(scope.resolve(default), own)
-    # Dropping one can leave another without effect: `entrypoint` needs `image`, which a manifest does not get.
-    while unused := [name for name in entries if name not in job.entries and lacks_companion(name, entries)]:
-        for name in unused:
-            del entries[name]
     return replace(job, entries=entries, keys={name: keys[name] for name in entries})
 
 
