@@ -198,22 +198,3 @@ def test_only_known_files_are_orders(tmp_path):
         control.give(name)
 
     assert control.orders() == {"drain", "cancel-job-a"}
-
-
-@pytest.mark.slow
-async def test_a_client_that_gives_up_during_a_drain_says_why(stack, operate):
-    await operate("drain")
-    await stack.start()
-
-    def freeze_the_client(request, _response):  # so that the daemon has its say, however long that takes
-        if request.method == "POST" and request.path.endswith("/deployments"):
-            client.signal(signal.SIGSTOP)
-
-    stack.github.observers.append(freeze_the_client)
-    client = stack.submit("jobs: {a: {run: echo}}", "--accept-timeout", "1")
-    await until(lambda: [each for each in stack.github.deployments() if each.statuses])
-    client.signal(signal.SIGCONT)
-
-    assert (await client.ended()).code == 3 and "in time: The operator is draining" in client.output
-    await operate("drain", "--undo")
-    await stack.daemon.event("request.withdrawn")

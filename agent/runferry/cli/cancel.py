@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from runferry.cli.options import OperatorConfig
-from runferry.errors import UnavailableError
+from runferry.cli.options import OperatorConfig, check_target
+from runferry.errors import InputError, UnavailableError
+from runferry.model.wording import quoted
 from runferry.operator.ordering import give, wait_for
-from runferry.operator.places import load_own_config
+from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import open_reader
 from runferry.results.tail import printable
 from runferry.store.control import Control, cancel_order
@@ -16,9 +17,16 @@ from runferry.store.control import Control, cancel_order
 
 def command(
     names: Annotated[
-        list[str],
-        typer.Argument(metavar="JOB|REQUEST...", help="An id or its start, a scheduler's id, or a name."),
-    ],
+        list[str] | None,
+        typer.Argument(metavar="[JOB|REQUEST]...", help="An id or its start, a scheduler's id, or a name."),
+    ] = None,
+    repo: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="All open requests of this repository.")
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="All jobs on this target; with --repo, only that one's."),
+    ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Return once the cluster has confirmed it.")] = False,
     config: OperatorConfig = None,
 ) -> None:
@@ -29,10 +37,19 @@ def command(
 
     Example: runferry cancel 4711 --wait
     """
-    settings = load_own_config(config)
+    if bool(names) == (repo is not None or target is not None):
+        raise InputError("Name the jobs or requests to cancel, or else give --repo or --target.")
+    settings = load_config_in_use(config)
+    if target is not None:
+        check_target(target, settings.targets)
     control = Control(settings.state_dir)
     with open_reader(settings.state_dir) as reader:
-        chosen = [reader.find_live(name) for name in names]
+        chosen = [reader.find_live(name) for name in names] if names else reader.select_live(repo, target)
+        if not chosen:
+            if repo is not None and not settings.repo_section(repo):
+                raise InputError(f"The config does not list {quoted(repo)}, and it has no open request.")
+            print("There is nothing to cancel.")
+            return
         orders = {cancel_order("job" if each.job else "request", each.id) for each in chosen}
         for order in orders:
             give(control, order)

@@ -1,51 +1,86 @@
 """`runferry drain`."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from runferry.cli.options import OperatorConfig
+from runferry.cli.options import OperatorConfig, check_target
 from runferry.errors import InputError, UnavailableError
 from runferry.operator.ordering import give, wait_for
-from runferry.operator.places import load_own_config
-from runferry.operator.reading import open_reader
+from runferry.operator.places import load_config_in_use
+from runferry.operator.reading import Reader, open_reader
 from runferry.results.wording import plural
-from runferry.store.control import DRAIN, Control
+from runferry.store.control import DRAIN, REASON_CHARACTERS, Control, Health, drain_order
 
 
 def command(
-    undo: Annotated[bool, typer.Option("--undo", help="Take requests again.")] = False,
-    wait: Annotated[bool, typer.Option("--wait", help="Return once every verdict is on GitHub.")] = False,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Hold only this target's jobs, and keep taking requests."),
+    ] = None,
+    reason: Annotated[
+        str, typer.Option(metavar="TEXT", help="With --target: what the jobs' checks show.")
+    ] = "",
+    undo: Annotated[bool, typer.Option("--undo", help="Lift the drain.")] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Return once every verdict is on GitHub, or the target is empty.")
+    ] = False,
     config: OperatorConfig = None,
 ) -> None:
-    """Take no new request. Those already admitted run to their end. It lasts over restarts, until --undo.
+    """Take no new request, or submit no job to one target. What has begun runs to its end.
 
-    Example: runferry drain --wait
+    It lasts over restarts, until --undo.
+
+    Example: runferry drain --target dgx --reason "Firmware update until 14:00" --wait
     """
     if undo and wait:
         raise InputError("--undo has nothing to --wait for.")
-    settings = load_own_config(config)
+    if reason and (undo or target is None):
+        raise InputError("--reason goes with --target, and not with --undo.")
+    if len(reason) > REASON_CHARACTERS or not reason.isprintable():
+        raise InputError(f"--reason takes one line of at most {REASON_CHARACTERS} characters.")
+    settings = load_config_in_use(config)
     control = Control(settings.state_dir)
+    if target is not None:
+        check_target(target, [*settings.targets, *control.drained_targets()])
+    order = DRAIN if target is None else drain_order(target)
     if undo:
-        control.take_back(DRAIN)
+        control.take_back(order)
     else:
-        give(control, DRAIN)
-    if not wait_for(
-        control, lambda: (health := control.running_daemon()) and (DRAIN in health.holds) != undo
-    ):
-        if control.running_daemon():
-            raise UnavailableError(
-                "The order is stored, but the daemon has not taken it. See: runferry status"
-            )
-        print("The daemon is not running. This holds from its next start.")
+        give(control, order, reason)
+    _wait_until_taken(
+        control,
+        lambda health: (target in health.drained_targets if target else DRAIN in health.holds) != undo,
+    )
     if undo:
         print("The drain is lifted.")
         return
     with open_reader(settings.state_dir) as reader:
-        left = plural(reader.unfinished_jobs(), "job")
-        print(f"Draining, with {left} left. To take requests again: runferry drain --undo", flush=True)
-        if wait and not wait_for(control, lambda: not reader.has_work_left(), math.inf):
-            raise UnavailableError("Work is left, and the daemon is not running.")
+        _follow(control, reader, target, wait)
+
+
+def _wait_until_taken(control: Control, shows: Callable[[Health], bool]) -> None:
+    if wait_for(control, lambda: (health := control.running_daemon()) and shows(health)):
+        return
+    if control.running_daemon():
+        raise UnavailableError("The order is stored, but the daemon has not taken it. See: runferry status")
+    print("The daemon is not running. This holds from its next start.")
+
+
+def _follow(control: Control, reader: Reader, target: str | None, wait: bool) -> None:
+    def is_drained() -> bool:
+        return not (reader.count_jobs_on(target) if target else reader.has_work_left())
+
+    left = plural(reader.count_jobs_on(target) if target else reader.unfinished_jobs(), "job")
+    undo = (
+        f"submit jobs again: runferry drain --target {target}"
+        if target
+        else "take requests again: runferry drain"
+    )
+    print(f"Draining, with {left} left. To {undo} --undo", flush=True)
     if wait:
+        if not wait_for(control, is_drained, math.inf):
+            raise UnavailableError("Work is left, and the daemon is not running.")
         print("Drained: no job is left.")

@@ -13,6 +13,7 @@ from runferry.errors import InputError
 from runferry.model.config_file import MAX_BYTES, load_config
 from runferry.model.text_files import read_text
 from runferry.operator import places
+from runferry.operator.setup.keep_alive import Keeper
 
 
 def command(
@@ -30,10 +31,15 @@ def command(
         str | None, Option(metavar="DIR", help="Slurm: shared with the nodes. Default: ~/runferry-jobs.")
     ] = None,
     ssh: Annotated[str | None, Option(metavar="USER@HOST", help="Slurm: run its commands there.")] = None,
+    ssh_key: Annotated[Path | None, Option(metavar="FILE", help="The key for --ssh, to copy.")] = None,
+    known_hosts: Annotated[
+        Path | None, Option(metavar="FILE", help="The host key for --ssh, to copy.")
+    ] = None,
     kubeconfig: Annotated[Path | None, Option(metavar="FILE", help="Default: the one kubectl uses.")] = None,
     namespace: Annotated[str | None, Option(metavar="NAME", help="Default: the context's.")] = None,
     no_kubernetes: Annotated[bool, Option("--no-kubernetes", help="Do not look for a kubeconfig.")] = False,
     local: Annotated[bool, Option("--local", help="Add a target that runs jobs on this host.")] = False,
+    keep_alive: Annotated[Keeper, Option(help="What restarts the daemon.")] = Keeper.SYSTEMD,
     system: Annotated[bool, Option("--system", help="As root: set up a system unit, in /etc.")] = False,
     run_as: Annotated[str, Option(metavar="USER", help="The system unit's user.")] = "runferry",
     state_dir: Annotated[
@@ -42,7 +48,7 @@ def command(
     unit_dir: Annotated[Path | None, Option(metavar="DIR", help="Default: where systemd looks.")] = None,
     config: OperatorConfig = None,
 ) -> None:
-    """Write a config for what this host has, a sealing key and a systemd unit, and print the next steps.
+    """Write a config for what this host has, a sealing key, and a unit or a cron entry, and print the next steps.
 
     On a terminal it asks for what the flags leave open. It never overwrites a file.
 
@@ -53,10 +59,15 @@ def command(
 
     if system and os.geteuid():
         raise InputError("--system needs root. Without it you get a user unit, which needs none.")
+    if system and keep_alive is not Keeper.SYSTEMD:
+        raise InputError(
+            f"--system sets up a systemd unit, so it does not go with --keep-alive {keep_alive}."
+        )
     home = installing.Home(
         config_file=(config or (places.SYSTEM_CONFIG if system else places.user_config())).absolute(),
         unit_dir=unit_dir or (places.SYSTEM_UNITS if system else places.user_units()),
         user=installing.system_user(run_as) if system else None,
+        keeper=keep_alive,
     )
     choices = Choices(
         api_url=api_url,
@@ -67,6 +78,8 @@ def command(
         app_id=app_id,
         app_key=app_key,
         ssh=ssh,
+        ssh_key=ssh_key,
+        known_hosts=known_hosts,
         workspace=workspace,
         kubeconfig=kubeconfig,
         namespace=namespace,
@@ -81,7 +94,7 @@ def command(
         else:
             settle(choices, None if system else Path.home() / "runferry-jobs")
             settings = installing.draft(text := texts.config_text(choices))
-        installing.install(home, settings, text, choices.app_key)
+        installing.install(home, settings, text, choices)
     except OSError as error:
         raise InputError(f"Cannot use {error.filename}: {error.strerror}") from None
     steps = installing.next_steps(home, settings, choices.personal, has_app=not installing.lacks_app(text))

@@ -7,7 +7,7 @@ import typer
 
 from runferry.cli.options import OperatorConfig
 from runferry.operator.logs import job_of, read_log
-from runferry.operator.places import load_own_config
+from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import open_reader
 from runferry.results.tail import LineBuffer, readable
 from runferry.store.spool import Spool
@@ -27,7 +27,7 @@ def command(
 
     Example: runferry logs 4711 --follow
     """
-    settings = load_own_config(config)
+    settings = load_config_in_use(config)
     spool = Spool(settings.state_dir, settings.housekeeping.max_log_mb << 20)
     lines = LineBuffer()
     with open_reader(settings.state_dir) as reader:

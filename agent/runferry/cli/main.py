@@ -25,6 +25,8 @@ COMMANDS = {
     "logs": "logs",
     "cancel": "cancel",
     "drain": "drain",
+    "reload": "reload",
+    "rotate-key": "rotate_key",
     "sweep": "sweep",
     "cache": "cache",
     "sandbox": "sandbox",

@@ -1,13 +1,13 @@
 """The options that several commands share."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from runferry.errors import InputError
-from runferry.model.wording import quoted
+from runferry.model.wording import quoted, suggestion
 
 Vars = Annotated[
     list[str] | None,
@@ -45,3 +45,8 @@ def parse_vars(pairs: Iterable[str] | None) -> dict[str, str]:
             raise InputError(f"--var takes NAME=VALUE, but got {quoted(pair)}.")
         values[name] = value
     return values
+
+
+def check_target(name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise InputError(f"The config has no target {quoted(name)}.{suggestion(name, known)}")

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,7 +17,11 @@ STANDBY = "Wait while another daemon runs, and then take over. Exit if this host
 
 
 def command(
-    config: OperatorConfig = None, standby: Annotated[bool, typer.Option("--standby", help=STANDBY)] = False
+    log_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Log there, not to stderr. It is rotated at 10 MB.")
+    ] = None,
+    config: OperatorConfig = None,
+    standby: Annotated[bool, typer.Option("--standby", help=STANDBY)] = False,
 ) -> None:
     """Run the daemon: take requests from GitHub and run their jobs.
 
@@ -34,7 +39,7 @@ def command(
 
     from runferry.daemon.logging import configure_logging
 
-    configure_logging()
+    configure_logging(file=log_file)
     log = structlog.get_logger()
     try:
         from runferry.daemon.service import serve

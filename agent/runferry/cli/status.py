@@ -13,7 +13,7 @@ from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError
 from runferry.model.base import Json
 from runferry.operator import status, status_view
-from runferry.operator.places import load_own_config
+from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import open_reader
 
 WATCH_SECONDS = 2
@@ -45,7 +45,7 @@ def command(
     """
     if name is not None and usage:
         raise InputError("--usage covers all jobs, so it takes no name.")
-    settings = load_own_config(config)
+    settings = load_config_in_use(config)
 
     def read() -> Json:
         now = time.time()

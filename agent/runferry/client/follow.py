@@ -14,6 +14,7 @@ from runferry.client.watch import Watch
 from runferry.errors import UnavailableError
 from runferry.event_loop import end_tasks
 from runferry.model.reply import Reply
+from runferry.model.submission import LONGEST_WAIT_SECONDS
 from runferry.results.wording import duration
 
 CHECK_LAG_SECONDS = 60  # how long a check may trail the final status
@@ -48,6 +49,11 @@ class Follower:
                 return
             if (held := self.watch.held) != held_before:
                 self._view.say(f"waiting: {held}")
+            if self.watch.is_held_by_drain and accept_by == self._submission.accept_by:
+                accept_by, late = self._started_at + LONGEST_WAIT_SECONDS, False
+                self._view.say(
+                    "a drain does not count towards the accept timeout, so this waits for up to 24 hours"
+                )
             if late and held:
                 raise UnavailableError(f"no daemon took the request in time: {held}")
             if late:

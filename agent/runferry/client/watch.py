@@ -13,6 +13,7 @@ from runferry.model.base import Json
 from runferry.model.origin import ACTIONS_BOT
 from runferry.model.payload import TASK
 from runferry.model.reply import Reply, decode_reply, join_pages, page_name
+from runferry.model.submission import DRAIN_NOTICE
 
 FINAL = ("success", "failure", "error")
 LONGEST_ABSENCE = 600  # seconds for which a check that was there may answer 404
@@ -50,6 +51,10 @@ class Watch:
     @property
     def completed(self) -> bool:
         return self.check is not None and self.check["status"] == "completed"
+
+    @property
+    def is_held_by_drain(self) -> bool:
+        return (self.held or "").startswith(DRAIN_NOTICE)
 
     @property
     def settled(self) -> bool:

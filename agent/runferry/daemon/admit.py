@@ -23,6 +23,7 @@ from runferry.github.errors import RejectedError
 from runferry.model.acceptance import DaemonName
 from runferry.model.origin import Origin, Repository
 from runferry.model.state import Request
+from runferry.model.submission import DRAIN_NOTICE
 from runferry.model.superseding import superseded
 from runferry.results import markdown
 from runferry.results.check_text import CheckOutput
@@ -37,7 +38,6 @@ log = structlog.get_logger()
 HISTORY_SECONDS = 14 * 24 * 3600  # GitHub itself gives up on a check this old
 RECENT_SECONDS = 300  # a status as young as this shows that its daemon is alive
 UNANSWERED_SECONDS = 3600  # nobody is waiting for the refusal of anything older
-DRAINING = "The operator is draining the daemon, so it takes no new request"
 NO_ROOM = "The daemon's disk is full or its record is damaged, so it takes no new request"
 LOST_STATE = (
     "The daemon lost its state folder while this request ran. Its jobs are being removed: run it again."
@@ -97,7 +97,7 @@ class Admitter:
 
     async def _say_held(self, repository: Repository, deployment: queue.Deployment) -> None:
         """The hold's own words name paths of this host, which a public repository should not show."""
-        reason = DRAINING if DRAIN in self._parts.holds else NO_ROOM
+        reason = DRAIN_NOTICE if DRAIN in self._parts.holds else NO_ROOM
         with suppress(RejectedError):
             await queue.post_status(
                 self._parts.api, repository, deployment["id"], "queued", reason, priority=Priority.FAILURE

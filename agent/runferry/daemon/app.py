@@ -13,6 +13,7 @@ from runferry.daemon.intake import Intake
 from runferry.daemon.logs import LogReader
 from runferry.daemon.looping import repeat
 from runferry.daemon.maskers import Maskers
+from runferry.daemon.orders import drained_until
 from runferry.daemon.ownership import Ownership
 from runferry.daemon.parts import Parts, Status, TargetState
 from runferry.daemon.report.closing import Closer
@@ -122,7 +123,9 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
         ownership = Ownership(parts, tasks)
         writer = CheckWriter(parts, ownership, wrote_summary)
         pin = partial(pin_images, parts.config, parts.clock)
-        admission = admission or Admission(parts.config, parts.api, parts.clock, pin)
+        admission = admission or Admission(
+            parts.config, parts.api, parts.clock, pin, partial(drained_until, parts)
+        )
         loops = [
             # Polls each repository's queue, and admits or refuses what it finds.
             Intake(parts, tasks, Admitter(parts, admission), watcher).run(),

@@ -60,6 +60,8 @@ class Reporter:
             "missing_repositories": tuple(sorted(parts.status.missing)),
             "refusals": tuple(parts.status.refusals),
             "stuck_loops": tuple(stuck_loops(parts)),
+            "drained_targets": tuple(name for name, target in parts.targets.items() if target.drained),
+            "rejected_reload": parts.status.rejected_reload,
         }
         has_first_budget = not self._health.budgets and quotas_left(parts)
         if news != self._news or now >= self._due or has_first_budget:

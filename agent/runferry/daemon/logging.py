@@ -1,14 +1,18 @@
-"""The daemon's log: JSON lines on stderr, or readable ones on a terminal. Libraries' messages go the same way."""
+"""The daemon's log: JSON lines on stderr or in a file, or readable ones on a terminal. Libraries' messages too."""
 
 import logging
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import structlog
 from structlog.typing import EventDict, Processor
 
+from runferry.daemon.log_file import LogFile
 
-def configure_logging(level: int = logging.INFO) -> None:
+
+def configure_logging(level: int = logging.INFO, file: Path | None = None) -> None:
+    log_file = LogFile(file) if file else None
     common: list[Processor] = [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso")]
     rendering: list[Processor] = (
         # repr keeps a job's escape sequences from the terminal
@@ -17,13 +21,13 @@ def configure_logging(level: int = logging.INFO) -> None:
                 exception_formatter=structlog.dev.plain_traceback, repr_native_str=True
             )
         ]
-        if sys.stderr.isatty()
+        if sys.stderr.isatty() and not file
         else [structlog.processors.format_exc_info, _headline_first, structlog.processors.JSONRenderer()]
     )
     structlog.configure(
         processors=[*common, *rendering],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: _Stderr(sys.stderr),
+        logger_factory=lambda *_: log_file or _Stderr(sys.stderr),
     )
     logging.basicConfig(level=logging.WARNING, handlers=[_LibraryHandler()], force=True)
     logging.captureWarnings(True)

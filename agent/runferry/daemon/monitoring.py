@@ -102,6 +102,10 @@ class _Figures(Collector):
         budgets = {(str(each.installation), each.resource): each for each in quotas_left(parts)}
         left = {labels: each.remaining / max(each.limit, 1) for labels, each in budgets.items()}
         yield _gauge("target_up", "1 while the target answers.", "target", targets)
+        drained = {(name,): bool(target.drained) for name, target in parts.targets.items()}
+        yield _gauge("target_drained", "1 while the operator holds its jobs.", "target", drained)
+        rejected = {(): bool(parts.status.rejected_reload)}
+        yield _gauge("config_rejected", "1 if the last reload failed.", "", rejected)
         yield _gauge("service_up", "1 while the service answers.", "service", services)
         yield _gauge("admission_held", "1 while no request is admitted.", "reason", holds)
         yield _gauge("github_quota_left_ratio", "Of the hourly quota.", "installation resource", left)

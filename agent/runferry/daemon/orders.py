@@ -5,27 +5,41 @@ import asyncio
 import structlog
 
 from runferry.daemon.followup import cancel_steps
-from runferry.daemon.parts import Parts
+from runferry.daemon.parts import Parts, TargetState
 from runferry.daemon.transitions import stop_job, stop_request
 from runferry.model.outcome import Outcome
-from runferry.store.control import DRAIN, Control, cancel_order
+from runferry.store.control import CANCEL, DRAIN, DRAIN_TARGET, Control, cancel_order, drain_order
 
 log = structlog.get_logger()
 
 CANCELLED = "Cancelled by the operator"
 DRAINING = "The operator is draining the daemon"
+DRAINED_UNTIL = "drained-until"  # in the record: when the last drain ended, or DRAIN while one lasts
 
 
-async def obey(parts: Parts, control: Control) -> None:
-    orders = await asyncio.to_thread(control.orders)
-    starts_draining = DRAIN in orders and DRAIN not in parts.holds
+async def obey(parts: Parts, control: Control, orders: set[str]) -> None:
+    is_any_drained = any(order.startswith(DRAIN_TARGET) for order in orders)
+    reasons = await asyncio.to_thread(control.drained_targets) if is_any_drained else {}
+    before = _drains(parts)
     _drain(parts, DRAIN in orders)
-    if starts_draining:
-        await parts.record.commit()  # so that `drain --wait` counts what was admitted a moment ago
-    if cancels := orders - {DRAIN}:
+    for target in parts.targets.values():
+        _drain_target(target, reasons.get(target.name))
+    if _drains(parts) - before:
+        await parts.record.commit()  # so that `drain --wait` counts what began a moment ago
+    if cancels := {order for order in orders if order.startswith(CANCEL)}:
         _cancel(parts, cancels)
         await parts.record.commit()  # before an order goes, so that a crash cannot lose it
         await asyncio.to_thread(control.take_back, *cancels)
+
+
+def drained_until(parts: Parts) -> float:
+    """The last moment at which the whole daemon was draining, or 0."""
+    stored = parts.record.get_value(DRAINED_UNTIL)
+    return parts.clock() if stored == DRAIN else stored or 0
+
+
+def _drains(parts: Parts) -> set[str]:
+    return {drain_order(name) for name, each in parts.targets.items() if each.drained} | parts.holds.keys()
 
 
 def _drain(parts: Parts, wanted: bool) -> None:
@@ -35,6 +49,19 @@ def _drain(parts: Parts, wanted: bool) -> None:
     elif not wanted and DRAIN in parts.holds:
         del parts.holds[DRAIN]
         log.info("drain.ended")
+    if wanted != (parts.record.get_value(DRAINED_UNTIL) == DRAIN):
+        parts.record.set_value(DRAINED_UNTIL, DRAIN if wanted else parts.clock())
+
+
+def _drain_target(target: TargetState, reason: str | None) -> None:
+    if reason is None:
+        if target.drained:
+            log.info("target.resumed", target=target.name)
+        target.drained = None
+        return
+    if not target.drained:
+        log.info("target.drained", target=target.name, reason=reason)
+    target.drained = f"The operator has drained {target.name}" + (f": {reason}" if reason else "")
 
 
 def _cancel(parts: Parts, orders: set[str]) -> None:

@@ -19,7 +19,7 @@ from runferry.model.base import Clock
 from runferry.model.config import Config, TargetConfig
 from runferry.model.state import Job, Phase, Request
 from runferry.outage import Outage
-from runferry.store.control import PastRefusal
+from runferry.store.control import PastRefusal, RejectedReload
 from runferry.store.record import Record
 from runferry.store.spool import Spool
 from runferry.store.storage import Storage
@@ -40,6 +40,7 @@ class TargetState:
     read_logs_now: asyncio.Event = field(default_factory=asyncio.Event)
     leased_until: float = -math.inf  # event loop time
     other_holder: str | None = None  # set while another daemon seems to hold the lease
+    drained: str | None = None  # why the operator lets no job be submitted, in the words that checks show
     # Large files are read a chunk at a time in these slots. Test reports and artifacts each have their own.
     transfer_slots: defaultdict[str, asyncio.Semaphore] = field(
         default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(TRANSFERS_AT_ONCE))
@@ -53,7 +54,7 @@ class TargetState:
     @property
     def is_usable(self) -> bool:
         """Whether a job that has other targets should wait for this one."""
-        return self.leased and not self.outage.error
+        return self.leased and not self.outage.error and not self.drained
 
     def poll_soon(self) -> None:
         """Poll once submits have paused for a second, so that a burst of them costs one query."""
@@ -76,6 +77,7 @@ class Status:
     refusals: deque[PastRefusal] = field(default_factory=lambda: deque(maxlen=5))
     other_daemons: dict[str, DaemonName | None] = field(default_factory=dict)  # by repository; None: 0.1.0
     refused: int = 0
+    rejected_reload: RejectedReload | None = None
     finished: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by target, conclusion, cause
 
     def new_outage(self, service: str, **fields: str) -> Outage:

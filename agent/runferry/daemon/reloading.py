@@ -1,6 +1,11 @@
-"""Decides whether a running daemon can take a new config."""
+"""Decides whether a running daemon can take a new config, and tells the operator's commands what came of it."""
 
+import asyncio
+import time
+from contextlib import suppress
 from pathlib import Path
+
+import structlog
 
 from runferry.daemon.parts import Parts
 from runferry.errors import InputError
@@ -8,8 +13,52 @@ from runferry.github.auth import load_app_key
 from runferry.model.config import Config, TargetConfig
 from runferry.model.config_file import load_config
 from runferry.model.sealing import PrivateKey
+from runferry.store.control import RELOAD, ConfigInUse, Control, RejectedReload
+
+log = structlog.get_logger()
 
 _WHEREABOUTS = {"kind", "workspace", "namespace", "context"}
+
+
+class Reloads:
+    """The reloads that SIGHUP or `runferry reload` asked for, and the result of the last.
+
+    A command's order is removed once the health report holds the result of a reload that began after it.
+    """
+
+    def __init__(self, config_file: Path) -> None:
+        self.asked = asyncio.Event()
+        self._config_file = config_file
+        self._rejected: RejectedReload | None = None
+        self._unstored: Config | None = None
+        self._seen: set[str] = set()
+        self._begun: set[str] = set()
+        self._answered: set[str] = set()
+
+    def begin(self) -> None:
+        self.asked.clear()
+        self._begun = set(self._seen)
+
+    def accept(self, config: Config) -> None:
+        self._rejected, self._unstored, self._answered = None, config, self._begun
+
+    def reject(self, error: Exception) -> None:
+        log.error("config.rejected", error=str(error))
+        self._rejected, self._answered = RejectedReload(at=time.time(), error=str(error)[:2000]), self._begun
+
+    async def attend(self, parts: Parts, control: Control, orders: set[str]) -> set[str]:
+        """Take up new orders. Return those to remove after the next health report."""
+        if config := self._unstored:
+            self._unstored = None
+            with suppress(OSError):  # On a full disk, commands make do with an older copy.
+                file = await asyncio.to_thread(self._config_file.resolve)
+                await asyncio.to_thread(control.write_config, ConfigInUse(file=file, config=config))
+        reloads = {order for order in orders if order.startswith(RELOAD)}
+        if reloads - self._seen:
+            self.asked.set()
+        self._seen = reloads
+        parts.status.rejected_reload = self._rejected
+        return self._answered & reloads
 
 
 def read_config(path: Path) -> Config:

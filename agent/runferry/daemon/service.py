@@ -19,7 +19,7 @@ from runferry.daemon.app import open_parts, run_daemon
 from runferry.daemon.health import Reporter
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
-from runferry.daemon.reloading import check_change, read_config
+from runferry.daemon.reloading import Reloads, check_change, read_config
 from runferry.daemon.standby import stand_by
 from runferry.errors import DiskError, RunferryError
 from runferry.event_loop import end_tasks
@@ -49,7 +49,7 @@ async def serve(config_file: Path, standby: bool = False) -> None:
     running = asyncio.create_task(service.run(standby))
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, _stop, running)
-    loop.add_signal_handler(signal.SIGHUP, service.reload_asked.set)
+    loop.add_signal_handler(signal.SIGHUP, service.reloads.asked.set)
     await asyncio.wait([running])
     if not running.cancelled():
         running.result()
@@ -73,7 +73,7 @@ class Service:
     """
 
     def __init__(self, config_file: Path) -> None:
-        self.reload_asked = asyncio.Event()
+        self.reloads = Reloads(config_file)
         self._config_file = config_file
         self._started_at = time.time()
         self._proven: Config | None = None  # the last config with which the daemon became ready
@@ -100,7 +100,7 @@ class Service:
                 except RunferryError as error:
                     if self._proven is None or self._proven is config:
                         raise
-                    _keep_old_config(error)
+                    self.reloads.reject(error)
                     config = self._proven
 
     async def _run_with(self, config: Config) -> Config:
@@ -135,9 +135,13 @@ class Service:
                 await parts.record.commit()
             if parts.record.taken_over.is_set():
                 return CONTROL_SECONDS
+            given = await asyncio.to_thread(control.orders)
             with suppress(DiskError):
-                await orders.obey(parts, control)
+                await orders.obey(parts, control, given)
+            answered = await self.reloads.attend(parts, control, given)
             await reporter.report()
+            if answered:
+                await asyncio.to_thread(control.take_back, *answered)
             return CONTROL_SECONDS
 
         await housekeeping.watch_disk(parts)
@@ -161,6 +165,8 @@ class Service:
             log.info("config.reloaded", targets=list(config.targets), repositories=list(config.repos))
         if self._proven is not config and (targets := targets_of_own_user(config)):
             log.warning("keys.exposed", targets=targets, user=own_user(), fix=OWN_USER_FIX)
+        if self._proven is not config:
+            self.reloads.accept(config)
         self._proven, parts.status.reloading = config, False
         self._ready.set()
         systemd.notify("READY=1")
@@ -168,8 +174,8 @@ class Service:
     async def _next_config(self, parts: Parts) -> Config:
         await self._ready.wait()
         while True:
-            await self.reload_asked.wait()
-            self.reload_asked.clear()
+            await self.reloads.asked.wait()
+            self.reloads.begin()
             systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
             try:
                 config = await asyncio.to_thread(read_config, self._config_file)
@@ -177,9 +183,5 @@ class Service:
                 parts.status.reloading = True
                 return config
             except Exception as error:  # whatever is wrong with the new one, the old one works
-                _keep_old_config(error)
+                self.reloads.reject(error)
                 systemd.notify("READY=1")
-
-
-def _keep_old_config(error: Exception) -> None:
-    log.error("config.rejected", error=str(error))

@@ -126,7 +126,9 @@ class Submitter:
             if self._has_slot(job):
                 active[self._repository(job)] += not job.spec.allocation
             elif job.phase == "waiting" and self._is_due(job):
-                if (transfer := self._sources.pending(job, self._target.name)) is None:
+                if self._target.drained:
+                    self._explain(job, self._target.drained)
+                elif (transfer := self._sources.pending(job, self._target.name)) is None:
                     (steps if job.spec.allocation else ready[self._repository(job)]).append(job)
                 elif transfer.problem:
                     self._explain(job, self._outage() or transfer.problem)

@@ -38,6 +38,17 @@ def line_of(key: KeyPath, text: str) -> int:
     return text.count("\n", 0, offset) + 1
 
 
+def with_first_item(text: str, name: str, item: str) -> str:
+    """The text with a plain string put first in a top-level list, which may also be missing or a single value."""
+    start = next((start for key, start in _keys(text) if key == (name,)), None)
+    if start is None:
+        return f'{name} = ["{item}"]\n{text}'
+    value = _VALUE_TOKEN.search(text, start)
+    assert value, "the key holds a string or a list"
+    items = f'["{item}", ' if value[0] == "[" else f'["{item}", {value[0]}]'
+    return text[: value.start()] + items + text[value.end() :]
+
+
 def _keys(text: str) -> Iterator[tuple[KeyPath, int]]:
     section: KeyPath = ()
     offset = 0

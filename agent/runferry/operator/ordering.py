@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
+from uuid import uuid4
 
-from runferry.errors import RunferryError
-from runferry.store.control import Control
+from runferry.errors import InputError, RunferryError, UnavailableError
+from runferry.store.control import RELOAD, SILENT_SECONDS, Control
 
 POLL_SECONDS = 0.25
 TAKEN_SECONDS = 15
 
 
-def give(control: Control, order: str) -> None:
+def give(control: Control, order: str, reason: str = "") -> None:
     try:
-        control.give(order)
+        control.give(order, reason)
     except OSError as error:
         raise RunferryError(f"Cannot leave the order in the state folder: {error}") from None
 
@@ -25,3 +27,24 @@ def wait_for(control: Control, condition: Callable[[], object], seconds: float =
             return False
         time.sleep(POLL_SECONDS)
     return True
+
+
+def reload_daemon(state_dir: Path) -> None:
+    """Raises InputError if the daemon rejects its config, and UnavailableError if it gives no answer."""
+    control, order = Control(state_dir), f"{RELOAD}{uuid4().hex}"
+    if not control.running_daemon():
+        raise UnavailableError("The daemon is not running. It reads the config when it starts.")
+    give(control, order)
+    try:
+        is_answered = wait_for(control, lambda: order not in control.orders(), SILENT_SECONDS)
+    finally:
+        control.take_back(order)
+    health = control.running_daemon()
+    if not (is_answered and health):
+        raise UnavailableError(
+            "The daemon did not answer. One that was started before an upgrade may reload only on SIGHUP."
+        )
+    if health.rejected_reload:
+        raise InputError(
+            f"The daemon rejected the config, and keeps the old one: {health.rejected_reload.error}"
+        )

@@ -1,16 +1,24 @@
 """Where the operator's files usually are, and who may use them."""
 
 import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from runferry.errors import InputError
 from runferry.model.config import Config
-from runferry.model.config_file import load_config
+from runferry.model.config_file import MAX_BYTES, load_config
+from runferry.model.text_files import read_text
+from runferry.results.tail import printable
+from runferry.store.control import Control
 
 SYSTEM_CONFIG = Path("/etc/runferry/config.toml")
 SYSTEM_STATE = Path("/var/lib/runferry")
 SYSTEM_UNITS = Path("/etc/systemd/system")
 UNIT = "runferry.service"
+_STATE_DIR = re.compile(r"""^\s*state.?dir\W*?=\s*["']?([^"'\n#]*[^"'\s#])""", re.MULTILINE | re.IGNORECASE)
 
 
 def user_config() -> Path:
@@ -46,6 +54,33 @@ def load_own_config(given: Path | None) -> Config:
     config = load_config(find_config(given))
     check_owner(config.state_dir)
     return config
+
+
+def load_config_in_use(given: Path | None, warn: bool = True) -> Config:
+    """For commands that only talk to the daemon. While the file has an error, they use the daemon's copy of it."""
+    file = find_config(given)
+    try:
+        config = load_config(file)
+    except InputError as error:
+        copies = (Control(folder).read_config() for folder in _likely_state_dirs(file))
+        in_use = next((each for each in copies if each and each.file == file.resolve()), None)
+        if in_use is None:
+            raise
+        if warn:
+            print(
+                printable(f"runferry: {error} Using the config that the daemon last took."), file=sys.stderr
+            )
+        config = in_use.config
+    check_owner(config.state_dir)
+    return config
+
+
+def _likely_state_dirs(config_file: Path) -> Iterator[Path]:
+    """What a config that may not even be TOML names as its state folder, and then the usual ones."""
+    with suppress(InputError, RuntimeError):
+        for text in _STATE_DIR.findall(read_text(config_file, str(config_file), MAX_BYTES).replace("\0", "")):
+            yield config_file.parent / Path(text).expanduser()
+    yield from (user_state(), SYSTEM_STATE)
 
 
 def check_owner(state_dir: Path) -> None:

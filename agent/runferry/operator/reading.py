@@ -54,6 +54,26 @@ class Reader:
     def unfinished_jobs(self) -> int:
         return queries.count_unfinished_jobs(self.connection)
 
+    def count_jobs_on(self, target: str) -> int:
+        """Those that the target has, or whose files are still being read from it."""
+        return sum(_is_on(job, target) for request in self.open_requests() for job in request.jobs)
+
+    def select_live(self, repository: str | None, target: str | None) -> list[Found]:
+        """A repository's open requests; or, with a target, the jobs that are on it or can go nowhere else."""
+        requests = [
+            each
+            for each in self.open_requests()
+            if repository is None or each.origin.repository.name.lower() == repository.lower()
+        ]
+        if target is None:
+            return [each for each in map(Found, requests) if not self.has_ended(each)]
+        return [
+            Found(request, job)
+            for request in requests
+            for job in request.jobs
+            if job.phase != "done" and job.target == target and not (job.phase == "waiting" and job.choices)
+        ]
+
     def has_work_left(self) -> bool:
         """Verdicts, uploads and clean-up count. A bisection does not, since it pauses during a drain."""
         if self.unfinished_jobs():
@@ -106,6 +126,11 @@ class Reader:
     def _load(self, ids: Iterable[str]) -> Iterator[Request]:
         for request_id in ids:
             yield from rows.load_by_id(self.connection, request_id)
+
+
+def _is_on(job: Job, target: str) -> bool:
+    has_candidate = any(each.target == target and not each.outcome for each in job.candidates)
+    return has_candidate or (job.target == target and job.phase not in ("waiting", "done"))
 
 
 def _everything(requests: Iterable[Request]) -> Iterator[Found]:

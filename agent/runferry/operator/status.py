@@ -28,6 +28,7 @@ def overview(config: Config, reader: Reader, now: float) -> Json:
         "time": now,
         "daemon": _daemon(config, health, now),
         "holds": holds,
+        "rejected_reload": known.get("rejected_reload"),
         **{
             key: known.get(key, [])
             for key in ("outages", "budgets", "missing_repositories", "refusals", "stuck_loops")
@@ -82,12 +83,14 @@ def _daemon(config: Config, health: Health | None, now: float) -> Json:
 
 def _targets(config: Config, requests: list[Request], health: Health | None) -> list[Json]:
     counts = Counter((job.target, standing(job)) for request in requests for job in request.jobs)
+    drained = Control(config.state_dir).drained_targets()
     down = {each.name for each in health.outages if each.service == "target"} if health else set()
     return [
         {
             "name": name,
             "kind": target.kind,
             "state": "unknown" if not health else "down" if name in down else "up",
+            "drained": drained.get(name),
             "max_jobs": target.max_jobs,
             **{word: counts[name, word] for word in ("waiting", "queued", "running")},
         }

@@ -102,6 +102,13 @@ def _daemon(data: Json) -> Text:
 def _troubles(data: Json) -> Iterator[str]:
     for reason in data["holds"].values():
         yield f"No new request is admitted: {reason}"
+    if rejected := data["rejected_reload"]:
+        yield f"The reload at {_date(rejected['at'])} was rejected, so the old config stays: {rejected['error']}"
+    for each in data["targets"]:
+        if each["drained"] is not None:
+            yield f"{each['name']} is drained, so its jobs wait" + (
+                each["drained"] and f": {each['drained']}"
+            )
     for each in data["outages"]:
         name = f"{each['service']} {each['name']}".strip()
         yield f"{name} has been failing for {duration(data['time'] - each['since'])}: {each['error']}"

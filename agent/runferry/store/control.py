@@ -1,23 +1,27 @@
 """How the operator's commands and the daemon talk: through files in a private folder of the state folder.
 
-That needs no port, works over NFS, and keeps an order until a stopped daemon starts. Orders are empty
-files and the health report is rewritten in place, so both still work on a full disk. All of it blocks.
+That needs no port, works over NFS, and keeps an order until a stopped daemon starts. An order is a
+file's name and the health report is rewritten in place, so both still work on a full disk. All of it blocks.
 """
 
 import os
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
 
 from runferry.model.base import Value
+from runferry.model.config import Config
 
 HEARTBEAT_SECONDS = 10
 SILENT_SECONDS = 120  # NFS may show another host's write a minute late
 HEALTH_BYTES = 32 * 1024
+REASON_CHARACTERS = 200
 DRAIN = "drain"
+DRAIN_TARGET, CANCEL, RELOAD = "drain-target-", "cancel-", "reload-"  # how the other orders' names start
 
 Subject = Literal["request", "job"]
 
@@ -43,6 +47,20 @@ class PastRefusal(Value):
     reason: str
 
 
+class RejectedReload(Value):
+    """The last reload failed, so the daemon runs with an older config than the file holds."""
+
+    at: float
+    error: str
+
+
+class ConfigInUse(Value):
+    """The config that the daemon last took, for commands that find an error in the file."""
+
+    file: Path
+    config: Config
+
+
 class Health(Value):
     """What only the running daemon knows."""
 
@@ -59,6 +77,8 @@ class Health(Value):
     missing_repositories: tuple[str, ...] = ()
     refusals: tuple[PastRefusal, ...] = ()
     stuck_loops: tuple[str, ...] = ()
+    drained_targets: tuple[str, ...] = ()
+    rejected_reload: RejectedReload | None = None
 
     def state(self, now: float) -> Literal["running", "stopped", "silent"]:
         if self.stopped or (self.host == socket.gethostname() and not Path(f"/proc/{self.pid}").exists()):
@@ -70,6 +90,7 @@ class Control:
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "control"
         self._health = self._folder / "health.json"
+        self._config = self._folder / "config.json"
 
     def create(self) -> None:
         self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -77,11 +98,22 @@ class Control:
 
     def orders(self) -> set[str]:
         """Only those that this version knows, since an order that is done gets removed."""
-        return {path.name for pattern in (DRAIN, "cancel-*") for path in self._folder.glob(pattern)}
+        names = (path.name for path in self._folder.glob("*"))
+        return {name for name in names if name == DRAIN or name.startswith((DRAIN_TARGET, CANCEL, RELOAD))}
 
-    def give(self, order: str) -> None:
+    def drained_targets(self) -> dict[str, str]:
+        """The operator's reason for each, which may be empty."""
+        reasons = {}
+        for path in self._folder.glob(f"{DRAIN_TARGET}*"):
+            with suppress(FileNotFoundError):  # it was lifted just now
+                reasons[path.name.removeprefix(DRAIN_TARGET)] = path.read_text("utf-8", errors="replace")
+        return reasons
+
+    def give(self, order: str, reason: str = "") -> None:
         self.create()
         (self._folder / order).touch(0o600)
+        if reason:
+            (self._folder / order).write_text(reason, "utf-8")
 
     def take_back(self, *orders: str) -> None:
         for order in orders:
@@ -104,10 +136,27 @@ class Control:
                 time.sleep(0.02)
         return None
 
+    def write_config(self, in_use: ConfigInUse) -> None:
+        self.create()
+        draft = self._config.with_suffix(".new")
+        draft.write_text(in_use.model_dump_json(exclude_unset=True), "utf-8")
+        draft.replace(self._config)
+
+    def read_config(self) -> ConfigInUse | None:
+        """None if no daemon has stored one that this user and version can read."""
+        try:
+            return ConfigInUse.model_validate_json(self._config.read_bytes())
+        except (OSError, ValidationError):
+            return None
+
     def running_daemon(self) -> Health | None:
         health = self.read_health()
         return health if health and health.state(time.time()) == "running" else None
 
 
 def cancel_order(subject: Subject, row_id: str) -> str:
-    return f"cancel-{subject}-{row_id}"
+    return f"{CANCEL}{subject}-{row_id}"
+
+
+def drain_order(target: str) -> str:
+    return f"{DRAIN_TARGET}{target}"

@@ -13,7 +13,7 @@ from runferry.model.payload import read_payload
 from runferry.model.plan import Plan
 from runferry.model.sealing import seal
 from runferry.model.state import Deployment, Intent, Request
-from runferry.model.submission import Submission, check_name
+from runferry.model.submission import LONGEST_WAIT_SECONDS, Submission, check_name
 from runferry.trust.approval import approved_origin
 from runferry.trust.approved_files import with_approved_scripts
 from runferry.trust.callers import check_caller
@@ -23,7 +23,6 @@ from runferry.trust.refusal import Refusal
 from runferry.trust.secrets import SecretSource
 
 CLOCK_SKEW_SECONDS = 60  # between the client's clock and this one
-LONGEST_WAIT_SECONDS = 24 * 3600  # whatever accept-by says
 
 PinImages = Callable[[Submission, Plan, Origin], Awaitable[Mapping[str, str]]]
 
@@ -31,11 +30,19 @@ PinImages = Callable[[Submission, Plan, Origin], Awaitable[Mapping[str, str]]]
 class Admission:
     """Verifies a deployment's origin, and plans its jobs under the policy for that origin."""
 
-    def __init__(self, config: Config, api: Api, clock: Clock, pin_images: PinImages | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        api: Api,
+        clock: Clock,
+        pin_images: PinImages | None = None,
+        drained_until: Clock = lambda: 0,
+    ) -> None:
         self._config = config
         self._api = api
         self._clock = clock
         self._pin_images = pin_images
+        self._drained_until = drained_until
         self._authenticator = Authenticator(api, clock)
 
     async def admit(self, repository: Repository, deployment: dict[str, Any]) -> Request:
@@ -47,7 +54,7 @@ class Admission:
         try:
             section = listed_section(config, repository.name)
             envelope = await asyncio.to_thread(read_payload, deployment.get("payload"))
-            submission, file = envelope.submission, envelope.submission.file
+            submission, file = self._after_drain(envelope.submission, posted), envelope.submission.file
             self._check_address_and_time(config, submission, posted)
             identity = await self._authenticator.identify(repository, deployment, envelope, section)
             origin = identity.origin
@@ -75,6 +82,13 @@ class Admission:
             admitted_at=self._clock(),
         )
         return Request(intent=intent, jobs=checked.jobs, steps=checked.steps, notes=notes)
+
+    def _after_drain(self, submission: Submission, posted: Deployment) -> Submission:
+        """Moves `accept_by` on by the time from the posting to the end of a drain, if the client waits for that."""
+        delay = self._drained_until() - posted.created_at
+        if not submission.waits_for_drain or delay <= 0:
+            return submission
+        return submission.model_copy(update={"accept_by": submission.accept_by + delay})
 
     def _check_address_and_time(self, config: Config, submission: Submission, posted: Deployment) -> None:
         if submission.queue.lower() != config.github.queue.lower():  # a token for one queue opens no other

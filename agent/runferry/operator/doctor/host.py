@@ -13,6 +13,7 @@ from runferry.errors import InputError
 from runferry.model.config import Config
 from runferry.model.sealing import PrivateKey
 from runferry.operator import places
+from runferry.operator.setup import keep_alive
 from runferry.store.control import Control
 from runferry.store.lock import InUseError, lock_file
 from runferry.targets.interface import Diagnosis
@@ -28,7 +29,8 @@ def diagnose(config: Config, config_file: Path) -> Iterator[Diagnosis]:
     yield from _modes(config, config_file)
     yield _state_folder(config)
     yield from _locks(config.state_dir)
-    yield from _unit()
+    script = config_file.absolute().with_name(keep_alive.SCRIPT)
+    yield from [_keep_alive(script)] if os.access(script, os.F_OK) else _unit()
 
 
 def _coverage(config: Config, config_file: Path) -> Diagnosis:
@@ -115,9 +117,16 @@ def _locks(state_dir: Path) -> Iterator[Diagnosis]:
             probe.unlink(missing_ok=True)
 
 
+def _keep_alive(script: Path) -> Diagnosis:
+    if keeper := keep_alive.scheduled_by(script):
+        return Diagnosis("keep-alive", "ok", f"Your {keeper.program} restarts the daemon")
+    detail = f"Neither this host's crontab nor your scrontab runs {script}"
+    return Diagnosis("keep-alive", "warning", detail, "Run `runferry init --keep-alive cron`, or `scrontab`.")
+
+
 def _unit() -> Iterator[Diagnosis]:
     if not SYSTEMD.exists():
-        yield Diagnosis("unit", "ok", "This host does not run systemd, so start `runferry serve` yourself")
+        yield Diagnosis("unit", "ok", "This host does not run systemd. See `runferry init --keep-alive`")
     elif os.access(places.user_units() / places.UNIT, os.F_OK):
         yield _lingering(own_user())
     elif (places.SYSTEM_UNITS / places.UNIT).exists():
@@ -130,5 +139,7 @@ def _unit() -> Iterator[Diagnosis]:
 def _lingering(user: str) -> Diagnosis:
     if (LINGERING / user).exists():
         return Diagnosis("lingering", "ok", f"The user unit runs while {user} is logged out")
-    fix = f"loginctl enable-linger {user}  (an admin may have to run it)"
+    fix = (
+        f"loginctl enable-linger {user}  (an admin may have to run it), or `runferry init --keep-alive cron`"
+    )
     return Diagnosis("lingering", "failure", "It is off, so the daemon stops when you log out", fix)

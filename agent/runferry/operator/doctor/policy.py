@@ -7,11 +7,12 @@ from urllib.parse import urlsplit
 from runferry.errors import InputError
 from runferry.model.config import Config, KubernetesConfig, SshConfig, TargetConfig
 from runferry.model.origin import MANUAL, Origin, Repository
-from runferry.model.policy import NEVER_FOR_UNTRUSTED, RepoConfig
+from runferry.model.policy import NEVER_FOR_UNTRUSTED, RepoConfig, Rule
 from runferry.targets.interface import Diagnosis
 from runferry.trust.callers import check_caller
 from runferry.trust.exposure import OWN_USER_FIX, own_user, targets_of_own_user
 
+DEPENDABOT = "dependabot[bot]"
 ANY_BRANCH = "refs/heads/unreviewed"
 # What whoever can push a branch can cause: the event, its ref, and the grants that such a request can use.
 UNREVIEWED_RUNS = (
@@ -69,14 +70,17 @@ def _idle_grants(name: str, section: RepoConfig) -> Iterator[Diagnosis]:
 def _untrusted_targets(config: Config) -> Iterator[Diagnosis]:
     trusted: set[str] = set()
     untrusted: set[str] = set()
+    chosen: set[str] = set()  # where the operator sends untrusted requests on purpose
     for section in config.repos.values():
         for rule in (None, *section.rules):
             policy = section.policy_under(rule, may_be_trusted=not (rule and rule.when.fork))
             (trusted if policy.trusted else untrusted).update(policy.targets)
+            if not policy.trusted and not _is_stock(rule):
+                chosen.update(policy.targets)
     refusing = untrusted.intersection(targets_of_own_user(config))
     for name in sorted(refusing):
         detail = f"They are refused on {name}, whose jobs run as the daemon's user"
-        yield Diagnosis("untrusted jobs", "warning", detail, OWN_USER_FIX)
+        yield _untrusted_finding(name in chosen, detail, OWN_USER_FIX)
     for name in sorted(untrusted - refusing):
         account = _account_of(config.targets[name])
         if shared := sorted(other for other in trusted if _account_of(config.targets[other]) == account):
@@ -85,7 +89,22 @@ def _untrusted_targets(config: Config) -> Iterator[Diagnosis]:
                 "On one cluster, they can read those jobs' secrets and alter their files"
             )
             fix = "Give the untrusted rule a target of its own, with another Unix user or namespace."
-            yield Diagnosis("untrusted jobs", "warning", detail, fix)
+            yield _untrusted_finding(name in chosen, detail, fix)
+
+
+def _is_stock(rule: Rule | None) -> bool:
+    """Whether it is the rule that `init` writes. That only takes rights away, so it is never worse than none."""
+    return (
+        rule is not None
+        and rule.when.actors == (DEPENDABOT,)
+        and not (rule.when.fork or rule.gives("targets"))
+    )
+
+
+def _untrusted_finding(is_chosen: bool, detail: str, fix: str) -> Diagnosis:
+    if is_chosen:
+        return Diagnosis("untrusted jobs", "warning", detail, fix)
+    return Diagnosis("Dependabot's jobs", "ok", detail)
 
 
 def _account_of(target: TargetConfig) -> str:

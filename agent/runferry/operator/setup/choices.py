@@ -26,6 +26,8 @@ class Choices:
     app_id: int | None = None
     app_key: Path | None = None
     ssh: str | None = None
+    ssh_key: Path | None = None
+    known_hosts: Path | None = None
     workspace: str | None = None
     kubeconfig: Path | None = None
     namespace: str | None = None
@@ -46,6 +48,8 @@ def settle(choices: Choices, default_workspace: Path | None) -> None:
         raise InputError("Name the repository to serve: --repo OWNER/NAME")
     if bad := [name for name in choices.repos if name.count("/") != 1 or not all(name.split("/"))]:
         raise InputError(f"A repository reads OWNER/NAME or OWNER/*, not {bad[0]!r}")
+    if (choices.ssh_key or choices.known_hosts) and not choices.ssh:
+        raise InputError("--ssh-key and --known-hosts go with --ssh.")
     _settle_slurm(choices, asking, default_workspace)
     _settle_kubernetes(choices, asking)
     if not (choices.workspace or choices.kubeconfig or choices.local):

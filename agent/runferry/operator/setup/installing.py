@@ -19,18 +19,21 @@ from runferry.model.config_file import load_config
 from runferry.model.sealing import PrivateKey
 from runferry.operator import places
 from runferry.operator.app import registration_link
-from runferry.operator.setup import texts
+from runferry.operator.setup import keep_alive, texts
+from runferry.operator.setup.choices import Choices
+from runferry.operator.setup.keep_alive import Keeper
 
 NO_APP_YET = re.compile(r"^app_id = 0\b", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Home:
-    """Where the set-up goes, and for a system unit, whose it is."""
+    """Where the set-up goes, what keeps the daemon alive, and for a system unit, whose it is."""
 
     config_file: Path
     unit_dir: Path
     user: pwd.struct_passwd | None
+    keeper: Keeper
 
     def make_folder(self, folder: Path) -> None:
         if not folder.exists():
@@ -92,20 +95,39 @@ def draft(config_text: str) -> Config:
             raise InputError(str(error).removeprefix(f"{path}:").partition(" ")[2]) from None
 
 
-def install(home: Home, config: Config, config_text: str, app_key: Path | None) -> None:
+def install(home: Home, config: Config, config_text: str, choices: Choices) -> None:
     folder = home.config_file.parent
+    if choices.app_key:
+        load_app_key(choices.app_key)
+    given = {
+        texts.APP_KEY: choices.app_key,
+        texts.SSH_KEY: choices.ssh_key,
+        texts.KNOWN_HOSTS: choices.known_hosts,
+    }
+    copies = {name: path.read_bytes() for name, path in given.items() if path}
     home.make_config_folder()
     home.write(home.config_file, config_text.encode())
     home.write(folder / texts.SEALING_KEY, f"{PrivateKey.generate().to_text()}\n".encode())
-    if app_key:
-        load_app_key(app_key)
-        home.write(folder / texts.APP_KEY, app_key.read_bytes())
+    for name, content in copies.items():
+        home.write(folder / name, content)
     home.write(folder / texts.ENVIRONMENT, texts.environment_text().encode())
     written = [str(config.state_dir), *_workspaces_here(config)]
     for path in written:
         home.make_folder(Path(path))
-    unit = texts.unit_text(home.config_file, home.user.pw_name if home.user else None, written)
-    home.write(home.unit_dir / places.UNIT, unit.encode(), private=False)
+    if home.keeper is Keeper.SYSTEMD:
+        unit = texts.unit_text(home.config_file, home.user.pw_name if home.user else None, written)
+        home.write(home.unit_dir / places.UNIT, unit.encode(), private=False)
+        return
+    script = folder / keep_alive.SCRIPT
+    home.write(script, keep_alive.script_text(home.config_file, config).encode())
+    if _can_start(home, has_app=not lacks_app(config_text)):
+        is_new = keep_alive.schedule(home.keeper, script, config)
+        typer.echo(f"{'Added ' if is_new else 'Kept  '} its entry in your {home.keeper.program}")
+
+
+def _can_start(home: Home, has_app: bool) -> bool:
+    """Without the App, cron would start a daemon every minute only to see it fail."""
+    return has_app and load_config(home.config_file).github.private_key_file.exists()
 
 
 def _workspaces_here(config: Config) -> Iterator[str]:
@@ -125,7 +147,7 @@ def next_steps(home: Home, config: Config, personal: bool, has_app: bool) -> Ite
         command = f"install {owner}-m 600 FILE.pem {key}"
         yield f'Press "Generate a private key" on its page, and put the file in place:\n{command}'
     yield f'Press "Install App" on its page, and choose {", ".join(config.repos)}.'
-    yield "Check the set-up, and start the daemon:\n" + "\n".join(_commands(home))
+    yield "Check the set-up, and start the daemon:\n" + "\n".join(_commands(home, has_app))
     if config.targets:
         yield f"Commit this as ci/hello.yml:\n\n{_run_file(config)}"
     has_own_key = config.sealing_key_files and config.sealing_key_files[0].exists()  # a draft's does not
@@ -144,13 +166,17 @@ def _registration(config: Config, personal: bool) -> str:
     return f"Register the GitHub App. The form is filled in:\n{link}{other}"
 
 
-def _commands(home: Home) -> list[str]:
+def _commands(home: Home, has_app: bool) -> list[str]:
     usual = places.SYSTEM_CONFIG if home.user else places.user_config()
-    doctor = [
-        "runferry",
-        "doctor",
-        *([] if home.config_file == usual else ["--config", str(home.config_file)]),
-    ]
+    config = [] if home.config_file == usual else ["--config", str(home.config_file)]
+    doctor = ["runferry", "doctor", *config]
+    if home.keeper is not Keeper.SYSTEMD:
+        if _can_start(home, has_app):
+            return [
+                shlex.join(doctor),
+                shlex.join(["runferry", "status", *config]) + "  # it starts by itself",
+            ]
+        return [shlex.join(["runferry", "init", "--keep-alive", home.keeper, *config]), shlex.join(doctor)]
     if home.user:
         return [shlex.join(["sudo", "-u", home.user.pw_name, *doctor]), "systemctl enable --now runferry"]
     return ["loginctl enable-linger", shlex.join(doctor), "systemctl --user enable --now runferry"]

@@ -13,6 +13,8 @@ from runferry.operator.setup.choices import Choices
 
 APP_KEY = "app.pem"
 SEALING_KEY = "sealing.key"
+SSH_KEY = "ssh.key"
+KNOWN_HOSTS = "known_hosts"
 ENVIRONMENT = "environment"
 UNITS = Path(__file__).with_name("units")
 PASSED_ON = re.compile(
@@ -74,7 +76,7 @@ def _toml(value: object) -> str:
 
 def _head(choices: Choices) -> Iterator[str]:
     yield "# runferry's config. docs/config.md lists every key. Remove the # before a key to use it."
-    yield "# After a change: `runferry doctor`, then `systemctl reload runferry` (a user unit needs --user)."
+    yield "# After a change: `runferry doctor`, then `runferry reload`."
     yield ""
     yield _line("state_dir", choices.state_dir, "the record and spooled logs")
     yield _line("sealing_key_files", [SEALING_KEY], "opens the secrets that workflows send")
@@ -110,8 +112,11 @@ def _targets(choices: Choices) -> Iterator[str]:
         yield _line(
             f"{off}ssh", choices.ssh or "ci@login.example.org", "without it, sbatch runs on this host"
         )
-        yield _line("#ssh_key_file", "id_ed25519", "default: this user's own key")
-        yield _line("#known_hosts_file", "known_hosts", "default: this user's own")
+        for key, name, given in (
+            ("ssh_key_file", SSH_KEY, choices.ssh_key),
+            ("known_hosts_file", KNOWN_HOSTS, choices.known_hosts),
+        ):
+            yield _line(key if given else f"#{key}", name, "default: this user's own")
         yield '#defaults = { partition = "batch", account = "ci" }'
         yield _line("#setup", ["module load cuda"], "shell lines that run before each job")
         yield _line("#container_runtime", "apptainer", "default: pyxis")
@@ -137,9 +142,14 @@ def environment_text() -> str:
     return "\n".join(["# The daemon's environment. A change needs a restart.", *lines]) + "\n"
 
 
+def serve_command(config_file: Path) -> list[str]:
+    """With -P, Python imports nothing from the folder that it starts in, which for a user unit is the home."""
+    return [sys.executable, "-P", "-m", "runferry", "serve", "--config", str(config_file)]
+
+
 def unit_text(config_file: Path, system_user: str | None, writable: Sequence[str]) -> str:
     folder = config_file.parent
-    command = [sys.executable, "-m", "runferry", "serve", "--config", str(config_file)]
+    command = serve_command(config_file)
     settings = {
         "ExecStart": [" ".join(_word(word).replace("$", "$$") for word in command)],
         "EnvironmentFile": [f"-{_plain(folder / ENVIRONMENT)}"],
