@@ -1,0 +1,52 @@
+"""`reuse`: gives jobs the keys under which their passes are stored, and says which requests may take one.
+
+daemon/carry.py takes the passes.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+
+from runferry.daemon.parts import Parts
+from runferry.model import progress
+from runferry.model.fingerprint import digest, reuse_keys
+from runferry.model.globs import NOT
+from runferry.model.state import Job, Request
+from runferry.model.tree import Tree
+from runferry.model.wording import quoted
+from runferry.nightly.conditions import why_unmet
+from runferry.store import passes
+from runferry.trust.refusal import Refusal
+
+
+def give_keys(request: Request, tree: Tree, digests: Mapping[str, str | None]) -> None:
+    """Blocks. Raises Refusal for a glob that matches nothing, which would let a pass outlive every change."""
+    covering = cache(tree.covering)
+    for job in request.jobs:
+        for glob in job.spec.reuse.paths if job.spec.reuse and tree.is_deep else ():
+            if not glob.startswith(NOT) and not covering((glob,)):
+                problem = f"{quoted(glob)} in 'reuse: paths' matches no file of the commit"
+                raise Refusal(f"{job.spec.where}: {problem}.", request.origin, request.intent.submission.file)
+    keys = reuse_keys(request, digests, cache(lambda globs: digest(covering(globs))))
+    for job in request.jobs:
+        job.reuse_key = keys[job.id] if job.spec.reuse else None
+
+
+def why_never(request: Request, earlier_attempt: Request | None) -> str | None:
+    """Why all of the request's jobs must run. Their results still count for other requests."""
+    settings = request.intent.settings
+    if request.origin.event == "schedule":
+        return "the run is scheduled"
+    if settings.promote and not why_unmet(settings.promote.when, request.origin, settings):
+        return "the request promotes an image"
+    if earlier_attempt and progress.has_succeeded(earlier_attempt):
+        return "this is a re-run of a success"
+    return None
+
+
+def remember(parts: Parts, job: Job) -> None:
+    """Store the pass of a job that has just run, or void the stored one, in the commit that stores its verdict."""
+    if job.reuse_key and job.attempts and job.outcome:
+        if job.outcome.conclusion == "success":
+            parts.record.write([passes.remember(job)])
+        elif progress.is_own_failure(job.outcome):
+            parts.record.write([passes.void(job)])
