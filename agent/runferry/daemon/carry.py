@@ -1,6 +1,6 @@
-"""Carries jobs that passed over into a re-run, while that is being admitted.
+"""Gives jobs the passes of earlier ones, while their request is being admitted: in a re-run, and for `reuse`.
 
-The re-run is stored with its carried jobs already done, so a crash leaves all of this or none of it. Whatever
+The request is stored with its carried jobs already done, so a crash leaves all of this or none of it. Whatever
 cannot be confirmed in time makes a job run again, and the request's notes say why.
 """
 
@@ -15,24 +15,28 @@ from functools import partial
 from typing import TypeVar
 
 from runferry.backoff import Backoff
+from runferry.daemon import reuse
 from runferry.daemon.parts import Parts
 from runferry.daemon.transitions import finish_job
 from runferry.daemon.upload.shelf import artifacts_folder
 from runferry.errors import InputError, UnavailableError
+from runferry.github.tree import read_tree
 from runferry.model import carrying
 from runferry.model.config import Config
-from runferry.model.fingerprint import fingerprints
+from runferry.model.fingerprint import fingerprints, images_of
 from runferry.model.images import registry_of
 from runferry.model.state import Job, Pass, Request
 from runferry.nightly.reference import Reference
 from runferry.nightly.registry import open_registry
 from runferry.results.wording import plural
+from runferry.store import passes as stored_passes
 from runferry.store import queries
 
 T = TypeVar("T")
 
-ANSWER_SECONDS = 15  # for registries, for storage and for targets; the client is waiting to be accepted
+ANSWER_SECONDS = 15  # for GitHub, a registry, storage or a target; the client is waiting to be accepted
 LISTINGS_AT_ONCE = 8
+UNREADABLE = "unknown"  # in place of the digest of an image that its registry does not show
 
 
 @dataclass
@@ -41,39 +45,69 @@ class Offer:
 
     job: Job
     passed: Job
+    earlier: Request  # the one that `passed` belongs to
     source: Pass
+    reason: str  # for the job's outcome
 
 
 async def prepare(parts: Parts, request: Request) -> list[Offer]:
-    """Give the jobs their fingerprints and, in a re-run, their passes. Returns those to finish at admission."""
-    wanted = request.intent.settings.rerun == "failed"
-    if wanted:
-        found = await asyncio.to_thread(fingerprints, request, await _image_digests(parts.config, request))
-        for job in request.jobs:
-            job.fingerprint = found[job.id]
+    """Give the jobs their fingerprints and passes. Returns those to finish at admission. Raises Refusal."""
+    wants_rerun = request.intent.settings.rerun == "failed"
+    wants_reuse = any(job.spec.reuse for job in request.jobs)
     earlier = await _earlier_attempt(parts, request)
-    if earlier is None:
-        return []
-    if wanted:
-        return await Carrier(parts, request, earlier).carry()
-    if count := await asyncio.to_thread(
-        _could_be_carried, request, earlier, carrying.passes_for_rerun(earlier)
+    carrier = Carrier(parts, request)
+    if wants_rerun or wants_reuse:
+        digests = await _image_digests(parts.config, request)
+        if wants_rerun:
+            found = await asyncio.to_thread(fingerprints, request, digests)
+            for job in request.jobs:
+                job.fingerprint = found[job.id]
+        if wants_reuse:
+            await _give_reuse_keys(parts, request, digests)
+        # An admission that a crash cut short may have left links, through which a job would overwrite a log.
+        with suppress(FileNotFoundError):
+            await asyncio.to_thread(shutil.rmtree, parts.spool.request_folder(request.id))
+    if earlier and wants_rerun:
+        await carrier.take_from_attempt(earlier)
+    if wants_reuse and (why := reuse.why_never(request, earlier)):
+        request.notes.append(f"No pass is reused, since {why}.")
+    elif wants_reuse:
+        await carrier.take_stored_passes()
+    if (
+        earlier
+        and not wants_rerun
+        and (count := await asyncio.to_thread(_could_be_carried, request, earlier))
     ):
         request.notes.append(
             f"{plural(count, 'job')} passed in attempt {earlier.origin.run_attempt} and ran again. "
             "With `rerun: failed` in the run file, a re-run skips jobs that passed."
         )
-    return []
+    return await carrier.settle()
 
 
 def finish(parts: Parts, carried: list[Offer]) -> None:
     """End the carried jobs of a request that has just been added to the record."""
     for offer in carried:
-        source = offer.source
-        parts.log(offer.job).info("job.carried", reused_from=source.request_id)
-        reason = f"Carried over from attempt {source.run_attempt} (request {source.request_id})"
+        parts.log(offer.job).info("job.carried", reused_from=offer.source.request_id)
         assert offer.passed.outcome
-        finish_job(parts, offer.job, offer.passed.outcome.model_copy(update={"reason": reason}))
+        finish_job(parts, offer.job, offer.passed.outcome.model_copy(update={"reason": offer.reason}))
+
+
+async def _give_reuse_keys(parts: Parts, request: Request, digests: Mapping[str, str | None]) -> None:
+    has_paths = any(job.spec.reuse and job.spec.reuse.paths for job in request.jobs)
+    tree = await _answer(partial(read_tree, parts.api, request.origin, has_paths), None)
+    if tree is None:
+        request.notes.append("No pass is reused or stored, since GitHub did not list the commit's files.")
+        return
+    if has_paths and not tree.is_deep:
+        request.notes.append("`reuse` compares the whole tree, since it is too large for GitHub to list.")
+    known = {image: each for image, each in digests.items() if each != UNREADABLE}
+    await asyncio.to_thread(reuse.give_keys, request, tree, known)
+    if names := [job.spec.name for job in request.jobs if job.spec.reuse and not job.reuse_key]:
+        request.notes.append(
+            f"Not reused, since the digest of an image there or upstream is unknown: {_some(names)}. "
+            "Name the image by digest, or have the operator add its registry."
+        )
 
 
 async def _earlier_attempt(parts: Parts, request: Request) -> Request | None:
@@ -84,51 +118,74 @@ async def _earlier_attempt(parts: Parts, request: Request) -> Request | None:
     return await parts.record.find(found) if found else None
 
 
-def _could_be_carried(request: Request, earlier: Request, passes: list[Job]) -> int:
+def _could_be_carried(request: Request, earlier: Request) -> int:
     before, now = fingerprints(earlier, {}), fingerprints(request, {})
-    passed = {before[job.id] for job in passes}
-    return len(carrying.carriable(request.jobs, {id_ for id_, each in now.items() if each in passed}))
+    passed = {before[job.id] for job in carrying.passes_for_rerun(earlier)}
+    same = carrying.carriable(request.jobs, {id_ for id_, each in now.items() if each in passed})
+    return sum(not job.reused_from for job in same)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
 class Carrier:
-    """Narrows the passes of an earlier request down to those whose files are all still there."""
+    """Finds passes for a request's jobs, and narrows them down to those whose files are all still there."""
 
-    def __init__(self, parts: Parts, request: Request, earlier: Request) -> None:
+    def __init__(self, parts: Parts, request: Request) -> None:
         self._parts = parts
         self._request = request
-        self._earlier = earlier
-        self._offers: dict[str, Offer] = {}  # by the new job's id
-        self._dropped: defaultdict[str, list[str]] = defaultdict(list)  # why -> the jobs' names
+        self._offers: dict[str, Offer] = {}  # those being looked at, by the new job's id
+        self._taken: list[Offer] = []
+        self._shared_owners: dict[str, str] = {}
+        self._heading = ""  # how a note on a dropped offer begins
+        self._dropped: defaultdict[str, list[Job]] = defaultdict(list)  # by the note
 
-    async def carry(self) -> list[Offer]:
-        request, earlier = self._request, self._earlier
-        self._match()
-        await self._check_storage(await asyncio.to_thread(self._link_files))
-        shared_owners = await self._check_shared()
-        chosen = {job.id for job in carrying.carriable(request.jobs, self._offers)}
+    async def take_from_attempt(self, earlier: Request) -> None:
+        self._heading = f"Not carried over from attempt {earlier.origin.run_attempt}"
+        self._match(earlier)
+        await self._check_files()
+        owners = await self._check_shared(earlier)
+        chosen = {job.id for job in carrying.carriable(self._request.jobs, self._offers)}
         self._drop("a job upstream runs again", lambda offer: offer.job.id not in chosen)
-        await asyncio.to_thread(self._unlink_dropped)
-
-        for offer in self._offers.values():
-            carrying.take_pass(offer.job, offer.passed, offer.source)
+        used = {offer.passed.target for offer in self._offers.values()}
+        self._shared_owners = {target: owner for target, owner in owners.items() if target in used}
         if self._offers:
-            request.inherits_from = [*earlier.inherits_from, earlier.id]
-            used = {offer.passed.target for offer in self._offers.values()}
-            owners = {target: owner for target, owner in shared_owners.items() if target in used}
-            await asyncio.to_thread(carrying.inherit, request, owners)
-        for why, names in self._dropped.items():
-            jobs = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-            request.notes.append(
-                f"Not carried over from attempt {earlier.origin.run_attempt}, since {why}: {jobs}"
-            )
-        return list(self._offers.values())
+            self._request.inherits_from += earlier.inherits_from
+        await self._take()
 
-    def _match(self) -> None:
-        passes = {job.spec.name: job for job in carrying.passes_for_rerun(self._earlier)}
+    async def take_stored_passes(self) -> None:
+        self._heading = "Not reused"
+        await self._find_stored()
+        await self._check_files()
+        needed = await asyncio.to_thread(carrying.needed_for_shared, self._request.jobs, self._offers)
+        self._drop(
+            "a job that runs may need it to fill RUNFERRY_SHARED", lambda offer: offer.job.id in needed
+        )
+        await self._take()
+
+    async def settle(self) -> list[Offer]:
+        """Point the request at what it has taken, and say what it has not."""
+        request = self._request
+        if self._taken:
+            owners = [*request.inherits_from, *(offer.earlier.id for offer in self._taken)]
+            request.inherits_from = list(dict.fromkeys(owners))
+            await asyncio.to_thread(carrying.inherit, request, self._shared_owners)
+        for note, jobs in self._dropped.items():
+            if names := [job.spec.name for job in jobs if not job.reused_from]:
+                request.notes.append(f"{note}: {_some(names)}")
+        return self._taken
+
+    def _match(self, earlier: Request) -> None:
+        passes = {job.spec.name: job for job in carrying.passes_for_rerun(earlier)}
         for job in self._request.jobs:
             if passed := passes.get(job.spec.name):
-                self._offers[job.id] = Offer(job, passed, carrying.pass_of(self._earlier, passed))
-        if self._earlier.intent.settings.rerun == "failed":  # otherwise its jobs never had fingerprints
+                source = carrying.pass_of(earlier, passed)
+                reason = f"Carried over from attempt {source.run_attempt} (request {source.request_id})"
+                if passed.reused_from and passed.outcome:
+                    reason = passed.outcome.reason
+                self._offers[job.id] = Offer(job, passed, earlier, source, reason)
+        if earlier.intent.settings.rerun == "failed":  # otherwise its jobs never had fingerprints
             self._drop(
                 "an image's registry did not answer",
                 lambda offer: not (offer.job.fingerprint and offer.passed.fingerprint),
@@ -138,17 +195,40 @@ class Carrier:
             lambda offer: not offer.job.fingerprint or offer.job.fingerprint != offer.passed.fingerprint,
         )
 
+    async def _find_stored(self) -> None:
+        record, now = self._parts.record, self._parts.clock()
+        jobs = {job.reuse_key: job for job in self._request.jobs if job.reuse_key and not job.reused_from}
+        oldest = {
+            key: now - job.spec.reuse.max_age_hours * 3600 for key, job in jobs.items() if job.spec.reuse
+        }
+        found = await record.query(partial(stored_passes.find, oldest))
+        for request_id in sorted({request_id for request_id, _ in found.values()}):
+            if (earlier := await record.find(request_id)) is None:
+                continue
+            for passed in filter(carrying.can_stand_in, earlier.jobs):
+                if passed.reuse_key and found.get(passed.reuse_key) == (earlier.id, passed.id):
+                    job, source = jobs[passed.reuse_key], carrying.pass_of(earlier, passed)
+                    reason = f"Reused from request {earlier.id}, which ran {earlier.origin.sha[:7]}"
+                    self._offers[job.id] = Offer(job, passed, earlier, source, reason)
+
     def _drop(self, why: str, applies: Callable[[Offer], bool]) -> None:
         for offer in [offer for offer in self._offers.values() if applies(offer)]:
             del self._offers[offer.job.id]
-            self._dropped[why].append(offer.job.spec.name)
+            self._dropped[f"{self._heading}, since {why}"].append(offer.job)
+
+    async def _take(self) -> None:
+        for offer in self._offers.values():
+            carrying.take_pass(offer.job, offer.passed, offer.source)
+        self._taken += self._offers.values()
+        self._offers = {}
+        await asyncio.to_thread(self._unlink_dropped)
+
+    async def _check_files(self) -> None:
+        await self._check_storage(await asyncio.to_thread(self._link_files))
 
     def _link_files(self) -> list[Offer]:
         """Give each job the files of its pass. Returns those whose artifacts have already left for storage."""
         spool = self._parts.spool
-        # An admission that a crash cut short may have left links, through which a job would overwrite a log.
-        with suppress(FileNotFoundError):
-            shutil.rmtree(spool.request_folder(self._request.id))
         self._drop("the daemon no longer has the log and files", lambda offer: not self._link_job(offer))
         return [
             offer
@@ -173,7 +253,7 @@ class Carrier:
 
     def _unlink_dropped(self) -> None:
         for job in self._request.jobs:
-            if job.id not in self._offers:
+            if not job.reused_from:
                 with suppress(FileNotFoundError):
                     shutil.rmtree(self._parts.spool.job_folder(job))
 
@@ -183,7 +263,7 @@ class Carrier:
 
         async def look(offer: Offer) -> None:
             assert storage
-            folder = artifacts_folder(self._earlier, offer.passed)
+            folder = artifacts_folder(offer.earlier, offer.passed)
             async with turns:
                 stored = {each.key.removeprefix(folder) async for each in storage.list(folder)}
             if stored.issuperset(offer.passed.findings.artifacts):
@@ -194,9 +274,9 @@ class Carrier:
             await asyncio.gather(*(_answer(partial(look, offer), None) for offer in offers))
         self._drop("the artifacts were not found in storage", lambda offer: offer.job.id in missing)
 
-    async def _check_shared(self) -> dict[str, str]:
+    async def _check_shared(self, earlier: Request) -> dict[str, str]:
         """By target, the request whose RUNFERRY_SHARED is there to inherit."""
-        parts, closed_at = self._parts, self._earlier.closed_at
+        parts, closed_at = self._parts, earlier.closed_at
         passes = [offer.passed for offer in self._offers.values()]
         owners = {job.target: job.spec.shared_from or job.request_id for job in passes}
 
@@ -216,7 +296,7 @@ class Carrier:
 
 async def _image_digests(config: Config, request: Request) -> Mapping[str, str | None]:
     """As `fingerprints` takes them. The daemon asks only the registries that the operator has named."""
-    images = {image for job in request.jobs for image in job.demand.images}
+    images = {image for job in request.jobs for image in images_of(job)}
     digests: dict[str, str | None] = {
         image: None for image in images if registry_of(image) in config.registries
     }
@@ -227,7 +307,7 @@ async def _image_digests(config: Config, request: Request) -> Mapping[str, str |
                 resolved = None
                 with suppress(InputError):  # the operator's login may not read what the job's own login can
                     resolved = await registry.resolve(Reference.parse(image))
-                digests[image] = resolved.version if resolved else "unknown"
+                digests[image] = resolved.version if resolved else UNREADABLE
 
     hosts = {registry_of(image) for image in digests}
     await asyncio.gather(*(_answer(partial(resolve_all, host), None) for host in hosts))

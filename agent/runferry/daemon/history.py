@@ -64,7 +64,9 @@ def _result(request: Request, job: Job, findings: Findings, has_failed: bool) ->
     marks = {JOB: findings.mark} | {short_name(case.name): case.mark for case in report.failures}
     failed = {name: (mark and mark.since) or origin.sha[:12] for name, mark in marks.items() if has_failed}
     retried = [short_name(case.name) for case in report.flaky if job.attempts]
-    if not has_failed and any(each.outcome and progress.is_own_failure(each.outcome) for each in job.attempts):
+    if not has_failed and any(
+        each.outcome and progress.is_own_failure(each.outcome) for each in job.attempts
+    ):
         retried.append(JOB)
     are_all_named = report.counts.failed + report.counts.errors <= len(report.failures)
     return Result(

@@ -13,15 +13,13 @@ V = TypeVar("V", bound=Value)
 
 def passes_for_rerun(earlier: Request) -> list[Job]:
     """The jobs whose passes the next attempt may take. A re-run of a success is meant to run everything."""
-    outcome = earlier.outcome or progress.request_verdict(earlier)
-    if outcome and outcome.conclusion == "success":
-        return []
-    return [job for job in earlier.jobs if _is_whole_pass(job) and job.spec.condition == "success"]
+    return [] if progress.has_succeeded(earlier) else list(filter(can_stand_in, earlier.jobs))
 
 
-def _is_whole_pass(job: Job) -> bool:
-    """A job with a file missing for `publish` would fail that step again in every re-run."""
-    return job.outcome is not None and job.outcome.conclusion == "success" and not job.findings.unpublished
+def can_stand_in(job: Job) -> bool:
+    """Whether it has a pass to give. With a file missing for `publish`, that step would fail every time."""
+    has_passed = job.outcome is not None and job.outcome.conclusion == "success"
+    return has_passed and job.spec.condition == "success" and not job.findings.unpublished
 
 
 def carriable(jobs: Sequence[Job], with_pass: Collection[str]) -> list[Job]:
@@ -37,6 +35,27 @@ def carriable(jobs: Sequence[Job], with_pass: Collection[str]) -> list[Job]:
     return chosen
 
 
+def needed_for_shared(jobs: Sequence[Job], with_pass: Collection[str]) -> set[str]:
+    """Of the jobs with these ids, those that may have to fill RUNFERRY_SHARED for a job downstream that runs.
+
+    `reuse` hands no such folder on, since requests with different code would overwrite each other's files in it.
+    """
+    before_a_run: set[str] = set()  # keys
+    before_a_reader: set[str] = set()
+    needed: set[str] = set()
+    for key, group in reversed(by_key(jobs).items()):
+        names_it = any("RUNFERRY_SHARED" in job.spec.model_dump_json() for job in group)
+        if key in before_a_reader or (names_it and key in before_a_run):
+            needed.update(job.id for job in group if job.id in with_pass)
+        spared = (job.reused_from or job.spec.left_out or job.id in with_pass for job in group)
+        runs = not all(spared) or any(job.id in needed for job in group)
+        if runs or key in before_a_run:
+            before_a_run.update(group[0].spec.needs)
+        if (runs and names_it) or key in before_a_reader:
+            before_a_reader.update(group[0].spec.needs)
+    return needed
+
+
 def pass_of(request: Request, job: Job) -> Pass:
     """Where the job really ran: in this request, unless it was carried over itself."""
     if job.reused_from:
@@ -49,13 +68,15 @@ def pass_of(request: Request, job: Job) -> Pass:
         url=job.check.url or request.check.url,
         native_id=attempt.native_id,
         location=attempt.location,
-        run_seconds=job.run_seconds(job.ended_at or 0),
+        run_seconds=attempt.run_seconds(job.ended_at or 0),
     )
 
 
 def take_pass(job: Job, passed: Job, source: Pass) -> None:
     """Give a job all that was learnt from the one that passed. It gets no attempt, since it never runs."""
     job.reused_from, job.target = source, passed.target
+    if job.choices:
+        job.demand = job.choices[passed.target].demand
     job.findings, job.log = passed.findings, passed.log.model_copy(deep=True)
 
 
@@ -76,6 +97,7 @@ def _replaced(value: V, old_id: str, new_id: str) -> V:
 
 
 def awaited_request(request: Request, open_requests: Mapping[str, Request]) -> Request | None:
-    """A request that it inherits from, whose jobs may still be writing to RUNFERRY_SHARED."""
+    """An earlier attempt that it inherits from, whose jobs may still be writing to RUNFERRY_SHARED."""
     earlier = (open_requests[id_] for id_ in request.inherits_from if id_ in open_requests)
-    return next((each for each in earlier if each.outcome is None), None)
+    attempts = (each for each in earlier if each.origin.run_id == request.origin.run_id)
+    return next((each for each in attempts if each.outcome is None), None)

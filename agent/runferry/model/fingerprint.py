@@ -7,9 +7,10 @@ gives a false green.
 import graphlib
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 
-from runferry.model.base import Json
+from runferry.model.images import is_file
 from runferry.model.runfile.context import PLACEHOLDERS
 from runferry.model.state import Job, Request
 
@@ -18,12 +19,48 @@ _RUN_VARIABLES = {f"GITHUB_{name.upper()}" for name in PLACEHOLDERS}
 
 
 def fingerprints(request: Request, digests: Mapping[str, str | None]) -> dict[str, str | None]:
-    """By job id, for the jobs as they were planned.
+    """For re-runs: by job id, for the jobs as they were planned.
 
     `digests` is by image, and leaves out those that the daemon has no way to learn. None says that the registry
     did not answer. Jobs with such an image get no fingerprint, and nor does anything downstream of them.
     """
-    common = _digest(request_parts(request))
+    code = digest([request.origin.sha, request.intent.submission.files])
+    return _with_upstream(
+        request, lambda job: [code, *(digests[image] for image in job.demand.images if image in digests)]
+    )
+
+
+def reuse_keys(
+    request: Request, digests: Mapping[str, str | None], code_of: Callable[[tuple[str, ...]], str]
+) -> dict[str, str | None]:
+    """For `reuse`: fingerprints that hold across commits and run files. Every image needs a digest.
+
+    `code_of` gives a digest of the files that some globs match, or of the whole tree if there are none.
+    The sent files that a job uses are part of its definition.
+    """
+
+    def inputs(job: Job) -> list[str | None]:
+        images = (pinned_digest(image) or digests.get(image) for image in images_of(job))
+        return [code_of(job.spec.reuse.paths if job.spec.reuse else ()), *images]
+
+    return _with_upstream(request, inputs)
+
+
+def images_of(job: Job) -> list[str]:
+    """On any of its targets."""
+    demands = (job.demand, *(choice.demand for choice in job.choices.values()))
+    return list(dict.fromkeys(image for demand in demands for image in demand.images))
+
+
+def pinned_digest(image: str) -> str | None:
+    named = re.search(r"@(sha256:[0-9a-f]{64})$", image)
+    return named[1] if named and not is_file(image) else None
+
+
+def _with_upstream(request: Request, inputs: Callable[[Job], list[str | None]]) -> dict[str, str | None]:
+    """A job with an input that is None gets no fingerprint, and nor does anything downstream of it."""
+    origin = request.origin
+    common = digest([origin.repository.id, origin.trust_scope, request.intent.settings.vars])
     groups = by_key(request.jobs)
     of_groups: dict[str, str | None] = {}
     found: dict[str, str | None] = {}
@@ -31,30 +68,17 @@ def fingerprints(request: Request, digests: Mapping[str, str | None]) -> dict[st
         upstream = {need: of_groups[need] for need in jobs[0].spec.needs}
         needed = [groups[need][0] for need in upstream]
         for job in jobs:
-            images = {image: digests[image] for image in job.demand.images if image in digests}
-            is_known = None not in (*images.values(), *upstream.values())
-            parts = [common, definition(job, needed), list(images.values()), upstream]
-            found[job.id] = _digest(parts) if is_known else None
+            own = inputs(job)
+            is_known = None not in (*own, *upstream.values())
+            found[job.id] = digest([common, definition(job, needed), own, upstream]) if is_known else None
         of_jobs = [found[job.id] for job in jobs]
-        of_groups[key] = _digest(of_jobs) if all(of_jobs) else None
+        of_groups[key] = digest(of_jobs) if all(of_jobs) else None
     return found
-
-
-def request_parts(request: Request) -> Json:
-    """The parts that all jobs of a request share."""
-    origin, intent = request.origin, request.intent
-    return {
-        "repository": origin.repository.id,
-        "trust scope": origin.trust_scope,
-        "commit": origin.sha,
-        "vars": intent.settings.vars,
-        "files": intent.submission.files,
-    }
 
 
 def definition(job: Job, needed: Sequence[Job]) -> str:
     """The expanded job with its target, as text. Ids differ in every request, so names stand in for them."""
-    fields = job.spec.model_dump(mode="json", exclude={"where", "shared_from"})
+    fields = job.spec.model_dump(mode="json", exclude={"where", "shared_from", "reuse"})
     fields["env"] = {name: value for name, value in job.spec.env.items() if name not in _RUN_VARIABLES}
     text = json.dumps(fields)
     for each in (job, *needed):
@@ -71,5 +95,5 @@ def by_key(jobs: Sequence[Job]) -> dict[str, list[Job]]:
     return {key: groups[key] for key in order.static_order()}
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
+from runferry.model.history import rank
 from runferry.model.state import Job, Request
 from runferry.nightly.conditions import failed_jobs
 from runferry.nightly.node_errors import NodeErrors
-from runferry.nightly.streak import Streak, key_of, run_url
+from runferry.nightly.streak import Streak, run_url
 from runferry.results import check_sections as sections
-from runferry.results import markdown, wording
+from runferry.results import markdown, marks, wording
 
 BODY_BYTES = 60_000  # leaves room for the marker
 EXPLAINED_JOBS = 10
@@ -26,7 +27,7 @@ def failure_body(request: Request, streak: Streak, errors: Mapping[str, NodeErro
         f"({wording.plural(streak.failures, 'run')} in a row).",
         f"Latest: {_run(request)}. Jobs: {wording.tally(request.jobs)}.",
         "" if jobs or not request.outcome else markdown.text(request.outcome.reason),
-        sections.bullets("Failing tests", _failing_tests(jobs, streak), 12_000),
+        sections.bullets("Failing tests", _failing_tests(jobs), 12_000),
         *(_explanation(job, errors.get(job.id, {}), 40_000 // len(explained)) for job in explained),
         sections.bullets("More failed jobs", others),
         "runferry rewrites this text after each failure, and closes the issue when the run passes again.",
@@ -49,12 +50,12 @@ def _run(request: Request) -> str:
     return f"{markdown.link('workflow run', run_url(request))} at {commit}, check {check}"
 
 
-def _failing_tests(jobs: list[Job], streak: Streak) -> Iterator[str]:
-    new = set(streak.new_tests)
+def _failing_tests(jobs: list[Job]) -> Iterator[str]:
     cases = [(job, case) for job in jobs if job.findings.tests for case in job.findings.tests.failures]
-    for job, case in sorted(cases, key=lambda pair: key_of(*pair) not in new):
-        mark = "**new** " if key_of(job, case) in new else ""
-        yield f"{mark}{markdown.code(case.name, 300)} in {markdown.text(job.spec.name, 100)}"
+    for job, case in sorted(cases, key=lambda pair: rank(pair[1].mark)):
+        yield marks.after(
+            f"{markdown.code(case.name, 300)} in {markdown.text(job.spec.name, 100)}", case.mark
+        )
 
 
 def _explanation(job: Job, errors: NodeErrors, limit: int) -> str:

@@ -40,6 +40,17 @@ MIGRATIONS = (
     );
     CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
     """,
+    """
+    CREATE TABLE passes (
+        key TEXT PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE, passed_at REAL NOT NULL
+    );
+    CREATE INDEX passes_by_job ON passes (job);
+    CREATE TABLE history (
+        job TEXT PRIMARY KEY, series TEXT NOT NULL, run INTEGER NOT NULL, ended_at REAL NOT NULL,
+        result BLOB NOT NULL
+    );
+    CREATE INDEX history_by_series ON history (series, run, ended_at);
+    """,
 )
 
 
