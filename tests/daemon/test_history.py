@@ -15,7 +15,7 @@ from tests.simulation.world import simulated
 
 
 def suite(failing):
-    return {"unit": {"tests": "*.xml", "FAILING": failing, "TESTS": "named"}}
+    return {"unit": {"tests": "*.xml", "FAILING": failing}}
 
 
 async def on_pull(world, jobs):
