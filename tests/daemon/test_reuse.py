@@ -71,7 +71,7 @@ async def test_a_pass_lasts_for_its_age_and_until_a_failure(world):
     then = world.now()
     await world.until(lambda: world.now() > then + 36)
     assert await names_run(world, {"a": SAME | {"reuse": {"max-age-hours": 0.01}}}) == {"a"}
-    assert await names_run(world, {"a": SAME}, ci_job=first.ci_job.run.rerun()) == {"a"}
+    assert await names_run(world, {"a": SAME}, ci_job=first.ci_job.run.rerun(), top=first.run_file) == {"a"}
 
 
 @simulated

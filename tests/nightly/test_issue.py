@@ -35,7 +35,6 @@ async def test_one_issue_is_opened_updated_and_closed(night):
     await night.run(TOP, FAILED, failing("test_old"))
     [issue] = night.issues
     assert (issue.title, issue.labels) == ("Nightly failed", ["Nightly-CI"])
-    assert "**new**" not in issue.body
 
     nodes = FAILED.model_copy(update={"details": "n1: NCCL timeout\nn2: out of memory"})
     request = await night.run(TOP, nodes, failing("test_old", "test_fresh"))
@@ -43,7 +42,7 @@ async def test_one_issue_is_opened_updated_and_closed(night):
     assert "failing since [2026-03-02]" in issue.body
     assert "(2 runs in a row)" in issue.body
     assert f"[workflow run]({request.origin.run_url})" in issue.body
-    assert "- **new** `test_fresh` in test\n- `test_old` in test" in issue.body
+    assert "- `test_old` in test\n- `test_fresh` in test" in issue.body
     assert "n1: NCCL timeout\nn2: out of memory" in issue.body
 
     await night.run(TOP, PASSED)

@@ -1,6 +1,7 @@
 """A simulated scheduler, and the target that talks to it.
 
 A job does what its variables say: SECONDS, EXIT, LINES (of output, spread over its run) and TESTS (pass or fail).
+FAILING names those of its tests a, b and c that fail.
 With FLAKY it fails in that many attempts of its workflow run.
 BROKEN names the methods of the target that hang and then fail for it.
 ARTIFACT_SECONDS is how long its artifact takes.
@@ -34,6 +35,15 @@ REPORTS = {
     "pass": b'<testsuite><testcase name="a"/></testsuite>',
     "fail": b'<testsuite><testcase name="a"><failure message="no"/></testcase></testsuite>',
 }
+
+
+def _report(env):
+    if "FAILING" not in env:
+        return REPORTS.get(env.get("TESTS"))
+    cases = (
+        f'<testcase name="{name}">{"<failure/>" * (name in env["FAILING"])}</testcase>' for name in "abc"
+    )
+    return f"<testsuite>{''.join(cases)}</testsuite>".encode()
 
 
 @dataclass
@@ -361,7 +371,7 @@ class SimulatedTarget:
         if self._is_broken("collect", handle.mark):
             await asyncio.sleep(10)
             raise UnavailableError("Input/output error")
-        report = await self._call("collect", lambda: REPORTS.get(handle.spec.env.get("TESTS")))
+        report = await self._call("collect", lambda: _report(handle.spec.env))
         if "big.bin" in globs:
             await sink("big.bin", content(bytes(100_000), 2 * int(handle.spec.env["ARTIFACT_SECONDS"])))
         elif report:

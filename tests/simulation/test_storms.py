@@ -109,7 +109,7 @@ def test_a_missing_check_of_an_approval_is_caught(mutation, monkeypatch):
 
 
 RERUN_MUTATIONS = {
-    "all jobs have one fingerprint": (fingerprint, "_digest", lambda value: "same"),
+    "all jobs have one fingerprint": (fingerprint, "digest", lambda value: "same"),
     "a pass outlives a new run upstream": (
         carrying, "carriable", lambda jobs, with_pass: [job for job in jobs if job.id in with_pass],
     ),

@@ -12,7 +12,7 @@ from rich.live import Live
 from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError
 from runferry.model.base import Json
-from runferry.operator import status, status_view
+from runferry.operator import status, status_flaky, status_view
 from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import open_reader
 
@@ -34,7 +34,13 @@ def command(
     usage: Annotated[
         bool, typer.Option("--usage", help="Node- and GPU-hours by repository and actor.")
     ] = False,
-    days: Annotated[int, typer.Option(min=1, max=3650, metavar="N", help="The period of --usage.")] = 30,
+    flaky: Annotated[
+        bool,
+        typer.Option("--flaky", help="The worst flaky jobs and tests, with the GPU-hours that they cost."),
+    ] = False,
+    days: Annotated[
+        int, typer.Option(min=1, max=3650, metavar="N", help="The period of --usage or --flaky.")
+    ] = 30,
     config: OperatorConfig = None,
 ) -> None:
     """Show requests, jobs and why each waits, the targets' health and GitHub's quota; or one job's timeline.
@@ -45,19 +51,24 @@ def command(
     """
     if name is not None and usage:
         raise InputError("--usage covers all jobs, so it takes no name.")
+    if flaky and (name is not None or usage):
+        raise InputError("--flaky covers all jobs, so it takes no name and no --usage.")
     settings = load_config_in_use(config)
 
     def read() -> Json:
         now = time.time()
         with open_reader(settings.state_dir) as reader:
+            since = now - days * 86400
+            if flaky:
+                return status_flaky.flaky(reader.histories(since), since, now)
             if usage:
-                since = now - days * 86400
                 return status.usage(reader.active_since(since), since, now)
             if name is not None:
                 return status.details(settings, reader, reader.find(name), now)
             return status.overview(settings, reader, now)
 
     view = status_view.usage if usage else status_view.overview if name is None else status_view.details
+    view = status_view.flaky if flaky else view
     console = Console(highlight=False, markup=False)
     if watch and console.is_terminal and not as_json:
         _watch(console, lambda: Group(*view(read())))

@@ -120,7 +120,11 @@ class Admitter:
         async with self._adding.setdefault(request.id, asyncio.Lock()):
             if await parts.record.query(lambda connection: rows.has_request(connection, request.id)):
                 return InputError(f"It repeats request {request.id}, which runs only once")
-            return await self._store(request, await carry.prepare(parts, request))
+            try:
+                carried = await carry.prepare(parts, request)
+            except Refusal as refusal:
+                return refusal
+            return await self._store(request, carried)
 
     async def _store(self, request: Request, carried: list[carry.Offer]) -> InputError | None:
         parts, record = self._parts, self._parts.record

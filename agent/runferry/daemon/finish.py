@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from runferry.backoff import Backoff
 from runferry.daemon import transitions
 from runferry.daemon.collect.findings import gather_findings
+from runferry.daemon.history import with_marks
 from runferry.daemon.looping import report_failure, report_success
 from runferry.daemon.parts import Parts, handle_of
 from runferry.errors import DiskError, UnavailableError
@@ -60,7 +61,7 @@ class Finisher:
             transitions.retry_job(parts, job, outcome)
         else:
             job.log.cut = job.log.cut or why_incomplete
-            job.findings = await self._findings(job)
+            job.findings = await with_marks(parts, job, outcome, await self._findings(job))
             transitions.finish_job(parts, job, progress.job_verdict(outcome, job.findings))
 
     def _close_log(self, job: Job, masker: Masker, remark: str | None) -> LogState:

@@ -13,7 +13,7 @@ from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
 from runferry.errors import DiskError
 from runferry.model.config import HousekeepingConfig
-from runferry.store import queries
+from runferry.store import history, queries
 from runferry.store.spool import is_request_folder
 
 log = structlog.get_logger()
@@ -84,6 +84,7 @@ class Expiry:
 
     async def step(self) -> float:
         await self._expire_logs()  # first, since this needs no room
+        await self._parts.record.query(partial(history.expire, self._parts.clock()))
         await self._expire_records()
         await self._parts.source_fetcher.mirrors.tidy()
         return EXPIRY_SECONDS

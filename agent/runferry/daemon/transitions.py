@@ -8,6 +8,7 @@ A job that is waiting or was never queued can also go straight to `done`. One wi
 waits while its candidates queue, and is `submitting` until the one that was chosen has its go-ahead.
 """
 
+from runferry.daemon import history, reuse
 from runferry.daemon.parts import Parts
 from runferry.model import allocations, progress
 from runferry.model.outcome import Outcome
@@ -137,6 +138,8 @@ def finish_job(parts: Parts, job: Job, outcome: Outcome) -> None:
     job.phase, job.waiting_for, job.outcome, job.ended_at = "done", "", outcome, parts.clock()
     _withdraw_candidates(job)
     parts.status.finished[job.target, outcome.conclusion, outcome.cause or ""] += not job.spec.is_allocation
+    reuse.remember(parts, job)
+    history.remember(parts, job)
     parts.record.changed(job, f"Finished: {outcome.conclusion}")
     parts.log(job).info(
         "job.finished", conclusion=outcome.conclusion, cause=outcome.cause, reason=outcome.reason

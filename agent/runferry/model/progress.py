@@ -67,6 +67,8 @@ def _condition(job: Job, groups: dict[str, list[Job]]) -> Outcome | str | None:
     if pending := [key for key in job.spec.needs if any(each.phase != "done" for each in groups[key])]:
         return f"Needs {', '.join(pending)}"
     upstream = [each for key in _upstream(job, groups) for each in groups[key]]
+    if behind_a_pass := next((each for each in upstream if each.phase != "done"), None):
+        return f"Needs {behind_a_pass.spec.key}"  # a reused job is done before its own needs are
     if job.spec.condition == "failure" and not any(map(has_failed, upstream)):
         return Outcome(conclusion="skipped", reason="It runs only if a job that it needs has failed")
     if job.spec.condition == "success" and (missed := [each for each in upstream if not has_passed(each)]):
@@ -117,6 +119,11 @@ def is_clusters_fault(outcome: Outcome) -> bool:
     return outcome.cause == "cluster" and outcome.conclusion != "cancelled"
 
 
+def is_own_failure(outcome: Outcome) -> bool:
+    """Whether it says something about the job's code, unlike a cancel or a fault of the cluster."""
+    return outcome.conclusion in ("failure", "timed_out") and outcome.cause in ("job", None)
+
+
 def should_retry(job: Job, outcome: Outcome) -> bool:
     was_cancelled = job.stop is not None and not is_clusters_fault(job.stop)
     # A step that was still waiting for room when its allocation ended has lost nothing.
@@ -147,6 +154,12 @@ def request_verdict(request: Request) -> Outcome | None:
     if ran_nothing(request):
         return Outcome(conclusion="success", reason="Nothing ran: 'if' left out every job")
     return Outcome(conclusion="success", reason=f"{counts['success']} of {len(jobs)} jobs succeeded")
+
+
+def has_succeeded(request: Request) -> bool:
+    """Also in the moment between its last job's verdict and its own."""
+    outcome = request.outcome or request_verdict(request)
+    return outcome is not None and outcome.conclusion == "success"
 
 
 def ran_nothing(request: Request) -> bool:

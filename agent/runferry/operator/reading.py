@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runferry.errors import InputError
+from runferry.model.history import Result
 from runferry.model.state import RERUN, Job, Request
 from runferry.model.wording import quoted
 from runferry.results.markdown import one_line
-from runferry.store import database, queries, rows
+from runferry.store import database, history, queries, rows
 
 SHORTEST_PREFIX = 3
 LISTED = 10
@@ -50,6 +51,9 @@ class Reader:
 
     def active_since(self, time: float) -> Iterator[Request]:
         return self._load(queries.ids_open_since(time, self.connection))
+
+    def histories(self, since: float) -> Iterator[list[Result]]:
+        return history.all_results(since, self.connection)
 
     def unfinished_jobs(self) -> int:
         return queries.count_unfinished_jobs(self.connection)

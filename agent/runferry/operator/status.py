@@ -7,7 +7,7 @@ from runferry.model.base import Json
 from runferry.model.config import Config
 from runferry.model.state import Job, Request
 from runferry.operator.reading import Found, Reader
-from runferry.results.wording import standing, tally
+from runferry.results.wording import saved_gpu_hours, standing, tally
 from runferry.store.control import DRAIN, Control, Health
 
 VERSION = 1
@@ -61,9 +61,11 @@ def usage(requests: Iterable[Request], since: float, now: float) -> Json:
                 min(attempt.run_seconds(now), max(0, (attempt.ended_at or now) - since))
                 for attempt in job.attempts
             )
-            if seconds:
+            saved = saved_gpu_hours(job) if (job.ended_at or 0) >= since else 0
+            if seconds or saved:
                 total = totals[request.origin.repository.name, request.origin.actor]
-                total["jobs"] += 1
+                total["jobs"] += bool(seconds)
+                total["saved_gpu_hours"] += saved
                 total["node_hours"] += (job.demand.nodes or 0) * seconds / 3600
                 total["gpu_hours"] += (job.demand.gpus or 0) * seconds / 3600
                 total["uncounted_jobs"] += job.demand.nodes is None or job.demand.gpus is None

@@ -83,8 +83,31 @@ def usage(data: Json) -> View:
         for line in (*lines, {"repository": "Total", "actor": "", **total})
     )
     yield _table(("REPOSITORY", "ACTOR", "JOBS", "NODE-HOURS", "GPU-HOURS"), rows)
+    if saved := sum(line["saved_gpu_hours"] for line in lines):
+        yield f"\nRe-runs and reuse saved {saved:,.2f} GPU-hours."
     if uncounted := sum(line["uncounted_jobs"] for line in lines):
         yield f"\nNodes or GPUs could not be counted for {plural(uncounted, 'job')}."
+
+
+def flaky(data: Json) -> View:
+    yield f"On default branches since {_date(data['since'])}"
+    if not (data["jobs"] or data["tests"]):
+        yield "\nNothing has both failed and passed on the same code."
+    for lines, keys in ((data["jobs"], ["job"]), (data["tests"], ["test", "job"])):
+        columns = [*keys, "file", "repository"]
+        rows = [
+            [
+                *(each[key] for key in columns),
+                f"{each['flakes']} of {each['runs']}",
+                f"{each['gpu_hours']:,.2f}",
+            ]
+            for each in lines
+        ]
+        if rows:
+            yield ""
+            yield _table((*map(str.upper, columns), "FLAKY RUNS", "GPU-HOURS"), rows)
+    if data["unlisted"]:
+        yield f"and {data['unlisted']:,} more"
 
 
 def _daemon(data: Json) -> Text:

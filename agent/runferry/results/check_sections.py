@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from runferry.model.outcome import Measurement, TestCase, TestReport
 from runferry.model.state import Job, Request
-from runferry.results import markdown, wording
+from runferry.results import markdown, marks, wording
 
 _BARS = "▁▂▃▄▅▆▇█"
 _TREND_POINTS = 12
@@ -34,7 +34,8 @@ def reason(job: Job) -> str:
 
 
 def fault(job: Job) -> str:
-    return _FAULTS.get(job.outcome.cause or "", "") if job.outcome else ""
+    """Whose fault a failure is, as Markdown: the cluster's, or else what the default branch's history says."""
+    return _FAULTS.get(job.outcome.cause or "", marks.label(job.findings.mark)) if job.outcome else ""
 
 
 def origin_of_pass(job: Job) -> str:
@@ -106,7 +107,10 @@ def _failures(report: TestReport, limit: int) -> str:
 
 def _failure(case: TestCase, limit: int) -> str:
     place = f" at {markdown.code(f'{case.file}:{case.line or 1}', 200)}" if case.file else ""
-    sections = [f"❌ {markdown.code(case.name, 300)}{place}", markdown.block(case.message, min(limit, 1000))]
+    sections = [
+        marks.after(f"❌ {markdown.code(case.name, 300)}{place}", case.mark),
+        markdown.block(case.message, min(limit, 1000)),
+    ]
     room = limit - markdown.size(sections[1])
     if room > 300 and case.details.strip() not in case.message:
         details = markdown.block(case.details, room - 100, keep_end=True)

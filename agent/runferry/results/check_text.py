@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from runferry.model.history import rank
 from runferry.model.outcome import TestReport
 from runferry.model.progress import ran_nothing
 from runferry.model.state import Job, Request
 from runferry.results import check_sections as sections
-from runferry.results import markdown, wording
+from runferry.results import markdown, marks, wording
 
 MAX_ANNOTATIONS = 50  # GitHub's limit for one call
 _TITLE_BYTES = 200
@@ -176,8 +177,10 @@ def _request_headline(request: Request) -> str:
 
 
 def _explanations(request: Request, jobs: Sequence[Job]) -> Iterator[str]:
-    """Jobs without a check of their own come first, since this is the only place that can speak for them."""
-    failed = sorted(filter(wording.is_red, jobs), key=lambda job: job.check.url is not None)
+    """New failures come first. Then jobs without a check of their own, for which only this place can speak."""
+    failed = sorted(
+        filter(wording.is_red, jobs), key=lambda job: (rank(job.findings.mark), job.check.url is not None)
+    )
     explained = failed[:_EXPLAINED_JOBS]
     for job in explained:
         heading = f"### {wording.icon(job)} {sections.linked_name(job)}"
@@ -209,7 +212,8 @@ def _table(jobs: Sequence[Job], now: float, limit: int) -> str:
 
 def _result(job: Job) -> str:
     title = markdown.text(_job_title(job))
-    return f"{wording.icon(job)} {title}{' (allowed)' if _is_tolerated(job) else ''}"
+    allowed = " (allowed)" if _is_tolerated(job) else ""
+    return marks.after(f"{wording.icon(job)} {title}{allowed}", job.findings.mark)
 
 
 def _measurements(jobs: Sequence[Job]) -> str:
@@ -243,6 +247,8 @@ def _footer(request: Request, now: float) -> str:
         markdown.code(request.intent.submission.file, 300),
         f"{hours:.2f} GPU-hours",
     ]
+    if saved := sum(map(wording.saved_gpu_hours, request.jobs)):
+        parts.append(f"{saved:.2f} GPU-hours saved by earlier passes")
     if request.origin.run_url:
         parts.append(markdown.link("workflow run", request.origin.run_url))
     return " · ".join(parts)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from runferry.model.history import rank
 from runferry.model.outcome import TestCounts, TestReport
 from runferry.model.state import Job
 from runferry.results.markdown import one_line
@@ -25,9 +26,9 @@ def standing(job: Job) -> str:
     return job.outcome.conclusion if job.outcome else _PHASES.get(job.phase, job.phase)
 
 
-def severity(job: Job) -> int:
-    """A sort key that puts failures first."""
-    return list(_STANDINGS).index(standing(job))
+def severity(job: Job) -> tuple[bool, int, int]:
+    """A sort key that puts failures first, and of those the new ones."""
+    return not is_red(job), rank(job.findings.mark), list(_STANDINGS).index(standing(job))
 
 
 def is_red(job: Job) -> bool:
@@ -93,6 +94,11 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h {minutes:02}m"
     return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def saved_gpu_hours(job: Job) -> float:
+    """What the run took whose pass it has."""
+    return (job.demand.gpus or 0) * job.reused_from.run_seconds / 3600 if job.reused_from else 0
 
 
 def gpu_hours(job: Job, now: float) -> float | None:

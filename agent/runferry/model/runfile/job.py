@@ -98,6 +98,8 @@ def _check_values(spec: JobSpec) -> None:
         raise BadValueError("has 'if: failure' but no 'needs', so it would never run")
     if spec.manifest and spec.other_targets:
         raise BadValueError("is a manifest, which cannot wait for a go-ahead, so it takes only one target")
+    if spec.reuse and spec.checkout and spec.checkout.fetch_depth != 1:
+        raise BadValueError("fetches history, which 'reuse' does not compare. Write 'reuse: false'")
     destinations = [mount.destination for mount in spec.mounts]
     if len(set(destinations)) < len(destinations):
         raise BadValueError("has two mounts with the same destination")

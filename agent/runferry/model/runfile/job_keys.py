@@ -12,6 +12,7 @@ from runferry.model.runfile.conditions import CONDITION
 from runferry.model.runfile.environment import env_name, env_value, passed_name
 from runferry.model.runfile.matrix import MATRIX_SCHEMA
 from runferry.model.runfile.result_keys import METRICS, TESTS
+from runferry.model.runfile.reuse_key import REUSE
 from runferry.model.runfile.scope import Scope
 from runferry.model.runfile.shapes import (
     ANY_SCALAR,
@@ -140,6 +141,7 @@ JOB = Section(
             matching(".{1,100}", "at most 100 characters long"),
             "The repository's jobs with this lock run one at a time.",
         ),
+        "reuse": Key(REUSE, "Do not run it if the same job has passed on the same files."),
         "continue-on-error": Key(BOOLEAN, "Its failure does not fail the request."),
         "matrix": Key(read_elsewhere(MATRIX_SCHEMA), "One job for each combination, as in Actions."),
         "fail-fast": Key(BOOLEAN, "A failure cancels the rest of the matrix. Default: true."),

@@ -3,7 +3,15 @@
 import re
 
 from runferry.model.plan import Reuse
-from runferry.model.runfile.shapes import BOOLEAN, BadValueError, Key, converted, mapping_or, one_line, section
+from runferry.model.runfile.shapes import (
+    BOOLEAN,
+    BadValueError,
+    Key,
+    converted,
+    mapping_or,
+    one_line,
+    section,
+)
 from runferry.model.runfile.values import DECIMAL, GLOB, glob_list
 
 MAX_AGE_HOURS = 720
