@@ -12,6 +12,7 @@ from runferry.operator import status_flaky, status_view
 from runferry.store import database
 from runferry.store import history as stored
 from tests.simulation.world import simulated
+from tests.support.forks import QUARANTINE
 
 
 def suite(failing):
@@ -73,7 +74,7 @@ async def test_what_failed_and_passed_on_one_commit_is_flaky_and_listed_with_its
 async def test_untrusted_requests_and_other_branches_leave_no_history(world):
     await world.run({"a": {"EXIT": 1}}, ci_job=world.github.start_job(ref="topic"))
     await world.stop()
-    world.policy["trusted"] = False
+    world.policy["trusted"], world.config["targets"]["dgx"] = False, QUARANTINE
     assert (await world.run({"a": {"EXIT": 1}})).summary.conclusion == "failure"
     with database.reading(world.folder / "state") as connection:
         assert not list(stored.all_results(0, connection))
