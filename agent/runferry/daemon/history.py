@@ -40,11 +40,10 @@ async def with_marks(parts: Parts, job: Job, outcome: Outcome, findings: Finding
 
 def remember(parts: Parts, job: Job) -> None:
     """Store the result of a job that has just ended, in the commit that stores its verdict."""
-    request, outcome = parts.record.request_of(job), job.outcome
-    if not (outcome and (job.attempts or job.reused_from) and _counts(request)):
+    if job.spec.is_allocation or not (job.outcome and (job.attempts or job.reused_from)):
         return
-    has_failed = progress.is_own_failure(outcome)
-    if has_failed or outcome.conclusion == "success":
+    request, has_failed = parts.record.request_of(job), progress.is_own_failure(job.outcome)
+    if _counts(request) and (has_failed or job.outcome.conclusion == "success"):
         result = _result(request, job, job.findings, has_failed)
         parts.record.write(stored.add(_series(request, job), job.id, parts.clock(), result))
 

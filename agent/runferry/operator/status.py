@@ -56,7 +56,9 @@ def usage(requests: Iterable[Request], since: float, now: float) -> Json:
     """What was asked for, times the run time that falls in the period. Retries count."""
     totals: defaultdict[tuple[str, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(int))
     for request in requests:
-        for job in request.counted_jobs:
+        for job in request.jobs_and_allocations:
+            if job.spec.allocation and not job.reused_from:  # its allocation counts in its place
+                continue
             seconds = sum(
                 min(attempt.run_seconds(now), max(0, (attempt.ended_at or now) - since))
                 for attempt in job.attempts
