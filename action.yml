@@ -83,6 +83,9 @@ outputs:
   out:
     description: The folder with results, logs and artifacts.
     value: ${{ steps.request.outputs.out }}
+  outputs:
+    description: What the jobs wrote to $GITHUB_OUTPUT, as JSON, by each job's slug and then by name.
+    value: ${{ steps.request.outputs.outputs }}
   tests-total:
     description: How many tests the jobs reported.
     value: ${{ steps.request.outputs.tests-total }}

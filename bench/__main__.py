@@ -20,6 +20,7 @@ STAGES = (
     ("thousand",),
     ("scale", "pickup"),
     ("results",),
+    ("handover",),
     ("mirror",),
     ("neighbours",),
     ("busy",),

@@ -12,6 +12,7 @@ from runferry.errors import UnavailableError
 from runferry.model import plan
 from runferry.model.config import Config, StorageConfig
 from runferry.model.outcome import Outcome
+from runferry.model.step_files import StepFiles
 from runferry.store.spool import Spool
 from runferry.targets.interface import Omission
 from runferry.trust.masking import Masker
@@ -36,6 +37,9 @@ class Scene:
 
     async def of(self, _):
         return Masker([SECRET])
+
+    async def read_step_files(self, _handle):
+        return StepFiles()
 
     async def collect(self, _handle, _globs, sink):
         async def content(data):

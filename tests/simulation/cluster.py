@@ -5,23 +5,28 @@ FAILING names those of its tests a, b and c that fail.
 With FLAKY it fails in that many attempts of its workflow run.
 BROKEN names the methods of the target that hang and then fail for it.
 ARTIFACT_SECONDS is how long its artifact takes.
+OUTPUT and SUMMARY are what it writes to those files, and BUILT is its artifact `built`.
+These three may hold {mark} and {secret}.
 """
 
 import asyncio
 import contextlib
 import itertools
 import math
+import tarfile
 from dataclasses import dataclass, field
 
 from runferry.errors import UnavailableError
 from runferry.model.allocations import passed_on
 from runferry.model.outcome import Outcome
+from runferry.model.step_files import StepFiles, parse_step_files
 from runferry.targets.interface import (
     GO_AHEAD_SECONDS,
     TOO_LATE,
     Accepted,
     Deferred,
     Failed,
+    FileFacts,
     LeaseHeldError,
     Leftover,
     LogPiece,
@@ -58,6 +63,7 @@ class Run:
     secret: str = ""
     fate: str = "own"  # or node-fail, requeue, vanish
     cancelled_at: float = math.inf  # when a cancel takes effect
+    downloaded: dict = field(default_factory=dict)  # path -> (mode, content)
     swept: bool = False
     released: bool = False
     trimmed: bool = False
@@ -90,6 +96,11 @@ class Run:
     @property
     def may_run_again(self):
         return self.fate == "node-fail"
+
+    def written(self, variable):
+        return (
+            self.env.get(variable, "").replace("{mark}", self.mark).replace("{secret}", self.secret).encode()
+        )
 
     def line_count(self, now):
         if self.starts_at == math.inf:
@@ -232,6 +243,12 @@ class Cluster:
         run.cancelled_at = min(run.cancelled_at, self.now() + (8 if self.chance("slow-cancel") else 0.2))
 
 
+def _files_in(archive):
+    with tarfile.open(archive) as tar:
+        files = [member for member in tar if member.isreg()]
+        return [(file.name.partition("/")[2], (file.mode, tar.extractfile(file).read())) for file in files]
+
+
 class SimulatedTarget:
     def __init__(self, cluster, site):
         self._cluster, self._site = cluster, site
@@ -302,6 +319,8 @@ class SimulatedTarget:
                 return cluster.answer or Deferred("The submit limit is reached")
             if launch.spec.checkout and (launch.request_id, launch.source) not in cluster.staged:
                 return Refused("The source is missing")
+            if not cluster.staged >= {(launch.request_id, archive) for archive in launch.downloads}:
+                return Refused("A download is missing")
             cluster.shared.add(launch.shared_owner)
             run = cluster.take(launch.mark, launch.spec.env, launch.secrets.get("TOKEN", ""))
             if launch.within or launch.spec.is_allocation:
@@ -314,6 +333,7 @@ class SimulatedTarget:
             if launch.spec.other_targets:
                 run.gate_at, run.starts_at = run.starts_at, math.inf
                 cluster.gated.append(cluster.runs.pop())
+            run.downloaded = dict(itertools.chain(*map(_files_in, launch.downloads)))
             return None if cluster.chance("submit-timeout") else Accepted(run.native_id)
 
         answers = await self._call("submit", lambda: {launch.mark: take(launch) for launch in launches})
@@ -374,9 +394,22 @@ class SimulatedTarget:
         report = await self._call("collect", lambda: _report(handle.spec.env))
         if "big.bin" in globs:
             await sink("big.bin", content(bytes(100_000), 2 * int(handle.spec.env["ARTIFACT_SECONDS"])))
+        elif "built" in globs:
+            await sink(
+                "built", content(self._cluster.by_mark[handle.mark].written("BUILT")), FileFacts(0o750)
+            )
         elif report:
             await sink("report.xml", content(report))
         return []
+
+    async def read_step_files(self, handle):
+        run = self._cluster.by_mark.get(handle.mark)
+        if run is None or not run.env.keys() & {"OUTPUT", "SUMMARY"}:
+            return StepFiles()
+        mask = (await self._site.masking(handle.mark)).mask_text
+        return await self._call(
+            "read_step_files", lambda: parse_step_files(run.written("OUTPUT"), run.written("SUMMARY"), mask)
+        )
 
     async def release(self, handles):
         return await self._each("release", handles, lambda _, run: setattr(run, "released", True), False)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from runferry.model.reply import decode_reply
 from runferry.targets.interface import job_id_of
-from tests.simulation import allocations
+from tests.simulation import allocations, handover
 from tests.simulation.world import SECRET
 
 
@@ -63,6 +63,7 @@ class Judge:
                     self._judge_job(posted, job, runs[self._judge_carried(posted, job, requests).id])
                 else:
                     self._judge_job(posted, job, runs[job.id])
+                    self._judge_handover(job, requests[posted.id], runs)
         self._judge_secrets()
 
     def _judge_approvals(self):
@@ -121,6 +122,17 @@ class Judge:
             f"{job.id} passed after another run of what it needs",
         )
         return next(each for each in requests[source_id].jobs if each.spec.name == job.spec.name)
+
+    def _judge_handover(self, job, request, runs):
+        givers = [
+            (each, runs[each.reused_from.job_id if each.reused_from else each.id])
+            for each in request.jobs
+            if each.spec.key in job.spec.download
+        ]
+        if givers:
+            self._world.struck["handed-over"] += len(runs[job.id])
+            wrong = list(handover.mistakes(job, runs[job.id], givers))
+            require(not wrong, "a job gets what its needs made", wrong)
 
     def _judge_job(self, posted, job, runs):
         shown = {check.conclusion for check in posted.checks if check.external_id.endswith(f"/{job.id}")}

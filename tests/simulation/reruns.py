@@ -2,6 +2,8 @@
 
 import asyncio
 
+from tests.simulation.handover import hand_over
+
 TOP = {"name": "again", "rerun": "failed"}
 
 
@@ -19,6 +21,7 @@ async def rerun_workflow(world):
         "tidy": quick | {"if": "always"},
         "last": quick | {"needs": "tidy"},
     }
+    hand_over(jobs, "build", jobs["test"])
     variables = {}
     posted = await world.post(jobs, top=TOP)
     changes = ["nothing", random.choice(["var", "file"])]

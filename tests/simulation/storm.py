@@ -15,6 +15,7 @@ from runferry.targets.interface import make_mark
 from tests.simulation import allocations, forks, locks
 from tests.simulation.cluster import Cluster
 from tests.simulation.guarantees import Judge
+from tests.simulation.handover import hand_over
 from tests.simulation.reruns import has_reruns, rerun_workflow
 from tests.simulation.world import simulate
 
@@ -54,6 +55,8 @@ def _jobs(random):
             job |= {"needs": f"j{number - 1}", "if": random.choice(["success", "always"])}
         if random.random() < 0.25:
             job["matrix"] = {"n": [1, 2]}
+        if job.get("if") == "success":
+            hand_over(jobs, job["needs"], job)
         jobs[f"j{number}"] = job
     return jobs
 

@@ -386,7 +386,7 @@ class Driver:
     async def collect(self, run, *globs):
         found = {}
 
-        async def sink(name, content):
+        async def sink(name, content, _facts):
             found[name] = b"".join([chunk async for chunk in content])
 
         return found, await self.target.collect(run.handle, globs, sink)

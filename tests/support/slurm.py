@@ -192,7 +192,7 @@ class Driver:
     async def collect(self, run, *globs):
         files = {}
 
-        async def sink(name, content):
+        async def sink(name, content, _facts):
             files[name] = b"".join([chunk async for chunk in content])
 
         return files, await self.target.collect(run.handle, globs, sink)

@@ -21,6 +21,7 @@ from runferry.model import allocations
 from runferry.model.config import KubernetesConfig, SlurmConfig, TargetConfig
 from runferry.model.config_file import load_config
 from runferry.model.images import registry_of
+from runferry.model.outputs import with_stand_ins
 from runferry.model.payload import write_body
 from runferry.model.plan import JobSpec, Plan
 from runferry.model.problems import Problems
@@ -112,9 +113,11 @@ def _warnings(plan: Plan) -> Iterator[str]:
 
 
 def _preview(spec: JobSpec, targets: Mapping[str, TargetConfig] | None) -> Preview:
+    unknown = [f"{name} is shown as 1, since it is not known yet." for name in spec.awaited.values()]
+    spec, downloads = with_stand_ins(spec), [Path(f"{key}.tar.gz") for key in spec.download]
     source = Path("source.tar.gz") if spec.checkout else None
     mark = make_mark(PLACEHOLDER, spec.id, 1)
-    launch = Launch(PLACEHOLDER, spec, mark, source, dict.fromkeys(spec.secrets, HIDDEN))
+    launch = Launch(PLACEHOLDER, spec, mark, source, dict.fromkeys(spec.secrets, HIDDEN), downloads=downloads)
     target, notes = _assumed_target(launch) if targets is None else (targets[spec.target or ""], ())
     kind = kind_of(target)
     demand = kind.inspect(target, spec)
@@ -123,7 +126,7 @@ def _preview(spec: JobSpec, targets: Mapping[str, TargetConfig] | None) -> Previ
         host = own.registry or registry_of(next(iter(demand.images), ""))
         logins.append(Login(host, own.username, HIDDEN))
     text = kind.preview(target, replace(launch, logins=logins))
-    return Preview(spec, target.kind, demand, (*notes, *demand.notes), text)
+    return Preview(spec, target.kind, demand, (*unknown, *notes, *demand.notes), text)
 
 
 def _assumed_target(launch: Launch) -> tuple[TargetConfig, tuple[str, ...]]:

@@ -15,7 +15,7 @@ RESULT_FILE = "result.json"
 VERDICT_FILES = ("status.json", "sitrep.json", "badge.json", "baseline.json")
 RESULT_FIELDS = {
     *("name", "slug", "matrix", "conclusion", "cause", "reason", "error", "state", "exitcode", "native_id"),
-    *("attempts", "queued_seconds", "run_seconds", "tests", "reused_from"),
+    *("attempts", "queued_seconds", "run_seconds", "tests", "reused_from", "outputs"),
 }
 
 
@@ -50,6 +50,7 @@ class OutFolder:
                 "request": reply.request,
                 "conclusion": reply.conclusion,
                 "reason": reply.reason,
+                "outputs": reply.outputs,
                 "jobs": [job.model_dump(include=RESULT_FIELDS) for job in reply.jobs],
             }
             _write_json(self.result_file, result)

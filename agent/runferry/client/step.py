@@ -1,5 +1,6 @@
 """What a workflow step leaves for later steps and for the run's page: outputs and a summary."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,8 @@ def report(env: Environment, reply: Reply, check_url: str | None, result_file: P
     totals = {f"tests-{name}": sum(counts[name] for counts in reports) for name in TestCounts.model_fields}
     outputs = {"conclusion": reply.conclusion, "check-url": check_url, "result-file": result_file}
     set_outputs(env, {name: value or "" for name, value in outputs.items()} | totals)
+    # As ASCII, JSON is one printable line already, and every value must stay exactly as it is.
+    _append(env.get("GITHUB_OUTPUT"), f"outputs={json.dumps(reply.outputs)}\n")
     summary = markdown.document(_sections(reply, check_url), SUMMARY_BYTES)
     _append(env.get("GITHUB_STEP_SUMMARY"), summary + "\n")
 
@@ -43,6 +46,8 @@ def _sections(reply: Reply, check_url: str | None) -> Iterator[str]:
         for case in job.failures
     ]
     yield markdown.table(["Job", "Failed test", "Message"], failures[:100])
+    for job in jobs:
+        yield markdown.quote_of(f"Summary written by the job {markdown.text(job.name, 200)}", job.summary)
 
 
 def _row(job: JobReport) -> list[str]:

@@ -14,6 +14,7 @@ from runferry.daemon.logs import LogReader
 from runferry.daemon.looping import repeat
 from runferry.daemon.maskers import Maskers
 from runferry.daemon.orders import drained_until
+from runferry.daemon.outputs import OutputResolver
 from runferry.daemon.ownership import Ownership
 from runferry.daemon.parts import Parts, Status, TargetState
 from runferry.daemon.report.closing import Closer
@@ -137,6 +138,8 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
             dispatch.run(parts),
             # Requests each shared allocation for its first job, and gives it back after its last.
             allocations.run(parts),
+            # Puts the outputs of its needs into a job, and has the policy judge it again.
+            OutputResolver(parts, tasks).run(),
             # Notices that a request was withdrawn, or that its CI job or pull request has ended.
             watcher.run(),
             # Writes checks until GitHub shows what the record says.

@@ -242,6 +242,8 @@ class Carrier:
     def _link_job(self, offer: Offer) -> bool:
         spool, passed = self._parts.spool, offer.passed
         folder = spool.job_folder(passed)
+        if offer.job.spec.gives_artifacts and not spool.handover_path(passed).exists():
+            return False
         if not folder.exists():  # either the job left nothing, or housekeeping has removed it
             is_expired = not spool.request_folder(passed.request_id).exists()
             return not (passed.log.size or (passed.spec.published and is_expired))

@@ -40,6 +40,8 @@ def _advance(parts: Parts, request: Request) -> list[Job]:
             finish_job(parts, job, gate)
         elif gate:
             explain_wait(parts, job, gate)
+        elif job.spec.awaited:
+            continue  # until daemon/outputs.py has put in the outputs of its needs
         elif earlier and job.spec.shared_from:
             explain_wait(parts, job, f"Jobs of request {earlier.id} may still write to RUNFERRY_SHARED")
         elif job.spec.lock:

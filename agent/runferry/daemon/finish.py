@@ -96,5 +96,5 @@ class Finisher:
                     await backoff.wait()
                     continue
                 if spec.tests or spec.metrics:
-                    return Findings(problem=problem, unpublished=problem)
-                return Findings(notes=(problem,), unpublished=problem)
+                    return Findings(problem=problem, unpublished=problem, handover_problem=problem)
+                return Findings(notes=(problem,), unpublished=problem, handover_problem=problem)

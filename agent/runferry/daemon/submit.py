@@ -236,6 +236,7 @@ class Submitter:
             secrets.logins,
             within=attempt.within,
             cache=cache,
+            downloads=[parts.spool.handover_path(giver) for giver in self._sources.givers(job)],
         )
 
     async def _answers(self, launches: Sequence[tuple[Job, Launch]]) -> Mapping[str, Answer]:

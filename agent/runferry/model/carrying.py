@@ -17,9 +17,10 @@ def passes_for_rerun(earlier: Request) -> list[Job]:
 
 
 def can_stand_in(job: Job) -> bool:
-    """Whether it has a pass to give. With a file missing for `publish`, that step would fail every time."""
+    """Whether it has a pass to give. With a file missing for `publish` or `download`, that would fail every time."""
     has_passed = job.outcome is not None and job.outcome.conclusion == "success"
-    return has_passed and job.spec.condition == "success" and not job.findings.unpublished
+    is_whole = not (job.findings.unpublished or job.findings.handover_problem)
+    return has_passed and job.spec.condition == "success" and is_whole
 
 
 def carriable(jobs: Sequence[Job], with_pass: Collection[str]) -> list[Job]:

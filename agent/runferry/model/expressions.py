@@ -18,7 +18,8 @@ _ADVICE = {
     "secrets": "List a secret under the job's 'secrets', and it arrives as an environment variable.",
     "inputs": "Pass a workflow's input as a var.",
     "env": "Pass a workflow's variable as a var.",
-    "needs": "Only needs.KEY.id can be looked up, for a job that is listed under 'needs'.",
+    "needs": "A job that is listed under 'needs' has needs.KEY.id, and in 'env', 'args', 'image', 'replace', "
+    "'set' and 'if' also needs.KEY.outputs.NAME.",
     "date": "It can be used in publish's 'folder' and promote's 'tags'.",
 }
 

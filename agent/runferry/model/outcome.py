@@ -76,6 +76,12 @@ class Findings(Value):
     failed_command: str = ""  # the line of `run` that failed
     first_error: str = ""  # the log lines around that error
     artifacts: dict[str, int] = {}  # path -> bytes, of the files that were collected
+    outputs: dict[str, str] = {}
+    refused_outputs: tuple[str, ...] = ()  # the names of those that held a secret
+    summary: str = ""  # the job's own Markdown, from $GITHUB_STEP_SUMMARY
+    handover_problem: str | None = (
+        None  # why the jobs that need its artifacts or outputs cannot have them all
+    )
     unpublished: str | None = None  # why a file that `publish` names was not collected
     notes: tuple[str, ...] = ()  # caps that were hit, links that were not followed
     mark: Mark | None = None  # for a job that failed by its own fault

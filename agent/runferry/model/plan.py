@@ -126,6 +126,13 @@ class JobSpec(Value):
     left_out: str | None = (
         None  # why an `if` skips it; such a job has nothing to run, and is not judged by policy
     )
+    awaited: dict[
+        str, str
+    ] = {}  # placeholder -> the lookup of an output that will replace it; see outputs.py
+    awaited_if: Lookup | None = None  # an `if` that looks up an output, which is among those awaited
+    download: tuple[str, ...] = ()  # keys
+    gives_outputs: bool = False  # another job looks one up
+    gives_artifacts: bool = False  # another job downloads them
     lock: str | None = None
     reuse: Reuse | None = None
     continue_on_error: bool = False

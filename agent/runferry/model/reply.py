@@ -24,6 +24,7 @@ __all__ = ["JobReport", "Reply", "Tail", "decode_reply", "encode_reply", "join_p
 VERSION = 1
 PAGE_ROOM = 65_000  # of the 65,535 bytes that GitHub allows
 RECORDS_ROOM = 48_000  # the rest of the first page is kept for log tails
+SUMMARIES_ROOM = 100_000  # characters, which the jobs that wrote a summary share
 MAX_PAGES = 20
 MAX_INFLATED_BYTES = 64_000_000
 CAPTION = "This section holds data for `runferry submit`."
@@ -58,6 +59,8 @@ class JobReport(Value):
     notes: tuple[str, ...] = ()
     measurements: tuple[Measurement, ...] = ()
     new_baseline: dict[str, JsonValue] | None = None
+    outputs: dict[str, str] = {}
+    summary: str = ""  # the job's own Markdown, which is not yet safe to show
 
     @property
     def done(self) -> bool:
@@ -84,6 +87,11 @@ class Reply(Value):
     tails: dict[str, Tail] = {}  # by slug
     pages: int = 1  # above 1, `jobs` is empty: the further pages hold it
 
+    @property
+    def outputs(self) -> dict[str, dict[str, str]]:
+        """By slug, for the jobs that wrote any."""
+        return {job.slug: job.outputs for job in self.jobs if job.outputs}
+
 
 def page_name(check_name: str, number: int) -> str:
     """The name of the check that holds a further page. The summary check is page 1."""
@@ -94,7 +102,8 @@ def encode_reply(request: Request, tails: Mapping[str, Tail], now: float) -> lis
     """`tails` is keyed by job id. Further pages are the same on every call once the request has ended."""
     head = _head(request)
     needed = {key for job in request.jobs for key in job.spec.needs}
-    records = [_record(job, now) | _extras(job, needed) for job in request.jobs]
+    handed = _outputs_and_summaries(request.jobs) if request.outcome else {}
+    records = [_record(job, now) | _extras(job, needed) | handed.get(job.id, {}) for job in request.jobs]
     packed = _pack(records)
     further: list[str] = []
     if len(packed) > RECORDS_ROOM:
@@ -207,6 +216,19 @@ def _extras(job: Job, needed: set[str]) -> Json:
         "new_baseline": findings.new_baseline,
     }
     return {key: value for key, value in extras.items() if value}
+
+
+def _outputs_and_summaries(jobs: Sequence[Job]) -> dict[str, Json]:
+    """By job id. Clients need them only at the end, so until then they leave their room to the logs."""
+    room = SUMMARIES_ROOM // max(1, sum(bool(job.findings.summary) for job in jobs))
+    found = {}
+    for job in jobs:
+        summary = job.findings.summary
+        if len(summary) > room:
+            summary = f"{summary[:room]}\n\n… The job's check has the rest."
+        parts = {"outputs": job.findings.outputs, "summary": summary}
+        found[job.id] = {key: value for key, value in parts.items() if value}
+    return found
 
 
 def _weight(job: Job) -> int:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, JsonValue
 from runferry.model.base import Value
 from runferry.model.origin import Origin
 from runferry.model.outcome import Findings, Outcome
+from runferry.model.outputs import with_outputs
 from runferry.model.plan import JobSpec, Settings
 from runferry.model.submission import Submission
 
@@ -135,6 +136,7 @@ class Job(BaseModel):
     stop: Outcome | None = None  # it is being cancelled, and will end with this
     outcome: Outcome | None = None
     ended_at: float | None = None
+    needed_outputs: dict[str, str] = {}  # by lookup, the values that have been put into `spec`
     findings: Findings = Findings()
     log: LogState = Field(default_factory=LogState)
     check: Check = Field(default_factory=Check)
@@ -145,6 +147,8 @@ class Job(BaseModel):
     reused_from: Pass | None = None  # set if it was carried over, and so has no attempts
 
     def model_post_init(self, _: object) -> None:
+        if self.needed_outputs:  # the stored spec is the one that was planned
+            self.spec = with_outputs(self.spec, self.needed_outputs)
         self.target = self.target or self.spec.target or ""
         for attempt in self.attempts:
             attempt.target = attempt.target or self.target

@@ -53,6 +53,7 @@ def job_output(request: Request, job: Job, tail: str, now: float) -> CheckOutput
         sections.whereabouts(job),
         sections.bullets("Earlier attempts", _earlier_attempts(job)),
         sections.bullets("Notes", map(markdown.text, sections.notes(job))),
+        markdown.quote_of("Summary written by the job", job.findings.summary),
         f"Part of {markdown.link(markdown.text(request.intent.check_name), request.check.url)}.",
     ]
     log = markdown.block(tail, markdown.MAX_BYTES - 100, keep_end=True)

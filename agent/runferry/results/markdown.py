@@ -18,6 +18,7 @@ _SPECIAL = re.compile(
 _LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
 # GitHub finds mentions and references after it has undone escapes, so they are broken invisibly.
 _REFERENCE = re.compile(r"(@(?=\w)|#(?=\d)|\bGH-(?=\d))", re.IGNORECASE)
+_ESCAPES_A_QUOTE = re.compile(r"<(?=[A-Za-z/!?])|\[(?=\^)")
 _BACKTICKS = re.compile(r"`+")
 _LONGEST_FENCE = 40
 
@@ -71,6 +72,16 @@ def block(plain: str, limit: int = MAX_BYTES, keep_end: bool = False) -> str:
     room = limit - size(f"{fence}text\n\n{fence}")
     body = last_lines(body, room) if keep_end else cut(body, room)
     return f"{fence}text\n{body}\n{fence}" if body.strip() else ""
+
+
+def quote_of(title: str, theirs: str) -> str:
+    """A user's own Markdown, as a block quote under a title. `title` is Markdown already.
+
+    Headings, tables and fences end with the quote. HTML and footnotes would not, so they are broken invisibly.
+    """
+    body = _ESCAPES_A_QUOTE.sub("\\g<0>\u200b", _REFERENCE.sub("\\1\u200b", printable(theirs)))
+    lines = "".join(f"\n> {line}" for line in body.splitlines())
+    return f"**{title}**\n{lines}" if body.strip() else ""
 
 
 def link(label: str, url: str | None) -> str:

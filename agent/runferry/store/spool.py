@@ -59,6 +59,10 @@ class Spool:
         name += f"-depth{checkout.fetch_depth}" * (checkout.fetch_depth != 1)
         return self.request_folder(request_id) / f"{name}.tar.gz"
 
+    def handover_path(self, job: Job) -> Path:
+        """The job's artifacts as a .tar.gz with one top folder, for the jobs that download them."""
+        return self.job_folder(job) / "handover.tar.gz"
+
     def remove_sources(self, request_id: str) -> None:
         for path in self.request_folder(request_id).glob("source*"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()

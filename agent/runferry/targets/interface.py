@@ -22,6 +22,7 @@ from runferry.model.base import Clock
 from runferry.model.outcome import Outcome
 from runferry.model.plan import JobSpec
 from runferry.model.state import Attempt, Within
+from runferry.model.step_files import StepFiles
 from runferry.targets.caches import CacheFolder
 
 Memo = dict[str, JsonValue]
@@ -106,6 +107,7 @@ class Launch:
     cache: str = (
         "TARGET.REPOSITORY.SCOPE"  # the name of its cache, from `cache_name`; the default is for previews
     )
+    downloads: Sequence[Path] = ()  # archives like `source`, which are unpacked over it in this order
 
     @property
     def shared_owner(self) -> str:
@@ -179,8 +181,18 @@ class LogRead:
     notes: Sequence[str] = ()  # what is not followed, and why. Each is given once, and goes into the log
 
 
-FileSink = Callable[[str, AsyncIterator[bytes]], Awaitable[None]]
-"""Takes one file: its path relative to the workspace, and its content."""
+@dataclass(frozen=True)
+class FileFacts:
+    """What a job that downloads a file must know of it, beside its content."""
+
+    mode: int = 0o644
+    is_masked: bool = False  # the target had to store it, and found a secret in its name or content
+
+
+PLAIN_FILE = FileFacts()
+
+FileSink = Callable[[str, AsyncIterator[bytes], FileFacts], Awaitable[None]]
+"""Takes one file: its path relative to the workspace, its content, and its facts."""
 
 
 @dataclass(frozen=True)
@@ -273,6 +285,12 @@ class Target(Protocol):
 
         Links out of the workspace, FIFOs and devices are left out, and returned. The sink may raise to stop.
         Raises InputError if the globs lead to more files than can be listed.
+        """
+
+    async def read_step_files(self, handle: Handle) -> StepFiles:
+        """What an ended attempt wrote to $GITHUB_OUTPUT and $GITHUB_STEP_SUMMARY, masked.
+
+        Every verdict waits for this, so it should need no remote call for an attempt that wrote neither.
         """
 
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from runferry.model.config import Config
 from runferry.model.globs import S3
+from runferry.model.outputs import with_stand_ins
 from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.model.policy import Policy
 from runferry.model.state import Demand
@@ -19,13 +20,22 @@ def check_job(
     config: Config, policy: Policy, spec: JobSpec, vouched_images: Collection[str] = ()
 ) -> tuple[JobSpec, Demand]:
     """Return the job with its time limit settled, and what it asks of its target."""
-    target = config.targets[spec.target or ""]
-    demand = kind_of(target).inspect(target, spec)
+    demand = demand_of(config, spec)
     if _may_shorten_default_time(policy, spec, demand):
         spec = spec.model_copy(update={"timeout_minutes": policy.max_minutes})
-        demand = kind_of(target).inspect(target, spec)
+        demand = demand_of(config, spec)
     check_demand(config, policy, spec, demand, vouched_images)
     return spec, demand
+
+
+def demand_of(config: Config, spec: JobSpec) -> Demand:
+    """Images that depend on outputs are left out. The job is judged again once those are known."""
+    target = config.targets[spec.target or ""]
+    demand = kind_of(target).inspect(target, with_stand_ins(spec))
+    if not spec.awaited:
+        return demand
+    with_others = kind_of(target).inspect(target, with_stand_ins(spec, "2")).images
+    return demand.model_copy(update={"images": tuple(each for each in demand.images if each in with_others)})
 
 
 def check_demand(
@@ -90,7 +100,7 @@ def _check_amounts(policy: Policy, spec: JobSpec, demand: Demand) -> None:
 def _check_images(policy: Policy, spec: JobSpec, demand: Demand, vouched: Collection[str]) -> None:
     if policy.images is None or spec.is_allocation:
         return
-    if not demand.images and NO_IMAGE not in policy.images:
+    if not (demand.images or spec.awaited) and NO_IMAGE not in policy.images:
         raise broken_rule("images", f"{_job(spec)} names no image", policy.images)
     patterns = [pattern for pattern in policy.images if pattern != NO_IMAGE]
     for image in demand.images:

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from runferry.errors import InputError
 from runferry.model import allocations
 from runferry.model.config import Config
+from runferry.model.fingerprint import images_of
 from runferry.model.origin import MANUAL, Origin
 from runferry.model.plan import Allocation, JobSpec, Plan, Settings
 from runferry.model.policy import Policy, RepoConfig
@@ -14,9 +15,9 @@ from runferry.model.runfile.plan import make_plan
 from runferry.model.runfile.targets import assign_targets
 from runferry.model.state import Choice, Demand, Job, Step
 from runferry.model.submission import Submission
-from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS, kind_of
+from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS
 from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN, check_caller
-from runferry.trust.limits import check_demand, check_job, check_s3
+from runferry.trust.limits import check_demand, check_job, check_s3, demand_of
 from runferry.trust.patterns import repository_matches
 from runferry.trust.refusal import broken_rule
 
@@ -97,6 +98,13 @@ def _checked_step(config: Config, policy: Policy, spec: JobSpec, allocation: All
     return spec.model_copy(update=settled)
 
 
+def check_with_outputs(config: Config, origin: Origin, job: Job, spec: JobSpec) -> Job:
+    """Judge a job's `spec` now that it holds the outputs of its needs. Raises InputError."""
+    check_again(config, origin, job)  # which vouches for the images that were known at admission
+    policy = listed_section(config, origin.repository.name).policy_for(origin)
+    return _checked_job(config, policy, job.request_id, spec, images_of(job))
+
+
 def check_again(config: Config, origin: Origin, job: Job) -> None:
     """Raises InputError if this config would not admit a job that an earlier one did."""
     section = listed_section(config, origin.repository.name)
@@ -113,8 +121,7 @@ def check_again(config: Config, origin: Origin, job: Job) -> None:
 
 
 def _check_demand_again(config: Config, policy: Policy, spec: JobSpec) -> None:
-    target = config.targets[spec.target or ""]
-    demand = kind_of(target).inspect(target, spec)
+    demand = demand_of(config, spec)
     # The daemon may have pinned an allowed tag to its digest, and the record does not keep that tag.
     pinned = [
         image

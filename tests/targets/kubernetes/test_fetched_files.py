@@ -19,7 +19,7 @@ from tests.support.kubernetes import spec_of
 from tests.support.slurm import pack
 
 
-async def no_files(name, content):
+async def no_files(name, content, _facts):
     pytest.fail(f"{name} was not fetched")
 
 
@@ -28,7 +28,7 @@ async def test_each_omission_is_told_once_and_only_where_the_globs_lead(tmp_path
     for node in (0, 1):
         fetched.begin(node)
         fetched.finish(
-            node, Receipt("uid", {}, {"out/link": "a link", "elsewhere/link": "a link"}), Masker([])
+            node, Receipt("uid", passed_over={"out/link": "a link", "elsewhere/link": "a link"}), Masker([])
         )
 
     assert await fetched.collect(3, ["out/**/*.xml"], no_files) == [
@@ -50,7 +50,7 @@ async def test_files_within_a_limit_are_kept_reports_first_with_one_note(
     chosen, passed_over = choose_files([listing_of(a=10, b=10, c=10, d=10, report=10)], spec, room)
     assert chosen == ["report", "a"]
     fetched = FetchedFiles(tmp_path)
-    fetched.finish(0, Receipt("uid", {}, passed_over), Masker([]))
+    fetched.finish(0, Receipt("uid", passed_over=passed_over), Masker([]))
     assert await fetched.collect(1, ["report"], no_files) == []
     assert await fetched.collect(1, ["*"], no_files) == [
         Omission(f"2 of node 0's files were left out: {why}")
@@ -79,7 +79,7 @@ async def test_what_the_release_stored_and_what_its_pods_list_are_still_read(tmp
     (tmp_path / "0.json").write_text('{"pod": "uid", "files": {"a": [2, 4]}, "passed_over": {}}')
     found = {}
 
-    async def sink(name, content):
+    async def sink(name, content, _facts):
         found[name] = b"".join([chunk async for chunk in content])
 
     assert (await FetchedFiles(tmp_path).collect(1, ["*"], sink), found) == ([], {"a": b"text"})

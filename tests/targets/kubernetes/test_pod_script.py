@@ -128,7 +128,7 @@ async def test_source_in_and_written_files_out(pod, tmp_path):
     fetched.finish(0, receipt, masker)
     assert not any(b"three" in path.read_bytes() for path in (tmp_path / "fetched").iterdir())
 
-    async def sink(name, content):
+    async def sink(name, content, _facts):
         collected[name] = b"".join([chunk async for chunk in content])
 
     assert await fetched.collect(1, ["**"], sink) == []

@@ -15,8 +15,9 @@ from runferry.model.globs import S3, Globs, fixed_start, in_buckets, in_workspac
 from runferry.model.paths import is_plain
 from runferry.model.wording import escaped
 from runferry.store.storage import Storage, Stored, bucket_config, open_storage
-from runferry.targets.interface import Handle, Omission, Target
-from runferry.trust.masking import Held, Masker
+from runferry.targets.file_masking import FileMasking
+from runferry.targets.interface import PLAIN_FILE, FileFacts, Handle, Omission, Target
+from runferry.trust.masking import Masker
 
 MAX_FILES = 20_000  # these two hold for each of a job's `tests`, `metrics`, `artifacts` and `publish`
 MAX_BYTES = 50 << 30
@@ -34,6 +35,8 @@ class _FullError(Exception):
 class Haul:
     folder: Path
     sizes: dict[str, int] = field(default_factory=dict)
+    modes: dict[str, int] = field(default_factory=dict)
+    masked: set[str] = field(default_factory=set)  # files whose name or content held a secret
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # why a file that the globs name is not here
     unnamed: set[str] = field(default_factory=set)  # files that came only because their folder was named
@@ -106,14 +109,19 @@ class Fetcher:
         if stale:
             self._haul.notes.append(f"Passed over {stale:,} under {glob} that were there before this attempt")
 
-    async def _take(self, raw_name: str, content: AsyncIterator[bytes]) -> None:
+    async def _take(
+        self, raw_name: str, content: AsyncIterator[bytes], facts: FileFacts = PLAIN_FILE
+    ) -> None:
         haul, name = self._haul, self._masker.mask_text(raw_name)
         if len(haul.sizes) >= MAX_FILES:
             raise _FullError(f"Only the first {MAX_FILES:,} files were collected, which is the limit")
         try:
             if not is_plain(name) or len(name.encode()) > MAX_NAME_BYTES:
                 raise OSError(0, "its name leads out of its folder, or is too long")
-            haul.sizes[name] = await self._write(haul.folder / name, content)
+            haul.sizes[name], is_intact = await self._write(haul.folder / name, content)
+            haul.modes[name] = facts.mode
+            if facts.is_masked or name != raw_name or not is_intact:
+                haul.masked.add(name)
         except OSError as error:
             if isinstance(error, ConnectionError | TimeoutError):
                 raise
@@ -121,34 +129,33 @@ class Fetcher:
             async for _ in content:  # a target may send all files down one stream
                 pass
 
-    async def _write(self, path: Path, content: AsyncIterator[bytes]) -> int:
+    async def _write(self, path: Path, content: AsyncIterator[bytes]) -> tuple[int, bool]:
+        """The size, and whether masking left the content as it was."""
         file = await asyncio.to_thread(_create, path)
         slots = self._parts.targets[self._handle.attempt.target].transfer_slots[self._haul.folder.name]
-        held = None
+        masking = FileMasking(self._masker)
         try:
             with file:
                 while True:
                     async with slots if file.tell() >= SMALL_FILE_BYTES else nullcontext():
                         if (chunk := await anext(content, None)) is None:
                             break
-                        held = await asyncio.to_thread(self._append, file, chunk, held)
-                file.write(self._masker.flush(held))
-                return file.tell()
+                        await asyncio.to_thread(self._append, file, chunk, masking)
+                file.write(masking.flush())
+                return file.tell(), masking.is_intact
         except BaseException:
             with suppress(OSError):
                 await asyncio.to_thread(path.unlink)
             raise
 
-    def _append(self, file: BinaryIO, chunk: bytes, held: Held | None) -> Held | None:
+    def _append(self, file: BinaryIO, chunk: bytes, masking: FileMasking) -> None:
         self._bytes += len(chunk)
         if self._bytes > MAX_BYTES:
             raise _FullError(f"Collecting stopped at {MAX_BYTES >> 30} GiB, which is the limit")
         free = shutil.disk_usage(self._haul.folder).free - len(chunk)
         if free < self._parts.config.housekeeping.min_free_mb << 20 and self._bytes > ALWAYS_BYTES:
             raise _FullError("Collecting stopped: the daemon's disk is nearly full")
-        data, held = self._masker.feed(chunk, held)
-        file.write(data)
-        return held
+        file.write(masking.feed(chunk))
 
 
 async def _promptly(listing: AsyncIterator[Stored]) -> AsyncIterator[Stored]:

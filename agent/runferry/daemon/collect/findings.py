@@ -7,12 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from runferry.daemon.collect.files import Fetcher, Haul
+from runferry.daemon.collect.handover import pack_artifacts
 from runferry.daemon.parts import Parts
 from runferry.errors import UnavailableError
 from runferry.model import progress
 from runferry.model.outcome import Findings, TestReport
 from runferry.model.plan import MetricsSpec, TestsSpec
 from runferry.model.state import Job, Request
+from runferry.model.step_files import MAX_SUMMARY_BYTES, StepFiles
+from runferry.model.wording import quoted
 from runferry.nightly.trend import earlier_values, remember_values
 from runferry.results import wording
 from runferry.results.failure import Failure, find_failure
@@ -36,9 +39,10 @@ async def gather_findings(parts: Parts, request: Request, job: Job, handle: Hand
     masker = await parts.maskers.of(job)
     gathering = _Gathering(parts, job, handle, masker)
     spec, publish = job.spec, request.intent.settings.publish
+    step_files = await gathering.step_files()
     tests = await gathering.tests(spec.tests) if spec.tests else None
     judgement = await gathering.metrics(spec.metrics) if spec.metrics else Judgement()
-    artifacts = await gathering.artifacts(spec.artifacts) if spec.artifacts else {}
+    artifacts = await gathering.artifacts(spec.artifacts) if spec.artifacts or spec.gives_artifacts else {}
     unpublished = (await gathering.extras("publish", publish.files)).gaps if publish else []
 
     failure = await gathering.failure(tests)
@@ -50,6 +54,10 @@ async def gather_findings(parts: Parts, request: Request, job: Job, handle: Hand
         failed_command=failure.command,
         first_error=failure.excerpt,
         artifacts=artifacts,
+        outputs=step_files.outputs,
+        refused_outputs=step_files.refused,
+        summary=step_files.summary,
+        handover_problem=gathering.handover_problem and masker.mask_text(gathering.handover_problem),
         unpublished=masker.mask_text(unpublished[0]) if unpublished else None,
         notes=tuple(masker.mask_text(note) for note in _few([*gathering.notes, *gathering.asides])),
         problem=masker.mask_text("; ".join(gathering.problems)) or None,
@@ -67,10 +75,28 @@ class _Gathering:
         self.notes: list[str] = []
         self.asides: list[str] = []  # notes that give way to the others
         self.problems: list[str] = []
+        self.handover_problem: str | None = None
         self._parts = parts
         self._job = job
         self._handle = handle
         self._masker = masker
+
+    async def step_files(self) -> StepFiles:
+        try:
+            files = await self._parts.targets[self._job.target].backend.read_step_files(self._handle)
+        except UnavailableError as error:
+            # A job that failed or was cancelled gets its verdict at once, whatever it may have written.
+            outcome = self._handle.attempt.outcome
+            if outcome and outcome.conclusion == "success" and self._waited() < EXTRAS_PATIENCE_SECONDS:
+                raise
+            self.notes.append(f"Its outputs and summary could not be read: {error}")
+            self.handover_problem = self.notes[-1] if self._job.spec.gives_outputs else None
+            return StepFiles()
+        self.problems += filter(None, [files.problem])
+        self.notes += (f"The output {quoted(name)} was refused: it holds a secret" for name in files.refused)
+        if files.is_summary_cut:
+            self.notes.append(f"GITHUB_STEP_SUMMARY was cut to the limit of {MAX_SUMMARY_BYTES >> 10} KiB")
+        return files
 
     async def tests(self, spec: TestsSpec) -> TestReport:
         haul = await self._evidence("tests", spec.files)
@@ -99,13 +125,24 @@ class _Gathering:
         return judgement
 
     async def artifacts(self, globs: Sequence[str]) -> dict[str, int]:
-        if self._parts.storage is None:
+        parts, spec = self._parts, self._job.spec
+        if parts.storage is None and not spec.gives_artifacts:
             place = self._handle.attempt.location or self._job.target
             self.notes.append(f"Artifacts were not copied, since no storage is configured. See {place}")
             return {}
         haul = await self.extras("artifacts", globs)
         if not (haul.sizes or haul.gaps):
             self.notes.append(f"No artifact matches {', '.join(globs)}")
+        if spec.gives_artifacts:
+            archive, min_free = (
+                parts.spool.handover_path(self._job),
+                parts.config.housekeeping.min_free_mb << 20,
+            )
+            problem = await asyncio.to_thread(pack_artifacts, haul, spec, archive, min_free)
+            self.handover_problem = self.handover_problem or problem
+        if parts.storage is None:
+            await _remove(haul.folder)
+            return {}
         return haul.sizes
 
     async def extras(self, purpose: str, globs: Sequence[str]) -> Haul:

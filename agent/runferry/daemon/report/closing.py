@@ -127,6 +127,10 @@ class Closer:
         parts = self._parts
         try:
             await asyncio.to_thread(parts.spool.remove_sources, request.id)
+            for job in request.jobs:
+                # A job that may be carried over would hand its artifacts over again.
+                if job.spec.gives_artifacts and not (job.fingerprint or job.reuse_key):
+                    await asyncio.to_thread(parts.spool.handover_path(job).unlink, missing_ok=True)
         except OSError:
             parts.log(request).exception("loop.failed", loop="close")
         self._writer.forget(request)

@@ -38,6 +38,9 @@ def _read(node: Node, scope: Scope, key: str) -> dict[str, Any]:
     lookup = Lookup(name=text.removeprefix("!").strip(), negated=text.startswith("!"))
     if "." not in lookup.name or not NAME.fullmatch(lookup.name):
         return one_line(_literal).read(node, scope, key)
+    if lookup.name in scope.outputs:
+        look_up(lookup.name, scope.outputs, node.where)  # so that the job awaits it
+        return {"awaited_if": lookup}
     if scope.matrix.get(lookup.name, node) is None:
         return {}  # Only other jobs of the matrix have this value, so the key counts as left out.
     value = look_up(lookup.name, scope.values, node.where, scope.reasons).strip()

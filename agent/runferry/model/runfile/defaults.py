@@ -9,7 +9,7 @@ from runferry.model.runfile.scope import Scope
 from runferry.model.runfile.shapes import Section, listed, only_keys
 from runferry.model.yaml import Items, Node, Scalar, Table
 
-_OWN = ("name", "needs", "matrix", *BODIES)  # these make a job what it is
+_OWN = ("name", "needs", "download", "matrix", *BODIES)  # these make a job what it is
 _NEVER_MERGED = ("credentials",)  # or one registry could get the password of another
 
 DEFAULTS = Section(

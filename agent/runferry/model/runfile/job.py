@@ -1,6 +1,7 @@
 """The second pass: reads one job's keys into a `JobSpec`, and refuses keys that make no sense together."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from runferry.model.expressions import EXPRESSION, look_up
@@ -10,6 +11,7 @@ from runferry.model.problems import Problems
 from runferry.model.runfile import matrix
 from runferry.model.runfile.defaults import with_defaults
 from runferry.model.runfile.environment import refuse_clashes
+from runferry.model.runfile.handover import Placeholders
 from runferry.model.runfile.job_keys import (
     BODIES,
     COMPANIONS,
@@ -29,6 +31,7 @@ def read_job(
     job: Outline, defaults: Table | None, scope: Scope, environment: Mapping[str, str], settings: Settings
 ) -> JobSpec:
     at = job.definition.key
+    scope = replace(scope, outputs=Placeholders(job.id, job.definition.needs))
     table = with_defaults(job.definition.table, defaults, scope)
     problems = Problems()
     with problems:
@@ -45,6 +48,7 @@ def read_job(
         "slug": job.slug,
         "where": at.where,
         "needs": job.definition.needs,
+        "awaited": {placeholder: lookup for lookup, placeholder in scope.outputs.items()},
         "published": settings.publish.files if settings.publish else (),
         "matrix": {key: to_data(value) for key, value in job.combination.values.items()},
         "secrets": tuple(dict.fromkeys(fields.get("secrets", ()))),

@@ -10,6 +10,7 @@ from runferry.model.plan import Allocation, Checkout, Credentials, TextFile
 from runferry.model.runfile import values
 from runferry.model.runfile.conditions import CONDITION
 from runferry.model.runfile.environment import env_name, env_value, passed_name
+from runferry.model.runfile.handover import taking_outputs
 from runferry.model.runfile.matrix import MATRIX_SCHEMA
 from runferry.model.runfile.result_keys import METRICS, TESTS
 from runferry.model.runfile.reuse_key import REUSE
@@ -128,14 +129,18 @@ JOB = Section(
         ),
         "run": Key(Shape(_read_run, ANY_SCALAR), "Shell commands, run once per task on any kind of target."),
         "script": Key(Shape(_read_script, ANY_SCALAR), "An sbatch script in the repository."),
-        "args": Key(many(TEXT), "The script's arguments."),
+        "args": Key(taking_outputs(many(TEXT)), "The script's arguments."),
         "manifest": Key(values.FILE, "A file of Kubernetes objects in the repository."),
         "replace": Key(
-            named(_REPLACEMENT, _printable, is_text=True), "Words to replace in the manifest's values."
+            taking_outputs(named(_REPLACEMENT, _printable, is_text=True)),
+            "Words to replace in the manifest's values.",
         ),
-        "set": Key(named(_DATA, _printable), "Values to set in the manifest, by Kind[/name].a.b[0]."),
+        "set": Key(
+            taking_outputs(named(_DATA, _printable)), "Values to set in the manifest, by Kind[/name].a.b[0]."
+        ),
         "main-container": Key(LINE, "The container whose failure ends the job. Default: the first."),
         "needs": Key(read_elsewhere(_NEEDS_SCHEMA), "Keys of the jobs that must end first."),
+        "download": Key(many(LINE), "Keys under 'needs', whose artifacts it gets in its workspace."),
         "if": Key(CONDITION, "After which outcome of its needs it runs, or a lookup that must be true."),
         "lock": Key(
             matching(".{1,100}", "at most 100 characters long"),
@@ -149,7 +154,7 @@ JOB = Section(
         "retries": Key(whole_number(0, 10), "Further attempts after a fault of the cluster. Default: 2."),
         "timeout-minutes": Key(values.MINUTES, "The longest run time. Default: 360."),
         "queue-timeout-minutes": Key(values.MINUTES, "The longest wait to start. Default: 1440."),
-        "image": Key(values.IMAGE, "The container image."),
+        "image": Key(taking_outputs(values.IMAGE), "The container image."),
         "credentials": Key(_CREDENTIALS, "A login for pulling images."),
         "entrypoint": Key(BOOLEAN, "Go through the image's entrypoint. Default: false."),
         "working-directory": Key(values.WORKING_DIRECTORY, "Where it starts. Default: the workspace."),
@@ -165,7 +170,10 @@ JOB = Section(
         "shm-size": Key(values.SIZE, "The size of /dev/shm on Kubernetes.", field="shm_bytes"),
         "slurm": Key(named(one_line(_flag_or_text), _sbatch_option), "Long sbatch options."),
         "kubernetes": Key(named(_DATA, _printable), "A patch to the pod spec."),
-        "env": Key(named(converted(TEXT, env_value), env_name, is_text=True), "Environment variables."),
+        "env": Key(
+            taking_outputs(named(converted(TEXT, env_value), env_name, is_text=True)),
+            "Environment variables.",
+        ),
         "secrets": Key(many(_SECRET), "Secrets that it gets as environment variables."),
         "checkout": Key(_CHECKOUT, "What it gets of the repository, or false for nothing."),
         "logs": Key(values.glob_list(values.GLOB), "Globs of files to follow live, beside its own output."),
@@ -193,7 +201,7 @@ JOB = Section(
 
 BODIES = ("run", "script", "manifest")
 OUTSIDE_A_MANIFEST = (
-    *("image", "entrypoint", "working-directory", "mounts", "checkout", "logs", "slurm"),
+    *("image", "entrypoint", "working-directory", "mounts", "checkout", "download", "logs", "slurm"),
     *("nodes", "gpus-per-node", "tasks-per-node", "cpus-per-node", "memory"),
 )
 SET_BY_ALLOCATION = ("target", "overflow-minutes", "slurm")

@@ -42,8 +42,9 @@ class Scope:
     values: Mapping[str, str]
     reasons: Mapping[str, str] = field(default_factory=dict)  # why a name has no value
     matrix: Mapping[str, Node | None] = field(default_factory=dict)  # None: only other jobs of it have that
+    outputs: Mapping[str, str] = field(default_factory=dict)  # placeholders, which only some keys may look up
 
-    def knowing(self, values: dict[str, str]) -> "Scope":
+    def knowing(self, values: Mapping[str, str]) -> "Scope":
         return replace(self, values=ChainMap(values, self.values))  # type: ignore[arg-type]  # only read
 
     def text(self, scalar: Scalar) -> str:

@@ -109,6 +109,8 @@ def _mount(text: str) -> Mount:
 def _read_file(node: Node, scope: Scope, key: str) -> TextFile:
     if re.search(r"\$\{\{\s*(job|needs\.[\w-]+)\.id", scalar_node(node, key).text):
         raise node.error("a file's name cannot depend on a job's id: the file is read before there is one.")
+    if re.search(r"\$\{\{\s*needs\.[\w-]+\.outputs", scalar_node(node, key).text):
+        raise node.error("a file's name cannot depend on an output: the file is read before any job runs.")
     path = INNER_PATH.read(node, scope, key)
     text = scope.read_file(path, node)
     scope.budget.spend(len(text), node)
@@ -123,9 +125,8 @@ FILE = Shape(_read_file, ANY_SCALAR)
 SIZE = one_line(_size, {"type": "string"})
 MINUTES = one_line(_minutes, or_expression({"type": "number", "exclusiveMinimum": 0, "maximum": MAX_MINUTES}))
 MOUNT = one_line(_mount, {"type": "string"})
+IMAGE_NAME = re.compile(r"[\w/.][\w/.:@#+~=-]{0,511}", re.ASCII)
 IMAGE = replace(
-    matching(
-        r"[\w/.][\w/.:@#+~=-]{0,511}", "an image such as ghcr.io/acme/jax:latest, or an image file's path"
-    ),
+    matching(IMAGE_NAME.pattern, "an image such as ghcr.io/acme/jax:latest, or an image file's path"),
     schema={"type": "string"},
 )

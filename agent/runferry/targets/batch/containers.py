@@ -89,7 +89,9 @@ def task_mounts(layout: Layout, launch: Launch) -> str:
     own = [f"{folder}:{folder}" for folder in lasting_folders(layout, launch)]
     own += [f"{job}/{name}:{job}/{name}:ro" for name in scripts]
     asked = ['"$rf_work"/' * mount.is_in_workspace + quote(_as_option(mount)) for mount in launch.spec.mounts]
-    return ",".join(['"$rf_work:$rf_work"', quote(",".join(own)), *asked])
+    return ",".join(
+        ['"$rf_work:$rf_work,$rf_output:$rf_output,$rf_summary:$rf_summary"', quote(",".join(own)), *asked]
+    )
 
 
 def apptainer(layout: Layout, launch: Launch, image: str, has_gpus: bool) -> Container:

@@ -49,7 +49,7 @@ def _find_command(roots: Sequence[Root]) -> str:
         words += ["!", "-regex", leading_there, "-prune", "-o"]
         words += ["-regex", "/".join([folder, *names]) + "(/.*)?"]
     words += ["!", "-type", "d", "(", "-type", "l", "-o", "-name", first.name, ")"]
-    return join([*words, "-printf", r"%y %s %i %T@ %p\0"])
+    return join([*words, "-printf", r"%y %s %i %T@ %m %p\0"])
 
 
 def read_rows(roots: Sequence[Root], rows: Sequence[bytes]) -> list[Found]:
@@ -74,7 +74,7 @@ def _note_complaint(found: Found, root: Root, line: str) -> None:
 
 @lru_cache(maxsize=8192)  # from one pass over the logs to the next, few rows change
 def _entry(row: bytes) -> Entry:
-    kind, size, inode, modified, path = os.fsdecode(row).split(" ", 4)
+    kind, size, inode, modified, mode, path = os.fsdecode(row).split(" ", 5)
     seconds, _, fraction = modified.partition(".")
     modified_ns = int(seconds) * 10**9 + int(fraction[:9].ljust(9, "0"))
-    return Entry(path, _KINDS.get(kind, "special"), int(size), int(inode), modified_ns)
+    return Entry(path, _KINDS.get(kind, "special"), int(size), int(inode), modified_ns, int(mode, 8))

@@ -69,6 +69,7 @@ class Entry(NamedTuple):
     size: int
     inode: int
     modified_ns: int
+    mode: int  # the permission bits
 
     @property
     def modified(self) -> int:

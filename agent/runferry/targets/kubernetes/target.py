@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from runferry.model.config import KubernetesConfig
 from runferry.model.plan import JobSpec
+from runferry.model.step_files import StepFiles
 from runferry.targets.caches import CacheFolder
 from runferry.targets.interface import (
     Accepted,
@@ -187,6 +188,9 @@ class KubernetesTarget:
             return []
         return await self._fetched(handle.mark).collect(handle.spec.nodes or 1, globs, sink)
 
+    async def read_step_files(self, handle: Handle) -> StepFiles:
+        return await asyncio.to_thread(self._fetched(handle.mark).step_files, handle.spec.nodes or 1)
+
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         async def release(handle: Handle) -> None:
             for calls in (self._observations, self._cancels):
@@ -256,8 +260,8 @@ class KubernetesTarget:
         except Exception as error:  # the config has changed since admission, or the job has met a bug
             return Refused(reason_of(error))
         self._follow(launch.mark, launch.spec, {})
-        if launch.source:
-            await asyncio.to_thread(self._fetched(launch.mark).link_source, launch.source)
+        if launch.source or launch.downloads:
+            await asyncio.to_thread(self._fetched(launch.mark).link_archives, launch.source, launch.downloads)
         result = await self._submitter.create(bundle)
         if not isinstance(result, Accepted):
             await self._forget(launch.mark)

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 from runferry.errors import UnavailableError
 from runferry.model.globs import Globs, fixed_parts
+from runferry.model.step_files import READ_BYTES
 from runferry.targets.hosts.interface import BULK_BYTES, Entry, Host, Root, Span, Unreadable
-from runferry.targets.interface import FileSink, Handle, Omission
+from runferry.targets.interface import FileFacts, FileSink, Handle, Omission
 from runferry.targets.workspace import listing
 from runferry.targets.workspace.folder import Folder, output_root
 from runferry.targets.workspace.layout import work_folder
@@ -41,7 +42,7 @@ def stamps_root(mark: str) -> Root:
 
 
 async def collect(folder: Folder, handle: Handle, patterns: Sequence[str], sink: FileSink) -> list[Omission]:
-    search = _Search(folder, handle.mark, await _last_work_folder(folder, handle), Globs(patterns))
+    search = _Search(folder, handle, await _last_work_folder(folder, handle), Globs(patterns))
     files = await search.find()
     base = await folder.attempts()
     host = folder.host.bulk if sum(entry.size for entry in files.values()) > BULK_BYTES else folder.host
@@ -53,9 +54,17 @@ async def collect(folder: Folder, handle: Handle, patterns: Sequence[str], sink:
             if head is None:
                 search.passed_over[name] = "it cannot be read"
             else:
-                await sink(name, _content(host, path, head))
+                await sink(name, _content(host, path, head), FileFacts(files[name].mode))
     unnamed = [Omission(why) for why in sorted(search.gaps)]
     return unnamed + [Omission(why, name) for name, why in sorted(search.passed_over.items())]
+
+
+async def read_step_files(folder: Folder, handle: Handle) -> list[bytes]:
+    """The beginnings of $GITHUB_OUTPUT and $GITHUB_STEP_SUMMARY. A job of 0.1.0 has neither."""
+    suffix = (await _last_work_folder(folder, handle)).removeprefix(work_folder(0))
+    job = f"{await folder.attempts()}/{handle.mark}/job"
+    spans = [Span(f"{job}/{name}{suffix}", 0, READ_BYTES) for name in ("output", "summary")]
+    return [content or b"" for content in await _read(folder.host, spans)]
 
 
 async def _last_work_folder(folder: Folder, handle: Handle) -> str:
@@ -70,9 +79,11 @@ async def _last_work_folder(folder: Folder, handle: Handle) -> str:
 class _Search:
     """One search for the files of an attempt's work folder, with what it had to leave out."""
 
-    def __init__(self, folder: Folder, mark: str, work: str, globs: Globs) -> None:
+    def __init__(self, folder: Folder, handle: Handle, work: str, globs: Globs) -> None:
         self._folder = folder
-        self._mark = mark
+        self._mark = mark = handle.mark
+        # A job that downloads libfoo.so.1 also needs the link libfoo.so, but no report may count twice.
+        self._only_once = Globs(handle.spec.evidence) if handle.spec.gives_artifacts else globs
         self._roots = roots_of(globs, mark, work)
         self._work = f"{mark}/{work}"
         self._globs = globs
@@ -103,8 +114,12 @@ class _Search:
             for name, entry in named.items()
             if self._globs.matches(name) and links.keys().isdisjoint(_ways_to(name))
         }
-        taken = set(matching.values())  # no report counts twice
-        matching |= {n: e for n, e in behind.items() if e not in taken and self._globs.matches(n)}
+        taken = set(matching.values())
+        matching |= {
+            name: entry
+            for name, entry in behind.items()
+            if self._globs.matches(name) and not (entry in taken and self._only_once.matches(name))
+        }
         files = {}
         for name, entry in matching.items():
             if entry.kind != "file":

@@ -7,7 +7,10 @@ fi
 
 rf_how=exited rf_work=$rf_dir/work
 rf_mark_end() {
-    local code=$? size
+    local code=$? size file
+    for file in "$rf_output" "$rf_summary"; do # this marker spares the daemon a look at files that are empty
+        ! { [ -f "$file" ] && read -r -N 1 _ <"$file"; } || : >"$rf_dir/out/wrote"
+    done
     size=$(wc -c <"$rf_dir/out/$rf_log")
     : >"$rf_dir/out/$rf_how.$rf_part.$rf_run.$code.$((size))"
 }
@@ -18,6 +21,8 @@ if [ "$rf_run" != 0 ]; then
     echo "runferry: the job was requeued, and starts again (run $((rf_run + 1)))"
     [ "$rf_resumes" ] || rf_work=$rf_work.$rf_run
 fi
+rf_output=$rf_dir/job/output${rf_work##*/work} rf_summary=$rf_dir/job/summary${rf_work##*/work}
+: >>"$rf_output" >>"$rf_summary"
 
 # For a job that may be queued on other targets too. Only one link can be made: the daemon's or this one.
 rf_await_go_ahead() { # SECONDS
@@ -43,11 +48,20 @@ rf_check_out() {
 
 # Makes the work folder, which appears only when it is complete. Nothing in it counts as the job's own.
 rf_unpack() {
-    local copy=$rf_work.$rf_part.partial
-    [ "$rf_source" ] || { mkdir -p "$rf_work"; return; }
-    mkdir -p "$copy" &&
+    local copy=$rf_work.$rf_part.partial archive
+    [ "$rf_source$rf_downloads" ] || { mkdir -p "$rf_work"; return; }
+    mkdir -p "$copy" || return
+    if [ "$rf_source" ]; then
         tar -xzf "$rf_source" -C "$copy" --strip-components=1 --no-same-owner &&
-        find "$copy" ! -type d -exec touch -h -r "$1" {} + || return
+            find "$copy" ! -type d -exec touch -h -r "$1" {} + || return
+        # git must learn the new times. It runs before the downloads, whose .git/config could make it run anything.
+        [ ! -d "$copy/.git" ] || git -C "$copy" update-index -q --refresh >/dev/null 2>&1
+    fi
+    for archive in "${rf_downloads[@]}"; do
+        tar -xpzf "$archive" -C "$copy" --strip-components=1 --no-same-owner || return
+    done
+    # Only what git wrote and the downloads, which are dated years back: touching the others would undo the refresh.
+    find "$copy" ! -type d \( -newer "$1" -o -mtime +365 \) -exec touch -h -r "$1" {} + || return
     [ "$rf_array" ] || { mv "$copy" "$rf_work"; return; }
     mv -T "$copy" "$rf_work" 2>/dev/null || rm -rf "$copy" # another task was first
 }

@@ -3,13 +3,14 @@
 WORKSPACE/rf-INSTANCE/
   lease/
   caches/NAME/        a RUNFERRY_CACHE
-  requests/REQUEST/   the source archive, and shared/
+  requests/REQUEST/   the archives of sources and downloads, and shared/
   attempts/MARK/
     claim             a link, made once: to the id of the job that may run here, or to "revoked"
     go-ahead          for a job with several targets: a link, made once, to "go" or by the job to "late"
     job/              the scripts; job/private/ holds secrets until the attempt is released
       checkout        an empty file with the time that every file of work/ was given; checkout.N for work.N/
       ready           written when work/ was complete, just before the job began; ready.N likewise
+      output          $GITHUB_OUTPUT, and summary is $GITHUB_STEP_SUMMARY; output.N and summary.N likewise
     steps/            of an allocation: TIME.MARK for each step that it should start, cancel.MARK to end one
     out/              logs, and the markers of start and end
     work/             the job's copy of the repository; work.N/ after requeue N
@@ -61,7 +62,7 @@ class Layout:
         return f"{self.caches}/{name}"
 
     def archive(self, request_id: str, original: Path) -> str:
-        """Where a file of the daemon's is staged. A request has one for each kind of checkout."""
+        """Where a file of the daemon's is staged. A request has one for each checkout and download."""
         variant = hashlib.sha256(str(original).encode()).hexdigest()[:8]
         return f"{self.request(request_id)}/source-{variant}.tar.gz"
 

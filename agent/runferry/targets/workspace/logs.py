@@ -84,6 +84,11 @@ class LogFollower:
         for mark in marks:
             self._watches.pop(mark, None)
 
+    def final_markers(self, mark: str) -> Markers | None:
+        """What an ended attempt has said, if a pass has seen it end."""
+        watch = self._watches.get(mark)
+        return watch.markers if watch and watch.ended_at is not None else None
+
     async def read(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
         watches = {handle.mark: self._watch(handle) for handle in handles}
         # An ended attempt is always in the result, also while it waits for its listing or its turn.

@@ -33,6 +33,7 @@ class Markers:
     """All that one attempt has said of its starts and ends."""
 
     parts: dict[int, Part] = field(default_factory=dict)  # by array index; 0 for a plain job
+    wrote_step_files: bool = False  # a part that ended found something in $GITHUB_OUTPUT or the summary
 
     @property
     def started_at(self) -> int | None:
@@ -55,6 +56,7 @@ def read_markers(entries: Iterable[Entry]) -> Markers:
     """From a listing of an attempt's out/ folder."""
     markers = Markers()
     for entry in entries:
+        markers.wrote_step_files |= entry.path.endswith("/wrote")
         match = _MARKER.fullmatch(entry.path.rpartition("/")[2])
         if not match:
             continue

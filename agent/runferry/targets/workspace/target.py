@@ -7,10 +7,11 @@ from pathlib import Path
 from shlex import quote
 
 from runferry.errors import UnavailableError
+from runferry.model.step_files import StepFiles, parse_step_files
 from runferry.targets.caches import QUICK_SECONDS, CacheFolder
 from runferry.targets.hosts.interface import Host
 from runferry.targets.interface import Failed, FileSink, Handle, LogRead, Omission, Site
-from runferry.targets.workspace.files import collect
+from runferry.targets.workspace.files import collect, read_step_files
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.lease import hold_lease
@@ -60,6 +61,16 @@ class WorkspaceTarget:
 
     async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
         return await collect(self.folder, handle, globs, sink)
+
+    async def read_step_files(self, handle: Handle) -> StepFiles:
+        markers = self._logs.final_markers(handle.mark)
+        if markers and markers.all_ended and not markers.wrote_step_files:
+            return StepFiles()
+        output, summary = await read_step_files(self.folder, handle)
+        if not (output or summary):
+            return StepFiles()
+        masking = await self.site.masking(handle.mark)
+        return await asyncio.to_thread(parse_step_files, output, summary, masking.mask_text)
 
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         marks = {handle.mark for handle in handles}

@@ -1,4 +1,4 @@
-"""An attempt's folder in the state folder: a link to its source, and each node's files, masked."""
+"""An attempt's folder in the state folder: links to its archives, and each node's files, masked."""
 
 import asyncio
 import json
@@ -19,7 +19,9 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
 from runferry.model.globs import Globs
 from runferry.model.plan import JobSpec
-from runferry.targets.interface import FileSink, Masking, Omission
+from runferry.model.step_files import StepFiles, combine
+from runferry.targets.file_masking import FileMasking
+from runferry.targets.interface import FileFacts, FileSink, Masking, Omission
 from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs, roots_of
 
 MOST_FILES = 50_000  # of one node
@@ -36,6 +38,8 @@ class Receipt:
 
     pod: str
     files: dict[str, tuple[int, int]] = field(default_factory=dict)  # offset and size in the archive, by path
+    modes: dict[str, int] = field(default_factory=dict)  # by path
+    masked: list[str] = field(default_factory=list)  # the paths of the files that held a secret
     passed_over: dict[str, str] = field(default_factory=dict)  # why, by path
     whole_roots: list[str] | None = None  # if the pod had too many files to list: the roots that it did list
 
@@ -81,13 +85,35 @@ class FetchedFiles:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.source = folder / "source.tar.gz"
         self.problems: dict[int, str] = {}
         self._folder = folder
 
-    def link_source(self, source: Path) -> None:
+    def link_archives(self, source: Path | None, downloads: Sequence[Path]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        self.source.symlink_to(source.absolute())
+        if source:
+            (self._folder / "source.tar.gz").symlink_to(source.absolute())
+        for number, archive in enumerate(downloads):
+            (self._folder / f"download-{number:05}.tar.gz").symlink_to(archive.absolute())
+
+    def archives(self, spec: JobSpec) -> list[Path]:
+        """What each pod unpacks, in order."""
+        downloads = sorted(path for path in self._folder.iterdir() if path.name.startswith("download-"))
+        if spec.download and not downloads:
+            raise FileNotFoundError("the daemon no longer has the files of its `download`")
+        return [self._folder / "source.tar.gz", *downloads] if spec.checkout else downloads
+
+    def store_step_files(self, node: int, files: StepFiles) -> None:
+        if files == StepFiles():  # an earlier pod of this node may have written some
+            (self._folder / f"{node}.steps").unlink(missing_ok=True)
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        partial = self._folder / f"{node}.steps.partial"
+        partial.write_text(files.model_dump_json())
+        partial.replace(self._folder / f"{node}.steps")
+
+    def step_files(self, nodes: int) -> StepFiles:
+        paths = (self._folder / f"{node}.steps" for node in range(nodes))
+        return combine([StepFiles.model_validate_json(path.read_text()) for path in paths if path.exists()])
 
     def remove(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -101,6 +127,14 @@ class FetchedFiles:
     def finish(self, node: int, receipt: Receipt, masking: Masking) -> None:
         stored = vars(receipt) | {
             "files": {masking.mask_text(path): place for path, place in receipt.files.items()},
+            "modes": {masking.mask_text(path): mode for path, mode in receipt.modes.items()},
+            "masked": [
+                masking.mask_text(path)
+                for path in {
+                    *receipt.masked,
+                    *(name for name in receipt.files if masking.mask_text(name) != name),
+                }
+            ],
             "passed_over": {masking.mask_text(path): why for path, why in receipt.passed_over.items()},
         }
         partial = self._folder / f"{node}.partial"
@@ -125,31 +159,16 @@ class FetchedFiles:
         omissions = [Omission(why) for why in await asyncio.to_thread(self.missing, nodes)]
         taken: set[str] = set()
         for node in range(nodes):
-            files, omitted = await asyncio.to_thread(self._select, node, wanted)
+            receipt = await asyncio.to_thread(self._receipt, node) or Receipt("")
+            files, omitted = await asyncio.to_thread(_select, receipt, node, wanted)
+            masked = set(receipt.masked)
             omissions += omitted
             for path, (offset, size) in files.items():
                 name = _numbered(path, node) if path in taken else path
                 taken.add(path)
-                await sink(name, read_chunks(self._archive(node), offset, size))
+                facts = FileFacts(receipt.modes.get(path, FileFacts.mode), path in masked)
+                await sink(name, read_chunks(self._archive(node), offset, size), facts)
         return list(dict.fromkeys(omissions))
-
-    def _select(self, node: int, wanted: Globs) -> tuple[dict[str, tuple[int, int]], list[Omission]]:
-        receipt = self._receipt(node) or Receipt("")
-        reasons = {path: why for path, why in receipt.passed_over.items() if wanted.may_match_under(path)}
-        counts = Counter(
-            why for path, why in reasons.items() if why in (PAST_THE_LIMIT, NO_ROOM) and wanted.matches(path)
-        )
-        omissions = [
-            Omission(f"{count:,} of node {node}'s files were left out: {why}")
-            for why, count in counts.items()
-        ]
-        omissions += [
-            Omission(why, path) for path, why in reasons.items() if why not in (PAST_THE_LIMIT, NO_ROOM)
-        ]
-        whole = receipt.whole_roots
-        if whole is not None and "." not in whole and not set(roots_of(wanted)) <= set(whole):
-            omissions.append(Omission(f"Node {node} has too many files to list, so some were left out"))
-        return {path: place for path, place in receipt.files.items() if wanted.matches(path)}, omissions
 
     def _archive(self, node: int) -> Path:
         return self._folder / f"{node}.files"
@@ -157,6 +176,23 @@ class FetchedFiles:
     def _receipt(self, node: int) -> Receipt | None:
         path = self._folder / f"{node}.json"
         return Receipt(**json.loads(path.read_text())) if path.exists() else None
+
+
+def _select(receipt: Receipt, node: int, wanted: Globs) -> tuple[dict[str, tuple[int, int]], list[Omission]]:
+    reasons = {path: why for path, why in receipt.passed_over.items() if wanted.may_match_under(path)}
+    counts = Counter(
+        why for path, why in reasons.items() if why in (PAST_THE_LIMIT, NO_ROOM) and wanted.matches(path)
+    )
+    omissions = [
+        Omission(f"{count:,} of node {node}'s files were left out: {why}") for why, count in counts.items()
+    ]
+    omissions += [
+        Omission(why, path) for path, why in reasons.items() if why not in (PAST_THE_LIMIT, NO_ROOM)
+    ]
+    whole = receipt.whole_roots
+    if whole is not None and "." not in whole and not set(roots_of(wanted)) <= set(whole):
+        omissions.append(Omission(f"Node {node} has too many files to list, so some were left out"))
+    return {path: place for path, place in receipt.files.items() if wanted.matches(path)}, omissions
 
 
 def _numbered(path: str, node: int) -> str:
@@ -185,14 +221,18 @@ async def receive(
             tarfile.open(fileobj=stream, mode="r|", ignore_zeros=True, bufsize=64 << 10) as archive,
         ):
             for member in archive:
-                name = member.name.removeprefix("./")
+                name, first_name = member.name.removeprefix("./"), member.linkname.removeprefix("./")
+                receipt.modes[name] = member.mode
                 if member.isreg() and (content := archive.extractfile(member)):
-                    if place := _append(file, content, masking, spare_bytes):
+                    file_masking = FileMasking(masking)
+                    if place := _append(file, content, file_masking, spare_bytes):
                         receipt.files[name] = place
+                        receipt.masked += [] if file_masking.is_intact else [name]
                     else:
                         receipt.passed_over[name] = NO_ROOM
-                elif member.islnk() and (place := receipt.files.get(member.linkname.removeprefix("./"))):
+                elif member.islnk() and (place := receipt.files.get(first_name)):
                     receipt.files[name] = place  # a second name for the same file
+                    receipt.masked += [name] if first_name in receipt.masked else []
 
     loop = asyncio.get_running_loop()
     ours, theirs = socket.socketpair()
@@ -212,15 +252,14 @@ async def receive(
 
 
 def _append(
-    file: IO[bytes], content: IO[bytes], masking: Masking, spare_bytes: Callable[[], int]
+    file: IO[bytes], content: IO[bytes], masking: FileMasking, spare_bytes: Callable[[], int]
 ) -> tuple[int, int] | None:
     """The offset and size, or None if the disk would have no room left for the daemon's own copy of the files."""
-    start, held = file.tell(), None
+    start = file.tell()
     while chunk := content.read(CHUNK_BYTES):
         if spare_bytes() < file.tell() + 2 * len(chunk):
             file.truncate(file.seek(start))
             return None
-        safe, held = masking.feed(chunk, held)
-        file.write(safe)
-    file.write(masking.flush(held))
+        file.write(masking.feed(chunk))
+    file.write(masking.flush())
     return start, file.tell() - start

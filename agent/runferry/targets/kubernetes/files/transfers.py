@@ -4,11 +4,13 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from pathlib import Path
 
 from runferry.backoff import Backoff
 from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
 from runferry.model.plan import JobSpec
+from runferry.model.step_files import READ_BYTES, StepFiles, parse_step_files
 from runferry.targets.kubernetes.calls import reason_of
 from runferry.targets.kubernetes.cluster.context import Cluster, spare_bytes
 from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
@@ -100,15 +102,20 @@ class Transfers:
         await run_in(self._api, pod, GATE, "go_ahead")
 
     async def _feed(self, pod: Object) -> None:
-        source = self._fetched.source
-        size = (await asyncio.to_thread(source.stat)).st_size
+        *earlier, last = await asyncio.to_thread(self._fetched.archives, self._spec)
         await asyncio.to_thread(self._fetched.begin, node_of(pod))  # a preempted pod's files no longer count
         shared = ["shared"] if self._cluster.config.helper_image else []
-        await run_in(self._api, pod, SOURCE, "take_source", str(size), *shared, stdin=read_chunks(source))
+        for archive in earlier:
+            await self._send(pod, "unpack", archive)
+        await self._send(pod, "take_source", last, *shared)
+
+    async def _send(self, pod: Object, function: str, archive: Path, *options: str) -> None:
+        size = (await asyncio.to_thread(archive.stat)).st_size
+        await run_in(self._api, pod, SOURCE, function, str(size), *options, stdin=read_chunks(archive))
 
     async def _fetch_and_release(self, pod: Object) -> None:
         is_over = dig(statuses_of(pod).get(MAIN), "state.terminated")
-        await run_in(self._api, pod, FILES, "await_end", "0" if is_over else str(STOP_SECONDS))
+        await self._fetch_step_files(pod, 0 if is_over else STOP_SECONDS)
         is_fetched = await asyncio.to_thread(self._fetched.has, node_of(pod), uid_of(pod))
         if kept_globs(self._spec).patterns and not is_fetched:
             try:
@@ -119,6 +126,21 @@ class Transfers:
                 if isinstance(error, UnavailableError) and self._fetches[uid_of(pod)] < MOST_FETCHES:
                     raise
         await run_in(self._api, pod, FILES, "release")
+
+    async def _fetch_step_files(self, pod: Object, patience_seconds: int) -> None:
+        """The call that waits for the tasks to end brings them along."""
+        printed = bytearray()
+
+        async def note(data: bytes) -> None:
+            printed.extend(data[: 2 * READ_BYTES + 1 - len(printed)])
+
+        await run_in(self._api, pod, FILES, "await_end", str(patience_seconds), str(READ_BYTES), stdout=note)
+        output, _, summary = bytes(printed).partition(b"\0")
+        files = StepFiles()
+        if output or summary:
+            masking = await self._cluster.site.masking(self._mark)
+            files = await asyncio.to_thread(parse_step_files, output, summary, masking.mask_text)
+        await asyncio.to_thread(self._fetched.store_step_files, node_of(pod), files)
 
     async def _fetch(self, pod: Object) -> None:
         archive = await asyncio.to_thread(self._fetched.begin, node_of(pod))

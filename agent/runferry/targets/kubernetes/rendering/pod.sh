@@ -8,6 +8,8 @@ listing='%f %s %Y %n' # mode, size, time of the last write, name
 run_tasks() { # COUNT SECONDS
     if command -v bash >/dev/null 2>&1; then shell="bash -eo pipefail"; else shell="sh -e"; fi
     trust_checkout
+    : >>$state/output >>$state/summary
+    export GITHUB_OUTPUT="${GITHUB_OUTPUT:-$state/output}" GITHUB_STEP_SUMMARY="${GITHUB_STEP_SUMMARY:-$state/summary}"
     trap stop_tasks TERM
     (sleep "$2" && kill -TERM $$) >/dev/null 2>&1 & # the time limit holds without the daemon too
     pids="" task=0
@@ -48,6 +50,9 @@ stop_tasks() { # one has failed, the time is up, or the pod is being deleted
 
 finish() {
     trap '' TERM
+    if [ -e /runferry/scripts/unread ] && { [ -s $state/output ] || [ -s $state/summary ]; }; then
+        echo '[runferry] $GITHUB_OUTPUT and $GITHUB_STEP_SUMMARY were not read. Name one in `run`; a comment will do.'
+    fi
     : >$state/ended
     sleep 1 # some runtimes drop the last output of a container that exits at once
     exit "$1"
@@ -123,12 +128,17 @@ written() { # pass on the listed links, and the files whose size and time no fil
 
 # ---- Run by the daemon, in the helper containers. Standard input never ends, so it comes with its length. ----
 
+unpack() { # BYTES. Every archive but a job's last comes this way
+    cd $workspace || exit
+    [ -e $state/fed ] || head -c "$1" | tar -xzompf - --strip-components 1
+}
+
 take_source() { # BYTES [shared]
     cd $workspace || exit
     # A call whose connection broke may still be running. It must not start the job while this one unpacks.
     echo $$ >$state/feeder
     [ ! -e $state/fed ] || return 0
-    head -c "$1" | tar -xzomf - --strip-components 1 || exit
+    unpack "$1" || exit
     [ $# = 1 ] || find . -mindepth 1 ! -type l -exec chmod a+rwX {} + # the job's image may have another user
     (trust_checkout && [ -d .git ] && git update-index -q --refresh) >/dev/null 2>&1 # where the image has git
     rm -f $state/gitconfig
@@ -148,13 +158,16 @@ list_files() { # ROOT...
     return 0
 }
 
-await_end() { # [SECONDS]
+await_end() { # [SECONDS [BYTES]]: prints that much of $GITHUB_OUTPUT, a NUL, and that much of the summary
     : >$state/fetching
     waited=0
     until [ -e $state/ended ] || [ $waited -ge "${1:-0}" ]; do
         sleep 1
         waited=$((waited + 1))
     done
+    [ ! -f $state/output ] || head -c "${2:-0}" $state/output | tr '\0' '\377' # neither byte is allowed there
+    printf '\0'
+    [ ! -f $state/summary ] || head -c "${2:-0}" $state/summary
 }
 
 list_written() { # ROOT...

@@ -13,6 +13,7 @@ from runferry.errors import InputError
 from runferry.model.config import KubernetesConfig
 from runferry.model.globs import WILDCARD, Globs, as_expressions, in_workspace
 from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec, Mount
+from runferry.model.step_files import VARIABLES
 from runferry.targets.interface import GO_AHEAD_SECONDS, Launch
 from runferry.targets.kubernetes.objects import MARK, Object, containers_of, dig, shorten
 
@@ -40,8 +41,9 @@ def run_objects(config: KubernetesConfig, launch: Launch) -> list[Object]:
     job = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}
     job_spec = {**job, "template": {"spec": _pod_spec(config, spec, name)}}
     script = files(__package__).joinpath("pod.sh").read_text()
+    unread = {} if has_files_helper(spec) else {"unread": ""}  # pod.sh then says so if the job writes outputs
     objects = [
-        _object("v1", "ConfigMap", name, data={"run": spec.run, "pod.sh": script}),
+        _object("v1", "ConfigMap", name, data={"run": spec.run, "pod.sh": script, **unread}),
         _object("batch/v1", "Job", name, spec=job_spec),
     ]
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {MARK: launch.mark}}
@@ -60,6 +62,12 @@ def deciding_globs(spec: JobSpec) -> Globs:
 def kept_globs(spec: JobSpec) -> Globs:
     """All files that are read after the job has ended."""
     return Globs(*_deciding_lists(spec), in_workspace(spec.artifacts), in_workspace(spec.published))
+
+
+def has_files_helper(spec: JobSpec) -> bool:
+    """It slows a pod's end and changes its QoS class, so a job gets one only if it may have something to fetch."""
+    names_step_file = any(name in (spec.run or "") for name in VARIABLES)
+    return bool(spec.logs or kept_globs(spec).patterns or spec.gives_outputs or names_step_file)
 
 
 def _deciding_lists(spec: JobSpec) -> list[list[str]]:
@@ -136,8 +144,8 @@ def _pod_spec(config: KubernetesConfig, spec: JobSpec, name: str) -> Object:
         ],
     }
     helper_image = config.helper_image or image
-    has_files = spec.logs or kept_globs(spec).patterns
-    if spec.checkout:
+    has_files = has_files_helper(spec)
+    if spec.checkout or spec.download:
         tracked = ["tracked"] if has_files else []
         pod["initContainers"] = [_helper(SOURCE, helper_image, "await_source", *tracked)]
     if spec.other_targets:

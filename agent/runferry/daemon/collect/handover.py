@@ -1,0 +1,44 @@
+"""Packs a job's artifacts into the archive that the jobs which `download` it unpack over their checkouts."""
+
+import os
+import shutil
+import tarfile
+from pathlib import Path, PurePosixPath
+
+from runferry.daemon.collect.files import Haul
+from runferry.model.plan import JobSpec
+from runferry.model.wording import escaped
+
+TOP_FOLDER = "artifacts"
+LONG_AGO = 1_000_000_000  # the time of every entry, by which job.sh tells them from the checkout's files
+
+
+def pack_artifacts(haul: Haul, spec: JobSpec, archive: Path, min_free_bytes: int) -> str | None:
+    """Write the archive, or return why the artifacts cannot be handed over whole. Blocks."""
+    archive.unlink(missing_ok=True)
+    if haul.gaps:
+        return haul.gaps[0]
+    if haul.masked:
+        return f"{escaped(min(haul.masked))} holds a secret, and masking would corrupt it"
+    if not haul.sizes:
+        return f"no artifact matches {', '.join(spec.artifacts)}"
+    if shutil.disk_usage(haul.folder).free - sum(haul.sizes.values()) < min_free_bytes:
+        return "the daemon's disk is nearly full"
+    top = PurePosixPath(TOP_FOLDER, spec.slug if spec.matrix else "")
+    with archive.open("wb") as file:
+        with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
+            # With an entry of its own, a folder replaces a link in the checkout, which tar would else follow.
+            for folder in sorted({each for name in haul.sizes for each in (top / name).parents[:-1]}):
+                tar.addfile(_entry(folder, 0o755, kind=tarfile.DIRTYPE))
+            for name, path in haul.paths.items():
+                with path.open("rb") as content:
+                    tar.addfile(_entry(top / name, haul.modes[name], haul.sizes[name]), content)
+        file.flush()
+        os.fsync(file.fileno())  # the job's verdict, which is stored next, promises this file
+    return None
+
+
+def _entry(path: PurePosixPath, mode: int, size: int = 0, kind: bytes = tarfile.REGTYPE) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(str(path))
+    entry.mode, entry.size, entry.type, entry.mtime = mode & 0o777, size, kind, LONG_AGO
+    return entry
