@@ -16,6 +16,7 @@ from tests.support.lab import is_up
 STAGES = (
     ("hour", "idle", "polling", "reactions", "kubernetes"),
     ("ends",),
+    ("queue",),
     ("burst",),
     ("thousand",),
     ("scale", "pickup"),
