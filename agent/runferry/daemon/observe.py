@@ -55,6 +55,7 @@ def _apply(parts: Parts, job: Job, seen: Observation, outcome: Outcome | None) -
     attempt.started_at = attempt.started_at or seen.started_at
     if seen.phase == "ended":
         assert outcome is not None
+        attempt.nodes = tuple(seen.nodes)
         transitions.end_attempt(parts, job, outcome, seen.ended_at)
         return
     transitions.follow_scheduler(parts, job, seen)

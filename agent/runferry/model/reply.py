@@ -26,6 +26,7 @@ PAGE_ROOM = 65_000  # of the 65,535 bytes that GitHub allows
 RECORDS_ROOM = 48_000  # the rest of the first page is kept for log tails
 SUMMARIES_ROOM = 100_000  # characters, which the jobs that wrote a summary share
 MAX_PAGES = 20
+MAX_NODES = 256  # of one job
 MAX_INFLATED_BYTES = 64_000_000
 CAPTION = "This section holds data for `runferry submit`."
 
@@ -50,6 +51,7 @@ class JobReport(Value):
     reused_from: str | None = None  # the request whose pass was carried over
     key: str = ""  # set if another job needs it
     needs: tuple[str, ...] = ()  # keys
+    nodes: tuple[str, ...] = ()  # where a job that failed ran last
     target: str = ""
     phase: str = "done"
     waiting_for: str = ""
@@ -203,10 +205,12 @@ def _record(job: Job, now: float) -> Json:
 def _extras(job: Job, needed: set[str]) -> Json:
     findings = job.findings
     failures = findings.tests.failures[:5] if findings.tests else ()
+    has_failed = job.outcome and job.outcome.conclusion in ("failure", "timed_out")
     extras = {
         "key": job.spec.key in needed and job.spec.key,
         "needs": job.spec.needs,
         "details": job.outcome.details[:2000] if job.outcome else "",
+        "nodes": job.attempts[-1].nodes[:MAX_NODES] if job.attempts and has_failed else (),
         "failures": [
             {"name": case.name[:300], "message": case.message[:300], "file": case.file, "line": case.line}
             for case in failures

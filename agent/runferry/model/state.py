@@ -59,6 +59,8 @@ class Attempt(BaseModel):
     requeued_seconds: float = 0  # of such waits that are over
     ended_at: float | None = None
     outcome: Outcome | None = None  # the target's word, before tests and retries
+    nodes: tuple[str, ...] = ()  # where it ran, once it has ended
+    unhealthy: dict[str, str] = {}  # those that failed the target's health check, each with the evidence
     memo: dict[str, JsonValue] = {}  # the target's own notes, handed back to it
     log_cursor: dict[str, JsonValue] = {}  # how far the target's logs are in the spool
     log_start: int = 0  # where in the job's log its output begins

@@ -149,6 +149,7 @@ def _job(job: Job, now: float) -> Json:
         "location": attempt and attempt.location,
         "attempts": len(job.attempts),
         "nodes": job.demand.nodes,
+        "node_names": list(attempt.nodes) if attempt else [],
         "gpus": job.demand.gpus,
         "queued_seconds": round(job.queued_seconds(now)),
         "run_seconds": round(job.run_seconds(now)),

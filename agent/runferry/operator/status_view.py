@@ -59,6 +59,7 @@ def details(data: Json) -> View:
         "Request": f"{request['name']} ({request['id']}) of {_origin(request)}",
         "Target": job["target"] + (f", as {job['native_id']}" if job["native_id"] else ""),
         "Scheduler": job["state"],
+        "Nodes": ", ".join(job["node_names"]),
         "Time": f"waited {duration(job['queued_seconds'])}, ran {duration(job['run_seconds'])}",
         "Files": job["location"],
         "Check": job["check_url"] or request["check_url"],

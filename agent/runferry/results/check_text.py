@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from runferry.model.history import rank
+from runferry.model.nodes import name_nodes
 from runferry.model.outcome import TestReport
 from runferry.model.progress import ran_nothing
 from runferry.model.state import Job, Request
@@ -101,6 +102,7 @@ def _job_facts(job: Job, now: float) -> str:
     facts = {
         "Target": job.target,
         "Id": (ran := attempt or job.reused_from) and ran.native_id,
+        "Nodes": name_nodes(attempt.nodes) if attempt and attempt.nodes else None,
         "State": (outcome and outcome.state) or (attempt and attempt.state),
         "Exit code": outcome and outcome.exitcode,
         "Attempts": len(job.attempts) if len(job.attempts) > 1 else None,

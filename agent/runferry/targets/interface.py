@@ -162,6 +162,8 @@ class Observation:
     ended_at: float | None = None
     outcome: Outcome | None = None  # set when ended; before that, it asks the daemon to cancel with it
     memo: Memo | None = None  # None: unchanged
+    nodes: Sequence[str] = ()  # when ended: the names of those that it ran on
+    unhealthy: Mapping[str, str] = field(default_factory=dict)  # when ended: node -> why its check failed
 
 
 @dataclass(frozen=True)

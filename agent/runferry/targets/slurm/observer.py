@@ -19,7 +19,7 @@ from runferry.targets.batch.endings import (
 from runferry.targets.batch.faults import report_bug
 from runferry.targets.batch.scheduler import Forgotten
 from runferry.targets.interface import Failed, Handle, Memo, Observation
-from runferry.targets.slurm import verdict
+from runferry.targets.slurm import hostlist, verdict
 from runferry.targets.slurm.commands import NoAccountingError, SlurmCommands
 from runferry.targets.slurm.output import UNREADABLE, Row
 from runferry.targets.workspace.folder import Folder
@@ -174,4 +174,11 @@ def _ended(case: Case, canceller: str | None = None) -> Observation:
         ended_at=max(filter(None, (row.ended_at for row in case.rows)), default=None),
         outcome=outcome,
         memo=_memo(case.handle, case.rows),
+        nodes=_nodes(case.rows),
     )
+
+
+def _nodes(rows: Sequence[Row]) -> list[str]:
+    """Of an array that failed, only those of the tasks that did."""
+    rows = [row for row in rows if not (row.part.startswith("_") and verdict.is_success(row))] or rows
+    return list(dict.fromkeys(name for row in rows for name in hostlist.expand(row.nodes)))

@@ -183,6 +183,7 @@ def _ended(handle: Handle, notes: AttemptMemo, facts: Facts) -> Observation:
         ended_at=max(filter(None, ends)) if ends and all(ends) else facts.now,
         outcome=outcome,
         memo=notes.model_dump(mode="json"),
+        nodes=sorted({node for pod in facts.seen.pods.values() if (node := dig(pod, "spec.nodeName"))}),
     )
 
 
