@@ -12,7 +12,7 @@ from rich.live import Live
 from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError
 from runferry.model.base import Json
-from runferry.operator import status, status_flaky, status_view
+from runferry.operator import status, status_flaky, status_view, usage_report
 from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import open_reader
 
@@ -41,6 +41,8 @@ def command(
     days: Annotated[
         int, typer.Option(min=1, max=3650, metavar="N", help="The period of --usage or --flaky.")
     ] = 30,
+    by: Annotated[usage_report.Grouping | None, typer.Option(help="One line of --usage for each.")] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print --usage as CSV.")] = False,
     config: OperatorConfig = None,
 ) -> None:
     """Show requests, jobs and why each waits, the targets' health and GitHub's quota; or one job's timeline.
@@ -49,10 +51,17 @@ def command(
 
     Example: runferry status --watch
     """
-    if name is not None and usage:
-        raise InputError("--usage covers all jobs, so it takes no name.")
-    if flaky and (name is not None or usage):
-        raise InputError("--flaky covers all jobs, so it takes no name and no --usage.")
+    for is_wrong, rule in (
+        (name is not None and usage, "--usage covers all jobs, so it takes no name."),
+        (
+            flaky and (name is not None or usage),
+            "--flaky covers all jobs, so it takes no name and no --usage.",
+        ),
+        ((by or as_csv) and not usage, "--by and --csv go with --usage."),
+        (as_csv and (as_json or watch), "--csv goes with neither --json nor --watch."),
+    ):
+        if is_wrong:
+            raise InputError(rule)
     settings = load_config_in_use(config)
 
     def read() -> Json:
@@ -62,11 +71,14 @@ def command(
             if flaky:
                 return status_flaky.flaky(reader.histories(since), since, now)
             if usage:
-                return status.usage(reader.active_since(since), since, now)
+                return usage_report.grouped(status.usage(reader.active_since(since), since, now), by)
             if name is not None:
                 return status.details(settings, reader, reader.find(name), now)
             return status.overview(settings, reader, now)
 
+    if as_csv:
+        print(usage_report.as_csv(read()), end="")
+        return
     view = status_view.usage if usage else status_view.overview if name is None else status_view.details
     view = status_view.flaky if flaky else view
     console = Console(highlight=False, markup=False)

@@ -126,7 +126,7 @@ class Submitter:
             if self._has_slot(job):
                 active[self._repository(job)] += not job.spec.allocation
             elif job.phase == "waiting" and self._is_due(job):
-                if self._target.drained:
+                if self._target.drained and not job.spec.allocation:  # a step's allocation is held instead
                     self._explain(job, self._target.drained)
                 elif (transfer := self._sources.pending(job, self._target.name)) is None:
                     (steps if job.spec.allocation else ready[self._repository(job)]).append(job)
@@ -236,6 +236,7 @@ class Submitter:
             secrets.logins,
             within=attempt.within,
             cache=cache,
+            attribution=parts.record.request_of(job).origin.attribution(),
             downloads=[parts.spool.handover_path(giver) for giver in self._sources.givers(job)],
         )
 

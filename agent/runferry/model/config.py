@@ -1,6 +1,7 @@
 """The operator's config.toml, as data. `config_file.load_config` reads it and makes its paths absolute."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -62,10 +63,17 @@ class BatchConfig(TargetSection, SshConfig):
     command_env: tuple[Annotated[str, AfterValidator(_variable_name)], ...] = ()  # never for jobs
 
 
+def _name_prefix(text: str) -> str:
+    if not re.fullmatch(r"[\w.:+-]{0,64}", text, re.ASCII):
+        raise ValueError("takes up to 64 letters, digits and _ . : + -")
+    return text
+
+
 class SlurmConfig(BatchConfig):
     kind: Literal["slurm"]
     defaults: dict[str, str | int | bool] = {}  # long sbatch options
     container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
+    job_name_prefix: Annotated[str, AfterValidator(_name_prefix)] = ""
 
 
 PLAIN_ALLOWANCES = (

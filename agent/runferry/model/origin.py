@@ -61,6 +61,11 @@ class Origin(Value):
             return None
         return f"{self.repository.html_url}/actions/runs/{self.run_id}/attempts/{self.run_attempt}"
 
+    def attribution(self) -> dict[str, str]:
+        """Who asked, as a job carries it on the cluster for the site's admins. A person's request has no run."""
+        run = {"run": str(self.run_id)} if self.run_id else {}
+        return {"repository": self.repository.name, "actor": self.actor, "ref": self.ref, **run}
+
     def context(self) -> dict[str, str]:
         """What `${{ github.X }}` looks up. Jobs get each entry as the variable GITHUB_X."""
         repository = self.repository

@@ -60,7 +60,7 @@ class Reader:
 
     def count_jobs_on(self, target: str) -> int:
         """Those that the target has, or whose files are still being read from it."""
-        return sum(_is_on(job, target) for request in self.open_requests() for job in request.jobs)
+        return sum(_is_on(job, target) for each in self.open_requests() for job in each.jobs_and_allocations)
 
     def select_live(self, repository: str | None, target: str | None) -> list[Found]:
         """A repository's open requests; or, with a target, the jobs that are on it or can go nowhere else."""

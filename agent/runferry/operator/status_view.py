@@ -75,15 +75,14 @@ def usage(data: Json) -> View:
     total = {key: sum(line[key] for line in lines) for key in ("jobs", "node_hours", "gpu_hours")}
     rows = (
         [
-            line["repository"],
-            line["actor"],
+            *(line.get(column, "") for column in data["by"]),
             line["jobs"],
             f"{line['node_hours']:,.2f}",
             f"{line['gpu_hours']:,.2f}",
         ]
-        for line in (*lines, {"repository": "Total", "actor": "", **total})
+        for line in (*lines, {data["by"][0]: "Total", **total})
     )
-    yield _table(("REPOSITORY", "ACTOR", "JOBS", "NODE-HOURS", "GPU-HOURS"), rows)
+    yield _table((*map(str.upper, data["by"]), "JOBS", "NODE-HOURS", "GPU-HOURS"), rows)
     if saved := sum(line["saved_gpu_hours"] for line in lines):
         yield f"\nRe-runs and reuse saved {saved:,.2f} GPU-hours."
     if uncounted := sum(line["uncounted_jobs"] for line in lines):

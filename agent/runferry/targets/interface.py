@@ -103,6 +103,7 @@ class Launch:
     source: Path | None = None  # a .tar.gz with one top folder, which `stage` has been given
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     logins: Sequence[Login] = ()
+    attribution: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # see `Origin.attribution`
     within: Within | None = None  # for a step, which ends when and as that allocation does
     cache: str = (
         "TARGET.REPOSITORY.SCOPE"  # the name of its cache, from `cache_name`; the default is for previews

@@ -85,6 +85,12 @@ class SlurmCommands(Commands):
         )
         return read_time_limits(result.text)
 
+    async def stores_comments(self) -> bool:
+        """Whether accounting keeps jobs' comments. Releases before 21.08 have a setting of another name."""
+        command = join(["scontrol", *self._cluster, "show", "config"])
+        result = await self.run(f"within {LIMITS_SECONDS} {command}")
+        return bool(re.search(r"AccountingStore(Flags *=.*job_comment|JobComment *= Yes)", result.text))
+
     async def user_name(self, uid: str) -> str:
         result = await self.host.run(join(["id", "-nu", uid]))
         return f"{result.text.strip()} (uid {uid})" if result.code == 0 else f"uid {uid}"

@@ -60,7 +60,15 @@ async def _accounting(commands: SlurmCommands) -> Diagnosis:
         return Diagnosis("accounting", "warning", detail, "Ask the cluster's admins for slurmdbd.")
     except UnavailableError as error:
         return Diagnosis("accounting", "failure", str(error), "Ask the cluster's admins to check slurmdbd.")
-    return Diagnosis("accounting", "ok", "sacct answers")
+    if await commands.stores_comments():
+        return Diagnosis(
+            "accounting", "ok", "sacct answers, and stores the comment that says who ran each job"
+        )
+    detail = (
+        "sacct answers, but does not store the comment that says who ran each job. "
+        "That needs AccountingStoreFlags=job_comment in slurm.conf"
+    )
+    return Diagnosis("accounting", "ok", detail)
 
 
 async def _compute_node(config: SlurmConfig, commands: SlurmCommands, folder: Folder) -> list[Diagnosis]:
@@ -86,7 +94,7 @@ async def _compute_node(config: SlurmConfig, commands: SlurmCommands, folder: Fo
         f"--immediate={NODE_WAIT_SECONDS}",
         "--time=2",
         "--ntasks=1",
-        "--job-name=runferry-doctor",
+        f"--job-name={config.job_name_prefix}runferry-doctor",
     ]
     # Like a job, the probe has none of what only Slurm's commands get.
     as_a_job = [f"--unset={name}" for name in (*DEFAULT_VARIABLES, *FOR_COMMANDS, *config.command_env)]

@@ -5,6 +5,7 @@ names, files and environment are carried out by that script, so that Slurm's own
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from shlex import quote
@@ -34,6 +35,8 @@ _WHOLE_NODE = (
 )
 _NESTED = f"rf_launch_hint={quote(HINT)}\n" + Path(__file__).with_name("nested.sh").read_text()
 _NESTED_STEP_SECONDS = 3  # how long a task's own srun waits for room, which the tasks would never give up
+
+COMMENT_BYTES = 1024  # Slurm refuses a job with a longer one
 
 _SENT = (
     "RUNFERRY_SLURM_PATH=${sbatch%/*} RUNFERRY_SENT_PATH=$PATH RUNFERRY_SENT_LD_LIBRARY_PATH=$LD_LIBRARY_PATH"
@@ -84,7 +87,7 @@ def _command(
     log = f"{folder}/out/{'task-%a.log' if 'array' in components[0] else MAIN_LOG}"
     paths = paths_for_slurm(folder, log, launch.spec, components[0])
     own: Options = {
-        "job-name": launch.mark,
+        "job-name": config.job_name_prefix + launch.mark,
         **paths.options,
         "open-mode": "append",
         "export": "ALL",
@@ -94,10 +97,21 @@ def _command(
     arguments = ["--parsable", "--ignore-pbs"]
     for index, options in enumerate(components):
         passed = {name: value for name, value in options.items() if name not in _KEPT_BACK | _DROPPED}
+        if launch.attribution:
+            passed["comment"] = _comment(str(passed.get("comment") or ""), launch.attribution)
         arguments += [":"] * bool(index) + as_arguments(passed | own)
     variables = [_SENT, *(f"{name}={quote(value)}" for name, value in environment.items())]
     sbatch = " \\\n    ".join(["sbatch", *map(quote, [*arguments, paths.script])])
     return " &&\n".join([*paths.commands, f"{' '.join(variables)} \\\n{sbatch}"])
+
+
+def _comment(own: str, attribution: Mapping[str, str]) -> str:
+    """The job's own comment, cut if need be, and then ours. Ours is always last, so that no job can fake it."""
+    ours = " ".join(["runferry", *(f"{name}={value}" for name, value in attribution.items())])
+    room = max(0, COMMENT_BYTES - len(f"...; {ours}".encode()))
+    if len(own.encode()) > room:
+        own = own.encode()[:room].decode(errors="ignore") + "..."
+    return f"{own}; {ours}" if own else ours
 
 
 def _drop_command_variables(config: SlurmConfig, in_image: bool) -> str:

@@ -14,6 +14,7 @@ from runferry.targets.interface import Launch, Login
 from runferry.targets.kubernetes.objects import (
     CONTAINERS,
     INSTANCE,
+    LABEL_PREFIX,
     MARK,
     QUEUE,
     RUN_SECONDS,
@@ -94,6 +95,7 @@ def render(config: KubernetesConfig, launch: Launch) -> Bundle:
     _give_variables(bundle, with_cache_path(launch))
     _give_logins(bundle, launch)
     _mark(bundle, launch.mark)
+    _attribute(bundle, launch)
     return bundle
 
 
@@ -276,6 +278,12 @@ def _secret(name: str, kind: str, content: dict[str, str]) -> Object:
 
 def _base64(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
+
+
+def _attribute(bundle: Bundle, launch: Launch) -> None:
+    for item in (*bundle.objects, *templates_of(bundle.workload)):
+        for name, value in launch.attribution.items():
+            ensure(item, "metadata.annotations")[LABEL_PREFIX + name] = value
 
 
 def _mark(bundle: Bundle, mark: str) -> None:
