@@ -169,7 +169,7 @@ class Observation:
 
 @dataclass(frozen=True)
 class LogPiece:
-    """Whole lines (ending in LF or CR), unless a line is longer than one read or the attempt has ended."""
+    """Whole lines (ending in LF or CR), unless a line is longer than one read, or the attempt is quiet or has ended."""
 
     stream: str  # the daemon puts "[stream] " before each line; "" is the job's own output
     data: bytes

@@ -9,7 +9,7 @@ unset rf_bash_env
 
 rf_name_command() { # CODE LINE COMMAND PIPE_LENGTH. The command is as it was written, with no variable expanded.
     local command=${3%%$'\n'*}
-    [[ $- == *e* ]] || return 0
+    [[ $- == *e* && $1 != 143 ]] || return 0 # with 143 it was told to stop
     # Of a pipeline bash gives only the last command, so the line is read from the script.
     [ "$4" = 1 ] || mapfile -t -s $(($2 - 1)) -n 1 command <"${BASH_SOURCE[1]}" || :
     printf 'runferry: line %s failed with code %s: %s\n' "$2" "$1" "${command-}" >&3 || :

@@ -26,17 +26,19 @@ class Pod:
         for name in ("workspace", "state", "scripts"):
             (folder / name).mkdir()
         text = files("runferry.targets.kubernetes.rendering").joinpath("pod.sh").read_text()
+        shutil.copy(files("runferry.targets") / "on_error.sh", folder / "scripts")
         (folder / "pod.sh").write_text(
             text.replace("/runferry/", f"{self.folder}/")
             .replace("sleep 1", "sleep 0.05")
             .replace("most_followed=1024", "most_followed=3")
         )
 
-    def start(self, *arguments):
+    def start(self, *arguments, stderr=None, **env):
         return subprocess.Popen(
             [self.shell, self.folder / "pod.sh", *map(str, arguments)],
             cwd=self.folder / "workspace",
-            env={"PATH": "/usr/bin:/bin", "RUNFERRY_NODE_RANK": "1"},
+            env={"PATH": "/usr/bin:/bin", "RUNFERRY_NODE_RANK": "1"} | env,
+            stderr=stderr,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # as in a container: the script signals its whole process group
@@ -73,6 +75,20 @@ def test_tasks_end_with_the_first_failure(pod, script, code):
     pod.set_script(script)
     assert pod.call("run_tasks", 2, "unlimited")[1] == code
     assert (pod.folder / "state/ended").exists()
+
+
+def test_the_failed_command_and_rank_are_named_and_an_images_bash_env_still_counts(pod):
+    (pod.folder / "image.sh").write_text("from_image=yes")
+    pod.set_script(
+        'echo "$from_image $PYTHONUNBUFFERED ${BASH_ENV##*/}"\nset +e; false; set -e\nfalse | cat\n'
+    )
+    env = {"BASH_ENV": str(pod.folder / "image.sh"), "RUNFERRY_NODES": "2"}
+    with pod.start("run_tasks", 1, "unlimited", stderr=subprocess.STDOUT, **env) as process:
+        assert process.stdout.read().decode().splitlines()[:3] == [
+            "yes 1 image.sh",
+            "runferry: line 3 failed with code 1: false | cat",
+            "runferry: rank 1 exited with code 1",
+        ]
 
 
 @pytest.mark.parametrize("trap", ["exit 0", ""], ids=["exits 0", "ignores it"])

@@ -9,6 +9,7 @@ import pytest
 from runferry.model.outcome import Outcome
 from runferry.targets.interface import LOG_END_BYTES
 from runferry.targets.workspace import logs
+from runferry.trust.masking import Masker
 from tests.support.waiting import until
 
 GATE = "until [ -e go ]; do sleep 0.05; done"
@@ -55,6 +56,22 @@ async def test_a_pass_in_which_nothing_grew_reads_nothing(any_target, monkeypatc
     monkeypatch.setattr(any_target.target.folder.host, "read", None)
     assert await any_target.read(run) == {}
     assert any_target.wakes == wakes
+
+
+async def test_a_quiet_jobs_unfinished_line_is_handed_on_but_no_part_of_a_secret(local_target):
+    run = local_target.prepare("true")
+    log = Path(local_target.target.layout.attempt(run.launch.mark), "out/main.log")
+    log.parent.mkdir(parents=True)
+    masker, held, shown = Masker(["hunter22"]), None, [b""]
+    for text in (b"test_hang ", b"hun", b"\x1b[31mter", b"\x1b[0m22\n"):
+        with log.open("ab") as file:
+            file.write(text)
+        for _ in range(2):
+            read = (await local_target.read(run)).get(run.launch.mark)
+            safe, held = masker.feed(b"".join(piece.data for piece in read.pieces) if read else b"", held)
+            shown.append(shown[-1] + safe)
+            local_target.skew += logs.QUIET_SECONDS
+    assert shown == [b"", b"", *[b"test_hang "] * 5, *[b"test_hang ***\n"] * 2]
 
 
 async def test_markers_wake_the_daemon_until_the_scheduler_has_caught_up_but_not_for_ever(any_target):

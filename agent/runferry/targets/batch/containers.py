@@ -86,6 +86,7 @@ def task_mounts(layout: Layout, launch: Launch) -> str:
     """The job's own files, each at its own path. Logs, markers and registry logins stay outside."""
     job = f"{layout.attempt(launch.mark)}/job"
     scripts = ["task.sh", "script", *(["private/secrets"] if launch.secrets else [])]
+    scripts += [] if launch.spec.script else ["on_error.sh"]
     own = [f"{folder}:{folder}" for folder in lasting_folders(layout, launch)]
     own += [f"{job}/{name}:{job}/{name}:ro" for name in scripts]
     asked = ['"$rf_work"/' * mount.is_in_workspace + quote(_as_option(mount)) for mount in launch.spec.mounts]

@@ -29,6 +29,7 @@ MAX_GLOB_PAUSE_SECONDS = 30
 WAKE_SECONDS = 10  # how long a marker hurries the scheduler's query
 LATE_MARKER_SECONDS = 65  # NFS may hide a new file for a minute
 SETTLE_SECONDS = 2  # for a job that was killed, and so says nothing of its log's length
+QUIET_SECONDS = 5  # then an unfinished line is handed on, since it may name the test that hangs
 
 _LINE_END = re.compile(rb"\r?\n|\r")
 _NOTED = "noted"  # the cursor's key for the notes that were given. Every other key has a slash
@@ -61,6 +62,7 @@ class Watch:
     read_at: float = 0
     ended_at: float | None = None
     idle_at: Memo | None = None  # a cursor after which this listing has nothing to give
+    has_unfinished_line: bool = False  # which was read, and waits for its end or for QUIET_SECONDS
     is_deleted: bool = False
     # These three are in the event loop's time.
     final_from: float = 0  # a listing that began later shows the attempt as it ended
@@ -108,7 +110,7 @@ class LogFollower:
             self._site.wake()
         await self._list_globs({h.mark: watches[h.mark] for h in listed if h.spec.logs}, now)
 
-        due = [h for h in listed if h.attempt.outcome or watches[h.mark].idle_at != h.attempt.log_cursor]
+        due = [handle for handle in listed if _is_due(handle, watches[handle.mark], now)]
         due.sort(key=lambda handle: (handle.attempt.outcome is None, watches[handle.mark].read_at))
         batch = _fill_pass(due, watches)
         base = await self._folder.attempts() if batch else ""
@@ -208,6 +210,19 @@ def _is_ahead(handle: Handle, watch: Watch, now: float) -> bool:
     return attempt.started_at is None or attempt.requeued_at is not None or watch.markers.all_ended
 
 
+def _is_due(handle: Handle, watch: Watch, now: float) -> bool:
+    has_news = handle.attempt.outcome is not None or watch.idle_at != handle.attempt.log_cursor
+    return has_news or (watch.has_unfinished_line and _is_quiet(handle, watch, now))
+
+
+def _is_quiet(handle: Handle, watch: Watch, now: float) -> bool:
+    """Never where tests are read from a log of several streams, in which one could split another's line."""
+    spec = handle.spec
+    if spec.tests and spec.tests.log and (spec.logs or len(_sources(handle, watch)) > 1):
+        return False
+    return now - watch.changed_at >= QUIET_SECONDS
+
+
 def _sources(handle: Handle, watch: Watch) -> list[Source]:
     own = [entry for entry in watch.listing if entry.kind == "file" and entry.path.endswith(".log")]
     sources = []
@@ -262,6 +277,7 @@ def _advance(
     has_ended = handle.attempt.outcome is not None
     may_grow = has_ended and _may_grow(handle, watch, now)
     cursor, pieces, more = dict(handle.attempt.log_cursor), [], False
+    is_quiet, watch.has_unfinished_line = _is_quiet(handle, watch, now), False
     for source, span, data in parts:
         if isinstance(data, Unreadable):
             return Failed(data.reason)
@@ -275,7 +291,11 @@ def _advance(
             dropped = line_end.end() if line_end else len(data)
             start, data, is_mid_line = start + dropped, data[dropped:], not line_end
         if is_cut or may_grow or not has_ended:
-            data = _whole_lines(data)
+            whole = _whole_lines(data)
+            # The masker holds back the start of a secret, but finds one that colour splits only in a whole line.
+            unfinished = data[len(whole) :].partition(b"\x1b")[0]
+            data = whole + unfinished if is_quiet and not is_cut else whole
+            watch.has_unfinished_line |= bool(unfinished) and not is_quiet
         if data or start > source.offset:
             pieces.append(LogPiece(source.stream, data, skipped=start - source.offset))
             cursor[source.key] = [start + len(data), source.entry.inode, *([1] if is_mid_line else [])]

@@ -17,6 +17,7 @@ from runferry.targets.interface import GO_AHEAD_SECONDS, Launch
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
 
 _FUNCTIONS = Path(__file__).with_name("job.sh").read_text()
+_ON_ERROR = (Path(__file__).parents[1] / "on_error.sh").read_text()
 
 _DEFAULTS = f"""\
 rf_array= rf_part=0 # whether it is a task of an array, and which
@@ -92,6 +93,7 @@ def make_bundle(
     scripts = {
         "batch.sh": _outer_script(layout, launch, setup, frame),
         "task.sh": _task_script(layout, launch, frame),
+        **({} if spec.script else {"on_error.sh": _ON_ERROR}),
         "script": spec.script.text if spec.script else spec.run or "",
     }
     secrets = {"secrets": exports(launch.secrets)} if launch.secrets else {}
@@ -140,8 +142,11 @@ def _task_script(layout: Layout, launch: Launch, frame: Frame) -> str:
     command = join([script, *spec.args])
     if spec.script:
         return f"{text}exec {command}\n"
+    on_error = quote(f"{layout.attempt(launch.mark)}/job/on_error.sh")
     # The shell is found first: the job may set a PATH that has none.
     return (
         "if rf_shell=$(command -v bash); then set -- -eo pipefail; else rf_shell=/bin/sh; set -- -e; fi\n"
-        f'{text}exec "$rf_shell" "$@" {command}\n'
+        f'{text}export PYTHONUNBUFFERED="${{PYTHONUNBUFFERED-1}}"\n'
+        f"""[ "$1" = -e ] || export rf_bash_env="${{BASH_ENV-}}" rf_on_error={on_error} BASH_ENV='$rf_on_error'\n"""
+        f'exec "$rf_shell" "$@" {command}\n'
     )

@@ -6,7 +6,12 @@ listing='%f %s %Y %n' # mode, size, time of the last write, name
 # ---- The job's container ----
 
 run_tasks() { # COUNT SECONDS
-    if command -v bash >/dev/null 2>&1; then shell="bash -eo pipefail"; else shell="sh -e"; fi
+    shell="sh -e"
+    if command -v bash >/dev/null 2>&1; then
+        shell="bash -eo pipefail"
+        export rf_bash_env="${BASH_ENV-}" BASH_ENV=/runferry/scripts/on_error.sh
+    fi
+    export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"
     trust_checkout
     : >>$state/output >>$state/summary
     export GITHUB_OUTPUT="${GITHUB_OUTPUT:-$state/output}" GITHUB_STEP_SUMMARY="${GITHUB_STEP_SUMMARY:-$state/summary}"
@@ -15,9 +20,11 @@ run_tasks() { # COUNT SECONDS
     pids="" task=0
     while [ $task -lt "$1" ]; do
         (
-            trap : TERM
-            RUNFERRY_LOCAL_RANK=$task RUNFERRY_RANK=$((RUNFERRY_NODE_RANK * $1 + task)) $shell /runferry/scripts/run && exit
+            rf_stopped='' rf_rank=$((RUNFERRY_NODE_RANK * $1 + task))
+            trap rf_stopped=1 TERM
+            RUNFERRY_LOCAL_RANK=$task RUNFERRY_RANK=$rf_rank $shell /runferry/scripts/run && exit
             code=$?
+            [ "$rf_stopped" ] || [ $((${RUNFERRY_NODES:-1} * $1)) = 1 ] || echo "runferry: rank $rf_rank exited with code $code" >&2
             echo $code >>$state/failed # the first line counts
             kill -TERM $$
         ) &

@@ -41,9 +41,11 @@ def run_objects(config: KubernetesConfig, launch: Launch) -> list[Object]:
     job = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}
     job_spec = {**job, "template": {"spec": _pod_spec(config, spec, name)}}
     script = files(__package__).joinpath("pod.sh").read_text()
+    on_error = files("runferry.targets").joinpath("on_error.sh").read_text()
+    scripts = {"run": spec.run, "pod.sh": script, "on_error.sh": on_error}
     unread = {} if has_files_helper(spec) else {"unread": ""}  # pod.sh then says so if the job writes outputs
     objects = [
-        _object("v1", "ConfigMap", name, data={"run": spec.run, "pod.sh": script, **unread}),
+        _object("v1", "ConfigMap", name, data=scripts | unread),
         _object("batch/v1", "Job", name, spec=job_spec),
     ]
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {MARK: launch.mark}}

@@ -8,6 +8,7 @@ from runferry.targets.kubernetes.objects import (
     Object,
     born_at,
     conditions_of,
+    containers_of,
     dig,
     each,
     is_deleting,
@@ -42,11 +43,21 @@ class ContainerFailure:
 
     @property
     def reason(self) -> str:
-        return f"Container {self.container} of pod {name_of(self.pod)} {ending_of(self.terminated)}"
+        reason = f"Container {self.container} of pod {name_of(self.pod)} {ending_of(self.terminated)}"
+        own = next((c for c in containers_of(self.pod) if c.get("name") == self.container), None)
+        if self.terminated.get("reason") == "OOMKilled" and (limit := dig(own, "resources.limits.memory")):
+            return f"{reason}: its limit is {_in_binary_units(str(limit))}"
+        return reason
 
     @property
     def at(self) -> float:
         return seconds_of(self.terminated.get("finishedAt")) or 0
+
+
+def _in_binary_units(quantity: str) -> str:
+    """A `run` job's limit is a number of bytes."""
+    is_whole = quantity.isdecimal() and int(quantity) % 2**20 == 0
+    return f"{int(quantity) >> 20}Mi" if is_whole else quantity
 
 
 def verdict_of(seen: KnownObjects, events: list[Object]) -> Outcome | None:
