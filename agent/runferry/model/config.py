@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from runferry.model.base import Section
 from runferry.model.origin import Origin
@@ -43,10 +43,19 @@ class SshConfig(Section):
     known_hosts_file: Path | None = None
 
 
+def _command(line: str) -> str:
+    if not line.strip() or line.lstrip().startswith("#") or "\0" in line:
+        raise ValueError("each is a shell command, and none is empty or only a comment")
+    return line
+
+
 class TargetSection(Section):
     max_jobs: int = Field(default=100, gt=0)
     poll_seconds: float = Field(default=10, gt=0)
     registries: tuple[str, ...] = ()  # names under [registries] whose logins its jobs pull with
+    health_check: tuple[Annotated[str, AfterValidator(_command)], ...] = ()  # each must exit with 0
+    health_check_seconds: int = Field(default=60, gt=0, le=3600)
+    avoid_minutes: float = Field(default=60, gt=0, le=525_600)  # for a node that failed the check
 
 
 def _variable_name(name: str) -> str:
@@ -110,6 +119,12 @@ class KubernetesConfig(TargetSection):
     start_grace_seconds: float = Field(default=300, ge=0)  # for an image, Secret or volume that is not there
     schedule_grace_seconds: float = Field(default=900, ge=0)  # for a pod that fits no node, or no quota
     sidecar_grace_seconds: float = Field(default=300, ge=0)  # for the others, once the main container failed
+
+    @model_validator(mode="after")
+    def _has_image_for_health_check(self) -> "KubernetesConfig":
+        if self.health_check and not self.helper_image:
+            raise ValueError("health_check needs helper_image to run in, since a job chooses its own image")
+        return self
 
 
 class LocalConfig(TargetSection):

@@ -103,6 +103,7 @@ class Launch:
     source: Path | None = None  # a .tar.gz with one top folder, which `stage` has been given
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     logins: Sequence[Login] = ()
+    avoid: Sequence[Sequence[str]] = ()  # sets of nodes: the first that leaves it somewhere to run counts
     attribution: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # see `Origin.attribution`
     within: Within | None = None  # for a step, which ends when and as that allocation does
     cache: str = (
@@ -310,6 +311,9 @@ class Target(Protocol):
 
     def open_caches(self) -> AbstractAsyncContextManager[CacheFolder | None]:
         """For housekeeping, whose calls may take long and must hold up no other. None if it keeps no caches."""
+
+    async def count_nodes(self) -> int:
+        """How many nodes the target is known to have. 0 if it does not choose nodes."""
 
     async def leftovers(self) -> Sequence[Leftover]:
         """Everything that carries this instance's mark, live or not."""

@@ -9,9 +9,11 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 from runferry.errors import InputError, UnavailableError
 from runferry.event_loop import paced
+from runferry.model.plan import JobSpec
 from runferry.targets.batch.endings import judge_forgotten
 from runferry.targets.batch.faults import report_bug
 from runferry.targets.batch.scheduler import Forgotten, Scheduler, Submission
+from runferry.targets.health_check import blame_nodes
 from runferry.targets.hosts.interface import Host, HostError, HostKeyError, Span
 from runferry.targets.hosts.local import LocalHost
 from runferry.targets.interface import (
@@ -29,6 +31,7 @@ from runferry.targets.interface import (
     Untraceable,
 )
 from runferry.targets.workspace.folder import Folder
+from runferry.targets.workspace.health import read_report
 from runferry.targets.workspace.layout import REVOKED
 from runferry.targets.workspace.script import with_cache_path
 from runferry.targets.workspace.target import WorkspaceTarget
@@ -44,10 +47,16 @@ class BatchTarget(WorkspaceTarget):
     """Adds the calls that concern the scheduler to those that only concern files."""
 
     def __init__(
-        self, host: Host, workspace: str, site: Site, open_scheduler: Callable[[Folder], Scheduler]
+        self,
+        host: Host,
+        workspace: str,
+        site: Site,
+        open_scheduler: Callable[[Folder], Scheduler],
+        checks_health: Callable[[JobSpec], bool] = lambda spec: False,
     ) -> None:
         super().__init__(host, workspace, site)
         self.scheduler = open_scheduler(self.folder)
+        self._checks_health = checks_health  # whether a job's frame has the health check
 
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Answer]:
         answers: dict[str, Answer] = {}
@@ -147,7 +156,32 @@ class BatchTarget(WorkspaceTarget):
             if (each := given.get(handle.mark)) is not None
         }
 
+    async def count_nodes(self) -> int:
+        return 0
+
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
+        seen = await self._ask_scheduler(handles)
+        failed = {
+            handle.mark: each
+            for handle in handles
+            if isinstance(each := seen.get(handle.mark), Observation)
+            and each.phase == "ended"
+            and each.outcome
+            and each.outcome.cause == "job"
+            and self._checks_health(handle.spec)
+        }
+        try:
+            reports = await self.folder.health_reports(failed)
+        except UnavailableError as error:
+            reports = dict.fromkeys(failed, Failed(str(error)))
+        for mark, report in reports.items():
+            ended = failed[mark]
+            seen[mark] = (
+                report if isinstance(report, Failed) else blame_nodes(ended, read_report(report, ended.nodes))
+            )
+        return seen
+
+    async def _ask_scheduler(self, handles: Sequence[Handle]) -> dict[str, Observation | Failed]:
         said = await self.scheduler.observe(handles) if handles else {}
         seen = {mark: each for mark, each in said.items() if not isinstance(each, Forgotten)}
         forgotten = [(h, each) for h in handles if isinstance(each := said.get(h.mark), Forgotten)]

@@ -41,7 +41,7 @@ from runferry.targets.kubernetes.cluster.tasks import Tasks
 from runferry.targets.kubernetes.cluster.watches import Watches
 from runferry.targets.kubernetes.files.fetched import FetchedFiles
 from runferry.targets.kubernetes.follower import Follower
-from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, labels_of, title_of
+from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, dig, labels_of, title_of
 from runferry.targets.kubernetes.rendering.render import render, workload_of
 from runferry.targets.kubernetes.rendering.run_job import kept_globs
 from runferry.targets.kubernetes.status.describe import index_warnings
@@ -103,6 +103,11 @@ class KubernetesTarget:
 
     async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
         """A pod's workspace goes with the pod."""
+
+    async def count_nodes(self) -> int:
+        """Those that have had its recent pods, since the account may not list nodes."""
+        pods = (pod for seen in self._watches.known.values() for pod in seen.pods.values())
+        return max(1, len({node for pod in pods if (node := dig(pod, "spec.nodeName"))}))
 
     async def find_shared(self, request_id: str) -> bool | None:
         return None

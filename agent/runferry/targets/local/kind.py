@@ -43,4 +43,10 @@ def preview(config: LocalConfig, launch: Launch) -> str:
 
 def open_target(config: LocalConfig, site: Site) -> Target:
     workspace = Path(config.workspace or site.state_dir / "workspace" / site.name).expanduser().absolute()
-    return BatchTarget(LocalHost(), str(workspace), site, partial(LocalScheduler, config))
+    return BatchTarget(
+        LocalHost(),
+        str(workspace),
+        site,
+        partial(LocalScheduler, config),
+        lambda spec: bool(config.health_check),
+    )

@@ -13,6 +13,7 @@ from runferry.targets.batch.scheduler import Submission
 from runferry.targets.interface import Launch
 from runferry.targets.launching import HINT
 from runferry.targets.slurm.allocation import components_of, minutes_in, whole
+from runferry.targets.workspace import health
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
 from runferry.targets.workspace.script import Frame, exports, make_bundle
 
@@ -69,6 +70,7 @@ def make_submission(config: LocalConfig, layout: Layout, launch: Launch) -> Subm
     frame = Frame(
         identity="rf_id=$RUNFERRY_CLAIM",
         prepare=prepare,
+        health_check=health.around_job(config, '"$HOSTNAME"'),
         start=f"{stand_ins}rf_supervise exec {command}",
     )
     folder = layout.attempt(launch.mark)

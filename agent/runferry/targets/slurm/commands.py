@@ -91,6 +91,10 @@ class SlurmCommands(Commands):
         result = await self.run(f"within {LIMITS_SECONDS} {command}")
         return bool(re.search(r"AccountingStore(Flags *=.*job_comment|JobComment *= Yes)", result.text))
 
+    async def sinfo(self) -> str:
+        command = join(["sinfo", *self._cluster, "--all", "--noheader", "--format=%R|%N"])
+        return (await self.run(f"within {LIMITS_SECONDS} {command}")).checked("run sinfo")
+
     async def user_name(self, uid: str) -> str:
         result = await self.host.run(join(["id", "-nu", uid]))
         return f"{result.text.strip()} (uid {uid})" if result.code == 0 else f"uid {uid}"

@@ -1,19 +1,16 @@
 """The `slurm` kind of target."""
 
-from functools import partial
-
 from runferry.errors import InputError
 from runferry.model.config import SlurmConfig
 from runferry.model.plan import JobSpec
 from runferry.model.state import Demand
 from runferry.targets.batch.containers import check_container
-from runferry.targets.hosts import open_host
 from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
 from runferry.targets.launching import launch_notes
 from runferry.targets.slurm.allocation import components_of
 from runferry.targets.slurm.demand import demand_of
-from runferry.targets.slurm.scheduler import Slurm
+from runferry.targets.slurm.nodes import checks_health
 from runferry.targets.slurm.script import make_submission
 from runferry.targets.slurm.target import SlurmTarget
 from runferry.targets.workspace.layout import Layout
@@ -45,6 +42,8 @@ def inspect(config: SlurmConfig, spec: JobSpec) -> Demand:
             "cannot name a folder in it. Use `run`"
         )
     notes = [*demand.notes, *launch_notes(spec)]
+    if config.health_check and not checks_health(config, spec):
+        notes.append("The nodes' health was not checked, since pyxis runs a `script` inside its image")
     if spec.mounts and not demand.images:
         notes.append("`mounts` was not used: the job has no `image`")
     return demand.model_copy(update={"notes": tuple(notes)})
@@ -58,4 +57,4 @@ def preview(config: SlurmConfig, launch: Launch) -> str:
 
 
 def open_target(config: SlurmConfig, site: Site) -> Target:
-    return SlurmTarget(open_host(config), config.workspace, site, partial(Slurm, config, site))
+    return SlurmTarget(config, site)

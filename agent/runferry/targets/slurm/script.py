@@ -23,6 +23,7 @@ from runferry.targets.slurm import pyxis, step_scripts
 from runferry.targets.slurm.as_submitted import before_task, paths_for_slurm, redirections, with_defaults
 from runferry.targets.slurm.commands import FOR_COMMANDS, FOR_JOBS
 from runferry.targets.slurm.demand import demand_of
+from runferry.targets.slurm.nodes import health_check, submit_avoiding
 from runferry.targets.slurm.options import Options, as_arguments, cluster_in
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
 from runferry.targets.workspace.script import Frame, exports, make_bundle
@@ -67,6 +68,7 @@ def make_submission(
         identity=f"{_drop_command_variables(config, bool(in_image))}\n{_identity(spec, first)}",
         prepare=_PLACE if in_image else _PLACE + LOGIN + _AFTER_LOGIN,
         start="\n".join([*after_setup, *before_task(spec, first), _start(spec, first, container, is_pyxis)]),
+        health_check=health_check(config, spec),
         ranks=("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"),
     )
     if spec.allocation:
@@ -94,15 +96,20 @@ def _command(
     }
     if cluster := cluster_in(config.defaults):
         own["clusters"] = cluster
-    arguments = ["--parsable", "--ignore-pbs"]
-    for index, options in enumerate(components):
-        passed = {name: value for name, value in options.items() if name not in _KEPT_BACK | _DROPPED}
-        if launch.attribution:
-            passed["comment"] = _comment(str(passed.get("comment") or ""), launch.attribution)
-        arguments += [":"] * bool(index) + as_arguments(passed | own)
     variables = [_SENT, *(f"{name}={quote(value)}" for name, value in environment.items())]
-    sbatch = " \\\n    ".join(["sbatch", *map(quote, [*arguments, paths.script])])
-    return " &&\n".join([*paths.commands, f"{' '.join(variables)} \\\n{sbatch}"])
+
+    def sbatch(components: list[Options]) -> str:
+        arguments = ["--parsable", "--ignore-pbs"]
+        for index, options in enumerate(components):
+            passed = {name: value for name, value in options.items() if name not in _KEPT_BACK | _DROPPED}
+            if launch.attribution:
+                passed["comment"] = _comment(str(passed.get("comment") or ""), launch.attribution)
+            arguments += [":"] * bool(index) + as_arguments(passed | own)
+        command = " \\\n    ".join(["sbatch", *map(quote, [*arguments, paths.script])])
+        return f"{' '.join(variables)} \\\n{command}"
+
+    submit = submit_avoiding(launch.avoid, components, sbatch, f"{folder}/out/{MAIN_LOG}")
+    return " &&\n".join([*paths.commands, submit])
 
 
 def _comment(own: str, attribution: Mapping[str, str]) -> str:

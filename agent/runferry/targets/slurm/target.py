@@ -1,23 +1,58 @@
 """A Slurm target: a batch target that also presents the steps of shared allocations as ordinary attempts."""
 
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from shlex import quote
 
 from runferry.errors import UnavailableError
+from runferry.model.config import SlurmConfig
 from runferry.model.state import Attempt, Within
 from runferry.targets.batch.endings import UNCLEAR_SINCE
-from runferry.targets.batch.target import BatchTarget
-from runferry.targets.interface import Failed, Handle, Observation
+from runferry.targets.batch.target import Answer, BatchTarget
+from runferry.targets.hosts import open_host
+from runferry.targets.interface import Failed, Handle, Launch, Observation, Site
+from runferry.targets.slurm.commands import SlurmCommands
+from runferry.targets.slurm.nodes import checks_health, read_partitions
+from runferry.targets.slurm.scheduler import Slurm
 from runferry.targets.slurm.step_states import observe_step
 from runferry.targets.workspace.layout import REVOKED
 from runferry.targets.workspace.markers import Markers
 from runferry.targets.workspace.steps import Steps
 
+KNOWN_NODES_SECONDS = 600
+
 
 class SlurmTarget(BatchTarget):
     """Slurm is asked only about a step's allocation. The step itself is known by its claim and its markers."""
+
+    def __init__(self, config: SlurmConfig, site: Site) -> None:
+        open_scheduler, is_checked = partial(Slurm, config, site), partial(checks_health, config)
+        super().__init__(open_host(config), config.workspace, site, open_scheduler, is_checked)
+        self._commands = SlurmCommands(self.folder.host, config)
+        self._default_partitions = str(config.defaults.get("partition", "")).split(",")
+        self._partitions: dict[str, list[str]] = {}
+        self._partitions_read_at = -math.inf
+
+    async def _nodes(self, partitions: Sequence[str] = ()) -> set[str]:
+        """Those of these partitions, or else of all. While sinfo fails, its last answer stands."""
+        if abs(self.site.clock() - self._partitions_read_at) > KNOWN_NODES_SECONDS:
+            with suppress(UnavailableError):
+                self._partitions = read_partitions(await self._commands.sinfo())
+                self._partitions_read_at = self.site.clock()
+        names = self._partitions.keys() & partitions or self._partitions.keys()
+        return {node for name in names for node in self._partitions[name]}
+
+    async def count_nodes(self) -> int:
+        return max(1, len(await self._nodes(self._default_partitions)))
+
+    async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Answer]:
+        """sbatch refuses to exclude a node that it does not know, so such names are dropped."""
+        if any(launch.avoid for launch in launches) and (known := await self._nodes()):
+            launches = [_avoiding_only(known, launch) for launch in launches]
+        return await super().submit(launches)
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
         steps, jobs = _split(handles)
@@ -61,6 +96,11 @@ class SlurmTarget(BatchTarget):
     @cached_property
     def _shell(self) -> Steps:
         return Steps(self.folder.enter)
+
+
+def _avoiding_only(known: set[str], launch: Launch) -> Launch:
+    choices = ([node for node in nodes if node in known] for nodes in launch.avoid)
+    return replace(launch, avoid=[nodes for nodes in choices if nodes])
 
 
 def _split(handles: Sequence[Handle]) -> tuple[list[tuple[Handle, Within]], list[Handle]]:

@@ -142,6 +142,10 @@ class Folder:
             for mark, each in listings.items()
         }
 
+    async def health_reports(self, marks: Iterable[str]) -> dict[str, str | Failed]:
+        commands = {mark: _on_attempt("read_health_reports", mark) for mark in marks}
+        return await self._steps.run(self.host, commands)
+
     async def forget_secrets(self, marks: Iterable[str]) -> dict[str, Failed]:
         commands = {mark: _on_attempt("forget_secrets", mark) for mark in marks}
         return _failures(await self._steps.run(self.host, commands))

@@ -13,6 +13,13 @@ give_go_ahead() { # FOLDER. Prints "go", unless the job has given up waiting
     readlink "$1/go-ahead"
 }
 
+read_health_reports() { # FOLDER
+    local report
+    for report in "$1"/job/unhealthy.*.txt; do
+        [ ! -f "$report" ] || [ -L "$report" ] || head -c 65536 "$report"
+    done | head -c 65536 | tr -d '\0'
+}
+
 is_folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
 
 # `test` gives the same answer for an I/O error as for a path that does not exist. This fails for the error.

@@ -8,6 +8,7 @@ WORKSPACE/rf-INSTANCE/
     claim             a link, made once: to the id of the job that may run here, or to "revoked"
     go-ahead          for a job with several targets: a link, made once, to "go" or by the job to "late"
     job/              the scripts; job/private/ holds secrets until the attempt is released
+      unhealthy.N.txt the nodes that failed the health check, a line for each; N is 0, or an array's task
       checkout        an empty file with the time that every file of work/ was given; checkout.N for work.N/
       ready           written when work/ was complete, just before the job began; ready.N likewise
       output          $GITHUB_OUTPUT, and summary is $GITHUB_STEP_SUMMARY; output.N and summary.N likewise

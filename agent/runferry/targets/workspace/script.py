@@ -36,6 +36,7 @@ class Frame:
     identity: str  # sets rf_id, and overrides what it must of _DEFAULTS
     prepare: str  # makes the environment, before `setup`
     start: str  # ends by calling rf_supervise
+    health_check: str = ""  # from health.py
     in_task: str = ""  # for any POSIX shell; each task runs it first
     ranks: tuple[str, str, str] = (
         _RANKS  # the variables that give a task its rank, node and place on the node
@@ -112,6 +113,7 @@ def _outer_script(layout: Layout, launch: Launch, setup: Sequence[str], frame: F
         "",
         _FUNCTIONS,
         *([f"rf_await_go_ahead {GO_AHEAD_SECONDS}"] if launch.spec.other_targets else []),
+        *([frame.health_check] if frame.health_check else []),
         "(",
         "trap - INT QUIT",
         frame.prepare,

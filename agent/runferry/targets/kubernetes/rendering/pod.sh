@@ -16,6 +16,7 @@ run_tasks() { # COUNT SECONDS
     : >>$state/output >>$state/summary
     export GITHUB_OUTPUT="${GITHUB_OUTPUT:-$state/output}" GITHUB_STEP_SUMMARY="${GITHUB_STEP_SUMMARY:-$state/summary}"
     trap stop_tasks TERM
+    [ ! -p $state/alive ] || exec 8>$state/alive # tells the health check when this container has ended
     (sleep "$2" && kill -TERM $$) >/dev/null 2>&1 & # the time limit holds without the daemon too
     pids="" task=0
     while [ $task -lt "$1" ]; do

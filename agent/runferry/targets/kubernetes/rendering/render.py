@@ -39,6 +39,7 @@ from runferry.targets.kubernetes.rendering.cache import (
 )
 from runferry.targets.kubernetes.rendering.edits import as_inserted, patch, settle
 from runferry.targets.kubernetes.rendering.manifest import manifest_objects
+from runferry.targets.kubernetes.rendering.nodes import add_health_check, avoid_nodes
 from runferry.targets.kubernetes.rendering.run_job import (
     HELPERS,
     fit_helpers,
@@ -85,6 +86,10 @@ def render(config: KubernetesConfig, launch: Launch) -> Bundle:
         refuse_ways_to_other_caches(bundle.workload, config)
         _enforce(bundle, config)
         bundle.notes += [*give_cache(bundle.workload, config, launch), *launch_notes(spec)]
+        if not spec.manifest:
+            [template] = templates_of(bundle.workload)
+            add_health_check(template, config)
+            avoid_nodes(template, launch.avoid)
     except InputError as error:
         raise InputError(f"{spec.where}: {error}") from None
     _place(bundle, config)

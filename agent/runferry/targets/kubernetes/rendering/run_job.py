@@ -19,7 +19,8 @@ from runferry.targets.kubernetes.objects import MARK, Object, containers_of, dig
 
 MAIN, SOURCE, FILES = "job", "runferry-source", "runferry-files"
 GATE = "runferry-gate"  # holds back the pods of a job with several targets until they get the go-ahead
-HELPERS = (GATE, SOURCE, FILES)
+CHECK_BEFORE, CHECK_AFTER = "runferry-health", "runferry-health-after"  # see nodes.py
+HELPERS = (GATE, CHECK_BEFORE, CHECK_AFTER, SOURCE, FILES)
 WORKSPACE, STATE, SCRIPTS = "/runferry/workspace", "/runferry/state", "/runferry/scripts"
 CACHE = "/runferry/cache"
 INDEX = "batch.kubernetes.io/job-completion-index"
@@ -96,7 +97,13 @@ def fit_helpers(pod: Object, config: KubernetesConfig) -> None:
     user = pod["spec"].get("securityContext", {}) | security
     if config.helper_image and user.get("runAsNonRoot") and "runAsUser" not in user:
         security["runAsUser"] = NOBODY  # the kubelet would refuse a helper image whose own user is root
-    for name, amounts in ((GATE, None), (SOURCE, None), (FILES, ZERO)):
+    for name, amounts in (
+        (GATE, None),
+        (SOURCE, None),
+        (FILES, ZERO),
+        (CHECK_BEFORE, None),
+        (CHECK_AFTER, ZERO),
+    ):
         if helper := containers.get(name):
             helper.setdefault("resources", resources_like(main, amounts))
             if security:

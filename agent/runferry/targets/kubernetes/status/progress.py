@@ -8,6 +8,7 @@ from runferry.model.base import Value
 from runferry.model.config import KubernetesConfig
 from runferry.model.outcome import Outcome
 from runferry.results.wording import duration
+from runferry.targets.health_check import blame_nodes
 from runferry.targets.interface import Handle, Observation
 from runferry.targets.kubernetes.objects import (
     QUEUE,
@@ -25,6 +26,7 @@ from runferry.targets.kubernetes.objects import (
 from runferry.targets.kubernetes.rendering.run_job import HELPERS, MAIN, node_of
 from runferry.targets.kubernetes.status import verdict
 from runferry.targets.kubernetes.status.describe import explanation
+from runferry.targets.kubernetes.status.health import unhealthy_nodes
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.status.stalls import NO_ROOM, Stall, stalls_of
 from runferry.targets.kubernetes.workloads import (
@@ -91,7 +93,9 @@ def observe(config: KubernetesConfig, handle: Handle, facts: Facts) -> Observati
     if not (notes.verdict or notes.given_up):
         notes = notes.model_copy(update={"verdict": _verdict(handle, notes, facts)})
     if (notes.verdict or seen.deleted) and not remaining_pods(seen, handle):
-        return _ended(handle, notes, facts)
+        return blame_nodes(
+            _ended(handle, notes, facts), {} if handle.spec.manifest else unhealthy_nodes(seen)
+        )
     waiting_for = ""
     if seen.workload and not (notes.verdict or notes.given_up or seen.deleted):
         notes, waiting_for = _check_stalls_and_deadline(config, handle, notes, facts, seen.workload)
