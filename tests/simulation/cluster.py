@@ -4,6 +4,7 @@ A job does what its variables say: SECONDS, EXIT, LINES (of output, spread over 
 FAILING names those of its tests a, b and c that fail.
 With FLAKY it fails in that many attempts of its workflow run.
 BROKEN names the methods of the target that hang and then fail for it.
+With BLIP it exits with 75 in its first attempt. It runs on one of four nodes, of which some may be `unhealthy`.
 ARTIFACT_SECONDS is how long its artifact takes.
 OUTPUT and SUMMARY are what it writes to those files, and BUILT is its artifact `built`.
 These three may hold {mark} and {secret}.
@@ -20,6 +21,7 @@ from runferry.errors import UnavailableError
 from runferry.model.allocations import passed_on
 from runferry.model.outcome import Outcome
 from runferry.model.step_files import StepFiles, parse_step_files
+from runferry.targets.health_check import blame_nodes
 from runferry.targets.interface import (
     GO_AHEAD_SECONDS,
     TOO_LATE,
@@ -33,9 +35,11 @@ from runferry.targets.interface import (
     LogRead,
     Observation,
     Refused,
+    job_id_of,
 )
 from tests.simulation.virtual_time import moment
 
+NODES = ("n1", "n2", "n3", "n4")
 REPORTS = {
     "pass": b'<testsuite><testcase name="a"/></testsuite>',
     "fail": b'<testsuite><testcase name="a"><failure message="no"/></testcase></testsuite>',
@@ -61,7 +65,8 @@ class Run:
     submitted_at: float
     starts_at: float
     secret: str = ""
-    fate: str = "own"  # or node-fail, requeue, vanish
+    fate: str = "own"  # or node-fail, requeue, vanish, unhealthy, blip
+    node: str = NODES[0]
     cancelled_at: float = math.inf  # when a cancel takes effect
     downloaded: dict = field(default_factory=dict)  # path -> (mode, content)
     swept: bool = False
@@ -86,7 +91,7 @@ class Run:
     @property
     def exitcode(self):
         is_flaky = int(self.env.get("GITHUB_RUN_ATTEMPT") or 1) <= int(self.env.get("FLAKY", 0))
-        return int(self.env.get("EXIT", is_flaky))
+        return {"blip": 75, "unhealthy": 1}.get(self.fate) or int(self.env.get("EXIT", is_flaky))
 
     @property
     def passes(self):
@@ -115,7 +120,11 @@ class Run:
         if now >= self.ends_at:
             started_at = self.starts_at if self.starts_at < self.ends_at else None
             outcome = self._outcome()
-            return Observation("ended", outcome.state, "", started_at, self.ends_at, outcome)
+            seen = Observation(
+                "ended", outcome.state, "", started_at, self.ends_at, outcome, nodes=[self.node]
+            )
+            is_unhealthy = self.fate == "unhealthy" and started_at
+            return blame_nodes(seen, {self.node: f"ECC errors {self.secret}"} if is_unhealthy else {})
         if self.gate_at <= now < self.starts_at:
             return Observation("running", "RUNNING")
         is_requeued = self.fate == "requeue" and 0.3 < (now - self.starts_at) / self.seconds < 0.7
@@ -214,6 +223,7 @@ class Cluster:
         self.shared = set()  # the requests that have a shared folder
         self.calls = []  # (time, method)
         self.is_down = False
+        self.unhealthy = set()  # the nodes that fail the health check
         self.keeps_workspaces = False  # whether ended runs leave a trace, as on Slurm
         self.answer = None  # to every submit, in place of taking the job
         self.queue_seconds = 0.5
@@ -235,6 +245,16 @@ class Cluster:
         self.runs.append(run)
         self.by_mark[mark] = run
         return run
+
+    def place(self, run, launch):
+        """On the first node that the launch does not avoid."""
+        run.node = next(node for avoid in (*launch.avoid, ()) for node in NODES if node not in avoid)
+        if run.fate != "own":
+            return
+        if run.node in self.unhealthy or self.chance("unhealthy"):
+            run.fate = "unhealthy"
+        elif "BLIP" in run.env and sum(job_id_of(mark) == launch.spec.id for mark in self.by_mark) == 1:
+            run.fate = "blip"
 
     def live(self):
         return [run for run in self.runs if self.now() < run.ends_at]
@@ -330,6 +350,7 @@ class SimulatedTarget:
                     else Allocation(run, cluster.now)
                 )
                 cluster.runs[-1] = cluster.by_mark[run.mark] = run
+            cluster.place(run, launch)
             if launch.spec.other_targets:
                 run.gate_at, run.starts_at = run.starts_at, math.inf
                 cluster.gated.append(cluster.runs.pop())
@@ -419,6 +440,9 @@ class SimulatedTarget:
 
     def open_caches(self):
         return contextlib.nullcontext()
+
+    async def count_nodes(self):
+        return await self._call("count_nodes", lambda: len(NODES))
 
     async def leftovers(self):
         ours = f"rf-{self._site.instance}-"

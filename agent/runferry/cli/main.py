@@ -27,6 +27,7 @@ COMMANDS = {
     "drain": "drain",
     "reload": "reload",
     "rotate-key": "rotate_key",
+    "avoid": "avoid",
     "sweep": "sweep",
     "cache": "cache",
     "sandbox": "sandbox",

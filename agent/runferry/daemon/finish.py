@@ -4,15 +4,17 @@ import asyncio
 from contextlib import nullcontext
 
 from runferry.backoff import Backoff
-from runferry.daemon import transitions
+from runferry.daemon import nodes, transitions
 from runferry.daemon.collect.findings import gather_findings
 from runferry.daemon.history import with_marks
 from runferry.daemon.looping import report_failure, report_success
 from runferry.daemon.parts import Parts, handle_of
+from runferry.daemon.retry_on import matching_rule
 from runferry.errors import DiskError, UnavailableError
 from runferry.event_loop import Turns
 from runferry.model import progress
 from runferry.model.outcome import Findings
+from runferry.model.retrying import with_attempts
 from runferry.model.state import Job, LogState
 from runferry.store.spool import add_lines
 from runferry.trust.masking import Masker
@@ -52,17 +54,23 @@ class Finisher:
     async def _decide(self, job: Job, why_incomplete: str | None) -> None:
         parts = self._parts
         outcome = progress.attempt_outcome(job)
-        retry = progress.should_retry(job, outcome) and not parts.record.request_of(job).stop
+        await nodes.avoid_unhealthy(parts, job)
+        if rule := await matching_rule(parts, job, outcome):
+            outcome = outcome.model_copy(update={"reason": f"{outcome.reason} ({rule})"})
+        retry = (rule or progress.should_retry(job, outcome)) and not parts.record.request_of(job).stop
         retrying = f"Attempt {len(job.attempts)} ended: {outcome.reason}. Trying again."
         masker = await parts.maskers.of(job)
         job.log = await asyncio.to_thread(self._close_log, job, masker, retrying if retry else why_incomplete)
         parts.record.log_grew(job)
         if retry:
+            nodes.count_failure(parts, job, outcome)
             transitions.retry_job(parts, job, outcome)
         else:
             job.log.cut = job.log.cut or why_incomplete
             job.findings = await with_marks(parts, job, outcome, await self._findings(job))
-            transitions.finish_job(parts, job, progress.job_verdict(outcome, job.findings))
+            verdict = with_attempts(job, progress.job_verdict(outcome, job.findings))
+            nodes.count_failure(parts, job, verdict)
+            transitions.finish_job(parts, job, verdict)
 
     def _close_log(self, job: Job, masker: Masker, remark: str | None) -> LogState:
         state = job.log.model_copy(deep=True)

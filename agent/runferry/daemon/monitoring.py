@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from runferry.daemon.health import quotas_left, troubles
 from runferry.daemon.housekeeping import DISK
+from runferry.daemon.nodes import avoided_on
 from runferry.daemon.parts import Parts
 from runferry.daemon.systemd import stuck_loops
 from runferry.errors import InputError
@@ -101,6 +102,8 @@ class _Figures(Collector):
         holds = {(reason,): reason in parts.holds for reason in (DRAIN, DISK)}
         budgets = {(str(each.installation), each.resource): each for each in quotas_left(parts)}
         left = {labels: each.remaining / max(each.limit, 1) for labels, each in budgets.items()}
+        avoided = {(target, node): 1 for target in parts.targets for node in avoided_on(parts, target)}
+        yield _gauge("node_avoided", "1 for each node that jobs keep away from.", "target node", avoided)
         yield _gauge("target_up", "1 while the target answers.", "target", targets)
         drained = {(name,): bool(target.drained) for name, target in parts.targets.items()}
         yield _gauge("target_drained", "1 while the operator holds its jobs.", "target", drained)

@@ -40,6 +40,9 @@ async def run(parts: Parts, target: TargetState, tasks: asyncio.TaskGroup) -> No
 
 async def _take(parts: Parts, observations: Sequence[tuple[Job, Handle, Observation]]) -> None:
     async for job, handle, seen in paced(observations):
+        if seen.unhealthy:
+            mask = (await parts.maskers.of(job)).mask_text
+            handle.attempt.unhealthy = {node: mask(evidence) for node, evidence in seen.unhealthy.items()}
         outcome = seen.outcome and await _masked(parts, job, seen.outcome)
         if handle.is_candidate:
             candidates.follow(parts, job, handle.attempt, seen, outcome)

@@ -1,14 +1,15 @@
-"""Carries out what the operator's `cancel` and `drain` left in the state folder."""
+"""Carries out what the operator's `cancel`, `drain` and `avoid` left in the state folder."""
 
 import asyncio
 
 import structlog
 
+from runferry.daemon import nodes
 from runferry.daemon.followup import cancel_steps
 from runferry.daemon.parts import Parts, TargetState
 from runferry.daemon.transitions import stop_job, stop_request
 from runferry.model.outcome import Outcome
-from runferry.store.control import CANCEL, DRAIN, DRAIN_TARGET, Control, cancel_order, drain_order
+from runferry.store.control import CANCEL, DRAIN, DRAIN_TARGET, Control, NodeOrder, cancel_order, drain_order
 
 log = structlog.get_logger()
 
@@ -26,10 +27,12 @@ async def obey(parts: Parts, control: Control, orders: set[str]) -> None:
         _drain_target(target, reasons.get(target.name))
     if _drains(parts) - before:
         await parts.record.commit()  # so that `drain --wait` counts what began a moment ago
-    if cancels := {order for order in orders if order.startswith(CANCEL)}:
-        _cancel(parts, cancels)
+    if given := {order for order in orders if order.startswith(CANCEL)}:
+        _cancel(parts, given)
+        for order in filter(None, map(NodeOrder.from_name, given)):
+            nodes.obey(parts, order)
         await parts.record.commit()  # before an order goes, so that a crash cannot lose it
-        await asyncio.to_thread(control.take_back, *cancels)
+        await asyncio.to_thread(control.take_back, *given)
 
 
 def drained_until(parts: Parts) -> float:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import structlog
 
-from runferry.daemon import candidates, transitions
+from runferry.daemon import candidates, nodes, transitions
 from runferry.daemon.calls import Calls
 from runferry.daemon.looping import repeat, scan_spacing
 from runferry.daemon.ownership import Ownership
@@ -198,11 +198,11 @@ class Submitter:
                 begun.append((job, attempt))
         await parts.record.commit()
         prepared = await asyncio.to_thread(lambda: [self._prepare(job, attempt) for job, attempt in begun])
-        launches = []
+        launches, avoided = [], nodes.avoided_on(parts, self._target.name)
         for (job, attempt), launch in zip(begun, prepared, strict=True):
             if isinstance(launch, Launch) and not (job.stop or attempt.withdrawn):
                 await parts.maskers.include(job, launch)
-                launches.append((job, launch))
+                launches.append((job, replace(launch, avoid=nodes.to_avoid(job, attempt.target, avoided))))
             else:
                 await self._take(
                     job, attempt, Deferred("Cancelled") if isinstance(launch, Launch) else launch

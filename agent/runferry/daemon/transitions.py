@@ -131,7 +131,8 @@ def retry_job(parts: Parts, job: Job, outcome: Outcome) -> None:
     parts.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
     job.attempts[-1].outcome = outcome
     job.phase, job.stop = "waiting", None
-    parts.record.changed(job, "Trying again, since the fault was the cluster's")
+    why = "the fault was the cluster's" if outcome.cause == "cluster" else "retry-on asks for it"
+    parts.record.changed(job, f"Trying again, since {why}")
 
 
 def finish_job(parts: Parts, job: Job, outcome: Outcome) -> None:

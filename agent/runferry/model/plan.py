@@ -106,6 +106,13 @@ class Allocation(Value):
     slurm: dict[str, str | bool] = {}
 
 
+class RetryOn(Value):
+    """The failures of a job's own that are tried again."""
+
+    exit_codes: tuple[int, ...] = ()
+    patterns: tuple[str, ...] = ()  # plain text, anywhere in the attempt's log
+
+
 class JobSpec(Value):
     """One job. Exactly one of `run`, `script` and `manifest` is set; `None` means that the key was left out."""
 
@@ -139,6 +146,7 @@ class JobSpec(Value):
     fail_fast: bool = True
     max_parallel: int | None = None
     retries: int = 2
+    retry_on: RetryOn | None = None
     timeout_minutes: float | None = None  # a script's own `--time` applies, else DEFAULT_TIMEOUT_MINUTES
     queue_timeout_minutes: float = 1440
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from runferry.model.base import Json
 from runferry.model.config import Config
 from runferry.model.state import Job, Request
+from runferry.operator.nodes import troubled_nodes
 from runferry.operator.reading import Found, Reader
 from runferry.results.wording import saved_gpu_hours, standing, tally
 from runferry.store.control import DRAIN, Control, Health
@@ -34,6 +35,7 @@ def overview(config: Config, reader: Reader, now: float) -> Json:
             for key in ("outages", "budgets", "missing_repositories", "refusals", "stuck_loops")
         },
         "targets": _targets(config, requests, current),
+        "nodes": troubled_nodes(config, reader, now),
         "requests": [_request(request, now) for request in (*reader.last_closed(RECENT), *requests)],
     }
 

@@ -12,6 +12,7 @@ from runferry.results.markdown import one_line
 from runferry.results.wording import duration, plural
 
 JOBS_SHOWN = 12  # of each request in the overview
+NODES_SHOWN = 5  # beside those that are avoided
 REFUSAL_SECONDS = 24 * 3600
 COLOURS = {
     **dict.fromkeys(("success", "up"), "green"),
@@ -34,6 +35,7 @@ def overview(data: Json) -> View:
     columns = ("name", "kind", "state", "running", "queued", "waiting", "max_jobs")
     rows = ([target[key] for key in columns] for target in data["targets"])
     yield _table(("TARGET", "KIND", "STATE", "RUNNING", "QUEUED", "WAITING", "MAX"), rows)
+    yield from _nodes(data["nodes"], data["time"])
     live = [each for each in data["requests"] if not each["closed"]]
     for request in live:
         yield ""
@@ -139,6 +141,21 @@ def _troubles(data: Json) -> Iterator[str]:
         yield f"The GitHub App is not installed on {name}"
     if data["stuck_loops"]:
         yield f"Stuck, so restart the daemon: {', '.join(data['stuck_loops'])}"
+
+
+def _nodes(nodes: list[Json], now: float) -> View:
+    rows = []
+    for node in nodes[: NODES_SHOWN + sum(bool(node["avoided"]) for node in nodes)]:
+        span, why = "no", ""
+        if avoided := node["avoided"]:
+            span = f"for {duration(avoided['until'] - now)}" if avoided["until"] else "until cleared"
+            why = avoided["evidence"]
+        rows.append([node["name"], node["target"], node["failures"], span, why])
+    if rows:
+        yield ""
+        yield _table(("NODE", "TARGET", "FAILURES IN 24H", "AVOIDED", "WHY"), rows)
+    if len(nodes) > len(rows):
+        yield f"and {len(nodes) - len(rows):,} more: runferry status --json"
 
 
 def _request(request: Json, now: float, most: int) -> View:

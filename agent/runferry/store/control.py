@@ -9,7 +9,8 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
+from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
 
@@ -24,6 +25,23 @@ DRAIN = "drain"
 DRAIN_TARGET, CANCEL, RELOAD = "drain-target-", "cancel-", "reload-"  # how the other orders' names start
 
 Subject = Literal["request", "job"]
+
+
+class NodeOrder(NamedTuple):
+    """An order to avoid a node, or to clear it."""
+
+    verb: str  # avoid or clear
+    target: str
+    node: str
+
+    @property
+    def name(self) -> str:
+        return ",".join(["node", *(quote(part, safe="") for part in self)])
+
+    @classmethod
+    def from_name(cls, name: str) -> "NodeOrder | None":
+        kind, *parts = name.split(",", 3)
+        return cls(*map(unquote, parts)) if kind == "node" else None
 
 
 class Trouble(Value):

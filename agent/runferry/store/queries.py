@@ -15,6 +15,12 @@ _INHERITED = """SELECT value FROM requests AS heir, json_each(heir.state, '$.inh
     WHERE heir.closed_at IS NULL OR heir.closed_at > ?"""
 
 
+def fact(key: str, connection: sqlite3.Connection) -> object:
+    """What `Record.set_value` stored, or None."""
+    row = connection.execute("SELECT value FROM facts WHERE key = ?", (key,)).fetchone()
+    return json.loads(row[0]) if row else None
+
+
 def holds_attempt(job_id: str, mark: str, connection: sqlite3.Connection) -> bool:
     """Whether an open request has this attempt, and has not released it."""
     held = """SELECT 1 FROM jobs JOIN requests ON request = requests.id,

@@ -5,6 +5,8 @@ Everything here blocks, so callers use a thread.
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +16,7 @@ from runferry.model.state import Job, LogState
 
 ENDING_BYTES = 256 * 1024  # of a log that is cut
 BEGINNING_BYTES = 64 * 1024  # of a log, kept even when the disk is nearly full
+CHUNK_BYTES = 1 << 20
 MAX_NAMED_STREAMS = 128
 
 
@@ -130,6 +133,16 @@ class Spool:
         if not whole and b"\n" in data[:-1]:
             data = data.partition(b"\n")[2]
         return RawTail(state.lines - data.count(b"\n"), data)
+
+    def read_from(self, job: Job, offset: int) -> Iterator[bytes]:
+        """All that is kept of the log after an offset, in chunks."""
+        state = job.log
+        with suppress(FileNotFoundError), self.log_path(job).open("rb") as file:
+            file.seek(offset)
+            while chunk := file.read(max(0, min(CHUNK_BYTES, state.size - file.tell()))):
+                yield chunk
+        if state.dropped:
+            yield self._ending(job)
 
     def _write(self, job: Job, state: LogState, data: bytes) -> None:
         with _open_to_write(self.log_path(job)) as file:

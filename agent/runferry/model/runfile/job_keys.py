@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pydantic import JsonValue
 
 from runferry.model.expressions import OPENING
-from runferry.model.plan import Allocation, Checkout, Credentials, TextFile
+from runferry.model.plan import Allocation, Checkout, Credentials, RetryOn, TextFile
 from runferry.model.runfile import values
 from runferry.model.runfile.conditions import CONDITION
 from runferry.model.runfile.environment import env_name, env_value, passed_name
@@ -39,6 +39,8 @@ from runferry.model.runfile.shapes import (
 )
 from runferry.model.runfile.shell_text import refuse_invisible_faults
 from runferry.model.yaml import Located, Node, to_data
+
+MOST_PATTERNS = 20  # each is a pass over the whole log
 
 
 def _read_run(node: Node, scope: Scope, key: str) -> str:
@@ -77,6 +79,14 @@ def _sbatch_option(name: str) -> None:
         raise BadValueError("must be a long sbatch option without its leading dashes, such as partition")
 
 
+def _retry_on(exit_codes: tuple[int, ...] = (), patterns: tuple[str, ...] = ()) -> RetryOn:
+    if not (exit_codes or patterns):
+        raise BadValueError("needs 'exit-codes' or 'patterns'")
+    if len(patterns) > MOST_PATTERNS:
+        raise BadValueError(f"takes at most {MOST_PATTERNS} patterns")
+    return RetryOn(exit_codes=exit_codes, patterns=patterns)
+
+
 def _flag_or_text(text: str) -> str | bool:
     return {"true": True, "false": False}.get(text.lower(), text)
 
@@ -110,6 +120,13 @@ _CREDENTIALS = section(
         ),
         "password-secret": Key(_SECRET, "The name of the secret that holds the password.", required=True),
         "registry": Key(matching(r"[\w.-]+(:\d+)?", "a host such as ghcr.io"), "Default: the image's."),
+    },
+)
+_RETRY_ON = section(
+    _retry_on,
+    {
+        "exit-codes": Key(many(whole_number(1, 255)), "Exit codes, such as 75."),
+        "patterns": Key(many(LINE), "Plain text to find in the attempt's log."),
     },
 )
 _NEEDS_SCHEMA = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
@@ -152,6 +169,7 @@ JOB = Section(
         "fail-fast": Key(BOOLEAN, "A failure cancels the rest of the matrix. Default: true."),
         "max-parallel": Key(whole_number(1), "The most jobs of the matrix at once."),
         "retries": Key(whole_number(0, 10), "Further attempts after a fault of the cluster. Default: 2."),
+        "retry-on": Key(_RETRY_ON, "Failures of the job's own that also use its retries."),
         "timeout-minutes": Key(values.MINUTES, "The longest run time. Default: 360."),
         "queue-timeout-minutes": Key(values.MINUTES, "The longest wait to start. Default: 1440."),
         "image": Key(taking_outputs(values.IMAGE), "The container image."),
