@@ -1,22 +1,22 @@
-"""The files of docs/guides/gate-pull-requests.md, run as they stand."""
-
-import re
+"""The example of a pull request gate and its guide, run as they stand."""
 
 import pytest
 from ruamel.yaml import YAML
 
 from runferry.client.action_inputs import Inputs
 from tests.support.lab import ROOT
+from tests.support.operating import blocks_of
 
-PAGE = (ROOT / "docs/guides/gate-pull-requests.md").read_text()
-RUN_FILE, WORKFLOW = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
-TEST = """
-test -e "$1" || exit
+FILES = {str(path.relative_to(ROOT)): path.read_text() for path in (ROOT / "examples/gate").iterdir()}
+RUN_FILE, WORKFLOW = FILES["examples/gate/runferry.yml"], FILES["examples/gate/workflow.yml"]
+FLAKY = """
 echo "$2" >>{folder}/ran
-failure='<failure message="flaky"/>'
-[ "$2" = 3 ] && mkdir {folder}/failed-once || failure=
-echo "<testsuite><testcase name='shard$2'>$failure</testcase></testsuite>" >"$3"
+! {{ [ "$2" = 3 ] && mkdir {folder}/failed-once; }}
 """
+
+
+def test_the_guide_shows_the_examples_files():
+    assert blocks_of("guides/gate-pull-requests.md", "yaml") == [RUN_FILE, WORKFLOW]
 
 
 @pytest.mark.slow
@@ -24,12 +24,10 @@ async def test_a_flaky_shard_fails_the_gate_and_a_rerun_of_it_alone_passes(stack
     workflow = YAML(typ="safe").load(WORKFLOW)
     inputs = Inputs(workflow["jobs"]["gate"]["steps"][-1]["with"])
     inputs.check_choice()
-    stack.commit(
-        {
-            "ci/build.sh": f'echo build >>{tmp_path}/ran; touch "$1"',
-            "ci/test.sh": TEST.format(folder=tmp_path),
-        }
-    )
+    files = dict(FILES)
+    files["examples/gate/build.sh"] += f"echo build >>{tmp_path}/ran"
+    files["examples/gate/test.sh"] += FLAKY.format(folder=tmp_path)
+    stack.commit(files)
     pull = stack.github.open_pull()
     job = stack.github.start_job(pull=pull, permissions=workflow["permissions"])
 

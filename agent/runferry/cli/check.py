@@ -77,7 +77,10 @@ def command(
     head = [f"{file} is valid: {plan.settings.name}, {plural(len(plan.jobs), 'job')}."]
     head += [ASSUMPTION] if targets is None else []
     skipped = [f"{spec.name} is skipped. {spec.left_out}." for spec in plan.jobs if spec.left_out]
-    sections = [_commented([*head, "", *_table(previews), *skipped]), *map(_section, previews)]
+    sections = [
+        _commented([*head, "", *(_table(previews) if previews else ()), *skipped]),
+        *map(_section, previews),
+    ]
     print(inert("\n\n".join(sections)))
     for warning in dict.fromkeys(_warnings(plan)):
         print(inert(f"runferry: warning: {warning}"), file=sys.stderr)

@@ -1,0 +1,5 @@
+CC = mpicc
+CFLAGS = -O2 -Wall
+LDLIBS = -lm
+
+pi: pi.o
