@@ -84,6 +84,36 @@ async def test_what_follows_a_reused_job_waits_for_an_upstream_job_that_runs(wor
 
 
 @simulated
+async def test_a_reused_job_hands_over_and_a_job_with_other_outputs_runs(world):
+    build = SAME | {"OUTPUT": "mark={mark}", "BUILT": "{mark}", "artifacts": "built"}
+    test = SAME | {"needs": "build", "download": "build", "GOT": "${{ needs.build.outputs.mark }}"}
+    jobs = {"build": build, "test": test}
+    first = await world.run(jobs)
+    await world.until(lambda: not world.life.parts.record.requests)
+    assert await names_run(world, jobs) == set()
+
+    mark = ran(world, first)["build"].mark
+    [run] = ran(world, await world.run(jobs | {"test": test | {"OTHER": 1}})).values()
+    assert (run.env["GOT"], run.downloaded["built"][1]) == (mark, mark.encode())
+
+    assert await names_run(world, jobs | {"build": build | {"reuse": False}}) == {"build", "test"}
+    posted = await world.run(jobs)
+    assert ran(world, posted).keys() == {"test"}, "its pass was given the mark of another build"
+    assert "may have changed: test" in posted.summary.summary
+
+
+@simulated
+async def test_nothing_is_reused_downstream_of_a_tag_that_came_from_an_output(world):
+    jobs = {
+        "build": SAME | {"OUTPUT": "image=jax:latest"},
+        "test": SAME | {"needs": "build", "image": "${{ needs.build.outputs.image }}"},
+        "report": SAME | {"needs": "test"},
+    }
+    await world.run(jobs)
+    assert await names_run(world, jobs) == {"test", "report"}
+
+
+@simulated
 async def test_a_job_runs_to_fill_the_shared_folder_for_one_that_runs(world):
     build = SAME | {"run": 'make -C "$RUNFERRY_SHARED"'}
     jobs = {"build": build, "pack": SAME | {"needs": "build"}}

@@ -158,10 +158,7 @@ class Carrier:
         self._heading = "Not reused"
         await self._find_stored()
         await self._check_files()
-        needed = await asyncio.to_thread(carrying.needed_for_shared, self._request.jobs, self._offers)
-        self._drop(
-            "a job that runs may need it to fill RUNFERRY_SHARED", lambda offer: offer.job.id in needed
-        )
+        await asyncio.to_thread(self._drop_for_handover)
         await self._take()
 
     async def settle(self) -> list[Offer]:
@@ -210,6 +207,22 @@ class Carrier:
                     job, source = jobs[passed.reuse_key], carrying.pass_of(earlier, passed)
                     reason = f"Reused from request {earlier.id}, which ran {earlier.origin.sha[:7]}"
                     self._offers[job.id] = Offer(job, passed, earlier, source, reason)
+
+    def _drop_for_handover(self) -> None:
+        """A job that runs after all can make others run, both upstream and downstream."""
+        while self._drop_needed_for_shared() or self._drop_with_other_outputs():
+            pass
+
+    def _drop_needed_for_shared(self) -> bool:
+        ids = carrying.needed_for_shared(self._request.jobs, self._offers)
+        self._drop("a job that runs may need it to fill RUNFERRY_SHARED", lambda offer: offer.job.id in ids)
+        return bool(ids)
+
+    def _drop_with_other_outputs(self) -> bool:
+        passes = {id_: offer.passed for id_, offer in self._offers.items()}
+        ids = carrying.with_other_outputs(self._request.jobs, passes)
+        self._drop("an output that it looks up may have changed", lambda offer: offer.job.id in ids)
+        return bool(ids)
 
     def _drop(self, why: str, applies: Callable[[Offer], bool]) -> None:
         for offer in [offer for offer in self._offers.values() if applies(offer)]:

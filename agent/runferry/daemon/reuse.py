@@ -8,7 +8,7 @@ from functools import cache
 
 from runferry.daemon.parts import Parts
 from runferry.model import progress
-from runferry.model.fingerprint import digest, reuse_keys
+from runferry.model.fingerprint import by_key, digest, reuse_keys
 from runferry.model.globs import NOT
 from runferry.model.state import Job, Request
 from runferry.model.tree import Tree
@@ -29,6 +29,17 @@ def give_keys(request: Request, tree: Tree, digests: Mapping[str, str | None]) -
     keys = reuse_keys(request, digests, cache(lambda globs: digest(covering(globs))))
     for job in request.jobs:
         job.reuse_key = keys[job.id] if job.spec.reuse else None
+
+
+def take_keys_away(parts: Parts, request: Request, job: Job) -> None:
+    """From a job that has turned out to run an image without a digest, and from all that is downstream of it."""
+    job.reuse_key, keys = None, {job.spec.key}
+    for key, group in by_key(request.jobs).items():
+        if keys.intersection(group[0].spec.needs):
+            keys.add(key)
+            for each in filter(lambda each: each.reuse_key, group):
+                each.reuse_key = None
+                parts.record.save(each)
 
 
 def why_never(request: Request, earlier_attempt: Request | None) -> str | None:

@@ -1,11 +1,13 @@
 """Which jobs take an earlier job's pass in place of a run, and what they take with it. Pure decisions."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import starmap
 from typing import TypeVar
 
 from runferry.model import progress
 from runferry.model.base import Value
 from runferry.model.fingerprint import by_key
+from runferry.model.outputs import split_lookup
 from runferry.model.state import Job, Pass, Request
 
 V = TypeVar("V", bound=Value)
@@ -55,6 +57,19 @@ def needed_for_shared(jobs: Sequence[Job], with_pass: Collection[str]) -> set[st
         if (runs and names_it) or key in before_a_reader:
             before_a_reader.update(group[0].spec.needs)
     return needed
+
+
+def with_other_outputs(jobs: Sequence[Job], passes: Mapping[str, Job]) -> set[str]:
+    """Of the jobs with these passes, by id, those that may now be given other outputs than the pass was."""
+    groups = by_key(jobs)
+
+    def is_sure(lookup: str, value: str) -> bool:
+        key, name = split_lookup(lookup)
+        givers = [job if job.reused_from else passes.get(job.id) for job in groups[key]]
+        written = {each.findings.outputs[name] for each in givers if each and name in each.findings.outputs}
+        return all(givers) and written == {value}
+
+    return {id_ for id_, passed in passes.items() if not all(starmap(is_sure, passed.needed_outputs.items()))}
 
 
 def pass_of(request: Request, job: Job) -> Pass:
