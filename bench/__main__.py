@@ -21,6 +21,8 @@ STAGES = (
     ("thousand",),
     ("scale", "pickup"),
     ("results",),
+    ("history",),
+    ("reuse",),
     ("handover",),
     ("mirror",),
     ("neighbours",),

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from runferry.model.reply import decode_reply
 from runferry.targets.interface import job_id_of
-from tests.simulation import allocations, handover
+from tests.simulation import allocations, handover, reuse
 from tests.simulation.world import SECRET
 
 
@@ -108,6 +108,12 @@ class Judge:
         self._world.struck["carried"] += 1
         source_id = posted.jobs[job.spec.name].reused_from
         [source] = [each for each in self._world.posted if each.id == source_id]
+        [passed] = [each for each in requests[source_id].jobs if each.spec.name == job.spec.name]
+        if job.spec.reuse:
+            self._world.struck["reused"] += 1
+            is_same = reuse.files_of(source, job.spec.key) == reuse.files_of(posted, job.spec.key)
+            require(is_same, same_code, f"{job.id} passed on other files")
+            return passed
         sent = [requests[each.id].intent.submission for each in (source, posted)]
         require(source.ci_job.run is posted.ci_job.run, same_code, f"{job.id} is from another workflow run")
         require(
@@ -121,7 +127,7 @@ class Judge:
             same_code,
             f"{job.id} passed after another run of what it needs",
         )
-        return next(each for each in requests[source_id].jobs if each.spec.name == job.spec.name)
+        return passed
 
     def _judge_handover(self, job, request, runs):
         givers = [

@@ -12,7 +12,7 @@ from random import Random
 from runferry.model.config import Config
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
-from tests.simulation import allocations, forks, locks
+from tests.simulation import allocations, forks, locks, reuse
 from tests.simulation.cluster import Cluster
 from tests.simulation.guarantees import Judge
 from tests.simulation.handover import hand_over
@@ -20,6 +20,11 @@ from tests.simulation.reruns import has_reruns, rerun_workflow
 from tests.simulation.world import simulate
 
 STORM_SECONDS = 40
+STORIES = (  # each with the test of which seeds have it
+    (locks.has_locks, locks.story),
+    (allocations.has_allocations, allocations.story),
+    (reuse.has_reuse, reuse.story),
+)
 RATES = {  # the highest; each seed has some of these faults, at some share of this
     "crash": 0.01,
     "silence": 0.2,
@@ -130,10 +135,9 @@ async def storm(world, seed):
             workflows.create_task(forks.story(world, Random(seed)))
         for _ in range(random.randint(1, 3)):
             workflows.create_task(_workflow(world))
-        if locks.has_locks(seed):
-            workflows.create_task(locks.story(world, Random(seed)))
-        if allocations.has_allocations(seed):
-            workflows.create_task(allocations.story(world, Random(seed)))
+        for is_in, story in STORIES:
+            if is_in(seed):
+                workflows.create_task(story(world, Random(seed)))
         if racing:
             workflows.create_task(_workflow(world, racing, target=["dgx", "eks"], overflow_minutes=0.005))
         if has_reruns(seed):

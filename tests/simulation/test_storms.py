@@ -5,6 +5,7 @@ import pytest
 from runferry.daemon import dispatch, logs, submit, sweep, transitions
 from runferry.daemon.report import writer
 from runferry.model import allocations, carrying, fingerprint, locks, progress
+from runferry.model.tree import Tree
 from runferry.store import record
 from runferry.targets.interface import Deferred
 from runferry.trust import approval
@@ -13,6 +14,7 @@ from tests.simulation.allocations import has_allocations
 from tests.simulation.guarantees import BrokenError
 from tests.simulation.locks import has_locks
 from tests.simulation.reruns import has_reruns
+from tests.simulation.reuse import has_reuse
 from tests.simulation.storm import has_fork, has_race, run_seed
 
 
@@ -121,6 +123,12 @@ RERUN_MUTATIONS = {
 def test_a_pass_that_is_carried_to_other_code_is_caught(mutation, monkeypatch):
     monkeypatch.setattr(*RERUN_MUTATIONS[mutation])
     assert "no pass is carried to other code" in _broken_guarantees(filter(has_reruns, range(150)))
+
+
+@pytest.mark.slow
+def test_a_pass_that_is_reused_on_other_files_is_caught(monkeypatch):
+    monkeypatch.setattr(Tree, "covering", lambda tree, globs: ["the same"])
+    assert "no pass is carried to other code" in _broken_guarantees(filter(has_reuse, range(150)))
 
 
 @pytest.mark.slow

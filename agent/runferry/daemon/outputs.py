@@ -6,6 +6,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 
+from runferry.daemon import reuse
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
 from runferry.daemon.transitions import finish_job
@@ -67,7 +68,7 @@ class OutputResolver:
         # The job's fingerprints lack the digests of these images, and would not notice if their tags moved.
         tagged = [image for image in set(images_of(judged)) - set(images_of(job)) if not pinned_digest(image)]
         if tagged:
-            job.reuse_key = None
+            reuse.take_keys_away(parts, request, job)
         if any(registry_of(image) in parts.config.registries for image in tagged):
             job.fingerprint = None
         job.needed_outputs, job.spec = values, judged.spec
