@@ -32,4 +32,5 @@ def test_an_install_runs_the_example(source, tmp_path):
     trial = subprocess.run([venv / "bin/runferry", "try"], cwd=empty, env=env, capture_output=True, text=True)
     assert (trial.returncode, trial.stderr) == (0, ""), trial.stdout
     assert "3 of 3 tests passed" in trial.stdout
+    assert "rank 1: step 3: loss is NaN (on purpose) (Exited with code 1)" in trial.stdout
     assert list(empty.iterdir()) == []

@@ -27,6 +27,7 @@ def command(
     queue: Queue = QUEUE,
     out: Out = None,
     detach: Annotated[bool, typer.Option("--detach", help="Submit it detached, then wait for it.")] = False,
+    keep: Annotated[bool, typer.Option("--keep", help="Leave the jobs' workspaces, and say where.")] = False,
 ) -> None:
     """Run a file with no GitHub App and no set-up: client, daemon and a stand-in for GitHub in one process.
 
@@ -51,6 +52,6 @@ def command(
         )
         if not file:
             around.view.say(f"running the bundled example, {EXAMPLE}")
-        return await run_trial(Trial(order, read_secrets(secret or (), around.env), base, web), around)
+        return await run_trial(Trial(order, read_secrets(secret or (), around.env), base, web, keep), around)
 
     launch(flow, out, choose_view())

@@ -101,6 +101,7 @@ class Parts:
     status: Status
     source_fetcher: SourceFetcher
     holds: dict[str, str] = field(default_factory=dict)  # why no request is admitted now, by who said so
+    trims_workspaces: bool = True  # `try --keep` leaves even the checkouts of jobs that passed
 
     @cached_property
     def name(self) -> DaemonName:

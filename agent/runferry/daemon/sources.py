@@ -163,7 +163,7 @@ class Sources:
         parts, backoff = self._parts, Backoff()
         passed = [
             handle_of(job)
-            for job in request.jobs
+            for job in (request.jobs if parts.trims_workspaces else ())
             if job.target == target and job.attempts and job.outcome and job.outcome.conclusion == "success"
         ]
         while True:

@@ -8,21 +8,22 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from runferry.cli.sandbox_config import write_private
+from runferry.cli.sandbox_config import STATE, write_private
 from runferry.daemon import lease
 from runferry.daemon.app import open_parts
 from runferry.daemon.parts import Parts, TargetState
-from runferry.errors import InputError, RunferryError
+from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.event_loop import end_tasks
 from runferry.model.config import Config
+from runferry.model.state import Job
 from runferry.store import rows
 from runferry.targets.workspace.target import WorkspaceTarget
 
-CONFIG, LOCK = "config.json", "lock"
+CONFIG, LOCK, KEEP = "config.json", "lock", "keep"
 CLEAR_SECONDS = 60
 STILLBORN_SECONDS = 3600
 
@@ -46,14 +47,20 @@ def new_trial(trials: Path) -> Iterator[Path]:
         yield folder
 
 
-def remember(folder: Path, config: Config) -> None:
+def remember(folder: Path, config: Config, keep: bool) -> None:
     """Comes before the daemon starts, so a folder without it has nothing on any target."""
+    if keep:
+        (folder / KEEP).touch()
     write_private(folder / CONFIG, config.model_dump_json())
 
 
+def keeps_workspaces(folder: Path) -> bool:
+    return (folder / KEEP).exists()
+
+
 async def clear(folder: Path, say: Say) -> int:
-    """Remove a trial's jobs, workspaces and folder. Returns how many jobs were still there."""
-    jobs = 0
+    """Remove a trial's jobs, its folder and any workspace that it does not keep. Counts the jobs still there."""
+    jobs, keep = 0, keeps_workspaces(folder)
     try:
         if (folder / CONFIG).exists():
             config = Config.model_validate_json((folder / CONFIG).read_bytes())
@@ -62,14 +69,10 @@ async def clear(folder: Path, say: Say) -> int:
                 open_parts(config.model_copy(update={"storage": None})) as parts,
             ):
                 requests = await parts.record.query(lambda connection: rows.load_requests(connection, "TRUE"))
-                for name in {
-                    name
-                    for request in requests
-                    for job in request.jobs
-                    if job.submits
-                    for name in job.spec.targets
-                }:
-                    jobs += await _clear_target(parts, parts.targets[name])
+                submitted = [job for request in requests for job in request.jobs if job.submits]
+                for name in sorted({name for job in submitted for name in job.spec.targets}):
+                    kept = [job for job in submitted if keep and job.attempts and job.target == name]
+                    jobs += await _clear_target(parts, parts.targets[name], kept, say)
     except (RunferryError, OSError, ValueError) as error:
         why = str(error) or "timed out"
         say(
@@ -77,8 +80,18 @@ async def clear(folder: Path, say: Say) -> int:
             f"Each `runferry try` tries again, until you delete {folder}"
         )
         return 0
-    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+    await asyncio.to_thread(_remove_folder, folder, keep)
     return jobs
+
+
+def _remove_folder(folder: Path, keep: bool) -> None:
+    """Local targets have their workspaces in it. Without its lock file, no later trial clears those away."""
+    workspaces = folder / STATE / "workspace"
+    if not (keep and workspaces.exists()):
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    for path in {*folder.iterdir(), *workspaces.parent.iterdir()} - {workspaces, workspaces.parent}:
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
 async def clear_dead_trials(trials: Path, say: Say) -> None:
@@ -91,7 +104,8 @@ async def clear_dead_trials(trials: Path, say: Say) -> None:
                     say(f"cancelled what a killed trial had left running: {jobs} of its jobs")
 
 
-async def _clear_target(parts: Parts, target: TargetState) -> int:
+async def _clear_target(parts: Parts, target: TargetState, kept: Sequence[Job], say: Say) -> int:
+    """`kept` are the jobs whose workspaces should stay."""
     backend = target.backend
     connection = asyncio.create_task(backend.serve())
     found = set()
@@ -104,12 +118,28 @@ async def _clear_target(parts: Parts, target: TargetState) -> int:
             found |= {each.mark for each in jobs}
             await backend.remove(jobs)
             await asyncio.sleep(1)
-        if leftovers:
+        if kept and isinstance(backend, WorkspaceTarget):
+            await _leave_workspaces(backend, kept, say)
+        elif leftovers:
             await backend.remove(leftovers)
         target.leased_until = math.inf  # a killed trial never gave it up
         await lease.give_up(parts, target)
-        if isinstance(backend, WorkspaceTarget):
+        if not isinstance(backend, WorkspaceTarget):
+            if kept:
+                say(f"nothing is kept on {target.name}, where a workspace ends with its pod. Use `artifacts`")
+        elif not kept:
             await backend.folder.remove_root()
     finally:
         await end_tasks(connection)
     return len(found)
+
+
+async def _leave_workspaces(backend: WorkspaceTarget, jobs: Sequence[Job], say: Say) -> None:
+    """Their secrets do not stay."""
+    layout = backend.folder.layout
+    marks = {attempt.mark for job in jobs for attempt in (*job.attempts, *job.candidates)}
+    for failure in (await backend.folder.forget_secrets(marks)).values():
+        raise UnavailableError(failure.reason)
+    for job in jobs:
+        say(f"{job.spec.name}: its workspace is kept in {layout.attempt(job.attempts[-1].mark)}/work")
+    say(f"when you are done with them, delete {layout.root} on {jobs[0].target}")

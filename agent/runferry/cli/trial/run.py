@@ -40,6 +40,7 @@ class Trial:
     secrets: dict[str, str]
     base: Config | None
     web: bool
+    keep: bool  # its workspaces stay
 
 
 async def run_trial(trial: Trial, around: Surroundings) -> int:
@@ -56,7 +57,7 @@ async def run_trial(trial: Trial, around: Surroundings) -> int:
             view.say(f"the checks, as GitHub would show them: {sandbox.url}/")
         async with _trial_folder(trials, view.say) as folder:
             config, public_key = trial_config(sandbox, folder, trial.base, plan, order.queue)
-            folders.remember(folder, config)
+            folders.remember(folder, config, trial.keep)
             order = replace(order, secrets=trial.secrets, public_key=public_key)
             code = await _beside_daemon(config, folder, order, _as_a_workflow_job(around, sandbox, folder))
         if trial.web and not around.signalled.is_set():
@@ -87,6 +88,7 @@ async def _beside_daemon(config: Config, folder: Path, order: Order, around: Sur
         if config.storage is None:
             storage = await stack.enter_async_context(open_folder_storage(folder / "storage"))
         parts = await stack.enter_async_context(open_parts(config, storage=storage))
+        parts.trims_workspaces = not folders.keeps_workspaces(folder)
         admission = TrialAdmission(config, parts.api, parts.clock)
         daemon = asyncio.create_task(run_daemon(parts, admission=admission))
         client = asyncio.create_task(_send(order, around))

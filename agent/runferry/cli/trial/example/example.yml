@@ -21,6 +21,18 @@ jobs:
     timeout-minutes: 5
     run: echo "Node $RUNFERRY_NODE_RANK of $RUNFERRY_NODES, whose head is $RUNFERRY_HEAD"
 
+  # This job fails on purpose, to show how a cause is reported.
+  diverges:
+    needs: prepare
+    target: ${{ vars.TARGET }}
+    nodes: 2
+    timeout-minutes: 5
+    continue-on-error: true
+    run: |
+      [ "$RUNFERRY_RANK" = 1 ] || exec sleep 60
+      echo "step 3: loss is NaN (on purpose)"
+      exit 1
+
   test:
     needs: [train, two-nodes]
     target: ${{ vars.TARGET }}
