@@ -142,6 +142,8 @@ async def test_admission_waits_for_a_dead_registry_and_then_says_why(
 async def test_an_image_whose_job_was_left_out_is_not_promoted_on_the_pass_of_another(night, images):
     images.push("latest")
     jobs = {"lint": {"run": "true"}, "test": {"run": "true", "image": "${{ vars.IMAGE }}", "if": False}}
-    request = await night.run(promoting(images) | {"jobs": jobs}, PASSED)
-    assert request.steps["promote"].status != "done"
-    assert images.pull("latest-verified") is None
+    request = await night.admit(promoting(images) | {"jobs": jobs})
+    night.end(request, PASSED)
+    request.jobs[1].outcome = Outcome(conclusion="skipped")
+    request = await night.settled(request)
+    assert (request.steps["promote"].status, images.pull("latest-verified")) == ("skipped", None)

@@ -63,9 +63,9 @@ def jobs_given(request: Request, image: Reference) -> list[Job]:
     named = [(job, name) for job in request.jobs for name in job.demand.images if image.path in name]
     if named:
         return [job for job, name in named if image.version in name]
-    if any(job.spec.left_out and (job.spec.image or job.spec.manifest) for job in request.jobs):
-        return []  # The job that would have run the image may be the one that was left out.
-    return [job for job in request.jobs if not job.demand.images]
+    # The job that would have run the image may be left out, and then no other job's pass speaks for it.
+    left_out = [job for job in request.jobs if job.spec.left_out and (job.spec.image or job.spec.manifest)]
+    return left_out or [job for job in request.jobs if not job.demand.images]
 
 
 def promotion_targets(
