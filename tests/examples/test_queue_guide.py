@@ -23,12 +23,13 @@ async def test_it_is_one_slurm_job_that_a_restart_of_the_daemon_does_not_disturb
     files = {"ci/build.sh": 'touch "$1"', "ci/test.sh": TEST.format(folder=cluster_folder)}
     client = stack.submit(PIPELINE, files=files)
     await stack.start()
-    await until((cluster_folder / "ran").exists)
+    ran = cluster_folder / "ran"
+    await until(lambda: ran.exists() and len(ran.read_text().split()) == 2, "a shard on each GPU")
     await stack.crash()
     (cluster_folder / "go").touch()
 
     assert (await client.ended()).code == 0, client.output
-    assert sorted((cluster_folder / "ran").read_text().split()) == ["1", "2", "3", "4"]
+    assert sorted(ran.read_text().split()) == ["1", "2", "3", "4"]
     assert {client.log(f"test-{shard}") for shard in range(1, 5)} == {"before\nafter\n"}
     [native_id] = {job["native_id"] for job in client.jobs.values()}
     assert slurm("squeue", "-h", "-t", "all", "-j", native_id, "-o", "%T") == "CANCELLED"

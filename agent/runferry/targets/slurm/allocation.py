@@ -36,8 +36,8 @@ def components_of(
         options = {"nodes": str(hosts_in(str(options.get("nodelist", ""))) or 1), **options}
         if not {"ntasks-per-socket", "ntasks-per-gpu"} & options.keys():
             options.setdefault("ntasks-per-node", "1")
-    if spec.is_allocation:  # a second run would find the steps of the first
-        options = _stacked(options, {"no-requeue": True})
+    if spec.is_allocation:
+        options = _stacked(options, _for_steps(options))
     options.setdefault("time", f"{default_minutes:.0f}")
     components = [options]
     for own in others:
@@ -52,6 +52,15 @@ def _stacked(*levels: Options) -> Options:
         displaced = set().union(*(group for group in _RIVALS if any(map(level.get, group))))
         options = {name: value for name, value in options.items() if name not in displaced} | level
     return {name: value for name, value in options.items() if value is not False}
+
+
+def _for_steps(options: Options) -> Options:
+    """For a shared allocation. If it were requeued, its second run would find the steps of the first."""
+    own: Options = {"no-requeue": True}
+    if (cpus := whole(options.get("mincpus"))) and "ntasks" not in options:
+        # Beside a number of tasks, --mincpus only chooses the nodes. The job gets the CPUs of its tasks.
+        own["ntasks-per-node"] = str(math.ceil(cpus / (whole(options.get("cpus-per-task")) or 1)))
+    return own
 
 
 def _from_keys(spec: JobSpec, below: Options) -> Options:
