@@ -121,7 +121,7 @@ def test_a_gate_is_read(keys, gate):
         (RUN + "image: a b", 4, "must be an image"),
         (RUN + 'slurm: {comment: "a\\n#SBATCH --uid=0"}', 4, "one line"),
         (RUN + "slurm: {--partition: a}", 4, "without its leading dashes"),
-        (IMAGE + "mounts: data:/b", 5, "/SOURCE:/DESTINATION"),
+        (IMAGE + "mounts: data", 5, "/SOURCE:/DESTINATION"),
         (IMAGE + "mounts: /a:/b,/etc:/c", 5, "/SOURCE:/DESTINATION"),
         (IMAGE + "mounts: /a/../etc:/b", 5, "/SOURCE:/DESTINATION"),
         (IMAGE + "mounts: ['/a:/c', '/b:/c/']", 2, "same destination"),

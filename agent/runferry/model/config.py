@@ -82,6 +82,7 @@ class SlurmConfig(BatchConfig):
     kind: Literal["slurm"]
     defaults: dict[str, str | int | bool] = {}  # long sbatch options
     container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
+    max_images_mb: int = Field(default=51200, ge=0)  # of the images that the workspace keeps; 0 keeps none
     job_name_prefix: Annotated[str, AfterValidator(_name_prefix)] = ""
 
 

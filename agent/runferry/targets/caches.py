@@ -27,7 +27,7 @@ class CacheFolder:
 
     async def size(self, name: str) -> int:
         """In bytes. `du` complains of files that a running job removes meanwhile, so only its total counts."""
-        said = await self._shell(f"{self._enter}nice du -sk ./{quote(name)} 2>/dev/null; :", SLOW_SECONDS)
+        said = await self._shell(f"{self._enter}du -sk ./{quote(name)} 2>/dev/null; :", SLOW_SECONDS)
         if not (total := re.match(r"\s*(\d+)", said)):
             raise UnavailableError(f"Could not measure the cache {name}")
         return int(total[1]) * 1024
@@ -39,6 +39,6 @@ class CacheFolder:
 
     async def purge(self) -> None:
         """Jobs leave read-only folders, as Go and Bazel do."""
-        remove = "nice rm -rf .removed/*"
+        remove = "rm -rf .removed/*"
         script = f"{remove} 2>/dev/null || {{ chmod -R u+rwX .removed; {remove}; }}"
         await self._shell(self._enter + script, SLOW_SECONDS)

@@ -95,7 +95,7 @@ def test_a_bad_directive_is_refused_with_its_line(line, message):
         ({"slurm": {"container-image": "x"}}, "as `image`"),
         ({"image": "--help"}, "not the name of an image"),
         ({"image": "x", "mounts": [Mount(source="/a,/etc", destination="/b")]}, "cannot hold"),
-        ({"image": "x", "mounts": [Mount(source="pvc:data", destination="/b")]}, "absolute path"),
+        ({"image": "x", "mounts": [Mount(source="pvc:data", destination="/b")]}, "is a path"),
     ],
 )
 def test_a_bad_key_is_refused_with_its_place(keys, message):

@@ -5,8 +5,9 @@ from shlex import join, quote
 from typing import NamedTuple
 
 from runferry.errors import InputError
-from runferry.model.images import is_file, normalise, registry_of
+from runferry.model.images import is_file, normalise
 from runferry.model.plan import JobSpec, Mount
+from runferry.targets.batch.images import Runtime, curl_config, login_for, use_cached_image
 from runferry.targets.interface import Launch
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import exports
@@ -15,6 +16,13 @@ from runferry.targets.workspace.script import exports
 _STEERING = re.compile(
     r"PATH|HOME|ENV|IFS|SHELLOPTS|PS4|TMPDIR|GCONV_PATH|LOCPATH"
     r"|(rf_|BASH|LD_|GLIBC_|XDG_|_?SLURM|SRUN_|PMI|PYXIS_|ENROOT_|APPTAINER|SINGULARITY).*"
+)
+_PULL = '. "$rf_dir/job/private/login"; apptainer pull'
+_APPTAINER = Runtime(
+    program="apptainer",
+    suffix="sif",
+    pull=f'{_PULL} "$2" "docker://$rf_host/$rf_path@$1"',
+    allows_http="[[ $APPTAINER_NOHTTPS =~ ^(1|[tT].*)$ ]]",
 )
 
 
@@ -41,16 +49,12 @@ def check_container(spec: JobSpec) -> None:
 def private_files(runtime: str, launch: Launch) -> dict[str, str]:
     spec = launch.spec
     files: dict[str, str] = {}
+    login = login_for(spec.image, launch.logins) if spec.image else None
+    if spec.image:
+        files["curl"] = curl_config(login)
     if runtime == "apptainer" and spec.image:
-        own = [
-            login for login in launch.logins if registry_of(f"{login.registry}/x") == registry_of(spec.image)
-        ]
-        files["login"] = "".join(
-            exports(
-                {"APPTAINER_DOCKER_USERNAME": login.username, "APPTAINER_DOCKER_PASSWORD": login.password}
-            )
-            for login in own[:1]
-        )
+        names = ("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD")
+        files["login"] = exports({names[0]: login.username, names[1]: login.password}) if login else ""
     if spec.image and spec.entrypoint:  # it runs before the task script has set them
         variables = {**spec.env, **launch.secrets}
         files["entrypoint"] = exports({k: v for k, v in variables.items() if not _STEERING.fullmatch(k)})
@@ -95,13 +99,20 @@ def task_mounts(layout: Layout, launch: Launch) -> str:
     )
 
 
-def apptainer(layout: Layout, launch: Launch, image: str, has_gpus: bool) -> Container:
+def apptainer(
+    layout: Layout, launch: Launch, image: str, has_gpus: bool, max_images_mb: int = 0
+) -> Container:
     before, file = "", quote(image)
     if not is_file(image) or "://" in image:
         # Apptainer refuses a tag beside a digest.
         address = image if is_file(image) else "docker://" + re.sub(r":[^/@:]*@", "@", normalise(image))
-        file = '"$rf_dir/job/private/image-$rf_part.sif"'
-        before = f'(. "$rf_dir/job/private/login"; apptainer pull --force {file} {quote(address)}) || exit'
+        file = '"$rf_image"'
+        before = use_cached_image(layout, launch, _APPTAINER, max_images_mb) + (
+            'if [ -z "$rf_image" ]; then\n'
+            '    rf_image=$rf_dir/job/private/image-$rf_part.sif; rm -f "$rf_image"\n'
+            f"    ({_PULL} {file} {quote(address)}) || exit\n"
+            "fi"
+        )
     command = ["apptainer", "run" if launch.spec.entrypoint else "exec", "--no-home", *["--nv"] * has_gpus]
     return Container(
         make_mount_sources(layout, launch) + before,

@@ -16,7 +16,7 @@ from runferry.targets.slurm.options import Options
 from runferry.targets.workspace.script import exports
 
 _REDIRECT = Path(__file__).with_name("redirect.sh").read_text()
-_REDIRECTIONS = {"input": '<"$rf_input"', "output": '>>"$rf_output" 2>&1', "error": '2>>"$rf_error"'}
+_REDIRECTIONS = {"input": '<"$rf_input"', "output": '>>"$rf_stdout" 2>&1', "error": '2>>"$rf_error"'}
 
 
 class Paths(NamedTuple):
@@ -80,7 +80,7 @@ def before_task(spec: JobSpec, options: Options) -> list[str]:
         lines.append(_REDIRECT)
     mode = quote(str(options.get("open-mode", "truncate")))
     if "output" in options:
-        lines.append(f"rf_open {quote(str(options['output']))} {mode}; rf_output=$rf_file")
+        lines.append(f"rf_open {quote(str(options['output']))} {mode}; rf_stdout=$rf_file")
     if spec.script:
         lines.append('rf_point repo "$rf_work"; rf_point output "$rf_folder"')
     if "error" in options:

@@ -13,9 +13,17 @@ from runferry.targets.batch.containers import (
     mounts_of,
     task_mounts,
 )
+from runferry.targets.batch.images import Runtime, use_cached_image
 from runferry.targets.interface import Launch, Login
 from runferry.targets.slurm.options import Options
 from runferry.targets.workspace.layout import Layout
+
+_ENROOT = Runtime(
+    program="enroot",
+    suffix="sqsh",
+    pull='enroot import --output "$2" "docker://$rf_host#$rf_path:$1"',
+    allows_http="[[ $ENROOT_ALLOW_HTTP =~ ^(1|[yYtT].*)$ ]]",
+)
 
 
 def enroot_name(image: str) -> str:
@@ -43,15 +51,17 @@ def enroot_credentials(logins: Sequence[Login]) -> str:
     return "".join(lines)
 
 
-def around_tasks(layout: Layout, launch: Launch, image: str) -> Container:
+def around_tasks(layout: Layout, launch: Launch, image: str, max_images_mb: int) -> Container:
     """Options for srun. The container has no name, so it runs its entrypoint and goes with its step."""
     options = [
-        quote(f"--container-image={enroot_name(image)}"),
+        '--container-image="$rf_image"',
         f"--container-mounts={task_mounts(layout, launch)}",
         '--container-workdir="$rf_work" --no-container-mount-home',
         "--container-entrypoint" if launch.spec.entrypoint else "--no-container-entrypoint",
     ]
-    return Container(make_mount_sources(layout, launch), prefix=" ".join(options))
+    before = make_mount_sources(layout, launch) + use_cached_image(layout, launch, _ENROOT, max_images_mb)
+    before += f'[ "$rf_image" ] || rf_image={quote(enroot_name(image))}'
+    return Container(before, prefix=" ".join(options))
 
 
 def around_script(layout: Layout, launch: Launch, options: Options, is_runtime: bool) -> Options:

@@ -35,7 +35,6 @@ _WHOLE_NODE = (
     'srun --export=ALL --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE"'
 )
 _NESTED = f"rf_launch_hint={quote(HINT)}\n" + Path(__file__).with_name("nested.sh").read_text()
-_NESTED_STEP_SECONDS = 3  # how long a task's own srun waits for room, which the tasks would never give up
 
 COMMENT_BYTES = 1024  # Slurm refuses a job with a longer one
 
@@ -63,7 +62,7 @@ def make_submission(
     # In an image, the login's files and `setup` would undo its environment, or fail.
     in_image = pyxis.around_script(layout, launch, first, is_pyxis)
     after_setup = [] if in_image else [exports(environment) + "rf_find_slurm"]  # it may have undone both
-    container = _container(is_pyxis, layout, launch, demand_of(spec, components).gpus != 0)
+    container = _container(config, layout, launch, demand_of(spec, components).gpus != 0)
     frame = Frame(
         identity=f"{_drop_command_variables(config, bool(in_image))}\n{_identity(spec, first)}",
         prepare=_PLACE if in_image else _PLACE + LOGIN + _AFTER_LOGIN,
@@ -143,8 +142,7 @@ def _drop_command_variables(config: SlurmConfig, in_image: bool) -> str:
 def _with_exports(launch: Launch, options: Options) -> Launch:
     """--export=A=1,B=2 sets variables. ALL and NONE change nothing: a job starts from a login either way."""
     given = _EXPORTED.findall(str(options.get("export", "")))
-    own = {"SLURM_IMMEDIATE": str(_NESTED_STEP_SECONDS)} if _has_ranks(launch.spec, options) else {}
-    spec = launch.spec.model_copy(update={"env": own | launch.spec.env | dict(given)})
+    spec = launch.spec.model_copy(update={"env": launch.spec.env | dict(given)})
     return replace(launch, spec=spec)
 
 
@@ -167,12 +165,12 @@ def resumes(spec: JobSpec, options: Options) -> bool:
     return bool(spec.script) or "array" in options
 
 
-def _container(is_pyxis: bool, layout: Layout, launch: Launch, has_gpus: bool) -> Container | None:
+def _container(config: SlurmConfig, layout: Layout, launch: Launch, has_gpus: bool) -> Container | None:
     """A script's pyxis container is not here: sbatch starts that one."""
-    image = launch.spec.image
-    if image and not is_pyxis:
-        return containers.apptainer(layout, launch, image, has_gpus)
-    return pyxis.around_tasks(layout, launch, image) if image and not launch.spec.script else None
+    image, max_mb = launch.spec.image, config.max_images_mb
+    if image and config.container_runtime != "pyxis":
+        return containers.apptainer(layout, launch, image, has_gpus, max_mb)
+    return pyxis.around_tasks(layout, launch, image, max_mb) if image and not launch.spec.script else None
 
 
 def _has_ranks(spec: JobSpec, options: Options) -> bool:
@@ -184,7 +182,9 @@ def _has_ranks(spec: JobSpec, options: Options) -> bool:
 def _start(spec: JobSpec, options: Options, container: Container | None, is_pyxis: bool) -> str:
     before = launcher = ""
     if _has_ranks(spec, options):
-        before, launcher = _TASKS + _NESTED, _srun(spec, options, has_ranks=True)
+        before, launcher = _TASKS, _srun(spec, options, has_ranks=True)
+        if not container:
+            before, launcher = before + _NESTED, f'{launcher} env "PATH=$rf_bin:$PATH"'
     elif spec.allocation:
         launcher = _srun(spec, options, has_ranks=False)
     elif container and is_pyxis:

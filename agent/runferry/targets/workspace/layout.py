@@ -3,6 +3,7 @@
 WORKSPACE/rf-INSTANCE/
   lease/
   caches/NAME/        a RUNFERRY_CACHE
+  images/SCOPE/       SIF and squashfs files, named by a hash of repository, digest and architecture
   requests/REQUEST/   the archives of sources and downloads, and shared/
   attempts/MARK/
     claim             a link, made once: to the id of the job that may run here, or to "revoked"
@@ -58,6 +59,10 @@ class Layout:
     @property
     def caches(self) -> str:
         return f"{self.root}/caches"
+
+    @property
+    def images(self) -> str:
+        return f"{self.root}/images"
 
     def cache(self, name: str) -> str:
         return f"{self.caches}/{name}"
