@@ -100,7 +100,7 @@ class Run:
 
     @property
     def may_run_again(self):
-        return self.fate == "node-fail"
+        return self.fate in ("node-fail", "unhealthy", "blip")
 
     def written(self, variable):
         return (
@@ -249,9 +249,9 @@ class Cluster:
     def place(self, run, launch):
         """On the first node that the launch does not avoid."""
         run.node = next(node for avoid in (*launch.avoid, ()) for node in NODES if node not in avoid)
-        if run.fate != "own":
+        if run.fate != "own" or isinstance(run, Step | Allocation):
             return
-        if run.node in self.unhealthy or self.chance("unhealthy"):
+        if run.node in self.unhealthy:
             run.fate = "unhealthy"
         elif "BLIP" in run.env and sum(job_id_of(mark) == launch.spec.id for mark in self.by_mark) == 1:
             run.fate = "blip"

@@ -12,7 +12,7 @@ from random import Random
 from runferry.model.config import Config
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
-from tests.simulation import allocations, forks, locks, reuse
+from tests.simulation import allocations, bad_nodes, forks, locks, reuse
 from tests.simulation.cluster import Cluster
 from tests.simulation.guarantees import Judge
 from tests.simulation.handover import hand_over
@@ -138,6 +138,8 @@ async def storm(world, seed):
         for is_in, story in STORIES:
             if is_in(seed):
                 workflows.create_task(story(world, Random(seed)))
+        if bad_nodes.has_bad_nodes(seed):
+            workflows.create_task(bad_nodes.story(world, Random(seed)))
         if racing:
             workflows.create_task(_workflow(world, racing, target=["dgx", "eks"], overflow_minutes=0.005))
         if has_reruns(seed):

@@ -9,7 +9,16 @@ from runferry.daemon.followup import cancel_steps
 from runferry.daemon.parts import Parts, TargetState
 from runferry.daemon.transitions import stop_job, stop_request
 from runferry.model.outcome import Outcome
-from runferry.store.control import CANCEL, DRAIN, DRAIN_TARGET, Control, NodeOrder, cancel_order, drain_order
+from runferry.store.control import (
+    CANCEL,
+    DRAIN,
+    DRAIN_TARGET,
+    NODE,
+    Control,
+    NodeOrder,
+    cancel_order,
+    drain_order,
+)
 
 log = structlog.get_logger()
 
@@ -27,7 +36,7 @@ async def obey(parts: Parts, control: Control, orders: set[str]) -> None:
         _drain_target(target, reasons.get(target.name))
     if _drains(parts) - before:
         await parts.record.commit()  # so that `drain --wait` counts what began a moment ago
-    if given := {order for order in orders if order.startswith(CANCEL)}:
+    if given := {order for order in orders if order.startswith((CANCEL, NODE))}:
         _cancel(parts, given)
         for order in filter(None, map(NodeOrder.from_name, given)):
             nodes.obey(parts, order)

@@ -22,6 +22,7 @@ SILENT_SECONDS = 120  # NFS may show another host's write a minute late
 HEALTH_BYTES = 32 * 1024
 REASON_CHARACTERS = 200
 DRAIN = "drain"
+NODE = "node,"  # then the parts of a NodeOrder
 DRAIN_TARGET, CANCEL, RELOAD = "drain-target-", "cancel-", "reload-"  # how the other orders' names start
 
 Subject = Literal["request", "job"]
@@ -36,12 +37,12 @@ class NodeOrder(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ",".join(["node", *(quote(part, safe="") for part in self)])
+        return NODE + ",".join(quote(part, safe="") for part in self)
 
     @classmethod
     def from_name(cls, name: str) -> "NodeOrder | None":
-        kind, *parts = name.split(",", 3)
-        return cls(*map(unquote, parts)) if kind == "node" else None
+        parts = name.removeprefix(NODE).split(",")
+        return cls(*map(unquote, parts)) if name.startswith(NODE) and len(parts) == len(cls._fields) else None
 
 
 class Trouble(Value):
@@ -117,7 +118,9 @@ class Control:
     def orders(self) -> set[str]:
         """Only those that this version knows, since an order that is done gets removed."""
         names = (path.name for path in self._folder.glob("*"))
-        return {name for name in names if name == DRAIN or name.startswith((DRAIN_TARGET, CANCEL, RELOAD))}
+        return {
+            name for name in names if name == DRAIN or name.startswith((DRAIN_TARGET, CANCEL, NODE, RELOAD))
+        }
 
     def drained_targets(self) -> dict[str, str]:
         """The operator's reason for each, which may be empty."""
