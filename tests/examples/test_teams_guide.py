@@ -1,0 +1,66 @@
+"""The operator's guides: a config for several teams, and the commands that make a kubeconfig."""
+
+import asyncio
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from runferry.model.config_file import load_config
+from runferry.operator.doctor import policy
+from tests.support.lab import lab_env
+from tests.support.operating import blocks_of, run_command
+from tests.support.waiting import until
+
+
+def test_each_team_has_its_own_user_and_limits_and_doctor_finds_no_fault(tmp_path):
+    (tmp_path / "config.toml").write_text("\n".join(blocks_of("guides/serve-several-teams.md", "toml")))
+
+    config = load_config(tmp_path / "config.toml")
+
+    teams = [config.repo_section(name) for name in ("acme/jax", "acme-vision/anything")]
+    assert len({config.targets[name].ssh for team in teams for name in team.targets}) == 2
+    assert all(team.max_total_gpus and team.qos for team in teams)
+    assert not list(policy.diagnose(config))
+
+
+@pytest.mark.parametrize("flags", [["--local"], ["--ssh", "ci@login", "--workspace", "/nfs/ci"]])
+def test_the_dependabot_rule_of_init_is_no_warning(home, flags):
+    run_command("init", "--repo", "acme/jax", "--app-id", 7, "--no-kubernetes", *flags)
+
+    found = policy.diagnose(load_config(home / ".config/runferry/config.toml"))
+
+    assert {(each.subject, each.status) for each in found} == {("Dependabot's jobs", "ok")}
+
+
+@pytest.mark.kubernetes
+async def test_the_kubeconfig_of_the_manual_has_the_roles_rights_and_no_more(k8s, tmp_path):
+    [recipe] = [each for each in blocks_of("setup.md", "sh") if "kubectl" in each]
+    lab = lab_env("kubernetes")
+    env = {
+        "PATH": f"{Path(lab['K8S_LAB_KUBECTL']).parent}:{os.defpath}",
+        "KUBECONFIG": lab["K8S_LAB_ADMIN_KUBECONFIG"],
+        "HOME": str(tmp_path),
+    }
+    k8s.kubeconfig.unlink()
+
+    async def shell(script):
+        command = [
+            "bash",
+            "-ec",
+            script.replace("-n ci ", f"-n {k8s.namespace} ").replace("=ci", f"={k8s.namespace}"),
+        ]
+        done = await asyncio.to_thread(
+            subprocess.run, command, env=env, cwd=tmp_path, capture_output=True, text=True
+        )
+        return done.stdout, done.stderr
+
+    try:
+        assert (await shell(recipe))[1] == ""
+        asks = "export KUBECONFIG=kubeconfig; kubectl auth can-i create jobs; kubectl auth can-i create roles"
+        assert (await shell(asks))[0] == "yes\nno\n"
+        assert k8s.kubeconfig.stat().st_mode & 0o077 == 0
+    finally:
+        await shell("kubectl -n ci delete secret runferry-token")
+    await until(k8s.is_as_before)

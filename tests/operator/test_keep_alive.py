@@ -1,0 +1,154 @@
+"""Staying alive without systemd: the entry for cron or scrontab, the script that it runs, and the log file."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import structlog
+
+from runferry.daemon import log_file
+from runferry.errors import InputError
+from runferry.model.config_file import load_config
+from runferry.operator import places
+from runferry.operator.doctor import host
+from tests.support.operating import run_command
+from tests.support.waiting import until
+
+TABLE_COMMAND = """#!/bin/sh
+[ "$1" = -l ] || exec /bin/cp "$1" "$0.table"
+[ ! -e "$0.broken" ] || { echo 'You are not allowed to use this program' >&2; exit 1; }
+[ -e "$0.table" ] || { echo 'no crontab for you' >&2; exit 1; }
+exec /bin/cat "$0.table"
+"""
+
+
+@pytest.fixture
+def programs(home, tmp_path, monkeypatch):
+    """The only folder on PATH, with stand-ins that keep their tables beside them."""
+    (folder := tmp_path / "bin").mkdir()
+    for name in ("crontab", "scrontab"):
+        (folder / name).write_text(TABLE_COMMAND)
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder))
+    return folder
+
+
+def keep_alive_finding(config_file):
+    [found] = [
+        each for each in host.diagnose(load_config(config_file), config_file) if each.subject == "keep-alive"
+    ]
+    return found.status
+
+
+def test_the_entry_waits_for_the_app_and_joins_the_other_lines_once(programs, stack, tmp_path):
+    table, config = programs / "crontab.table", tmp_path / "100% mine/config.toml"
+    table.write_text("MAILTO=ada\n0 3 * * * backup")
+    init = ("init", "--keep-alive", "cron", "--config", config)
+
+    first = run_command(*init, "--repo", "acme/jax", "--local", "--app-id", 7)
+    assert "runferry init --keep-alive cron" in first.output and "keep-alive" not in table.read_text()
+    assert keep_alive_finding(config) == "warning"
+
+    outputs = [run_command(*init, "--app-key", stack.folder / "app.pem").output for _ in range(2)]
+    entry = rf"* * * * * /bin/sh '{tmp_path}/100\% mine/keep-alive.sh'"
+    assert table.read_text() == f"MAILTO=ada\n0 3 * * * backup\n{entry}\n"
+    assert "Added" in outputs[0] and "Added" not in outputs[1] and "systemctl" not in "".join(outputs)
+    assert keep_alive_finding(config) == "ok" and not places.user_units().exists()
+
+
+def test_scrontab_gets_the_targets_account(programs, stack):
+    stack.use(dgx={"kind": "slurm", "workspace": str(stack.folder / "ci"), "defaults": {"account": "ml"}})
+    stack.write_config()
+
+    assert run_command("init", "--keep-alive", "scrontab", "--config", stack.config_file).code == 0
+
+    options, entry = (programs / "scrontab.table").read_text().splitlines()
+    assert options.startswith("#SCRON --job-name=") and options.endswith(" --account=ml")
+    assert entry == f"* * * * * /bin/sh {stack.folder}/keep-alive.sh"
+
+
+def test_a_table_that_cannot_be_read_is_not_replaced(programs, stack):
+    (programs / "crontab.broken").touch()
+    (programs / "scrontab").unlink()
+    stack.write_config()
+
+    for keeper, words in (("cron", "not allowed"), ("scrontab", "Cannot run scrontab")):
+        ended = run_command("init", "--keep-alive", keeper, "--config", stack.config_file)
+        assert ended.code == 2 and words in ended.output
+    assert not list(programs.glob("*.table"))
+
+
+@pytest.mark.slow
+async def test_the_entry_starts_one_daemon_which_logs_to_its_file(programs, stack, home, monkeypatch):
+    monkeypatch.setenv("PATH", f"{programs}:{os.defpath}")
+    stack.write_config()
+    run_command("init", "--keep-alive", "cron", "--config", stack.config_file)
+    command = (programs / "crontab.table").read_text().removeprefix("* * * * * ")
+    log = stack.state_dir / "daemon.log"
+
+    def start():
+        """As cron would."""
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(
+            ["/bin/sh", "-c", f"exec {command}"], env={"HOME": str(home)}, cwd=home, **pipes
+        )
+
+    started = [start()]
+    try:
+        await until(lambda: log.exists() and "daemon.started" in log.read_text())
+        started += [start(), start()]
+        await until(lambda: [each.poll() for each in started[1:]].count(0))
+        assert (await stack.submit("jobs: {a: {run: umask, checkout: false}}").ended()).log("a") == "0022\n"
+    finally:
+        for each in reversed(started):
+            each.terminate()
+        mails = [each.communicate()[0] for each in started]
+
+    events = [json.loads(line)["event"] for line in log.read_text().splitlines()]
+    assert mails == [b""] * 3 and {"job.finished", "daemon.stopping"} <= set(events)
+    assert events.count("job.submitted") == 1
+
+
+@pytest.mark.slow
+def test_a_unit_of_an_earlier_release_imports_nothing_from_the_home_either(home):
+    (home / "random.py").write_text("raise SystemExit('imported')")
+
+    done = subprocess.run(
+        [sys.executable, "-m", "runferry", "status", "--help"], cwd=home, capture_output=True
+    )
+
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_two_writers_share_a_log_that_rotates(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_file, "MAX_BYTES", 10)
+    standby = log_file.LogFile(path := tmp_path / "logs/daemon.log")
+    for number in range(8):
+        daemon = log_file.LogFile(path)
+        daemon.info(f"a long line {number}")
+        daemon.close()
+    standby.info("short")
+    standby.close()
+
+    texts = {each.suffix: each.read_text() for each in path.parent.iterdir()}
+    assert texts == {".log": "short\n"} | {f".{age}": f"a long line {8 - age}\n" for age in range(1, 6)}
+
+
+async def test_lines_that_could_not_be_written_are_counted(tmp_path):
+    log = log_file.LogFile(path := tmp_path / "daemon.log")
+    path.unlink()
+    path.symlink_to("/dev/full")
+    with structlog.testing.capture_logs() as events:
+        log.info("lost")
+        await until(lambda: log._lost)
+        path.unlink()
+        log.info("kept")
+        log.close()
+
+    assert path.read_text() == "kept\n" and [(each["event"], each["lines"]) for each in events] == [
+        ("logging.lost", 1)
+    ]
+    with pytest.raises(InputError, match="Cannot write the log file"):
+        log_file.LogFile(tmp_path)

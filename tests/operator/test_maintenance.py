@@ -1,0 +1,137 @@
+"""Draining one target, cancelling by repository or target, and requests that wait for a drain to end."""
+
+import asyncio
+
+import pytest
+
+from runferry.daemon import orders
+from runferry.errors import UnavailableError
+from runferry.model.submission import DRAIN_NOTICE
+from runferry.store.control import DRAIN, Control, drain_order
+from tests.simulation.cluster import Cluster
+from tests.simulation.world import simulated
+from tests.support.played import now, played
+from tests.support.stack import stop
+from tests.support.waiting import until
+
+
+async def order(world, name, reason="", undo=False):
+    """The simulation has no loop that looks for orders."""
+    await world.until(lambda: world.life and world.life.parts)
+    control = Control(world.config["state_dir"])
+    control.take_back(name) if undo else control.give(name, reason)
+    await orders.obey(world.life.parts, control, control.orders())
+
+
+@simulated
+async def test_a_drained_target_holds_its_jobs_and_one_with_a_choice_moves_on(world):
+    world.clusters["eks"] = Cluster(world.now)
+    world.config["targets"]["eks"] = {"kind": "local"}
+    world.policy["targets"].append("eks")
+    world.start()
+    await order(world, drain_order("dgx"), "New firmware")
+
+    posted = await world.post(
+        {"held": {"target": "dgx"}, "free": {"target": ["dgx", "eks"], "overflow_minutes": 60}}
+    )
+    await asyncio.sleep(120)
+
+    assert (posted.jobs["free"].conclusion, posted.jobs["free"].target) == ("success", "eks")
+    assert posted.jobs["held"].waiting_for == "The operator has drained dgx: New firmware"
+    assert "New firmware" in posted.summary.summary and not world.cluster.by_mark
+    await order(world, drain_order("dgx"), undo=True)
+    assert (await posted.ended()).summary.conclusion == "success"
+    assert [len(world.logged(event)) for event in ("target.drained", "target.resumed")] == [1, 1]
+
+
+@simulated
+async def test_only_a_request_that_asked_for_it_outlasts_a_drain(world):
+    world.start()
+    await order(world, DRAIN)
+    patient, plain = [await world.post({"a": {}}, waits_for_drain=waits) for waits in (True, False)]
+    await asyncio.sleep(1200)
+    assert patient.answer.description == DRAIN_NOTICE and "too late" in plain.answer.description
+
+    await order(world, DRAIN, undo=True)
+    assert (await patient.ended()).summary.conclusion == "success"
+    late = await world.post({"a": {}}, waits_for_drain=True, accept_by=world.now() - 100)
+    assert "too late" in (await late.ended()).answer.description
+
+
+@played
+async def test_a_client_waits_through_a_drain(play):
+    submit = play.client().submit()
+    daemon = await play.next_request()
+    await daemon.status("queued", description=DRAIN_NOTICE)
+    await asyncio.sleep(900)
+    await daemon.accept()
+    await daemon.end()
+
+    assert await submit == 0 and daemon.envelope.submission.waits_for_drain
+
+
+@played
+async def test_it_gives_up_on_the_drain_of_a_daemon_that_would_not_take_it_later(play):
+    submit, start = play.client().submit(), now()
+    daemon = await play.next_request()
+    await daemon.status(
+        "queued", description="The operator is draining the daemon, so it takes no new request"
+    )
+
+    with pytest.raises(UnavailableError, match="in time: The operator is draining"):
+        await submit
+    assert daemon.withdrawn and now() - start < 400
+
+
+JOBS = """
+name: NAME
+defaults: {checkout: false, run: sleep 600, fail-fast: false}
+jobs: {x: {target: one}, y: {target: two}}
+"""
+
+
+@pytest.mark.slow
+async def test_the_commands_for_one_target_or_repository(stack, operate):
+    stack.use(one={"kind": "local"}, two={"kind": "local"})
+    assert "next start" in (await operate("drain", "--target", "two", "--reason", "Until *noon*")).output
+    client = stack.submit(JOBS.replace("NAME", "ci"))
+    await (await stack.start()).event("job.started")
+    await stack.shown("runferry: ci", "noon")
+    assert "two is drained, so its jobs wait: Until *noon*" in (await operate("status")).output
+    assert "with 0 jobs left" in (await operate("drain", "--target", "two", "--wait")).output
+    assert "with 1 job left" in (await operate("drain", "--target", "one")).output
+
+    assert (
+        "nothing to cancel" in (await operate("cancel", "--target", "one", "--repo", "sandbox/other")).output
+    )
+    cancelled = await operate("cancel", "--target", "one", "--wait")
+    assert cancelled.output.count("Cancelling") == 1 and "(x)" in cancelled.output
+    assert (await operate("drain", "--target", "one", "--wait")).output.endswith("no job is left.\n")
+
+    await stop(stack.daemon)
+    await stack.start()
+    assert len(stack.events("job.submitted")) == 1
+    await operate("drain", "--target", "two", "--undo")
+    await until(lambda: stack.daemon.events("job.started"))
+    assert "Cancelling request" in (await operate("cancel", "--repo", "Sandbox/Repo", "--wait")).output
+    assert [job["conclusion"] for job in (await client.ended()).jobs.values()] == ["cancelled"] * 2
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["drain", "--target", "locl"], "local"),
+        (["drain", "--target", "../drain"], "no target"),
+        (["drain", "--reason", "why"], "--target"),
+        (["drain", "--target", "local", "--reason", "two\nlines"], "one line"),
+        (["cancel"], "--repo or --target"),
+        (["cancel", "a", "--repo", "sandbox/repo"], "--repo or --target"),
+        (["cancel", "--target", ""], "no target"),
+        (["cancel", "--repo", "acme/typo"], "does not list"),
+        (["status", "--csv"], "--usage"),
+    ],
+)
+async def test_bad_flags_order_nothing(stack, operate, command, words):
+    ended = await operate(*command)
+
+    assert ended.code == 2 and words in ended.output and not Control(stack.state_dir).orders()
