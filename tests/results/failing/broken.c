@@ -1,0 +1,4 @@
+int main(void) {
+    int sum = missing + 1;
+    return sum + also_missing;
+}
