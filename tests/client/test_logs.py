@@ -154,6 +154,7 @@ def test_out_has_the_documented_files(tmp_path):
         "reason": ENDED.reason,
         "error": "",
         "reused_from": None,
+        "outputs": {},
         "state": "TIMEOUT",
         "exitcode": 0,
         "native_id": "4711",

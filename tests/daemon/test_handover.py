@@ -142,3 +142,17 @@ async def test_a_carried_job_hands_over_again_unless_its_files_are_gone(world):
         archive.unlink()
     posted, carried = await again(posted)
     assert (carried, posted.summary.conclusion) == ([], "success")
+
+
+@simulated
+async def test_a_pass_is_reused_only_with_the_outputs_that_it_had(world):
+    async def reused(**build):
+        posted = await world.run({"build": BUILD | build, "test": TAKER | {"reuse": True}, "fresh": TAKER})
+        assert_handed_over(world, "fresh")
+        await world.until(lambda: not world.life.parts.record.requests)
+        return [name for name, job in posted.jobs.items() if job.reused_from]
+
+    assert await reused(reuse=True) == []
+    assert await reused(reuse=True) == ["build", "test"]
+    assert await reused() == []  # `build` runs, and writes another version
+    assert await reused(reuse=True) == ["build"]  # the latest pass of `test` is for that other version

@@ -1,5 +1,7 @@
 """Outputs and files from job to job on real targets, and between them, with no storage."""
 
+import re
+
 import pytest
 
 from tests.support.stack import stop
@@ -84,3 +86,72 @@ async def test_on_a_local_target(stack):
 async def test_from_slurm_to_kubernetes_and_back(k8s, cluster_folder, stack):
     stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1}, eks=k8s.settings())
     await hand_over(stack, ("dgx", "eks"), ("eks", "dgx"))
+
+
+PIPELINE = """
+    vars: {FULL: "false"}
+    defaults: {target: dgx, timeout-minutes: 30, env: {CCACHE_DIR: "${{ job.cache }}/ccache"}}
+    jobs:
+      build:
+        lock: build-cache
+        run: |
+          make
+          echo "version=$(git describe)" >>"$GITHUB_OUTPUT"
+          echo "### Built $(du -h app)" >>"$GITHUB_STEP_SUMMARY"
+        artifacts: [app, "lib/**", "!lib/**/*.o"]
+      mpi:
+        needs: build
+        download: build
+        env: {VERSION: "${{ needs.build.outputs.version }}"}
+        nodes: 2
+        launch: once
+        run: srun ./app
+      long:
+        if: ${{ vars.FULL }}
+        run: ./soak.sh
+"""
+SOURCES = {
+    "Makefile": "all:\n\tsh build.sh\n",
+    "build.sh": 'set -e; mkdir -p "$CCACHE_DIR" lib; touch lib/a.o lib/a.so; cp app.sh app; chmod +x app\n',
+    "app.sh": '#!/bin/sh\necho "node $SLURM_NODEID, version ${VERSION+set}," lib/*\n',
+}
+
+
+@pytest.mark.kubernetes
+@pytest.mark.slurm
+async def test_a_pipeline_with_a_cache_and_mpi_on_slurm_on_kubernetes_and_on_both(k8s, cluster_folder, stack):
+    size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    place = {"hostPath": {"path": f"/tmp/{k8s.namespace}", "type": "DirectoryOrCreate"}}
+    volume = {"metadata": {"name": k8s.namespace}, "spec": size | place | {"capacity": {"storage": "1Gi"}}}
+    wanted = {"volumeName": k8s.namespace, "resources": {"requests": {"storage": "1Gi"}}}
+    claim = {"metadata": {"name": "caches"}, "spec": size | wanted}
+    await k8s.api.call("POST", f"/api/v1/namespaces/{k8s.namespace}/persistentvolumeclaims", claim)
+    stack.use(
+        dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1},
+        eks=k8s.settings(cache_claim="caches"),
+    )
+    stack.commit(SOURCES)
+    without_make = PIPELINE.replace("make\n", "sh build.sh\n")  # the lab's image has neither make nor git
+    files = {
+        "slurm": PIPELINE,
+        "kubernetes": re.sub(r"(?s)  mpi:.*?  long:", "  long:", without_make.replace("dgx", "eks")),
+        "both": without_make.replace("lock: build-cache", "target: eks"),
+    }
+    await k8s.api.call("POST", "/api/v1/persistentvolumes", volume)
+    try:
+        await stack.start()
+        clients = {name: stack.submit(text, name=f"{name}.yml") for name, text in files.items()}
+        for name, client in clients.items():
+            assert (await client.ended()).code == 0, client.output
+            assert (client.jobs["long"]["conclusion"], list(client.jobs["build"]["outputs"])) == (
+                "skipped",
+                ["version"],
+            )
+            assert "> ### Built " in (await stack.completed(f"runferry / {name} / build")).summary
+            if name != "kubernetes":
+                assert sorted(client.log("mpi").splitlines()) == [
+                    f"node {n}, version set, lib/a.so" for n in (0, 1)
+                ]
+        await stop(stack.daemon)
+    finally:
+        await k8s.api.call("DELETE", f"/api/v1/persistentvolumes/{k8s.namespace}")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from runferry.daemon import dispatch, logs, submit, sweep, transitions
+from runferry.daemon import dispatch, logs, sources, submit, sweep, transitions
 from runferry.daemon.report import writer
 from runferry.model import allocations, carrying, fingerprint, locks, progress
 from runferry.model.tree import Tree
@@ -129,6 +129,12 @@ def test_a_pass_that_is_carried_to_other_code_is_caught(mutation, monkeypatch):
 def test_a_pass_that_is_reused_on_other_files_is_caught(monkeypatch):
     monkeypatch.setattr(Tree, "covering", lambda tree, globs: ["the same"])
     assert "no pass is carried to other code" in _broken_guarantees(filter(has_reuse, range(150)))
+
+
+@pytest.mark.slow
+def test_a_job_that_starts_without_its_download_is_caught(monkeypatch):
+    monkeypatch.setattr(sources.Sources, "givers", lambda self, job: [])
+    assert "a job gets what its needs made" in _broken_guarantees(filter(has_reruns, range(40)))
 
 
 @pytest.mark.slow

@@ -72,6 +72,24 @@ def with_other_outputs(jobs: Sequence[Job], passes: Mapping[str, Job]) -> set[st
     return {id_ for id_, passed in passes.items() if not all(starmap(is_sure, passed.needed_outputs.items()))}
 
 
+def with_unknown_outputs(jobs: Sequence[Job], passes: Mapping[str, Job]) -> set[str]:
+    """The ids of the jobs whose pass, in `passes`, looked up outputs that this request may give other values."""
+    groups = by_key(jobs)
+
+    def is_same(lookup: str, value: str) -> bool:
+        key, name = split_lookup(lookup)
+        givers = [job for job in groups[key] if not job.spec.left_out]
+        if not all(job.reused_from or job.id in passes for job in givers):
+            return False
+        return {passes.get(job.id, job).findings.outputs.get(name) for job in givers} - {None} == {value}
+
+    return {
+        id_
+        for id_, passed in passes.items()
+        if not all(is_same(*each) for each in passed.needed_outputs.items())
+    }
+
+
 def pass_of(request: Request, job: Job) -> Pass:
     """Where the job really ran: in this request, unless it was carried over itself."""
     if job.reused_from:

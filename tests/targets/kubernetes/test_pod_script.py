@@ -219,3 +219,11 @@ def test_a_pod_reads_globs_as_the_other_targets_do(pod):
         with pod.start("matching", "\n".join(as_expressions(globs))) as process:
             found = process.communicate("".join(f"./{path}\n" for path in paths).encode())[0].decode().split()
         assert found == [f"./{path}" for path in paths if Globs(globs).matches(path)] != [], globs
+
+
+def test_outputs_and_the_summary_are_handed_over_or_said_to_be_unread(pod):
+    pod.set_script(r'printf "a=\\0b" >>$GITHUB_OUTPUT; echo "## Summary" >>$GITHUB_STEP_SUMMARY')
+    assert pod.call("run_tasks", 1, "unlimited") == (b"", 0)
+    assert pod.call("await_end", 0, 6) == (b"a=\xffb\0## Sum", 0)
+    (pod.folder / "scripts/unread").touch()
+    assert b"were not read" in pod.call("run_tasks", 1, "unlimited")[0]

@@ -12,6 +12,7 @@ import pytest
 
 from runferry.model.plan import Mount
 from runferry.targets.interface import Login
+from runferry.targets.workspace.files import read_step_files
 from tests.support.lab import lab_env
 from tests.support.registry import OCI_MANIFEST, digest_of
 
@@ -148,6 +149,7 @@ async def test_apptainer_pulls_with_a_login_and_runs_an_image_that_has_no_bash(
     await slurm_over_ssh.restart(container_runtime="apptainer", setup=(setup, "export APPTAINER_UNSQUASH=1"))
     script = """
         read -r note <note; echo "$RUNFERRY_RANK $note $TOKEN" /bin/* >"$RUNFERRY_RANK.txt"
+        echo "rank$RUNFERRY_RANK=1" >>"$GITHUB_OUTPUT"; echo "# Hi" >>"$GITHUB_STEP_SUMMARY"
         test -d /data/doc; test -z "$APPTAINER_DOCKER_PASSWORD"
         false; echo not reached
     """
@@ -169,6 +171,8 @@ async def test_apptainer_pulls_with_a_login_and_runs_an_image_that_has_no_bash(
     assert b"entry hey\n" in passing.streams["rank 1"]
     files, _ = await slurm_over_ssh.collect(passing, "*.txt")
     assert files == {f"{rank}.txt": b"%d hi t0ken /bin/sh\n" % rank for rank in (0, 1)}
+    output, summary = await read_step_files(slurm_over_ssh.target.folder, passing.handle)
+    assert (sorted(output.split()), summary) == ([b"rank0=1", b"rank1=1"], b"# Hi\n" * 2)
     assert failing.outcome.exitcode == 1
     assert not re.search("entry|not reached", failing.log)
     assert denied.outcome.conclusion == "failure"

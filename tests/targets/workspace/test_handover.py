@@ -1,0 +1,46 @@
+"""What job.sh does for outputs and downloads, and for git."""
+
+import subprocess
+from dataclasses import replace
+
+from runferry.daemon.collect.files import Haul
+from runferry.daemon.collect.handover import pack_artifacts
+from runferry.model.step_files import StepFiles
+
+
+async def test_a_job_that_wrote_no_step_file_costs_no_call(local_target, monkeypatch):
+    run = await local_target.run('test -f "$GITHUB_OUTPUT" && test -f "$GITHUB_STEP_SUMMARY"')
+    assert run.outcome.conclusion == "success"
+    with monkeypatch.context() as patches:
+        for method in ("run", "scan", "read"):
+            patches.setattr(local_target.target.folder.host, method, None)
+        assert await local_target.target.read_step_files(run.handle) == StepFiles()
+
+
+async def test_git_sees_a_clean_tree_and_a_download_can_neither_leave_it_nor_steer_git(
+    local_target, tmp_path
+):
+    repository, outside, artifacts = (tmp_path / name for name in ("top", "outside", "artifacts"))
+    for folder in (repository, outside, artifacts / "lib", artifacts / ".git"):
+        folder.mkdir(parents=True)
+    (repository / "file").write_text("text")
+    (repository / "lib").symlink_to(outside)
+    commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a"
+    subprocess.run(f"{commit} && tar -C .. -czf ../source.tar.gz top", shell=True, cwd=repository, check=True)
+    files = {"lib/a.so": "elf", ".git/config": f"[core]\nfsmonitor = touch {outside}/ran\n"}
+    for name, text in files.items():
+        (artifacts / name).write_text(text)
+    haul = Haul(artifacts, {name: len(text) for name, text in files.items()}, dict.fromkeys(files, 0o644))
+
+    clean = local_target.prepare("git diff-index --exit-code HEAD")
+    downloading = local_target.prepare("cat lib/a.so")
+    assert pack_artifacts(haul, clean.launch.spec, tmp_path / "download.tar.gz", 0) is None
+    await local_target.target.stage("request", tmp_path / "download.tar.gz")
+    for run, downloads in ((clean, []), (downloading, [tmp_path / "download.tar.gz"])):
+        run.launch = replace(run.launch, source=tmp_path / "source.tar.gz", downloads=downloads)
+    await local_target.finish(*await local_target.submit(clean, downloading))
+    assert (clean.outcome.conclusion, downloading.log, list(outside.iterdir())) == ("success", "elf", [])
+    for run in (clean, downloading):
+        assert await local_target.collect(run, "**/*.so", "file", ".git") == ({}, [])
+    await local_target.target.trim("request", [clean.handle, downloading.handle])
+    assert [list((run.folder / "work").iterdir()) for run in (clean, downloading)] == [[], []]
