@@ -101,5 +101,15 @@ def test_a_pattern_is_plain_text_and_may_lie_across_chunks():
 
 
 def test_a_list_of_nodes_is_spelled_out():
-    assert expand("a[08-10,12],b,r[1-2]n[1-2]") == ["a08", "a09", "a10", "a12", "b", "r1n1", "r1n2", "r2n1", "r2n2"]
+    assert expand("a[08-10,12],b,r[1-2]n[1-2]") == [
+        "a08",
+        "a09",
+        "a10",
+        "a12",
+        "b",
+        "r1n1",
+        "r1n2",
+        "r2n1",
+        "r2n2",
+    ]
     assert expand("") == []

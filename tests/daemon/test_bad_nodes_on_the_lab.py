@@ -77,7 +77,8 @@ async def test_what_is_and_is_not_the_machine_on_slurm(stack, cluster_folder, op
           everywhere: {{run: "true"}}
           wide: {{nodes: 4, tasks-per-node: 2, retries: 1, run: "true"}}
           breaks:
-            run: '[ -e {cluster_folder}/breaks.bad ] || {{ echo $SLURMD_NODENAME >{cluster_folder}/breaks.bad; false; }}'
+            run: |
+              [ -e {cluster_folder}/breaks.bad ] || {{ echo $SLURMD_NODENAME >{cluster_folder}/breaks.bad; false; }}
           bug:
             run: |
               echo "runferry: the health check failed on $SLURMD_NODENAME: ECC"

@@ -24,6 +24,7 @@ STORIES = (  # each with the test of which seeds have it
     (locks.has_locks, locks.story),
     (allocations.has_allocations, allocations.story),
     (reuse.has_reuse, reuse.story),
+    (bad_nodes.has_bad_nodes, bad_nodes.story),
 )
 RATES = {  # the highest; each seed has some of these faults, at some share of this
     "crash": 0.01,
@@ -138,8 +139,6 @@ async def storm(world, seed):
         for is_in, story in STORIES:
             if is_in(seed):
                 workflows.create_task(story(world, Random(seed)))
-        if bad_nodes.has_bad_nodes(seed):
-            workflows.create_task(bad_nodes.story(world, Random(seed)))
         if racing:
             workflows.create_task(_workflow(world, racing, target=["dgx", "eks"], overflow_minutes=0.005))
         if has_reruns(seed):

@@ -13,7 +13,9 @@ CHECKED = {"kind": "kubernetes", "namespace": "ci", "health_check": ["nvidia-smi
 
 
 def pod_of(avoid=(), **keys):
-    spec = JobSpec(id="a-1", key="a", name="a", slug="a", where="ci.yml:2", run="true", image="theirs", **keys)
+    spec = JobSpec(
+        id="a-1", key="a", name="a", slug="a", where="ci.yml:2", run="true", image="theirs", **keys
+    )
     launch = Launch("request", spec, "rf-0123abcd-a-1-1", secrets={"TOKEN": "x"}, avoid=avoid)
     return render(KubernetesConfig(**CHECKED), launch).workload["spec"]["template"]["spec"]
 
@@ -27,7 +29,9 @@ def test_the_check_has_the_operators_image_and_the_jobs_gpus_but_not_its_variabl
 def test_a_job_can_neither_replace_nor_reach_into_the_check():
     with pytest.raises(InputError, match="may not name the container runferry-health,"):
         pod_of(kubernetes={"initContainers": [{"name": "runferry-health", "image": "theirs"}]})
-    assert [each["name"] for each in pod_of(kubernetes={"shareProcessNamespace": True})["containers"]] == ["job"]
+    assert [each["name"] for each in pod_of(kubernetes={"shareProcessNamespace": True})["containers"]] == [
+        "job"
+    ]
     with pytest.raises(ValidationError, match="needs helper_image"):
         KubernetesConfig(**CHECKED | {"helper_image": None})
 
