@@ -155,6 +155,7 @@ def test_out_has_the_documented_files(tmp_path):
         "error": "",
         "reused_from": None,
         "outputs": {},
+        "nodes": [],
         "state": "TIMEOUT",
         "exitcode": 0,
         "native_id": "4711",

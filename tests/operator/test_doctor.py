@@ -272,7 +272,7 @@ def assert_round_trip(ended, stack, targets=1):
 
 async def test_live_makes_a_round_trip_and_leaves_nothing(doctor, stack, person, tmp_path):
     assert_round_trip(await doctor(*LIVE, "--json"), stack)
-    assert {path.parent.name for path in (tmp_path / "work").glob("rf-*/*/*")} == {"lease"}
+    assert {path.parent.name for path in (tmp_path / "work").glob("rf-*/*/*")} == {"lease", "caches"}
 
 
 def test_every_kind_of_token_is_hidden():

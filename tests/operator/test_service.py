@@ -253,7 +253,7 @@ def test_the_watchdog_starves_while_a_loop_is_stuck(manager, monkeypatch):
         return len(manager.listen()) - before
 
     async def story():
-        parts = SimpleNamespace(busy_since={})
+        parts = SimpleNamespace(status=SimpleNamespace(busy_since={}))
         feeding = asyncio.create_task(systemd.feed_watchdog(parts))
         assert await fed_over(120) >= 2
         parts.status.busy_since["observe"] = -systemd.STUCK_SECONDS

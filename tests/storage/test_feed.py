@@ -238,7 +238,7 @@ async def test_a_slow_write_of_an_older_badge_does_not_land_on_a_newer_one(scene
     scene.storage.put = put
     async with asyncio.TaskGroup() as writes:
         for request, outcome in requests:
-            request.outcome = outcome
+            request.outcome = request.jobs[0].outcome = outcome
             writes.create_task(publish_badge(scene.parts, scene.storage, request, lock))
         asyncio.get_running_loop().call_soon(let_go.set)  # once both have begun
     assert landed == ["brightgreen", "red"]

@@ -22,7 +22,7 @@ async def test_a_bug_or_a_broken_folder_costs_only_its_own_job(tinyq_target, mon
     real = tinyq.make_submission
 
     def make_submission(config, layout, launch):
-        return {}["s3cr3t"] if launch is buggy.launch else real(config, layout, launch)
+        return {}["s3cr3t"] if launch.mark == buggy.launch.mark else real(config, layout, launch)
 
     monkeypatch.setattr(tinyq, "make_submission", make_submission)
     in_the_way = Path(tinyq_target.target.layout.attempt(blocked.launch.mark))

@@ -93,6 +93,7 @@ ROWS = st.builds(
     restarts=st.integers(0, 9),
     reason=st.sampled_from(["None", "ReqNodeNotAvail, UnavailableNodes:n[1-4]"]),
     cancelled_by=st.none(),
+    expected_at=st.none(),
 )
 
 

@@ -95,7 +95,7 @@ def _locks(state_dir: Path) -> Iterator[Diagnosis]:
     daemon = Control(state_dir).running_daemon() if os.access(state_dir, os.W_OK) else None
     is_remote = daemon and daemon.host != socket.gethostname()
     nearest = next(path for path in (state_dir, *state_dir.parents) if os.access(path, os.F_OK))
-    if not os.access(nearest, os.W_OK):
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         return
     probe = state_dir / "lock" if is_remote else nearest / f".runferry-probe-{os.getpid()}"
     try:
