@@ -12,7 +12,7 @@ import aiohttp
 import pytest
 import tomli_w
 
-from runferry.cli.trial.setting import read_plan
+from runferry.cli.trial.config import read_plan
 from runferry.client.compose import Order
 from runferry.errors import InputError
 from tests.support import kubernetes

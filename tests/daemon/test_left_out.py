@@ -1,7 +1,7 @@
 """What becomes of jobs that `if` leaves out. On virtual time."""
 
 from runferry.model.outcome import TestCounts as Counts
-from runferry.results import sitrep
+from runferry.results import result_files
 from tests.simulation.world import simulated
 
 NOT_FULL = {"vars": {"FULL": "false"}}
@@ -45,4 +45,4 @@ async def test_a_request_in_which_nothing_runs_succeeds_and_says_so(world):
 
 
 def test_a_badge_for_nothing_is_not_green():
-    assert sitrep.badge("ci", "success", Counts(total=2, skipped=2))["color"] == "lightgrey"
+    assert result_files.badge("ci", "success", Counts(total=2, skipped=2))["color"] == "lightgrey"

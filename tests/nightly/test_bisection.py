@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runferry.nightly.bisection import Finding, Trial, next_move, runs
+from runferry.nightly.bisect_search import Finding, Trial, next_move, runs
 from runferry.nightly.sources import compare_sources
 
 

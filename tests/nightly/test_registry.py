@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from runferry.errors import InputError, UnavailableError
 from runferry.model.config import Config
-from runferry.nightly.lineup import line_up
+from runferry.nightly.image_range import find_image_range
 from runferry.nightly.reference import Reference
 from runferry.nightly.registry import open_registry
 from tests.support.certificates import server_tls
@@ -151,7 +151,7 @@ async def test_the_login_goes_to_no_token_service_that_the_operator_has_not_name
 
 
 @pytest.mark.registry
-async def test_the_lineup_goes_by_number_and_holds_each_image_once(images):
+async def test_the_image_range_goes_by_number_and_holds_each_image_once(images):
     digests = {number: images.push(f"nightly-{number}") for number in (7, 8, 9, 11, 12, 13)}
     images.tag(digests[9], "nightly-10")
     images.tag(digests[8], "verified")
@@ -159,8 +159,10 @@ async def test_the_lineup_goes_by_number_and_holds_each_image_once(images):
     async with connect(images.host, **images.settings) as registry:
 
         async def tags(good, bad):
-            lineup = await line_up(registry, named(images, good), named(images, digests[bad]), "nightly-*")
-            return [image.name.rpartition(":")[2] for image in lineup.images], lineup.note
+            image_range = await find_image_range(
+                registry, named(images, good), named(images, digests[bad]), "nightly-*"
+            )
+            return [image.name.rpartition(":")[2] for image in image_range.images], image_range.note
 
         assert await tags("verified", 12) == (["nightly-8", "nightly-9", "nightly-11", "nightly-12"], "")
         assert await tags("verified", 8) == (["verified"], "")

@@ -14,7 +14,7 @@ from runferry.daemon.parts import Parts, Status
 from runferry.daemon.upload import request as upload_request
 from runferry.daemon.upload.badge import publish_badge
 from runferry.daemon.upload.loop import keep_uploading, remove_expired
-from runferry.daemon.upload.shelf import block_spans, request_folder
+from runferry.daemon.upload.request_storage import block_spans, request_folder
 from runferry.errors import UnavailableError
 from runferry.model.config import Config
 from runferry.model.feed import Artifact, FeedJob, Index, Listing

@@ -12,8 +12,8 @@ from typing import Annotated
 
 import typer
 
-from runferry.cli.inert import inert
 from runferry.cli.options import Only, TargetsConfig, Vars, parse_vars
+from runferry.cli.workflow_commands import disable_workflow_commands
 from runferry.client.caller import find_root
 from runferry.client.compose import path_in
 from runferry.errors import InputError
@@ -81,9 +81,9 @@ def command(
         _commented([*head, "", *(_table(previews) if previews else ()), *skipped]),
         *map(_section, previews),
     ]
-    print(inert("\n\n".join(sections)))
+    print(disable_workflow_commands("\n\n".join(sections)))
     for warning in dict.fromkeys(_warnings(plan)):
-        print(inert(f"runferry: warning: {warning}"), file=sys.stderr)
+        print(disable_workflow_commands(f"runferry: warning: {warning}"), file=sys.stderr)
 
 
 def _plan(file: Path, variables: dict[str, str], only: list[str]) -> Plan:

@@ -49,7 +49,7 @@ def command(
             typer.echo("The round trip waits until these are fixed.", err=True)
         elif person:
             configure_logging(logging.WARNING)
-            trip = round_trip.Trip(settings, person, image, View())
+            trip = round_trip.RoundTrip(settings, person, image, View())
             with redirect_stdout(sys.stderr if as_json else sys.stdout):
                 asyncio.run(report.follow("live", round_trip.diagnose(trip)))
     data = {"version": 1, "findings": report.findings}

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from runferry.cli.inert import inert
+from runferry.cli.workflow_commands import disable_workflow_commands
 from runferry.errors import RunferryError
 from runferry.results.tail import printable
 
@@ -65,5 +65,5 @@ def main() -> None:
 
 
 def _fail(error: Exception, code: int) -> NoReturn:
-    print(inert(printable(f"runferry: {error}")), file=sys.stderr)
+    print(disable_workflow_commands(printable(f"runferry: {error}")), file=sys.stderr)
     sys.exit(code)

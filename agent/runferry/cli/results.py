@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from runferry.cli.inert import inert
+from runferry.cli.workflow_commands import disable_workflow_commands
 from runferry.errors import InputError
 from runferry.model.plan import TestsSpec
 from runferry.results import markdown, wording
@@ -34,7 +34,7 @@ def command(
     reading = read_reports(list(distinct.values()), TestsSpec())
     if reading.unreadable:
         raise InputError("\n".join(reading.unreadable))
-    print(_as_json(reading) if as_json else inert(_as_text(reading)))
+    print(_as_json(reading) if as_json else disable_workflow_commands(_as_text(reading)))
     if reading.problem:
         raise typer.Exit(1)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from runferry.errors import InputError, RunferryError
 from runferry.model.reply import Reply
-from runferry.results.sitrep import job_files, request_files
+from runferry.results.result_files import job_files, request_files
 
 RESULT_FILE = "result.json"
 VERDICT_FILES = ("status.json", "sitrep.json", "badge.json", "baseline.json")

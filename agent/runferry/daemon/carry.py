@@ -18,7 +18,7 @@ from runferry.backoff import Backoff
 from runferry.daemon import reuse
 from runferry.daemon.parts import Parts
 from runferry.daemon.transitions import finish_job
-from runferry.daemon.upload.shelf import artifacts_folder
+from runferry.daemon.upload.request_storage import artifacts_folder
 from runferry.errors import InputError, UnavailableError
 from runferry.github.tree import read_tree
 from runferry.model import carrying

@@ -37,7 +37,7 @@ FINAL_STATUSES = (HTTPStatus.FORBIDDEN, HTTPStatus.GONE, HTTPStatus.UNPROCESSABL
 
 
 @dataclass(frozen=True)
-class Kind:
+class StepKind:
     work: Callable[[Context, Request, Step], Awaitable[Ending]]
     holding_tries: int  # the verdict waits for this many
     tries: int
@@ -46,10 +46,10 @@ class Kind:
 
 
 KINDS = {
-    "publish": Kind(publish, QUICK_TRIES, QUICK_TRIES, minutes=30, fails_request=True),
-    "promote": Kind(promote, QUICK_TRIES, QUICK_TRIES, minutes=5, fails_request=True),
-    "issue": Kind(keep_issue, 4, PATIENT_TRIES),
-    "bisect": Kind(bisect, 0, PATIENT_TRIES),
+    "publish": StepKind(publish, QUICK_TRIES, QUICK_TRIES, minutes=30, fails_request=True),
+    "promote": StepKind(promote, QUICK_TRIES, QUICK_TRIES, minutes=5, fails_request=True),
+    "issue": StepKind(keep_issue, 4, PATIENT_TRIES),
+    "bisect": StepKind(bisect, 0, PATIENT_TRIES),
 }
 
 

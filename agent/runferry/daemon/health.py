@@ -37,7 +37,7 @@ def quotas_left(parts: Parts) -> tuple[QuotaLeft, ...]:
     )
 
 
-class Reporter:
+class HealthReporter:
     def __init__(self, parts: Parts, control: Control, started_at: float) -> None:
         self._parts = parts
         self._control = control

@@ -17,7 +17,7 @@ from runferry.store.control import RELOAD, ConfigInUse, Control, RejectedReload
 
 log = structlog.get_logger()
 
-_WHEREABOUTS = {"kind", "workspace", "namespace", "context"}
+_ADDRESS_KEYS = {"kind", "workspace", "namespace", "context"}
 
 
 class Reloads:
@@ -88,11 +88,11 @@ def check_change(parts: Parts, new: Config) -> None:
         for name in job.spec.targets
     }
     for name in sorted(busy & old.targets.keys()):
-        if name not in new.targets or _whereabouts(new.targets[name]) != _whereabouts(old.targets[name]):
+        if name not in new.targets or _address(new.targets[name]) != _address(old.targets[name]):
             raise InputError(
                 f"The target {name} has live jobs, so it cannot be removed or moved. Drain first"
             )
 
 
-def _whereabouts(target: TargetConfig) -> dict[str, object]:
-    return target.model_dump(include=_WHEREABOUTS)
+def _address(target: TargetConfig) -> dict[str, object]:
+    return target.model_dump(include=_ADDRESS_KEYS)

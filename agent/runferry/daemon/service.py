@@ -16,7 +16,7 @@ import structlog
 
 from runferry.daemon import housekeeping, orders, systemd
 from runferry.daemon.app import open_parts, run_daemon
-from runferry.daemon.health import Reporter
+from runferry.daemon.health import HealthReporter
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
 from runferry.daemon.reloading import Reloads, check_change, read_config
@@ -115,7 +115,7 @@ class Service:
 
                 await stack.enter_async_context(serving(parts, config.monitoring))
             control = Control(config.state_dir)
-            reporter = Reporter(parts, control, self._started_at)
+            reporter = HealthReporter(parts, control, self._started_at)
             reloading = asyncio.create_task(self._next_config(parts))
             working = asyncio.create_task(self._work(parts, control, reporter))
             try:
@@ -129,7 +129,7 @@ class Service:
                 working.result()  # it ends only with an error
             return reloading.result()
 
-    async def _work(self, parts: Parts, control: Control, reporter: Reporter) -> None:
+    async def _work(self, parts: Parts, control: Control, reporter: HealthReporter) -> None:
         async def attend() -> float:
             with suppress(DiskError):  # the order stays, and the report says why
                 await parts.record.commit()

@@ -26,7 +26,7 @@ SPACING_SECONDS = 0.25
 
 
 @dataclass
-class Sign:
+class CancelProbe:
     """One thing on GitHub that can say that a request should be cancelled."""
 
     request: Request
@@ -56,39 +56,39 @@ def _closed_or_pushed(approved_sha: str) -> Callable[[Any], str | None]:
     return lambda pull: _closed(pull) or (pushed if pull["head"]["sha"] != approved_sha else None)
 
 
-def signs_of(request: Request) -> Iterator[Sign]:
+def probes_of(request: Request) -> Iterator[CancelProbe]:
     origin, deployment = request.origin, request.intent.deployment
     if deployment is None:
         return
     # Admission has just read the statuses, and the acceptance is about to change them.
-    yield Sign(request, queue.statuses_path(deployment.id), 2, _withdrawal, due=loop_time() + 1)
+    yield CancelProbe(request, queue.statuses_path(deployment.id), 2, _withdrawal, due=loop_time() + 1)
     if origin.approval:
-        yield Sign(request, f"/pulls/{origin.pull_request}", 4, _closed_or_pushed(origin.sha))
+        yield CancelProbe(request, f"/pulls/{origin.pull_request}", 4, _closed_or_pushed(origin.sha))
     if request.intent.submission.detach:
         if origin.pull_request and not origin.approval:
-            yield Sign(request, f"/pulls/{origin.pull_request}", 10, _closed)
+            yield CancelProbe(request, f"/pulls/{origin.pull_request}", 10, _closed)
     elif origin.workflow_job_id:
-        yield Sign(request, f"/actions/jobs/{origin.workflow_job_id}", 4, _ended("workflow job"))
+        yield CancelProbe(request, f"/actions/jobs/{origin.workflow_job_id}", 4, _ended("workflow job"))
     elif origin.run_id:
-        yield Sign(
+        yield CancelProbe(
             request, f"/actions/runs/{origin.run_id}/attempts/{origin.run_attempt}", 4, _ended("workflow run")
         )
 
 
 class Watcher:
-    """The loop that reads the signs of all open requests, one at a time, the most overdue first."""
+    """The loop that reads the probes of all open requests, one at a time, the most overdue first."""
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._signs: dict[str, list[Sign]] = {}
+        self._probes: dict[str, list[CancelProbe]] = {}
         self._not_before = 0.0  # event loop time
         self._wake = parts.record.wake_on_change()
 
     def hurry(self, deployment_id: int) -> None:
         """Read this deployment's statuses next."""
-        for signs in self._signs.values():
-            if signs and signs[0].path == queue.statuses_path(deployment_id):
-                signs[0].due = -math.inf
+        for probes in self._probes.values():
+            if probes and probes[0].path == queue.statuses_path(deployment_id):
+                probes[0].due = -math.inf
                 self._wake.set()
 
     async def run(self) -> None:
@@ -97,44 +97,44 @@ class Watcher:
     async def _step(self) -> float | None:
         if (seconds := self._not_before - loop_time()) > 0:
             return seconds
-        self._signs = {
-            request.id: self._signs.get(request.id) or list(signs_of(request))
+        self._probes = {
+            request.id: self._probes.get(request.id) or list(probes_of(request))
             for request in self._parts.record.requests.values()
             if not request.stop and (not request.outcome or has_steps_left(request))
         }
-        for signs in self._signs.values():
-            if signs and signs[0].request.outcome:
-                del signs[1:]  # after the verdict, only a withdrawal ends a bisection
-        sign = min(
-            (sign for signs in self._signs.values() for sign in signs), key=lambda s: s.due, default=None
+        for probes in self._probes.values():
+            if probes and probes[0].request.outcome:
+                del probes[1:]  # after the verdict, only a withdrawal ends a bisection
+        probe = min(
+            (probe for probes in self._probes.values() for probe in probes), key=lambda s: s.due, default=None
         )
         now = loop_time()
-        if sign is None or sign.due > now:
-            return sign.due - now if sign else None
-        sign.due = now + sign.seconds
-        budget = self._parts.api.budget_of(sign.request.origin.repository)
+        if probe is None or probe.due > now:
+            return probe.due - now if probe else None
+        probe.due = now + probe.seconds
+        budget = self._parts.api.budget_of(probe.request.origin.repository)
         self._not_before = now + budget.spacing("core", WATCH_SECONDS_A_MINUTE)
-        await self._read(sign)
+        await self._read(probe)
         return 0
 
-    async def _read(self, sign: Sign) -> None:
-        parts, request = self._parts, sign.request
+    async def _read(self, probe: CancelProbe) -> None:
+        parts, request = self._parts, probe.request
         try:
             response = await parts.api.read(
-                request.origin.repository, sign.path, None, sign.etag, Priority.POLL
+                request.origin.repository, probe.path, None, probe.etag, Priority.POLL
             )
         except RejectedError as error:  # unlike a 304 it costs quota, which the queue poll needs too
-            sign.retries.failed(error)
-            sign.due = max(sign.due, sign.retries.not_before)
-            if sign.retries.is_newly_persistent:
-                parts.log(request).warning("watch.rejected", path=sign.path, error=str(error))
+            probe.retries.failed(error)
+            probe.due = max(probe.due, probe.retries.not_before)
+            if probe.retries.is_newly_persistent:
+                parts.log(request).warning("watch.rejected", path=probe.path, error=str(error))
             return
         except UnavailableError:  # an outage or a rate limit, each of which is logged as such
             return
-        sign.retries = Retries()
+        probe.retries = Retries()
         if response.status == 200:
-            sign.etag = response.headers.get("etag")
-            if reason := sign.reason(response.json()):
+            probe.etag = response.headers.get("etag")
+            if reason := probe.reason(response.json()):
                 stop_request(parts, request, reason)
-                if sign.reason is _withdrawal:
+                if probe.reason is _withdrawal:
                     cancel_steps(parts, request, reason)

@@ -17,7 +17,7 @@ class Value(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Section(BaseModel):
+class ConfigSection(BaseModel):
     """A table of the operator's config, which takes no unknown key."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")

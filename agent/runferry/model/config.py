@@ -8,13 +8,13 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
-from runferry.model.base import Section
+from runferry.model.base import ConfigSection
 from runferry.model.origin import Origin
 from runferry.model.policy import Policy, RepoConfig
 from runferry.model.submission import QUEUE_PATTERN
 
 
-class GitHubConfig(Section):
+class GitHubConfig(ConfigSection):
     app_id: int = Field(gt=0)
     private_key_file: Path
     api_url: str = "https://api.github.com"
@@ -37,7 +37,7 @@ def _cluster_folder(path: str) -> str:
     return path
 
 
-class SshConfig(Section):
+class SshConfig(ConfigSection):
     ssh: Annotated[str, AfterValidator(_ssh_address)] | None = None
     ssh_key_file: Path | None = None
     known_hosts_file: Path | None = None
@@ -49,7 +49,7 @@ def _command(line: str) -> str:
     return line
 
 
-class TargetSection(Section):
+class TargetSection(ConfigSection):
     max_jobs: int = Field(default=100, gt=0)
     poll_seconds: float = Field(default=10, gt=0)
     registries: tuple[str, ...] = ()  # names under [registries] whose logins its jobs pull with
@@ -137,7 +137,7 @@ class LocalConfig(TargetSection):
 TargetConfig = Annotated[SlurmConfig | KubernetesConfig | LocalConfig, Field(discriminator="kind")]
 
 
-class StorageConfig(Section):
+class StorageConfig(ConfigSection):
     bucket: str
     endpoint_url: str | None = None
     region: str | None = None
@@ -145,11 +145,11 @@ class StorageConfig(Section):
     retention_days: float = Field(default=30, gt=0)
 
 
-class SecretConfig(Section):
+class SecretConfig(ConfigSection):
     file: Path
 
 
-class RegistryConfig(Section):
+class RegistryConfig(ConfigSection):
     """The operator's login at the registry whose host name is this section's key."""
 
     username: str | None = None
@@ -164,12 +164,12 @@ class DestinationConfig(SshConfig):
     url: str | None = None  # a template with {folder}
 
 
-class MonitoringConfig(Section):
+class MonitoringConfig(ConfigSection):
     port: int = Field(ge=0, le=65535)
     host: str = "127.0.0.1"
 
 
-class HousekeepingConfig(Section):
+class HousekeepingConfig(ConfigSection):
     record_days: float = Field(default=90, gt=0)
     max_record_mb: int = Field(default=1024, gt=0)  # past it, finished requests go after a day, oldest first
     log_days: float = Field(default=7, gt=0)
@@ -183,7 +183,7 @@ class HousekeepingConfig(Section):
     min_free_mb: int = Field(default=200, ge=0)
 
 
-class Config(Section):
+class Config(ConfigSection):
     state_dir: Path
     github: GitHubConfig
     sealing_key_files: tuple[Path, ...] = ()  # the first is current; the others still open secrets

@@ -8,14 +8,14 @@ from fnmatch import fnmatchcase
 
 from pydantic import Field, field_validator
 
-from runferry.model.base import Section
+from runferry.model.base import ConfigSection
 from runferry.model.origin import Origin
 
 NEVER_FOR_UNTRUSTED = ("secrets", "badges", "issues", "publish", "promote", "bisect")
 NOT_INHERITED_BY_UNTRUSTED = ("submodules", "s3_prefixes")  # these read private data with the daemon's access
 
 
-class Policy(Section):
+class Policy(ConfigSection):
     """What a request may do. `None` means no restriction."""
 
     targets: tuple[str, ...]
@@ -60,7 +60,7 @@ class Policy(Section):
         return events
 
 
-class RuleCondition(Section):
+class RuleCondition(ConfigSection):
     """A rule's `when`. Every part that is given must hold."""
 
     refs: tuple[str, ...] | None = None

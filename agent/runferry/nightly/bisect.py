@@ -5,13 +5,13 @@ import asyncio
 from runferry.errors import InputError
 from runferry.model.plan import Bisect
 from runferry.model.state import Job, Request, Step
+from runferry.nightly.bisect_search import Finding, Trial, next_move, runs
 from runferry.nightly.bisect_text import Search, comment, headline
-from runferry.nightly.bisection import Finding, Trial, next_move, runs
 from runferry.nightly.conditions import failed_jobs, series_of
 from runferry.nightly.context import Context, Ending
+from runferry.nightly.image_range import find_image_range
 from runferry.nightly.issue import passes_again
 from runferry.nightly.issue_tracker import IssueTracker
-from runferry.nightly.lineup import line_up
 from runferry.nightly.pinning import image_in, jobs_given
 from runferry.nightly.reference import Reference
 from runferry.nightly.registry import open_registry
@@ -60,7 +60,7 @@ class Bisection:
             search = search.model_copy(update={"trials": (*search.trials, await self._try(search, move))})
         self._store(search, headline(search, move))
         sources, note = await self._sources(search, move)
-        url = await self._tell_issue(comment(search, move, sources, [search.lineup.note, note]))
+        url = await self._tell_issue(comment(search, move, sources, [search.image_range.note, note]))
         ending = Ending("failed" if move.kind == "unknown" else "done", headline(search, move), url)
         if move.kind == "culprit" and move.confirmed:
             await self._remember(search, move, ending)
@@ -70,25 +70,27 @@ class Bisection:
         promote = self._request.intent.settings.promote
         home = self._failed.beside(promote.repository if promote else None)
         async with open_registry(self._context.config, self._failed.host) as registry:
-            lineup = await line_up(registry, home.at(self._settings.good), self._failed, self._settings.tags)
-        return Search(job=self._job.spec.name, lineup=lineup)
+            image_range = await find_image_range(
+                registry, home.at(self._settings.good), self._failed, self._settings.tags
+            )
+        return Search(job=self._job.spec.name, image_range=image_range)
 
     def _next_move(self, search: Search) -> int | Finding:
-        count = len(search.lineup.images)
+        count = len(search.image_range.images)
         move = next_move(count, search.trials, self._settings.max_runs)
-        unordered = count == 2 and search.lineup.note
+        unordered = count == 2 and search.image_range.note
         if isinstance(move, Finding) and move.kind == "culprit" and unordered:
             return move.model_copy(update={"kind": "range"})
         return move
 
     def _store(self, search: Search, summary: str) -> None:
-        self._step.memo["search"] = search.model_dump(mode="json")
+        self._step.memo["search"] = search.model_dump(mode="json", by_alias=True)
         self._step.summary = summary
         self._context.record.changed(self._request)
 
     async def _try(self, search: Search, number: int) -> Trial:
         context, request, var = self._context, self._request, self._settings.image
-        image = search.lineup.images[number]
+        image = search.image_range.images[number]
         submission = child_submission(request, str(len(search.trials)), only=(self._job.spec.slug,))
         if await context.record.find(submission.id) is None:
             async with open_registry(context.config, self._failed.host) as registry:
@@ -111,7 +113,7 @@ class Bisection:
         folders = self._settings.sources
         if not folders or finding.kind not in ("culprit", "range"):
             return [], ""
-        images = search.lineup.images[finding.good].pinned, search.lineup.images[finding.bad].pinned
+        images = search.image_range.images[finding.good].pinned, search.image_range.images[finding.bad].pinned
         try:
             return await read_sources(
                 self._context, self._request, self._step, self._job, images, folders
@@ -139,13 +141,13 @@ class Bisection:
         return f"culprit:{series_of(self._request)}"
 
     async def _question(self, search: Search) -> list[object]:
-        return [search.job, search.lineup.images[0].pinned, await self._issue_number()]
+        return [search.job, search.image_range.images[0].pinned, await self._issue_number()]
 
     async def _remember(self, search: Search, finding: Finding, ending: Ending) -> None:
         if await self._issue_number():
             answer = {
                 "question": await self._question(search),
-                "culprit": search.lineup.images[finding.bad].pinned,
+                "culprit": search.image_range.images[finding.bad].pinned,
                 "summary": ending.summary,
                 "url": ending.url,
             }
@@ -154,7 +156,7 @@ class Bisection:
     async def _earlier_answer(self, search: Search) -> Ending | None:
         """It stands while the same job fails, the verified image is the same, and the issue stays open."""
         answer = self._context.record.get_value(self._answer_key)
-        images = [image.pinned for image in search.lineup.images]
+        images = [image.pinned for image in search.image_range.images]
         if answer and answer["culprit"] in images and answer["question"] == await self._question(search):
             return Ending("skipped", f"{answer['summary']}, as an earlier bisection found", answer["url"])
         return None

@@ -1,8 +1,10 @@
 """A bisection as it is stored, and as it is told. Pure."""
 
+from pydantic import AliasChoices, Field
+
 from runferry.model.base import Value
-from runferry.nightly.bisection import Finding, Trial, runs
-from runferry.nightly.lineup import Lineup
+from runferry.nightly.bisect_search import Finding, Trial, runs
+from runferry.nightly.image_range import ImageRange
 from runferry.nightly.sources import Source
 from runferry.results import markdown, wording
 
@@ -11,17 +13,19 @@ _RESULTS = {"good": "✅ passed", "bad": "❌ failed", "skipped": "⏭️ skippe
 
 class Search(Value):
     job: str  # its name
-    lineup: Lineup
+    image_range: ImageRange = Field(  # the record has it under the key of 0.1.0
+        validation_alias=AliasChoices("image_range", "lineup"), serialization_alias="lineup"
+    )
     trials: tuple[Trial, ...] = ()
 
     def name(self, image: int) -> str:
-        return self.lineup.images[image].name
+        return self.image_range.images[image].name
 
 
 def headline(search: Search, finding: Finding) -> str:
     """One line of plain text."""
     good, bad = search.name(finding.good), search.name(finding.bad)
-    if len(search.lineup.images) == 1:
+    if len(search.image_range.images) == 1:
         return f"The image that failed is {good} itself, so the cause is the cluster or the repository"
     unconfirmed = "" if finding.confirmed else " (not confirmed by a second run)"
     return {
@@ -36,7 +40,9 @@ def headline(search: Search, finding: Finding) -> str:
 
 def comment(search: Search, finding: Finding, sources: list[Source], notes: list[str]) -> str:
     ends = {"Last good": finding.good, "First known bad": finding.bad}
-    images = (f"- {end}: {markdown.code(search.lineup.images[image].pinned)}" for end, image in ends.items())
+    images = (
+        f"- {end}: {markdown.code(search.image_range.images[image].pinned)}" for end, image in ends.items()
+    )
     parts = [
         f"### Bisection of {markdown.text(search.job)}",
         f"**{markdown.text(headline(search, finding))}.**",

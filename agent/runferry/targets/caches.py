@@ -10,14 +10,14 @@ from runferry.model.caches import NAME_PATTERN
 
 QUICK_SECONDS, SLOW_SECONDS = 45, 1800
 
-Shell = Callable[[str, float], Awaitable[str]]
+RunScript = Callable[[str, float], Awaitable[str]]
 """Runs a script within a time, and returns its output. Raises UnavailableError if it fails."""
 
 
 class CacheFolder:
     """Lists, measures and removes caches. It does not know which of them are in use."""
 
-    def __init__(self, path: str, shell: Shell) -> None:
+    def __init__(self, path: str, shell: RunScript) -> None:
         self._enter = f"[ -d {quote(path)} ] || exit 0; cd {quote(path)} || exit\n"
         self._shell = shell
 

@@ -8,7 +8,7 @@ import pytest
 
 from runferry.errors import UnavailableError
 from runferry.targets.interface import Accepted, Deferred, Failed, LeaseHeldError, Refused, Untraceable
-from runferry.targets.kubernetes import calls
+from runferry.targets.kubernetes import attempt_tasks
 from runferry.targets.kubernetes.cluster.api import Api, ApiError
 from runferry.targets.kubernetes.cluster.diagnose import KUEUE_RIGHTS, RIGHTS
 from runferry.targets.kubernetes.rendering import render
@@ -190,7 +190,7 @@ async def test_a_job_whose_calls_hang_or_fail_holds_up_no_other(kube, k8s, monke
         await delete(api, content)
 
     monkeypatch.setattr(Api, "create", slow)
-    monkeypatch.setattr(calls, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(attempt_tasks, "PATIENCE_SECONDS", 0.1)
     stuck, neighbour = (kube.prepare([job("true", name, suspend=True)]) for name in ("slow", "neighbour"))
     [(mark, accepted)] = (await kube.start().submit([stuck.launch, neighbour.launch])).items()
     kube.take(neighbour, accepted)

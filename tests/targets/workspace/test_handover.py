@@ -3,7 +3,7 @@
 import subprocess
 from dataclasses import replace
 
-from runferry.daemon.collect.files import Haul
+from runferry.daemon.collect.files import FetchResult
 from runferry.daemon.collect.handover import pack_artifacts
 from runferry.model.step_files import StepFiles
 
@@ -30,11 +30,13 @@ async def test_git_sees_a_clean_tree_and_a_download_can_neither_leave_it_nor_ste
     files = {"lib/a.so": "elf", ".git/config": f"[core]\nfsmonitor = touch {outside}/ran\n"}
     for name, text in files.items():
         (artifacts / name).write_text(text)
-    haul = Haul(artifacts, {name: len(text) for name, text in files.items()}, dict.fromkeys(files, 0o644))
+    fetched = FetchResult(
+        artifacts, {name: len(text) for name, text in files.items()}, dict.fromkeys(files, 0o644)
+    )
 
     clean = local_target.prepare("git diff-index --exit-code HEAD")
     downloading = local_target.prepare("cat lib/a.so")
-    assert pack_artifacts(haul, clean.launch.spec, tmp_path / "download.tar.gz", 0) is None
+    assert pack_artifacts(fetched, clean.launch.spec, tmp_path / "download.tar.gz", 0) is None
     await local_target.target.stage("request", tmp_path / "download.tar.gz")
     for run, downloads in ((clean, []), (downloading, [tmp_path / "download.tar.gz"])):
         run.launch = replace(run.launch, source=tmp_path / "source.tar.gz", downloads=downloads)

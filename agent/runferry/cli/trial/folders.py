@@ -25,7 +25,7 @@ from runferry.targets.workspace.target import WorkspaceTarget
 
 CONFIG, LOCK, KEEP = "config.json", "lock", "keep"
 CLEAR_SECONDS = 60
-STILLBORN_SECONDS = 3600
+NEVER_STARTED_SECONDS = 3600  # then a folder that still has no config is removed too
 
 Say = Callable[[str], None]
 
@@ -97,7 +97,7 @@ def _remove_folder(folder: Path, keep: bool) -> None:
 async def clear_dead_trials(trials: Path, say: Say) -> None:
     for folder in await asyncio.to_thread(lambda: list(trials.iterdir())):
         with suppress(OSError), (folder / LOCK).open("r+") as lock:  # it is alive, or has just gone
-            is_old = os.fstat(lock.fileno()).st_mtime < time.time() - STILLBORN_SECONDS
+            is_old = os.fstat(lock.fileno()).st_mtime < time.time() - NEVER_STARTED_SECONDS
             if is_old or (folder / CONFIG).exists():
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if jobs := await clear(folder, say):

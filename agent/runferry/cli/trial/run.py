@@ -14,7 +14,7 @@ from structlog.typing import EventDict
 
 from runferry.cli.sandbox_config import REPOSITORY
 from runferry.cli.trial import folders
-from runferry.cli.trial.setting import TrialAdmission, new_sandbox, read_plan, trial_config
+from runferry.cli.trial.config import TrialAdmission, new_sandbox, read_plan, trial_config
 from runferry.client.compose import Order
 from runferry.client.keys import cache_folder
 from runferry.client.launch import open_session

@@ -32,7 +32,7 @@ class _FullError(Exception):
 
 
 @dataclass
-class Haul:
+class FetchResult:
     folder: Path
     sizes: dict[str, int] = field(default_factory=dict)
     modes: dict[str, int] = field(default_factory=dict)
@@ -54,28 +54,28 @@ class Fetcher:
         self._handle = handle
         self._masker = masker
         self._patient = patient
-        self._haul = Haul(folder)
+        self._result = FetchResult(folder)
         self._bytes = 0
         self._fetched: set[str] = set()  # two addresses may name one object
 
-    async def fetch(self, target: Target, globs: Sequence[str]) -> Haul:
-        haul = self._haul
+    async def fetch(self, target: Target, globs: Sequence[str]) -> FetchResult:
+        result = self._result
         addresses = list(in_buckets(globs))
-        await asyncio.to_thread(shutil.rmtree, haul.folder, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, result.folder, ignore_errors=True)
         try:
             if local := in_workspace(globs):
                 await self._from_target(target, local)
             for address, wanted in addresses:
                 await self._from_s3(address, wanted, whole_keys=len(addresses) > 1)
         except (_FullError, InputError) as error:
-            haul.gaps.append(str(error))
-        return haul
+            result.gaps.append(str(error))
+        return result
 
     async def _from_target(self, target: Target, globs: Sequence[str]) -> None:
         wanted = Globs(globs)
         for each in await target.collect(self._handle, globs, self._take):
             is_wanted = each.path is None or wanted.asks_for(each.path)  # not a virtualenv's links, say
-            (self._haul.gaps if is_wanted else self._haul.notes).append(_in_words(each))
+            (self._result.gaps if is_wanted else self._result.notes).append(_in_words(each))
 
     async def _from_s3(self, address: str, wanted: Globs, whole_keys: bool) -> None:
         bucket, _, glob = address.removeprefix(S3).partition("/")
@@ -85,7 +85,7 @@ class Fetcher:
         except UnavailableError as error:
             if self._patient:
                 raise
-            self._haul.gaps.append(f"{address} cannot be read: {error}")
+            self._result.gaps.append(f"{address} cannot be read: {error}")
 
     async def _from_bucket(self, storage: Storage, glob: str, wanted: Globs, whole_keys: bool) -> None:
         literal = fixed_start(glob)
@@ -104,35 +104,37 @@ class Fetcher:
                 continue
             self._fetched.add(storage.address(stored.key))
             if in_folder:
-                self._haul.unnamed.add(name)
+                self._result.unnamed.add(name)
             await self._take(name, storage.read(stored.key))
         if stale:
-            self._haul.notes.append(f"Passed over {stale:,} under {glob} that were there before this attempt")
+            self._result.notes.append(
+                f"Passed over {stale:,} under {glob} that were there before this attempt"
+            )
 
     async def _take(
         self, raw_name: str, content: AsyncIterator[bytes], facts: FileFacts = PLAIN_FILE
     ) -> None:
-        haul, name = self._haul, self._masker.mask_text(raw_name)
-        if len(haul.sizes) >= MAX_FILES:
+        result, name = self._result, self._masker.mask_text(raw_name)
+        if len(result.sizes) >= MAX_FILES:
             raise _FullError(f"Only the first {MAX_FILES:,} files were collected, which is the limit")
         try:
             if not is_plain(name) or len(name.encode()) > MAX_NAME_BYTES:
                 raise OSError(0, "its name leads out of its folder, or is too long")
-            haul.sizes[name], is_intact = await self._write(haul.folder / name, content)
-            haul.modes[name] = facts.mode
+            result.sizes[name], is_intact = await self._write(result.folder / name, content)
+            result.modes[name] = facts.mode
             if facts.is_masked or name != raw_name or not is_intact:
-                haul.masked.add(name)
+                result.masked.add(name)
         except OSError as error:
             if isinstance(error, ConnectionError | TimeoutError):
                 raise
-            haul.gaps.append(_in_words(Omission(str(error.strerror), name)))
+            result.gaps.append(_in_words(Omission(str(error.strerror), name)))
             async for _ in content:  # a target may send all files down one stream
                 pass
 
     async def _write(self, path: Path, content: AsyncIterator[bytes]) -> tuple[int, bool]:
         """The size, and whether masking left the content as it was."""
         file = await asyncio.to_thread(_create, path)
-        slots = self._parts.targets[self._handle.attempt.target].transfer_slots[self._haul.folder.name]
+        slots = self._parts.targets[self._handle.attempt.target].transfer_slots[self._result.folder.name]
         masking = FileMasking(self._masker)
         try:
             with file:
@@ -152,7 +154,7 @@ class Fetcher:
         self._bytes += len(chunk)
         if self._bytes > MAX_BYTES:
             raise _FullError(f"Collecting stopped at {MAX_BYTES >> 30} GiB, which is the limit")
-        free = shutil.disk_usage(self._haul.folder).free - len(chunk)
+        free = shutil.disk_usage(self._result.folder).free - len(chunk)
         if free < self._parts.config.housekeeping.min_free_mb << 20 and self._bytes > ALWAYS_BYTES:
             raise _FullError("Collecting stopped: the daemon's disk is nearly full")
         file.write(masking.feed(chunk))

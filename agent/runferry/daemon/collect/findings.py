@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from runferry.daemon.collect.files import Fetcher, Haul
+from runferry.daemon.collect.files import Fetcher, FetchResult
 from runferry.daemon.collect.handover import pack_artifacts
 from runferry.daemon.parts import Parts
 from runferry.errors import UnavailableError
@@ -37,15 +37,15 @@ async def gather_findings(parts: Parts, request: Request, job: Job, handle: Hand
     It leaves the folders `artifacts` and `publish` in the job's folder, for the loops that send them on.
     """
     masker = await parts.maskers.of(job)
-    gathering = _Gathering(parts, job, handle, masker)
+    reader = _FindingsReader(parts, job, handle, masker)
     spec, publish = job.spec, request.intent.settings.publish
-    step_files = await gathering.step_files()
-    tests = await gathering.tests(spec.tests) if spec.tests else None
-    judgement = await gathering.metrics(spec.metrics) if spec.metrics else Judgement()
-    artifacts = await gathering.artifacts(spec.artifacts) if spec.artifacts or spec.gives_artifacts else {}
-    unpublished = (await gathering.extras("publish", publish.files)).gaps if publish else []
+    step_files = await reader.step_files()
+    tests = await reader.tests(spec.tests) if spec.tests else None
+    judgement = await reader.metrics(spec.metrics) if spec.metrics else Judgement()
+    artifacts = await reader.artifacts(spec.artifacts) if spec.artifacts or spec.gives_artifacts else {}
+    unpublished = (await reader.extras("publish", publish.files)).gaps if publish else []
 
-    failure = await gathering.failure(tests)
+    failure = await reader.failure(tests)
     return Findings(
         tests=tests,
         measurements=judgement.measurements,
@@ -57,10 +57,10 @@ async def gather_findings(parts: Parts, request: Request, job: Job, handle: Hand
         outputs=step_files.outputs,
         refused_outputs=step_files.refused,
         summary=step_files.summary,
-        handover_problem=gathering.handover_problem and masker.mask_text(gathering.handover_problem),
+        handover_problem=reader.handover_problem and masker.mask_text(reader.handover_problem),
         unpublished=masker.mask_text(unpublished[0]) if unpublished else None,
-        notes=tuple(masker.mask_text(note) for note in _few([*gathering.notes, *gathering.asides])),
-        problem=masker.mask_text("; ".join(gathering.problems)) or None,
+        notes=tuple(masker.mask_text(note) for note in _few([*reader.notes, *reader.asides])),
+        problem=masker.mask_text("; ".join(reader.problems)) or None,
     )
 
 
@@ -70,7 +70,7 @@ def _few(notes: Sequence[str]) -> list[str]:
     return [*distinct[:MAX_NOTES], f"… and {more:,} more notes"] if more > 0 else distinct
 
 
-class _Gathering:
+class _FindingsReader:
     def __init__(self, parts: Parts, job: Job, handle: Handle, masker: Masker) -> None:
         self.notes: list[str] = []
         self.asides: list[str] = []  # notes that give way to the others
@@ -99,27 +99,27 @@ class _Gathering:
         return files
 
     async def tests(self, spec: TestsSpec) -> TestReport:
-        haul = await self._evidence("tests", spec.files)
+        result = await self._evidence("tests", spec.files)
         files = [
-            ReportFile(name, path, optional=name in haul.unnamed and not name.endswith(_REPORT_SUFFIXES))
-            for name, path in haul.paths.items()
+            ReportFile(name, path, optional=name in result.unnamed and not name.endswith(_REPORT_SUFFIXES))
+            for name, path in result.paths.items()
         ]
         if spec.log:
             files += self._own_log()
         reading = await asyncio.to_thread(read_reports, files, spec, self._sources, self._masker.mask_text)
-        await _remove(haul.folder)
+        await _remove(result.folder)
         self.problems += filter(None, [reading.problem])
         self.notes += reading.unreadable[1:]
         return reading.report
 
     async def metrics(self, spec: MetricsSpec) -> Judgement:
-        haul = await self._evidence("metrics", spec.files)
+        result = await self._evidence("metrics", spec.files)
         record, job = self._parts.record, self._job
         request = record.request_of(job)
         earlier = earlier_values(record, request, job)
-        judgement = await asyncio.to_thread(judge_metrics, spec, haul.paths, earlier)
+        judgement = await asyncio.to_thread(judge_metrics, spec, result.paths, earlier)
         remember_values(record, request, job, spec.gates, judgement.measurements)
-        await _remove(haul.folder)
+        await _remove(result.folder)
         self.problems += filter(None, [judgement.problem])
         self.notes += judgement.notes
         return judgement
@@ -130,31 +130,31 @@ class _Gathering:
             place = self._handle.attempt.location or self._job.target
             self.notes.append(f"Artifacts were not copied, since no storage is configured. See {place}")
             return {}
-        haul = await self.extras("artifacts", globs)
-        if not (haul.sizes or haul.gaps):
+        result = await self.extras("artifacts", globs)
+        if not (result.sizes or result.gaps):
             self.notes.append(f"No artifact matches {', '.join(globs)}")
         if spec.gives_artifacts:
             archive, min_free = (
                 parts.spool.handover_path(self._job),
                 parts.config.housekeeping.min_free_mb << 20,
             )
-            problem = await asyncio.to_thread(pack_artifacts, haul, spec, archive, min_free)
+            problem = await asyncio.to_thread(pack_artifacts, result, spec, archive, min_free)
             self.handover_problem = self.handover_problem or problem
         if parts.storage is None:
-            await _remove(haul.folder)
+            await _remove(result.folder)
             return {}
-        return haul.sizes
+        return result.sizes
 
-    async def extras(self, purpose: str, globs: Sequence[str]) -> Haul:
+    async def extras(self, purpose: str, globs: Sequence[str]) -> FetchResult:
         """Files that the verdict does not depend on: it neither waits for S3 nor suffers from a gap."""
         try:
-            haul = await self._fetch(purpose, globs, patient=False)
+            result = await self._fetch(purpose, globs, patient=False)
         except UnavailableError as error:
             if self._waited() < EXTRAS_PATIENCE_SECONDS:
                 raise
-            haul = Haul(self._parts.spool.job_folder(self._job) / purpose, gaps=[str(error)])
-        self.notes += (f"{purpose}: {gap}" for gap in haul.gaps)
-        return haul
+            result = FetchResult(self._parts.spool.job_folder(self._job) / purpose, gaps=[str(error)])
+        self.notes += (f"{purpose}: {gap}" for gap in result.gaps)
+        return result
 
     async def failure(self, tests: TestReport | None) -> Failure:
         ended = progress.attempt_outcome(self._job).conclusion if self._handle.attempt.outcome else "failure"
@@ -172,20 +172,20 @@ class _Gathering:
             return find_failure(log, self._job.log.streams, self._masker.mask_text, hung)
         return Failure()
 
-    async def _evidence(self, purpose: str, globs: Sequence[str]) -> Haul:
+    async def _evidence(self, purpose: str, globs: Sequence[str]) -> FetchResult:
         """Files that decide the verdict. The one that is missing may be the one that holds the failure."""
-        haul = await self._fetch(purpose, globs, patient=self._waited() < S3_PATIENCE_SECONDS)
-        gaps = [f"{purpose}: {gap}" for gap in haul.gaps]
+        result = await self._fetch(purpose, globs, patient=self._waited() < S3_PATIENCE_SECONDS)
+        gaps = [f"{purpose}: {gap}" for gap in result.gaps]
         self.problems += gaps[:1]
         self.notes += gaps[1:]
-        return haul
+        return result
 
-    async def _fetch(self, purpose: str, globs: Sequence[str], patient: bool) -> Haul:
+    async def _fetch(self, purpose: str, globs: Sequence[str], patient: bool) -> FetchResult:
         parts, job = self._parts, self._job
         fetcher = Fetcher(parts, self._handle, self._masker, parts.spool.job_folder(job) / purpose, patient)
-        haul = await fetcher.fetch(parts.targets[job.target].backend, globs)
-        self.asides += haul.notes
-        return haul
+        result = await fetcher.fetch(parts.targets[job.target].backend, globs)
+        self.asides += result.notes
+        return result
 
     def _waited(self) -> float:
         attempt = self._handle.attempt

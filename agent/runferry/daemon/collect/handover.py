@@ -5,7 +5,7 @@ import shutil
 import tarfile
 from pathlib import Path, PurePosixPath
 
-from runferry.daemon.collect.files import Haul
+from runferry.daemon.collect.files import FetchResult
 from runferry.model.plan import JobSpec
 from runferry.model.wording import escaped
 
@@ -13,26 +13,26 @@ TOP_FOLDER = "artifacts"
 LONG_AGO = 1_000_000_000  # the time of every entry, by which job.sh tells them from the checkout's files
 
 
-def pack_artifacts(haul: Haul, spec: JobSpec, archive: Path, min_free_bytes: int) -> str | None:
+def pack_artifacts(result: FetchResult, spec: JobSpec, archive: Path, min_free_bytes: int) -> str | None:
     """Write the archive, or return why the artifacts cannot be handed over whole. Blocks."""
     archive.unlink(missing_ok=True)
-    if haul.gaps:
-        return haul.gaps[0]
-    if haul.masked:
-        return f"{escaped(min(haul.masked))} holds a secret, and masking would corrupt it"
-    if not haul.sizes:
+    if result.gaps:
+        return result.gaps[0]
+    if result.masked:
+        return f"{escaped(min(result.masked))} holds a secret, and masking would corrupt it"
+    if not result.sizes:
         return f"no artifact matches {', '.join(spec.artifacts)}"
-    if shutil.disk_usage(haul.folder).free - sum(haul.sizes.values()) < min_free_bytes:
+    if shutil.disk_usage(result.folder).free - sum(result.sizes.values()) < min_free_bytes:
         return "the daemon's disk is nearly full"
     top = PurePosixPath(TOP_FOLDER, spec.slug if spec.matrix else "")
     with archive.open("wb") as file:
         with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
             # With an entry of its own, a folder replaces a link in the checkout, which tar would else follow.
-            for folder in sorted({each for name in haul.sizes for each in (top / name).parents[:-1]}):
+            for folder in sorted({each for name in result.sizes for each in (top / name).parents[:-1]}):
                 tar.addfile(_entry(folder, 0o755, kind=tarfile.DIRTYPE))
-            for name, path in haul.paths.items():
+            for name, path in result.paths.items():
                 with path.open("rb") as content:
-                    tar.addfile(_entry(top / name, haul.modes[name], haul.sizes[name]), content)
+                    tar.addfile(_entry(top / name, result.modes[name], result.sizes[name]), content)
         file.flush()
         os.fsync(file.fileno())  # the job's verdict, which is stored next, promises this file
     return None

@@ -5,12 +5,12 @@ import json
 import re
 
 from runferry.daemon.parts import Parts
-from runferry.daemon.upload.shelf import JSON
+from runferry.daemon.upload.request_storage import JSON
 from runferry.model.outcome import TestCounts
 from runferry.model.plan import Badge
 from runferry.model.state import Job, Request, Step
 from runferry.nightly.conditions import is_cancelled, order_of, why_skipped
-from runferry.results import sitrep
+from runferry.results import result_files
 from runferry.store.storage import Storage
 
 
@@ -30,8 +30,8 @@ async def publish_badge(parts: Parts, storage: Storage, request: Request, lock: 
     else:
         key = badge_key(request)
         parts.record.set_value(key, order_of(request))
-        shield = sitrep.badge(
-            badge.label, outcome.conclusion, sitrep.combined_counts(map(_result, request.jobs))
+        shield = result_files.badge(
+            badge.label, outcome.conclusion, result_files.combined_counts(map(_result, request.jobs))
         )
         async with lock:
             await storage.put(key, json.dumps(shield).encode(), JSON)

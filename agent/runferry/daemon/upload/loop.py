@@ -9,7 +9,7 @@ import structlog
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
 from runferry.daemon.upload.request import RequestUpload
-from runferry.daemon.upload.shelf import REQUESTS, day_folder
+from runferry.daemon.upload.request_storage import REQUESTS, day_folder
 from runferry.model.config import StorageConfig
 from runferry.model.state import Request, Step
 from runferry.outage import Outage

@@ -8,7 +8,7 @@ from runferry.backoff import backoff_seconds
 from runferry.daemon.followup import holds_verdict
 from runferry.daemon.parts import Parts
 from runferry.daemon.upload.badge import publish_badge
-from runferry.daemon.upload.shelf import SMALL_BYTES, Shelf
+from runferry.daemon.upload.request_storage import SMALL_BYTES, RequestStorage
 from runferry.errors import UnavailableError
 from runferry.model.feed import HEARTBEAT_SECONDS, FeedJob, Index
 from runferry.model.state import Job, Request
@@ -40,7 +40,7 @@ class RequestUpload:
         self._outage = outage
         self._big_slots = slots  # shared by all requests
         self._small_slots = asyncio.Semaphore(SMALL_TRANSFERS)  # so that no short job waits for a checkpoint
-        self._shelf = Shelf(parts, storage, request)
+        self._files = RequestStorage(parts, storage, request)
         self._entries: dict[str, FeedJob] = {}  # by slug
         self._written: Index | None = None
         self._transfers: dict[str, asyncio.Task[None]] = {}
@@ -51,9 +51,9 @@ class RequestUpload:
         failures = 0
         async with asyncio.TaskGroup() as group:
             while not self._is_over():
-                writes = self._shelf.writes
+                writes = self._files.writes
                 failures = 0 if await self._try_round(group, recovering=failures > 0) else failures + 1
-                pause = max(ROUND_SECONDS, (self._shelf.writes - writes) * SECONDS_A_WRITE)
+                pause = max(ROUND_SECONDS, (self._files.writes - writes) * SECONDS_A_WRITE)
                 await asyncio.sleep(backoff_seconds(failures) if failures else pause)
             for transfer in self._transfers.values():
                 transfer.cancel()
@@ -74,16 +74,16 @@ class RequestUpload:
         return True
 
     async def _try_round(self, group: asyncio.TaskGroup, recovering: bool) -> bool:
-        writes = self._shelf.writes
+        writes = self._files.writes
         try:
             if recovering:
-                await self._shelf.put_index(self._written or Index(written_at=self._parts.clock()))
-                self._shelf.renew_at = 0  # storage is back, perhaps through credentials that replace the old
+                await self._files.put_index(self._written or Index(written_at=self._parts.clock()))
+                self._files.renew_at = 0  # storage is back, perhaps through credentials that replace the old
             await self._round(group)
         except Exception as error:
             self._report(error, self._request.id)
             return False
-        if self._shelf.writes > writes:
+        if self._files.writes > writes:
             self._outage.worked(self._request.id)
         return True
 
@@ -94,7 +94,7 @@ class RequestUpload:
             self._parts.log(self._request).exception("loop.failed", loop="upload")
 
     async def _round(self, group: asyncio.TaskGroup) -> None:
-        if self._parts.clock() >= self._shelf.renew_at:
+        if self._parts.clock() >= self._files.renew_at:
             await self._renew_links()
         jobs = [(job, job.log.size, job.phase == "done") for job in self._request.jobs]
         if any(self._has_news(job, size) for job, size, _ in jobs):
@@ -109,13 +109,13 @@ class RequestUpload:
 
     async def _renew_links(self) -> None:
         """Signing needs no answer from storage, so the reply gets its link even while that is down."""
-        request, shelf, record = self._request, self._shelf, self._parts.record
-        shelf.forget_links()
+        request, files, record = self._request, self._files, self._parts.record
+        files.forget_links()
         self._entries.clear()
-        request.link = await shelf.index_link()
+        request.link = await files.index_link()
         record.changed(request)
         for job in request.jobs if self._links_are_open() else ():
-            job.links = await shelf.open_links(job)
+            job.links = await files.open_links(job)
             (record.changed if job.outcome else record.save)(job)  # a check shows them once the job has ended
 
     def _links_are_open(self) -> bool:
@@ -129,16 +129,16 @@ class RequestUpload:
 
     async def _update_entry(self, job: Job, size: int) -> None:
         if job.id in self._stored:
-            self._entries[job.spec.slug] = await self._shelf.describe(job)
+            self._entries[job.spec.slug] = await self._files.describe(job)
         elif job.phase != "done" or _is_big(job) or self._struggling:
-            self._entries[job.spec.slug] = await self._shelf.put_growing_log(job, size)
+            self._entries[job.spec.slug] = await self._files.put_growing_log(job, size)
 
     async def _transfer(self, job: Job) -> None:
         failures = 0
         while True:
             try:
                 async with self._big_slots if _is_big(job) else self._small_slots:
-                    await self._shelf.put_files(job)
+                    await self._files.put_files(job)
                 break
             except FileNotFoundError as error:
                 self._parts.log(job).error("upload.abandoned", jobs=1, error=str(error))
@@ -159,7 +159,7 @@ class RequestUpload:
         stuck = request.outcome and self._struggling
         if written is None or written.jobs != self._entries or (_is_old(written, now) and not stuck):
             index = Index(written_at=now, jobs=self._entries, complete=complete)
-            await self._shelf.put_index(index)
+            await self._files.put_index(index)
             self._written = index
 
     def _is_complete(self, job: Job) -> bool:
@@ -174,7 +174,7 @@ class RequestUpload:
             await publish_badge(parts, self._storage, request, self._badge_lock)
         for job in [job for job in request.jobs if not job.uploaded and self._is_complete(job)]:
             with suppress(UnavailableError):  # retention removes them otherwise
-                await self._shelf.remove_blocks(job)
+                await self._files.remove_blocks(job)
             job.uploaded = True
             parts.record.changed(job)
             parts.log(job).info("job.uploaded", log_bytes=job.log.size, artifacts=len(job.findings.artifacts))

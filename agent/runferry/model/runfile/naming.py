@@ -45,9 +45,9 @@ def slugs(names: list[str]) -> list[str]:
     taken = set(uses)
     result = []
     for name, word in zip(names, words, strict=True):
-        rivals = plain_uses if word == name else uses
+        counts = plain_uses if word == name else uses
         slug = word
-        if rivals[word.lower()] > 1 or len(word) > MAX_SLUG:
+        if counts[word.lower()] > 1 or len(word) > MAX_SLUG:
             while slug.lower() in taken:
                 slug = f"{word[: MAX_SLUG - _SHORT_HASH - 1]}-{_digest(name + slug, _SHORT_HASH)}"
             taken.add(slug.lower())

@@ -42,12 +42,12 @@ GREETING = "runferry doctor was here"
 FIX = "If the cause is not clear from this, report it with these lines. They hold no secret."
 
 
-class Surprise(RunferryError):
+class RoundTripError(RunferryError):
     """The round trip did not go as it should."""
 
 
 @dataclass(frozen=True)
-class Trip:
+class RoundTrip:
     config: Config
     caller: Caller
     image: str  # for Kubernetes targets without a `default_image`
@@ -63,7 +63,7 @@ def find_person(config: Config, env: Mapping[str, str], repository: str | None) 
     return find_caller(tokens | ours, repository)
 
 
-async def diagnose(trip: Trip) -> AsyncIterator[Diagnosis]:
+async def diagnose(trip: RoundTrip) -> AsyncIterator[Diagnosis]:
     async with open_transport(trip.config.github.ca_file) as transport:
         recorder = Recorder(transport)
         try:
@@ -73,7 +73,7 @@ async def diagnose(trip: Trip) -> AsyncIterator[Diagnosis]:
             yield Diagnosis("round trip", "failure", f"{error}\n{recorder.transcript()}", FIX)
 
 
-async def _round_trip(trip: Trip, transport: Transport) -> AsyncIterator[Diagnosis]:
+async def _round_trip(trip: RoundTrip, transport: Transport) -> AsyncIterator[Diagnosis]:
     login = (await _get(trip.caller, transport, "/user"))["login"]
     branch = (await _get(trip.caller, transport, f"/repos/{trip.caller.repository}"))["default_branch"]
     config = _own_config(trip, login)
@@ -100,7 +100,9 @@ async def _round_trip(trip: Trip, transport: Transport) -> AsyncIterator[Diagnos
         for job in passed.jobs:
             log = (await asyncio.to_thread(parts.spool.tail, job, 4096)).data.decode(errors="replace")
             if not job.outcome or job.outcome.conclusion != "success" or GREETING not in log:
-                raise Surprise(f"The job on {job.target} did not pass: {job.outcome and job.outcome.reason}")
+                raise RoundTripError(
+                    f"The job on {job.target} did not pass: {job.outcome and job.outcome.reason}"
+                )
             yield Diagnosis("job", "ok", f"It ran on {job.target} as {job.attempts[-1].native_id}")
         yield await _check("check", parts, passed, "success")
         cancelled = await send("doctor-cancel", "sleep 240", cancel=True)
@@ -113,11 +115,11 @@ async def _get(caller: Caller, transport: Transport, address: str) -> dict[str, 
     headers = API_HEADERS | {"Authorization": f"Bearer {caller.token}"}
     response = await transport.send("GET", caller.api_url + address, headers)
     if response.status != 200:
-        raise Surprise(f"GH_TOKEN must be a person's token that may write to {caller.repository}")
+        raise RoundTripError(f"GH_TOKEN must be a person's token that may write to {caller.repository}")
     return dict(response.json())
 
 
-def _own_config(trip: Trip, login: str) -> Config:
+def _own_config(trip: RoundTrip, login: str) -> Config:
     config = trip.config
     policy = RepoConfig(targets=tuple(config.targets), events=(MANUAL,), actors=(login,))
     return config.model_copy(
@@ -130,7 +132,7 @@ def _own_config(trip: Trip, login: str) -> Config:
     )
 
 
-def _run_file(trip: Trip, name: str, command: str) -> str:
+def _run_file(trip: RoundTrip, name: str, command: str) -> str:
     jobs = {}
     for number, (target, section) in enumerate(trip.config.targets.items(), start=1):
         job = {"target": target, "run": command, "timeout-minutes": 5, "queue-timeout-minutes": QUEUE_MINUTES}
@@ -163,22 +165,22 @@ async def _daemon(
 
 async def _clean_up(parts: Parts) -> None:
     """The queue has an instance id of its own, so these are never the installed daemon's."""
-    for request in parts.record.requests.values():  # after a surprise, or it could submit behind our back
+    for request in parts.record.requests.values():  # after an error, the daemon could still submit their jobs
         stop_request(parts, request, "The round trip was given up")
-    with suppress(Surprise):
+    with suppress(RoundTripError):
         await _until(lambda: all(job.phase == "done" for job in parts.record.jobs()), "the jobs to end")
     deadline = loop_time() + STEP_SECONDS
     for target in parts.targets.values():
         while target.leased and (left := await target.backend.leftovers()):
             if loop_time() > deadline:
-                raise Surprise(f"{target.name} still has {', '.join(each.name for each in left)}")
+                raise RoundTripError(f"{target.name} still has {', '.join(each.name for each in left)}")
             await target.backend.remove([each for each in left if each.kind == "job"] or left)
             await asyncio.sleep(1)
 
 
 async def _leave_commit_unmarked(parts: Parts, sent: list[Session]) -> None:
     """Turn the trip's cancelled and failed checks neutral. They bear its own queue's name, which nothing requires."""
-    with suppress(Surprise):  # it would hide the surprise that ended the trip
+    with suppress(RoundTripError):  # it would hide the error that ended the trip
         await _until(lambda: not parts.record.requests, "the last checks to be written")
     for session in sent:
         if request := await parts.record.find(session.request):
@@ -208,15 +210,17 @@ async def _follow(
     if request := await parts.record.find(session.request):
         await _until(lambda: request.check.closed, "the verdict to reach GitHub")
         return request
-    raise Surprise(f"The request {session.request} was never admitted")
+    raise RoundTripError(f"The request {session.request} was never admitted")
 
 
 async def _check(subject: str, parts: Parts, request: Request, expected: str) -> Diagnosis:
     if request.check.id is None:
-        raise Surprise(f"The request {request.id} got no check")
+        raise RoundTripError(f"The request {request.id} got no check")
     check = await parts.api.get(request.origin.repository, f"/check-runs/{request.check.id}")
     if check["conclusion"] != expected:
-        raise Surprise(f"The check should be {expected}, but is {check['conclusion'] or check['status']}")
+        raise RoundTripError(
+            f"The check should be {expected}, but is {check['conclusion'] or check['status']}"
+        )
     return Diagnosis(subject, "ok", f"GitHub shows {expected}: {check['html_url']}")
 
 
@@ -224,5 +228,5 @@ async def _until(condition: Callable[[], bool], what: str, seconds: float = STEP
     deadline = loop_time() + seconds
     while not condition():
         if loop_time() > deadline:
-            raise Surprise(f"Gave up after waiting {seconds:.0f} s for {what}")
+            raise RoundTripError(f"Gave up after waiting {seconds:.0f} s for {what}")
         await asyncio.sleep(POLL_SECONDS)

@@ -57,7 +57,7 @@ class _Suite:
 
 
 def read_junit(file: BinaryIO, tally: Tally) -> None:
-    reader = _Reader(tally)
+    reader = _JunitReader(tally)
     parser = expat.ParserCreate()
     parser.buffer_text = True
     parser.StartElementHandler = reader.start
@@ -93,7 +93,7 @@ def _refuse_entities(*_: object) -> None:
     raise ReportError("it declares XML entities, which are not expanded")
 
 
-class _Reader:
+class _JunitReader:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._path: list[str] = []

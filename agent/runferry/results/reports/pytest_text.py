@@ -43,7 +43,7 @@ _LINE_CHARS = 2000
 
 
 def read_pytest_text(file: BinaryIO, tally: Tally) -> None:
-    reader = _Reader()
+    reader = _PytestReader()
     for block in line_blocks(file):
         if reader.part or any(clue in block for clue in _CLUES):
             for line in readable(block).split("\n"):
@@ -51,7 +51,7 @@ def read_pytest_text(file: BinaryIO, tally: Tally) -> None:
     reader.finish(tally)
 
 
-class _Reader:
+class _PytestReader:
     def __init__(self) -> None:
         self.part = ""  # the title of the banner above, in the report that ends a session
         self._named = Tally()

@@ -30,8 +30,8 @@ from runferry.targets.interface import (
     Site,
     Untraceable,
 )
+from runferry.targets.kubernetes.attempt_tasks import AttemptTasks, reason_of
 from runferry.targets.kubernetes.cache_pod import open_caches
-from runferry.targets.kubernetes.calls import Calls, reason_of
 from runferry.targets.kubernetes.cluster.api import Api, ignoring
 from runferry.targets.kubernetes.cluster.context import Cluster
 from runferry.targets.kubernetes.cluster.diagnose import diagnose
@@ -72,14 +72,19 @@ class KubernetesTarget:
         self._turns = itertools.count()
         self._lease_first_seen: dict[str, float] = {}
         self._submit_failures: dict[str, Failed] = {}  # until `find` has told them
-        self._submits, self._observations = Calls(), Calls(site.wake)
-        self._go_aheads, self._cancels, self._releases, self._removals = Calls(), Calls(), Calls(), Calls()
+        self._submits, self._observations = AttemptTasks(), AttemptTasks(site.wake)
+        self._go_aheads, self._cancels, self._releases, self._removals = (
+            AttemptTasks(),
+            AttemptTasks(),
+            AttemptTasks(),
+            AttemptTasks(),
+        )
 
     async def serve(self) -> None:
         try:
             await self._tasks.own()
         finally:
-            for calls in (
+            for tasks in (
                 self._submits,
                 self._go_aheads,
                 self._observations,
@@ -87,7 +92,7 @@ class KubernetesTarget:
                 self._releases,
                 self._removals,
             ):
-                await calls.stop()
+                await tasks.stop()
             while self._followed:
                 self._followed.popitem()[1].logs.close()
             await self._api.close()
@@ -198,8 +203,8 @@ class KubernetesTarget:
 
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         async def release(handle: Handle) -> None:
-            for calls in (self._observations, self._cancels):
-                await calls.stop(handle.mark)
+            for tasks in (self._observations, self._cancels):
+                await tasks.stop(handle.mark)
             if handle.attempt.memo:
                 notes = AttemptMemo.model_validate(handle.attempt.memo)
                 for item in (notes.workload, *notes.companions):
@@ -241,21 +246,21 @@ class KubernetesTarget:
         return {leftover.name: failure for key, failure in failures.items() for leftover in groups[key]}
 
     async def _each(
-        self, calls: Calls, items: Mapping[str, Item], work: Callable[[Item], Awaitable[Result]]
+        self, tasks: AttemptTasks, items: Mapping[str, Item], work: Callable[[Item], Awaitable[Result]]
     ) -> dict[str, Result | Failed]:
         """Raises only if the work failed for all, and the watch on pods shows that the cluster is the cause."""
-        results = await calls.run(items, work)
+        results = await tasks.run(items, work)
         all_failed = results and all(isinstance(result, Failed) for result in results.values())
         if all_failed and (problem := await self._watches.problem(POD)):
             raise problem
         return results
 
     async def _failures(
-        self, calls: Calls, items: Mapping[str, Item], work: Callable[[Item], Awaitable[None]]
+        self, tasks: AttemptTasks, items: Mapping[str, Item], work: Callable[[Item], Awaitable[None]]
     ) -> dict[str, Failed]:
         """For the methods where no result means success, so that unfinished work must count as failed."""
         results = dict.fromkeys(items, Failed("Kubernetes has not answered yet")) | await self._each(
-            calls, items, work
+            tasks, items, work
         )
         return {key: failure for key, failure in results.items() if failure}
 

@@ -12,7 +12,7 @@ from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
 from runferry.targets.launching import launch_notes
 from runferry.targets.local.scheduler import LocalScheduler
-from runferry.targets.local.script import make_submission, shape_of
+from runferry.targets.local.script import make_submission, size_of
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import check_text, with_cache_path
 
@@ -21,7 +21,7 @@ POLICY_KEYS = PolicyKeys(partitions=False, accounts=False, qos=False)
 
 def inspect(config: LocalConfig, spec: JobSpec) -> Demand:
     check_text(spec)
-    nodes, _, minutes = shape_of(spec)
+    nodes, _, minutes = size_of(spec)
     notes = [
         f"`{key}` was not used: a local target runs the job as a plain process"
         for key, value in (("image", spec.image), ("mounts", spec.mounts))

@@ -15,7 +15,7 @@ from runferry.targets.batch.endings import exit_reason, limit_reason
 from runferry.targets.batch.faults import report_bug
 from runferry.targets.batch.scheduler import Listed, Submission
 from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Observation
-from runferry.targets.local.script import make_submission, shape_of
+from runferry.targets.local.script import make_submission, size_of
 from runferry.targets.workspace.folder import Folder
 
 
@@ -103,7 +103,7 @@ def _read_folder(folder: Path, handle: Handle) -> Observation:
     except (FileNotFoundError, ValueError):
         reason = "Its process is gone and left no result: it was killed, or the host restarted"
         return Observation("ended", outcome=Outcome(conclusion="failure", cause="lost", reason=reason))
-    outcome = _outcome(end["code"], end["stopped_by"], shape_of(handle.spec).minutes)
+    outcome = _outcome(end["code"], end["stopped_by"], size_of(handle.spec).minutes)
     return Observation(
         "ended", outcome.state, started_at=end["started_at"], ended_at=end["ended_at"], outcome=outcome
     )

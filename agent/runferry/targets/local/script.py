@@ -26,7 +26,7 @@ chmod +x "$rf_dir/job/bin/srun"
 """
 
 
-class Shape(NamedTuple):
+class JobSize(NamedTuple):
     nodes: int
     tasks_per_node: int
     minutes: float
@@ -37,7 +37,7 @@ def program(name: str) -> list[str]:
     return [sys.executable, "-I", "-S", str(Path(__file__).with_name(f"{name}.py"))]
 
 
-def shape_of(spec: JobSpec) -> Shape:
+def size_of(spec: JobSpec) -> JobSize:
     """From the job's keys and, as on Slurm, its script's #SBATCH lines."""
     options, *others = components_of({}, spec)
     if others or "array" in options:
@@ -47,11 +47,11 @@ def shape_of(spec: JobSpec) -> Shape:
     if nodes * tasks > MAX_TASKS:
         raise InputError(f"{spec.where}: a local target starts at most {MAX_TASKS} tasks for one job")
     minutes = spec.timeout_minutes or minutes_in(str(options["time"])) or DEFAULT_TIMEOUT_MINUTES
-    return Shape(nodes, tasks, minutes)
+    return JobSize(nodes, tasks, minutes)
 
 
 def make_submission(config: LocalConfig, layout: Layout, launch: Launch) -> Submission:
-    nodes, per_node, minutes = shape_of(launch.spec)
+    nodes, per_node, minutes = size_of(launch.spec)
     start = f"{join(program('tasks'))} --nodes={nodes} --ntasks-per-node={per_node}"
     command = 'bash "$rf_dir/job/task.sh"'
     prepare = f"unset RUNFERRY_CLAIM\nexport RUNFERRY_NODES={nodes} RUNFERRY_HEAD=127.0.0.1\n"

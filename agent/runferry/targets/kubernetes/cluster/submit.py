@@ -21,7 +21,7 @@ from runferry.targets.kubernetes.objects import (
     title_of,
     uid_of,
 )
-from runferry.targets.kubernetes.rendering.render import Bundle
+from runferry.targets.kubernetes.rendering.render import ObjectBundle
 from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, SMALL, ZERO, resources_like
 from runferry.targets.kubernetes.status.describe import is_passing, last_seen
 from runferry.targets.kubernetes.status.progress import AttemptMemo, Reference
@@ -38,7 +38,7 @@ class Submitter:
         self._api, self._clock = api, clock
         self._missed_since: dict[str, float] = {}
 
-    async def create(self, bundle: Bundle) -> Accepted | Refused | Deferred:
+    async def create(self, bundle: ObjectBundle) -> Accepted | Refused | Deferred:
         """Raises UnavailableError where the result is not known."""
         made: list[Object] = []
         await self._meet_limit_ranges(bundle.workload)

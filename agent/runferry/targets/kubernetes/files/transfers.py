@@ -11,7 +11,7 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
 from runferry.model.plan import JobSpec
 from runferry.model.step_files import READ_BYTES, StepFiles, parse_step_files
-from runferry.targets.kubernetes.calls import reason_of
+from runferry.targets.kubernetes.attempt_tasks import reason_of
 from runferry.targets.kubernetes.cluster.context import Cluster, spare_bytes
 from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
 from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, run_in

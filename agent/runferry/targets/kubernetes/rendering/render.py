@@ -63,7 +63,7 @@ _GIVEN_AWAY = {  # by these allowances, which an operator might otherwise paste 
 
 
 @dataclass
-class Bundle:
+class ObjectBundle:
     """The objects of one attempt, with notes for its check on what runferry changed."""
 
     workload: Object
@@ -76,7 +76,7 @@ class Bundle:
         return [*self.companions, self.workload]
 
 
-def render(config: KubernetesConfig, launch: Launch) -> Bundle:
+def render(config: KubernetesConfig, launch: Launch) -> ObjectBundle:
     """Raises InputError if the job cannot or may not run on this target."""
     spec = launch.spec
     try:
@@ -119,7 +119,7 @@ def needed_allowances(config: KubernetesConfig, launch: Launch) -> list[str]:
     return policy.missing_allowances(bundle.objects, config.allow)
 
 
-def _bundle_of(config: KubernetesConfig, launch: Launch) -> Bundle:
+def _bundle_of(config: KubernetesConfig, launch: Launch) -> ObjectBundle:
     if launch.spec.script:
         raise InputError(
             "`script` is an sbatch file, and this target is Kubernetes. Use `run` or `manifest`."
@@ -148,10 +148,10 @@ def _bundle_of(config: KubernetesConfig, launch: Launch) -> Bundle:
         raise InputError(
             f"`main-container` is {launch.spec.main_container}, but there are only {', '.join(names)}"
         )
-    return Bundle(workload, [item for item in objects if item is not workload], notes)
+    return ObjectBundle(workload, [item for item in objects if item is not workload], notes)
 
 
-def _drop_pull_placeholders(bundle: Bundle, config: KubernetesConfig) -> None:
+def _drop_pull_placeholders(bundle: ObjectBundle, config: KubernetesConfig) -> None:
     """A manifest written for kubectl names a pull secret that its workflow made. The job's own stands in."""
     usable = [*policy.brought_by(bundle.companions), *config.allow]
     for template in templates_of(bundle.workload):
@@ -161,7 +161,7 @@ def _drop_pull_placeholders(bundle: Bundle, config: KubernetesConfig) -> None:
                 bundle.notes.append(f"The job's own pull secret stands in for {entry.get('name')}.")
 
 
-def _enforce(bundle: Bundle, config: KubernetesConfig) -> None:
+def _enforce(bundle: ObjectBundle, config: KubernetesConfig) -> None:
     if problems := list(policy.never_allowed(bundle.objects)):
         raise InputError("; ".join(problems))
     if missing := policy.missing_allowances(bundle.objects, config.allow):
@@ -173,7 +173,7 @@ def _enforce(bundle: Bundle, config: KubernetesConfig) -> None:
         )
 
 
-def _place(bundle: Bundle, config: KubernetesConfig) -> None:
+def _place(bundle: ObjectBundle, config: KubernetesConfig) -> None:
     for item in bundle.objects:
         if (namespace := item["metadata"].get("namespace", config.namespace)) != config.namespace:
             bundle.notes.append(f"{title_of(item)} is in namespace {config.namespace}, not {namespace}.")
@@ -227,7 +227,7 @@ def _default_to_no_restarts(workload: Object) -> None:
             place.setdefault("restartPolicy", "OnFailure" if in_pod == "OnFailure" else "Never")
 
 
-def _enqueue(bundle: Bundle, config: KubernetesConfig) -> None:
+def _enqueue(bundle: ObjectBundle, config: KubernetesConfig) -> None:
     if not config.queue:
         return
     workload = bundle.workload
@@ -242,7 +242,7 @@ def _enqueue(bundle: Bundle, config: KubernetesConfig) -> None:
         gates.append(dict(KUEUE_GATE))
 
 
-def _give_variables(bundle: Bundle, launch: Launch) -> None:
+def _give_variables(bundle: ObjectBundle, launch: Launch) -> None:
     plain = {name: value for name, value in launch.spec.env.items() if name not in launch.secrets}
     variables: list[Object] = [{"name": name, "value": literal(value)} for name, value in plain.items()]
     if launch.secrets:
@@ -260,7 +260,7 @@ def _give_variables(bundle: Bundle, launch: Launch) -> None:
                 container["env"] = [*(entry for entry in variables if entry["name"] not in taken), *own]
 
 
-def _give_logins(bundle: Bundle, launch: Launch) -> None:
+def _give_logins(bundle: ObjectBundle, launch: Launch) -> None:
     if launch.logins:
         content = {".dockerconfigjson": _docker_config(launch.logins)}
         secret = _secret(f"{launch.mark}-pull", "kubernetes.io/dockerconfigjson", content)
@@ -285,13 +285,13 @@ def _base64(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
-def _attribute(bundle: Bundle, launch: Launch) -> None:
+def _attribute(bundle: ObjectBundle, launch: Launch) -> None:
     for item in (*bundle.objects, *templates_of(bundle.workload)):
         for name, value in launch.attribution.items():
             ensure(item, "metadata.annotations")[LABEL_PREFIX + name] = value
 
 
-def _mark(bundle: Bundle, mark: str) -> None:
+def _mark(bundle: ObjectBundle, mark: str) -> None:
     for item in (*bundle.objects, *templates_of(bundle.workload)):
         ensure(item, "metadata.labels").update({INSTANCE: instance_of(mark), MARK: mark})
     bundle.workload["metadata"]["labels"][WORKLOAD] = "true"

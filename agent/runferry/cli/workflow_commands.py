@@ -5,7 +5,7 @@ import re
 import secrets
 
 
-def inert(text: str) -> str:
+def disable_workflow_commands(text: str) -> str:
     """The runner obeys `::` at the start of a line, and `##[` anywhere in one."""
     if os.environ.get("GITHUB_ACTIONS") != "true" or not re.search(r"(^|[\r\n])[^\S\r\n]*::|##\[", text):
         return text

@@ -18,25 +18,27 @@ class Image(Value):
     pinned: str
 
 
-class Lineup(Value):
+class ImageRange(Value):
     images: tuple[Image, ...]
     note: str = ""
 
 
-async def line_up(registry: Registry, verified: Reference, failed: Reference, glob: str) -> Lineup:
+async def find_image_range(
+    registry: Registry, verified: Reference, failed: Reference, glob: str
+) -> ImageRange:
     """The verified tag may be in another repository. A single image means that both are the same."""
     good = await registry.resolve(verified)
     if good is None:
         raise InputError(f"There is no verified image {verified} to compare with")
     first, last = Image(name=str(verified), pinned=str(good)), Image(name=str(failed), pinned=str(failed))
     if good.version == failed.version:
-        return Lineup(images=(first,))
+        return ImageRange(images=(first,))
     dated = await _dated_since(registry, failed, glob, good.version)
     tags = {digest: str(failed.at(tag)) for tag, digest in reversed(dated)}  # an image's oldest tag
     last = Image(name=tags.get(failed.version, last.name), pinned=last.pinned)
     if not dated or dated[0][1] != good.version:
         note = f"No tag that matches {glob} names the verified image, so the images between are unknown"
-        return Lineup(images=(first, last), note=note)
+        return ImageRange(images=(first, last), note=note)
     digests = list(dict.fromkeys(digest for _, digest in dated))
     if failed.version not in digests:
         note = f"The image that failed has no newer tag that matches {glob}, and was taken as the newest"
@@ -45,7 +47,7 @@ async def line_up(registry: Registry, verified: Reference, failed: Reference, gl
         note = ""
     before = digests[: digests.index(failed.version)]
     images = [Image(name=tags[digest], pinned=str(failed.at(digest))) for digest in before]
-    return Lineup(images=(*images, last), note=note)
+    return ImageRange(images=(*images, last), note=note)
 
 
 async def _dated_since(registry: Registry, image: Reference, glob: str, digest: str) -> list[tuple[str, str]]:

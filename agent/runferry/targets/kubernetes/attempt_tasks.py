@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Calls:
+class AttemptTasks:
     """The work for one method of the target, by mark. Work that outlasts its call is picked up by the next."""
 
     def __init__(self, wake: Callable[[], None] = lambda: None) -> None:

@@ -49,7 +49,7 @@ def block_spans(size: int) -> list[tuple[int, int]]:
     return list(pairwise(edges))
 
 
-class Shelf:
+class RequestStorage:
     def __init__(self, parts: Parts, storage: Storage, request: Request) -> None:
         self.renew_at = -math.inf
         self.writes = 0
