@@ -14,12 +14,10 @@ from runferry.errors import DiskError
 from runferry.event_loop import loop_time, paced
 from runferry.model.state import Job, LogState
 from runferry.store.spool import Spool, add_lines
-from runferry.targets.interface import Handle, LogRead
+from runferry.targets.interface import LOG_PASS_SECONDS, MANY_JOBS, Handle, LogRead
 from runferry.trust.masking import Masker
 
-READ_SECONDS = 0.5
-SECONDS_PER_JOB = 0.0025  # past 200 jobs, passes come less often: GitHub takes only 20 tails a second
-LONGEST_READ_SECONDS = 5
+LONGEST_PASS_SECONDS = 5
 # An ended job gets its verdict without the rest of its log if that cannot be read for this long:
 FAILING_SECONDS = 120  # where the target says why
 SILENT_SECONDS = 900  # where it does not answer
@@ -51,7 +49,7 @@ class LogReader:
         asked += [each for each in self._parts.candidates_on(self._target) if each[1].attempt.native_id]
         await self._calls.ask(asked)
         await asyncio.sleep(scan_spacing(len(jobs)))
-        seconds = min(max(READ_SECONDS, len(jobs) * SECONDS_PER_JOB), LONGEST_READ_SECONDS)
+        seconds = min(LOG_PASS_SECONDS * max(1, len(jobs) / MANY_JOBS), LONGEST_PASS_SECONDS)
         return None if not asked else seconds / 4 if has_ended else seconds
 
     async def _take(self, results: Sequence[tuple[Job, Handle, LogRead]]) -> None:

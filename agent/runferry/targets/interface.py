@@ -28,6 +28,8 @@ from runferry.targets.caches import CacheFolder
 Memo = dict[str, JsonValue]
 
 LOG_END_BYTES = 256 * 1024
+LOG_PASS_SECONDS = 0.5  # between calls of `read_logs`
+MANY_JOBS = 200  # on one target. Past this, those calls come less often: GitHub takes only 20 tails a second
 GO_AHEAD_SECONDS = 100  # how long an attempt holds its nodes while it waits for the go-ahead
 
 

@@ -1,11 +1,13 @@
 """Logs arrive whole and once, however they are written and whenever the daemon restarts."""
 
+import asyncio
 import dataclasses
 import hashlib
 from pathlib import Path
 
 import pytest
 
+from runferry.event_loop import end_tasks
 from runferry.model.outcome import Outcome
 from runferry.targets.interface import LOG_END_BYTES
 from runferry.targets.workspace import logs
@@ -22,6 +24,18 @@ async def test_a_log_resumes_after_a_restart_with_no_line_lost_or_doubled(any_ta
     await any_target.restart()
     (run.folder / "work/go").touch()
     assert (await any_target.finish(run)).log == "1\n2\n3\nhalf-line\n4\n5\n"
+
+
+async def test_among_many_jobs_an_end_is_noticed_between_two_passes(any_target, monkeypatch):
+    monkeypatch.setattr(logs, "MANY_JOBS", 0)
+    serving = asyncio.create_task(any_target.target.serve())
+    run = await any_target.start(f"echo waiting; {GATE}")
+    await any_target.until_logged(run, "waiting")
+    wakes = any_target.wakes
+    (run.folder / "work/go").touch()
+    await until(lambda: any_target.wakes > wakes)
+    assert list(run.folder.glob("out/exited.*"))
+    await end_tasks(serving)
 
 
 async def test_any_bytes_and_an_endless_line_arrive_in_bounded_pieces(any_target):

@@ -13,6 +13,7 @@ rf_mark_end() {
     done
     size=$(wc -c <"$rf_dir/out/$rf_log")
     : >"$rf_dir/out/$rf_how.$rf_part.$rf_run.$code.$((size))"
+    [ "$rf_array" ] || echo "${rf_dir##*/}" 2>/dev/null >"${rf_dir%/attempts/*}/last-ended"
 }
 trap rf_mark_end EXIT
 trap 'rf_how=stopped; exit 143' TERM

@@ -2,6 +2,7 @@
 
 WORKSPACE/rf-INSTANCE/
   lease/
+  last-ended          the mark of the job that ended last
   caches/NAME/        a RUNFERRY_CACHE
   images/SCOPE/       SIF and squashfs files, named by a hash of repository, digest and architecture
   requests/REQUEST/   the archives of sources and downloads, and shared/
@@ -24,6 +25,7 @@ from pathlib import Path
 
 REVOKED = "revoked"
 MAIN_LOG = "main.log"
+LAST_ENDED = "last-ended"
 
 
 @dataclass(frozen=True)

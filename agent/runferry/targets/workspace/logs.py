@@ -3,18 +3,30 @@
 import asyncio
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, cast
 
+from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.model.globs import Globs
 from runferry.model.wording import escaped
 from runferry.targets.hosts.interface import Entry, Root, Span, Unreadable
-from runferry.targets.interface import LOG_END_BYTES, Failed, Handle, LogPiece, LogRead, Memo, Site
+from runferry.targets.interface import (
+    LOG_END_BYTES,
+    LOG_PASS_SECONDS,
+    MANY_JOBS,
+    Failed,
+    Handle,
+    LogPiece,
+    LogRead,
+    Memo,
+    Site,
+)
 from runferry.targets.workspace.files import DELETED, roots_of, stamps_root
 from runferry.targets.workspace.folder import Folder, output_root
-from runferry.targets.workspace.layout import MAIN_LOG, work_folder
+from runferry.targets.workspace.layout import LAST_ENDED, MAIN_LOG, work_folder
 from runferry.targets.workspace.listing import Listing
 from runferry.targets.workspace.markers import Markers, read_markers
 
@@ -61,6 +73,7 @@ class Watch:
     marked_at: float = 0
     read_at: float = 0
     ended_at: float | None = None
+    said_end_at: float | None = None  # when its mark was first seen in LAST_ENDED
     idle_at: Memo | None = None  # a cursor after which this listing has nothing to give
     has_unfinished_line: bool = False  # which was read, and waits for its end or for QUIET_SECONDS
     is_deleted: bool = False
@@ -81,6 +94,7 @@ class LogFollower:
         self._folder = folder
         self._site = site
         self._watches: dict[str, Watch] = {}
+        self._has_many = asyncio.Event()
 
     def forget(self, marks: Iterable[str]) -> None:
         for mark in marks:
@@ -91,8 +105,32 @@ class LogFollower:
         watch = self._watches.get(mark)
         return watch.markers if watch and watch.ended_at is not None else None
 
+    async def watch_for_ends(self) -> None:
+        """Notice ends between passes, which lie seconds apart when there are many jobs. Never returns.
+
+        Each job writes its mark to one common file as it ends. That is only a hint to ask the scheduler,
+        so a mark that is overwritten or missing costs no more than the wait for the next pass.
+        """
+        while await self._has_many.wait():
+            await asyncio.sleep(LOG_PASS_SECONDS)
+            with suppress(UnavailableError):  # the next pass meets the same outage, and reports it
+                watch, now = self._watches.get(await self._last_ended()), self._site.clock()
+                if watch and watch.ended_at is None:
+                    watch.said_end_at = watch.said_end_at or now
+                    if now - watch.said_end_at <= WAKE_SECONDS:
+                        self._site.wake()
+            if len(self._watches) <= MANY_JOBS:
+                self._has_many.clear()
+
+    async def _last_ended(self) -> str:
+        root = (await self._folder.attempts()).rpartition("/")[0]
+        [content] = await self._folder.host.read([Span(f"{root}/{LAST_ENDED}", 0, 100)])
+        return content.decode(errors="replace").strip() if isinstance(content, bytes) else ""
+
     async def read(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
         watches = {handle.mark: self._watch(handle) for handle in handles}
+        if len(watches) > MANY_JOBS:
+            self._has_many.set()
         # An ended attempt is always in the result, also while it waits for its listing or its turn.
         reads: dict[str, LogRead | Failed] = {
             h.mark: LogRead([], h.attempt.log_cursor, more=True) for h in handles if h.attempt.outcome

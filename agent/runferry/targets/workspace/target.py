@@ -29,7 +29,7 @@ class WorkspaceTarget:
 
     async def serve(self) -> None:
         try:
-            await asyncio.Event().wait()
+            await self._logs.watch_for_ends()
         finally:
             await self.folder.close()
 
