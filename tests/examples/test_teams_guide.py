@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def test_the_dependabot_rule_of_init_is_no_warning(home, flags):
 
 @pytest.mark.kubernetes
 async def test_the_kubeconfig_of_the_manual_has_the_roles_rights_and_no_more(k8s, tmp_path):
-    [recipe] = [each for each in blocks_of("setup.md", "sh") if "kubectl" in each]
+    [recipe] = [each for each in blocks_of("kubernetes.md", "sh") if "runferry-token" in each]
     lab = lab_env("kubernetes")
     env = {
         "PATH": f"{Path(lab['K8S_LAB_KUBECTL']).parent}:{os.defpath}",
@@ -46,11 +47,7 @@ async def test_the_kubeconfig_of_the_manual_has_the_roles_rights_and_no_more(k8s
     k8s.kubeconfig.unlink()
 
     async def shell(script):
-        command = [
-            "bash",
-            "-ec",
-            script.replace("-n ci ", f"-n {k8s.namespace} ").replace("=ci", f"={k8s.namespace}"),
-        ]
+        command = ["bash", "-ec", re.sub(r"(-n|namespace:) ci\b", rf"\1 {k8s.namespace}", script)]
         done = await asyncio.to_thread(
             subprocess.run, command, env=env, cwd=tmp_path, capture_output=True, text=True
         )

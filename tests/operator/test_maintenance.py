@@ -85,8 +85,8 @@ async def test_it_gives_up_on_the_drain_of_a_daemon_that_would_not_take_it_later
 
 JOBS = """
 name: NAME
-defaults: {checkout: false, run: sleep 600, fail-fast: false}
-jobs: {x: {target: one}, y: {target: two}}
+defaults: {checkout: false}
+jobs: {x: {target: one, run: sleep 600}, y: {target: two, run: sleep 600}}
 """
 
 

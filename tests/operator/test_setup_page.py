@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.support.checkout import copy_project
-from tests.support.lab import lab_env
+from tests.support.lab import ROOT, lab_env
 from tests.support.operating import blocks_of
 from tests.support.waiting import until
 
@@ -57,6 +57,7 @@ async def test_from_a_wheel_to_a_green_check(stack, github, cluster_folder, tmp_
     account = Account(cluster_folder)
     build = [sys.executable, "-m", "build", "--no-isolation", "--wheel", "--outdir", cluster_folder]
     subprocess.run([*build, copy_project(tmp_path / "project")], check=True, capture_output=True)
+    shutil.copytree(ROOT / "requirements", cluster_folder / "requirements")
     shutil.chown(
         shutil.copy(stack.folder / "app.pem", cluster_folder / "downloaded.pem"), cluster_folder.owner()
     )
