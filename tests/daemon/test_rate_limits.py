@@ -81,8 +81,33 @@ async def test_under_the_limit_only_failed_jobs_get_checks_and_the_verdict_does_
 
 
 @simulated
+async def test_under_the_limit_a_withdrawn_request_costs_no_last_status(world):
+    await show_the_limit(world, spent=200)
+    posted = await world.post({"a": {"SECONDS": 100}})
+    await world.until(lambda: world.cluster.runs)
+
+    await posted.withdraw()
+
+    await world.until(lambda: not world.life.parts.record.requests, 200)
+    assert (posted.summary.conclusion, posted.answer.state) == ("cancelled", "in_progress")
+
+
+@pytest.mark.parametrize(("for_seconds", "admitted"), [(600, 1), (3000, 0)])
+@simulated
+async def test_the_reserve_for_notices_is_lent_only_against_room_that_comes_soon(
+    world, for_seconds, admitted
+):
+    await show_the_limit(world, 470, for_seconds)
+
+    await world.post({"a": {}}, accept_by=world.now() + 300)
+    await asyncio.sleep(10)
+
+    assert len(world.logged("request.admitted")) == admitted
+
+
+@simulated
 async def test_requests_without_room_wait_in_order_and_one_status_tells_them_all(world):
-    await show_the_limit(world, spent=459, for_seconds=80)
+    await show_the_limit(world, spent=484, for_seconds=80)
     waiting = []
     for _ in range(3):
         waiting.append(await world.post({"a": {}}, accept_by=world.now() + 300))
@@ -99,7 +124,7 @@ async def test_requests_without_room_wait_in_order_and_one_status_tells_them_all
 
 @simulated
 async def test_room_that_comes_just_as_the_client_gives_up_starts_no_job(world):
-    await show_the_limit(world, spent=459, for_seconds=55)
+    await show_the_limit(world, spent=484, for_seconds=55)
     posted = await world.post({"a": {}}, accept_by=world.now() + 60)
     await asyncio.sleep(61)
 

@@ -61,6 +61,15 @@ def _creations_owed(request: Request) -> int:
     return statuses + (request.check.id is None)
 
 
+async def can_spare_last_status(parts: Parts, request: Request) -> bool:
+    """Under the limit, a withdrawn request gets no status for its verdict, since `inactive` already ends it."""
+    repository, deployment = request.origin.repository, request.intent.deployment
+    is_limited = parts.api.budget_of(repository).content["creations"].is_assumed(loop_time())
+    if not (is_limited and deployment and request.stop and request.status == "in_progress"):
+        return False
+    return bool(queue.withdrawn_by(await parts.api.get(repository, queue.statuses_path(deployment.id))))
+
+
 def store_creations(parts: Parts, request: Request, coming: int) -> None:
     """Keep the last hour's creations in the record, or a restart would spend the reserve for verdicts again.
 

@@ -9,14 +9,16 @@ import statistics
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum
+from itertools import takewhile
 from typing import Literal
 
-from runferry.github.limits import Quota
+from runferry.github.limits import NOTICE_SECONDS, Quota
 
 Resource = Literal["core", "graphql"]
 Write = Literal["creations", "updates"]
 
 CONTENT_AN_HOUR = 500
+MOST_LENT = 25  # of the reserve of new content, against what is about to leave the hour
 REMEMBER_SECONDS = 7 * 24 * 3600  # for how long a limit on new content is assumed, once GitHub has shown it
 LONGEST_CALL_SECONDS = 10  # GitHub ends a call then, so the rest of a longer wait was not its work
 TURN_SECONDS = 1.0  # GitHub advises one write a second
@@ -80,6 +82,10 @@ class Window:
         self._forget(now)
         return self._limit * share - self._total
 
+    def freed_within(self, seconds: float, now: float) -> float:
+        leaving = takewhile(lambda each: each[0] < now + seconds - self._seconds, self.spent)
+        return sum(amount for _, amount in leaving)
+
     def _forget(self, now: float) -> None:
         while self.spent and self.spent[0][0] < now - self._seconds:
             self._total -= self.spent.popleft()[1]
@@ -101,9 +107,17 @@ class ContentLimit:
         self.hour.spend(amount, now)
 
     def room_this_hour(self, priority: Priority, now: float) -> float:
+        """The reserve above admissions pays for the next notices to waiting clients, so it can be lent
+        for as much as leaves the hour before those are due.
+        """
         if now < self.paused_until:
             return 0
-        return self.hour.room(priority.of_content, now) if self.is_assumed(now) else math.inf
+        if not self.is_assumed(now):
+            return math.inf
+        room = self.hour.room(priority.of_content, now)
+        if priority in (Priority.ADMISSION, Priority.FAILURE):
+            room += min(self.hour.freed_within(NOTICE_SECONDS, now), MOST_LENT)
+        return room
 
     def room(self, priority: Priority, now: float) -> float:
         this_minute = self.minute.room(priority.of_calls, now) if self.is_assumed(now) else math.inf

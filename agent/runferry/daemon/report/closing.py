@@ -7,7 +7,7 @@ from runferry.daemon.followup import holds_verdict
 from runferry.daemon.looping import repeat
 from runferry.daemon.ownership import Ownership
 from runferry.daemon.parts import Parts
-from runferry.daemon.rate_limits import store_creations
+from runferry.daemon.rate_limits import can_spare_last_status, store_creations
 from runferry.daemon.report.pending import PendingCheck
 from runferry.daemon.report.refusals import clear_refusals
 from runferry.daemon.report.writer import CheckWriter
@@ -90,9 +90,10 @@ class Closer:
             return
         try:
             repository = request.origin.repository
-            await queue.post_status(
-                self._parts.api, repository, deployment.id, state, description, request.check.url
-            )
+            if not await can_spare_last_status(self._parts, request):
+                await queue.post_status(
+                    self._parts.api, repository, deployment.id, state, description, request.check.url
+                )
             request.may_be_contested = state == "in_progress"
         except RejectedError as error:
             if not retries.is_hopeless:
