@@ -15,6 +15,7 @@ import sys
 import time
 from contextlib import suppress
 from itertools import takewhile
+from typing import NamedTuple
 
 import psutil
 
@@ -28,6 +29,11 @@ from tests.support.waiting import until
 JOB = 'cd "$(dirname "$0")"; exec 3<>"$1.pipe"; echo "$SLURM_JOB_ID $$" >"$1.id"; read -u 3\n'
 POLL_SECONDS = 10
 FAILING_NODES = ("n2", "n3", "n4")
+
+
+class Peer(NamedTuple):
+    delay: float
+    cpu_seconds: float
 
 
 class Batch:
@@ -102,7 +108,7 @@ async def peer(name, batch, what):
     delays = [known - batch.ended[number] for number, known in enumerate(told["known"])]
     show_delays(f"{what} to {name} knowing", delays)
     show_cost(name, told["cpu_seconds"], wrappers, began)
-    return p95(delays)
+    return Peer(p95(delays), told["cpu_seconds"])
 
 
 def show_cost(name, cpu_seconds, wrappers, began):
@@ -113,7 +119,7 @@ def show_cost(name, cpu_seconds, wrappers, began):
 
 
 async def the_quick_ones(jobs, seconds):
-    """Returns runferry's p95 to a verdict."""
+    """Returns runferry's p95 to a verdict, and submitit's CPU time."""
     async with open_lab() as lab, open_rig(lab.target()) as rig, asyncio.TaskGroup() as group:
         ours, theirs, verdicts = Batch(lab, "run", jobs), Batch(lab, "submitit", jobs), Verdicts(rig.github)
         await rig.start()
@@ -126,10 +132,28 @@ async def the_quick_ones(jobs, seconds):
         cpu_seconds = sum(psutil.Process(rig.daemon.popen.pid).cpu_times()[:4])
         ids = {ours.job_id(n): f"run ({n})" for n in range(jobs)}
         known = {ids[line["native_id"]]: time_of(line) for line in rig.events("job.ended")}
-        show_delays("Job end to the daemon knowing it from Slurm", ours.delays(known), await submitit)
+        show_delays("Job end to the daemon knowing it from Slurm", ours.delays(known), (await submitit).delay)
         show_cost("runferry", cpu_seconds, lab.wrappers, began)
         show_delays("Job end to verdict in GitHub, `run`", ours.delays(verdicts.times()), 2.5)
-        return p95(ours.delays(verdicts.times()))
+        return p95(ours.delays(verdicts.times())), submitit.result().cpu_seconds
+
+
+async def cpu_on_the_same_host(jobs, seconds):
+    """The daemon calls Slurm as submitit does, so the time of every command that it starts counts."""
+    async with open_lab() as lab, open_rig({"kind": "slurm", "workspace": f"{lab.folder}/work"}) as rig:
+        ours = Batch(lab, "run", jobs)
+        rig.env |= {
+            "SLURM_CONF": lab.env["SLURM_CONF"],
+            "PATH": f"{lab.wrappers.folder}:{os.environ['PATH']}",
+        }
+        await rig.start()
+        began = time.time()
+        posted = await rig.post("ends", {"run": matrix(jobs, run=ours.command)})
+        await end_all([ours], seconds)
+        await until(lambda: posted.deployment.state == "success")
+        cpu_seconds = sum(psutil.Process(rig.daemon.popen.pid).cpu_times()[:4])
+        show_cost("runferry on the same host", cpu_seconds, lab.wrappers, began)
+        return cpu_seconds
 
 
 async def the_slow_ones(jobs, seconds):
@@ -138,7 +162,7 @@ async def the_slow_ones(jobs, seconds):
         batches = {"SSH loop": Batch(lab, "ssh", jobs), "PSI/J": Batch(lab, "psij", jobs)}
         peers = [group.create_task(peer(name, batch, "Job end")) for name, batch in batches.items()]
         await end_all(batches.values(), seconds)
-        return min(await asyncio.gather(*peers))
+        return min(each.delay for each in await asyncio.gather(*peers))
 
 
 async def other_ends(jobs, seconds):
@@ -171,7 +195,9 @@ async def other_ends(jobs, seconds):
 
 
 async def measure(jobs=50, seconds=30):
-    ours = await the_quick_ones(jobs, seconds)
+    ours, cpu_seconds = await the_quick_ones(jobs, seconds)
+    share = await cpu_on_the_same_host(jobs, seconds) / cpu_seconds
+    show("runferry's CPU on the same host, as a multiple of submitit's", share, "", 1.5)
     async with asyncio.TaskGroup() as group:
         group.create_task(other_ends(jobs, seconds))
         theirs = await the_slow_ones(jobs, seconds)
