@@ -1,8 +1,9 @@
 """Jobs on real Slurm and Kubernetes, while the daemon is killed and every server is stopped and brought back.
 
-First a storm, with kills and outages. Then waves with the same outages and no kill. The first half of them
-fills the daemon's caches, and over the second it should not grow. It starts its own Slurm and S3, and needs
-the lab's Kubernetes, whose API server it restarts: run nothing else on that meanwhile.
+First a storm, with kills and outages. Then waves with the same outages and no kill. The first five are a
+warm-up, which fills the daemon's caches. Over the next 14, which have 2,016 jobs, it should not grow.
+A third of all jobs are on Kubernetes. It starts its own Slurm and S3, and needs the lab's Kubernetes,
+whose API server it restarts: run nothing else on that meanwhile.
 `--log FILE` keeps the daemon's log.
 """
 
@@ -30,7 +31,8 @@ from tests.support.stack import stop
 from tests.support.waiting import until
 
 OUTAGE_SECONDS = 12
-WAVE_SIZE = 3 * REQUEST_SIZE  # in one request: many small ones would use up what GitHub lets an App create
+WAVE_SIZE = 6 * REQUEST_SIZE
+WARM_UP_WAVES = 5
 PATIENCE_SECONDS = 400
 FAULTS = {
     "twice": "jobs run twice",
@@ -148,9 +150,16 @@ async def run_waves(rig, work, outages, dice, count):
         sizes.append(await at_rest(rig, work))
     for name, (unit, allowed) in GROWTH.items():
         values = [size[name] for size in sizes]
-        growth = median(values[-3:]) - median(values[half - 1 : half + 2])  # idle connections come and go
+        # Medians of three waves, since idle connections come and go.
+        growth = median(values[-3:]) - median(values[WARM_UP_WAVES - 2 : WARM_UP_WAVES + 1])
         note = "after each wave: " + ", ".join(f"{value:.0f}" for value in values)
-        show(f"Growth of {name}, second half", growth, unit, allowed, note)
+        show(
+            f"Growth of {name} over {(count - 1 - WARM_UP_WAVES) * WAVE_SIZE:,} jobs",
+            growth,
+            unit,
+            allowed,
+            note,
+        )
 
 
 async def judge(rig, lab, k8s, work, bucket):
@@ -174,7 +183,7 @@ async def soak(lab, k8s, rig, requests, kills, waves, seed):
     await start_storage(lab)
     bucket, notes = Bucket(lab_env("s3", lab.folder)), lab.open_folder("notes")
     bucket.serve(rig)
-    rig.use(slurm=lab.target(), kubernetes=k8s.settings(max_jobs=20, allow=[f"host-path:{notes}"]))
+    rig.use(slurm=lab.target(), kubernetes=k8s.settings(max_jobs=48, allow=[f"host-path:{notes}"]))
     work, outages, dice = Work(rig, notes, seed), Outages(lab, rig), random.Random(seed)
     await rig.start()
     await storm(rig, work, outages, dice, requests, kills)
@@ -185,7 +194,7 @@ async def soak(lab, k8s, rig, requests, kills, waves, seed):
     show("Kills of the daemon", len(rig.daemons) - 1, note=refused)
 
 
-async def measure(jobs=500, kills=50, waves=20, seed=1, log=os.devnull):
+async def measure(jobs=504, kills=50, waves=20, seed=1, log=os.devnull):
     async with open_lab() as lab, open_namespace() as k8s, open_rig(lab.target(), probed=True) as rig:
         try:
             await soak(lab, k8s, rig, jobs // REQUEST_SIZE, kills, waves, seed)

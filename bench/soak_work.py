@@ -20,12 +20,12 @@ echo ended >>"$NOTES/$NAME-$MATRIX_N"
 exit $CODE
 """
 FAILURE_CODE = 3
-REQUEST_SIZE = 25
+REQUEST_SIZE = 24
 KINDS = {  # a request's jobs: how many, and their keys
-    "pass": (12, {"target": "slurm", "run": JOB, "tests": "report.xml"}),
-    "fail": (3, {"target": "slurm", "run": JOB}),
-    "script": (5, {"target": "slurm", "script": "job.sub"}),
-    "podpass": (4, {"target": "kubernetes", "run": JOB, "tests": "report.xml"}),
+    "pass": (10, {"target": "slurm", "run": JOB, "tests": "report.xml"}),
+    "fail": (2, {"target": "slurm", "run": JOB}),
+    "script": (4, {"target": "slurm", "script": "job.sub"}),
+    "podpass": (7, {"target": "kubernetes", "run": JOB, "tests": "report.xml"}),
     "podfail": (1, {"target": "kubernetes", "run": JOB}),
 }
 
