@@ -36,6 +36,24 @@ OperatorConfig = Annotated[
 ]
 
 
+Secrets = Annotated[
+    list[str] | None,
+    typer.Option("--secret", metavar="NAME", help="Send the variable NAME as a secret. May be repeated."),
+]
+Queue = Annotated[
+    str,
+    typer.Option("--queue", metavar="Q", envvar="RUNFERRY_QUEUE", help="The queue that the daemon serves."),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="DIR", help="Write result.json, logs and artifacts to this folder."),
+]
+Repo = Annotated[
+    str | None,
+    typer.Option("--repo", metavar="OWNER/NAME", help="Default: the workflow's, or the git remote `origin`."),
+]
+
+
 def parse_vars(pairs: Iterable[str] | None) -> dict[str, str]:
     """The last value of a name counts. Names and values are checked with the run file."""
     values = {}

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from runferry.cli.options import Only, Vars, parse_vars
-from runferry.cli.request_options import Out, Queue, Repo, Secrets
+from runferry.cli.options import Only, Out, Queue, Repo, Secrets, Vars, parse_vars
 from runferry.client.caller import find_root
 from runferry.client.compose import ACCEPT_SECONDS, QUEUE, Order, path_in, read_secrets
 from runferry.client.launch import choose_view, launch, open_session

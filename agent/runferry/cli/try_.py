@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from runferry.cli.options import Only, TargetsConfig, Vars, parse_vars
-from runferry.cli.request_options import Out, Queue, Secrets
+from runferry.cli.options import Only, Out, Queue, Secrets, TargetsConfig, Vars, parse_vars
 from runferry.client.compose import QUEUE, Order, path_in, read_secrets
 from runferry.client.launch import choose_view, launch
 from runferry.client.session import Surroundings

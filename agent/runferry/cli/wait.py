@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from runferry.cli.request_options import Out, Queue, Repo
+from runferry.cli.options import Out, Queue, Repo
 from runferry.client.compose import QUEUE
 from runferry.client.launch import choose_view, launch, open_session
 from runferry.client.session import Surroundings

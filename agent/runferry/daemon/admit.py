@@ -5,6 +5,7 @@ Every path can safely run again after a crash, since what was done shows in the 
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -27,7 +28,7 @@ from runferry.model.submission import DRAIN_NOTICE
 from runferry.model.superseding import superseded
 from runferry.results import markdown
 from runferry.results.check_text import CheckOutput
-from runferry.store import rows
+from runferry.store import queries
 from runferry.store.control import DRAIN, PastRefusal
 from runferry.targets.interface import job_id_of
 from runferry.trust.admission import Admission
@@ -57,7 +58,7 @@ class Admitter:
         if parts.clock() - parse_time(deployment["created_at"]) > HISTORY_SECONDS:
             return
         try:
-            if await parts.record.query(lambda connection: rows.has_deployment(connection, deployment["id"])):
+            if await parts.record.query(partial(queries.has_deployment, deployment["id"])):
                 return
         except DiskError:
             if not await parts.api.get(repository, queue.statuses_path(deployment["id"])):
@@ -118,7 +119,7 @@ class Admitter:
         """Deployments with one id take turns, since preparing a request writes to the folder of its id."""
         parts = self._parts
         async with self._adding.setdefault(request.id, asyncio.Lock()):
-            if await parts.record.query(lambda connection: rows.has_request(connection, request.id)):
+            if await parts.record.query(partial(queries.has_request, request.id)):
                 return InputError(f"It repeats request {request.id}, which runs only once")
             try:
                 carried = await carry.prepare(parts, request)
@@ -130,7 +131,7 @@ class Admitter:
         parts, record = self._parts, self._parts.record
         async with self._deciding:
             name = request.intent.check_name
-            if attempt := await record.query(lambda connection: rows.namesakes_attempt(connection, request)):
+            if attempt := await record.query(partial(queries.attempt_with_same_check, request)):
                 return Refusal(_name_clash(request, attempt), request.origin, request.intent.submission.file)
             if parts.holds:  # it began while this request was being looked at
                 raise UnavailableError("Not admitting")

@@ -10,7 +10,7 @@ from runferry.model.fingerprint import definition, digest
 from runferry.model.history import JOB, History, Result, short_name
 from runferry.model.outcome import Findings, Outcome, TestReport
 from runferry.model.state import Job, Request
-from runferry.nightly.conditions import is_official
+from runferry.nightly.conditions import speaks_for_default_branch
 from runferry.results.wording import failed_tests
 from runferry.store import history as stored
 from runferry.store.database import Connection
@@ -25,7 +25,9 @@ async def with_marks(parts: Parts, job: Job, outcome: Outcome, findings: Finding
 
     def mark(connection: Connection) -> Findings:
         results = stored.results(_series(request, job), 0, connection)
-        if _counts(request):  # a slow run or a re-run is not judged by the commits that came after it
+        if speaks_for_default_branch(
+            request
+        ):  # a slow run or a re-run is not judged by the commits that came after it
             results = [each for each in results if each.run <= now.run]
         return history.marked(findings, History(results), now, request.origin.repository.default_branch)
 
@@ -43,13 +45,9 @@ def remember(parts: Parts, job: Job) -> None:
     if job.spec.is_allocation or not (job.outcome and (job.attempts or job.reused_from)):
         return
     request, has_failed = parts.record.request_of(job), progress.is_own_failure(job.outcome)
-    if _counts(request) and (has_failed or job.outcome.conclusion == "success"):
+    if speaks_for_default_branch(request) and (has_failed or job.outcome.conclusion == "success"):
         result = _result(request, job, job.findings, has_failed)
         parts.record.write(stored.add(_series(request, job), job.id, parts.clock(), result))
-
-
-def _counts(request: Request) -> bool:
-    return is_official(request) and request.origin.branch == request.origin.repository.default_branch
 
 
 def _series(request: Request, job: Job) -> str:

@@ -1,5 +1,6 @@
 """Removes from one target what carries this instance's mark and has no live record."""
 
+import asyncio
 from collections.abc import Collection, Sequence
 from functools import partial
 
@@ -11,7 +12,7 @@ from runferry.event_loop import loop_time
 from runferry.model.config import HousekeepingConfig
 from runferry.store import queries
 from runferry.store.database import Connection
-from runferry.targets.interface import Leftover, job_id_of
+from runferry.targets.interface import Leftover, Target, job_id_of
 
 log = structlog.get_logger()
 
@@ -27,6 +28,19 @@ def removable(found: Sequence[Leftover], seen_earlier: Collection[Leftover]) -> 
     """Files wait until no orphan runs, since one may still be using them."""
     jobs = [each for each in found if each.kind == "job"]
     return [each for each in jobs or found if each in seen_earlier]
+
+
+async def remove_all(backend: Target, kind: str) -> set[Leftover]:
+    """Remove every leftover of one kind, live or not, and return those once the target lists none.
+
+    This is for `try` and `doctor`, whose daemons have instance ids of their own. The caller sets the time limit.
+    """
+    found: set[Leftover] = set()
+    while left := [each for each in await backend.leftovers() if each.kind == kind]:
+        found.update(left)
+        await backend.remove(left)
+        await asyncio.sleep(1)
+    return found
 
 
 def _is_accounted_for(

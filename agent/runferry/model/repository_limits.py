@@ -13,7 +13,8 @@ from runferry.model.policy import RepoConfig
 from runferry.model.progress import ON_CLUSTER
 from runferry.model.state import Job, Request
 
-MAX_JOBS, MAX_TOTAL_GPUS = KEYS = "max_jobs", "max_total_gpus"
+MAX_JOBS = "max_jobs"
+KEYS = (MAX_JOBS, "max_total_gpus")
 
 
 @dataclass

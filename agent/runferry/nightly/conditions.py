@@ -50,6 +50,11 @@ def is_official(request: Request) -> bool:
     return request.intent.deployment is not None and not _why_unofficial(request)
 
 
+def speaks_for_default_branch(request: Request) -> bool:
+    """Whether its results go into the history and the trends that other requests are compared with."""
+    return is_official(request) and request.origin.branch == request.origin.repository.default_branch
+
+
 def due_steps(request: Request) -> dict[str, When]:
     """The steps that the request's outcome calls for and that it does not have yet."""
     if request.outcome is None or is_cancelled(request):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from runferry.model.outcome import Measurement
 from runferry.model.plan import Gate
 from runferry.model.state import Job, Request
-from runferry.nightly.conditions import is_official
+from runferry.nightly.conditions import speaks_for_default_branch
 from runferry.results.metrics import trend_key
 from runferry.store.record import Record
 
@@ -26,9 +26,9 @@ def earlier_values(record: Record, request: Request, job: Job) -> dict[str, list
 def remember_values(
     record: Record, request: Request, job: Job, gates: Sequence[Gate], measurements: Sequence[Measurement]
 ) -> None:
-    origin, pairs = request.origin, zip(gates, measurements, strict=False)
+    pairs = zip(gates, measurements, strict=False)
     values = {trend_key(gate): each.value for gate, each in pairs if each.value is not None}
-    if values and is_official(request) and origin.branch == origin.repository.default_branch:
+    if values and speaks_for_default_branch(request):
         others = [run for run in record.get_value(_key(request, job)) or () if run[0] != job.id]
         record.set_value(_key(request, job), [*others, [job.id, values]][-RUNS:])
 

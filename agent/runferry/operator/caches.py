@@ -8,10 +8,9 @@ from runferry.daemon.caches import remove_unless_used
 from runferry.errors import InputError, RunferryError
 from runferry.model.caches import caches_in_use, target_of
 from runferry.model.config import Config
-from runferry.operator.reading import open_reader
+from runferry.operator.reading import open_reader, require_record
 from runferry.operator.targets import connected
 from runferry.results.wording import duration
-from runferry.store import database
 from runferry.store.cache_uses import CacheUses
 from runferry.targets.caches import CacheFolder
 
@@ -30,9 +29,7 @@ class Caches:
 
     async def run(self) -> bool:
         """Whether all of it could be done. A target that fails does not stop the others."""
-        state_dir = self._config.state_dir
-        if not (state_dir / database.FILE_NAME).exists():
-            raise InputError(f"{state_dir} has no record to tell live jobs by. Start the daemon first.")
+        require_record(self._config.state_dir)
         await asyncio.gather(*map(self._visit, self._config.targets))
         if self._unmatched and self._is_complete:
             raise InputError(f"There is no cache of {min(self._unmatched)}. `runferry cache` lists them.")

@@ -37,6 +37,12 @@ def open_reader(state_dir: Path) -> Iterator["Reader"]:
         yield Reader(connection)
 
 
+def require_record(state_dir: Path) -> None:
+    """For commands that remove things. A missing record reads as empty, so every live job would look unused."""
+    if not (state_dir / database.FILE_NAME).exists():
+        raise InputError(f"{state_dir} has no record to tell live jobs by. Start the daemon first.")
+
+
 class Reader:
     """What the operator's commands ask of the record."""
 

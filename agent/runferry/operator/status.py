@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from runferry.model.base import Json
 from runferry.model.config import Config
+from runferry.model.nodes import NodeHistory, history_key
 from runferry.model.state import Job, Request
-from runferry.operator.nodes import troubled_nodes
 from runferry.operator.reading import Found, Reader
 from runferry.results.wording import saved_gpu_hours, standing, tally
+from runferry.store import queries
 from runferry.store.control import DRAIN, Control, Health
 
 VERSION = 1
@@ -35,7 +36,7 @@ def overview(config: Config, reader: Reader, now: float) -> Json:
             for key in ("outages", "budgets", "missing_repositories", "refusals", "stuck_loops")
         },
         "targets": _targets(config, requests, current),
-        "nodes": troubled_nodes(config, reader, now),
+        "nodes": _troubled_nodes(config, reader, now),
         "requests": [_request(request, now) for request in (*reader.last_closed(RECENT), *requests)],
     }
 
@@ -102,6 +103,24 @@ def _targets(config: Config, requests: list[Request], health: Health | None) -> 
         }
         for name, target in config.targets.items()
     ]
+
+
+def _troubled_nodes(config: Config, reader: Reader, now: float) -> list[Json]:
+    """The nodes that are avoided, and then those on which jobs have failed lately, the worst first."""
+    found: list[Json] = []
+    for target in config.targets:
+        history = NodeHistory.model_validate(queries.fact(history_key(target), reader.connection) or {})
+        avoided, failures = history.avoided_at(now), history.recent_failures(now)
+        found += [
+            {
+                "target": target,
+                "name": node,
+                "failures": failures[node],
+                "avoided": avoided[node].model_dump() if node in avoided else None,
+            }
+            for node in sorted({*avoided, *failures})
+        ]
+    return sorted(found, key=lambda node: (not node["avoided"], -node["failures"]))
 
 
 def _request(request: Request, now: float) -> Json:

@@ -7,12 +7,11 @@ from contextlib import asynccontextmanager
 
 from runferry.daemon import lease
 from runferry.daemon.sweep import orphans, removable
-from runferry.errors import InputError, RunferryError
+from runferry.errors import RunferryError
 from runferry.model.config import Config
-from runferry.operator.reading import open_reader
+from runferry.operator.reading import open_reader, require_record
 from runferry.operator.targets import connected
 from runferry.results.wording import duration, plural
-from runferry.store import database
 from runferry.store.control import Control
 from runferry.targets.interface import LeaseHeldError, Leftover, Target
 
@@ -21,8 +20,7 @@ Say = Callable[[str], None]
 
 async def sweep(config: Config, dry_run: bool, say: Say) -> bool:
     """Whether every target could be swept. One that fails does not stop the others."""
-    if not (config.state_dir / database.FILE_NAME).exists():
-        raise InputError(f"{config.state_dir} has no record to tell live jobs by. Start the daemon first.")
+    require_record(config.state_dir)
 
     async def one(name: str) -> bool:
         try:

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterator
+from typing import Any
 
 from runferry.model.state import Job, Request
 from runferry.store import rows
@@ -15,10 +16,27 @@ _INHERITED = """SELECT value FROM requests AS heir, json_each(heir.state, '$.inh
     WHERE heir.closed_at IS NULL OR heir.closed_at > ?"""
 
 
-def fact(key: str, connection: sqlite3.Connection) -> object:
+def fact(key: str, connection: sqlite3.Connection) -> Any:
     """What `Record.set_value` stored, or None."""
     row = connection.execute("SELECT value FROM facts WHERE key = ?", (key,)).fetchone()
     return json.loads(row[0]) if row else None
+
+
+def has_request(request_id: str, connection: sqlite3.Connection) -> bool:
+    return bool(_column(connection, "SELECT id FROM requests WHERE id = ?", request_id))
+
+
+def has_deployment(deployment_id: int, connection: sqlite3.Connection) -> bool:
+    return bool(_column(connection, "SELECT id FROM requests WHERE deployment = ?", deployment_id))
+
+
+def attempt_with_same_check(request: Request, connection: sqlite3.Connection) -> int | None:
+    """The request's workflow attempt, or a later one, if that already has a request with the same check name."""
+    latest = """SELECT max(run_attempt) FROM requests
+        WHERE run = ? AND run_attempt >= ? AND check_name = ? AND deployment IS NOT NULL"""
+    values = (request.origin.run_id, request.origin.run_attempt, request.intent.check_name)
+    attempt: int | None = connection.execute(latest, values).fetchone()[0]
+    return attempt
 
 
 def holds_attempt(job_id: str, mark: str, connection: sqlite3.Connection) -> bool:
@@ -54,7 +72,7 @@ def inherited_requests(since: float, connection: sqlite3.Connection) -> set[str]
 
 def created_at(connection: sqlite3.Connection) -> float:
     """When the record was made, or 0 if no daemon has run yet."""
-    return float(next(iter(_column(connection, "SELECT value FROM facts WHERE key = 'created-at'")), 0))
+    return float(fact("created-at", connection) or 0)
 
 
 def used_bytes(connection: sqlite3.Connection) -> int:

@@ -72,27 +72,6 @@ def _storable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def has_request(connection: sqlite3.Connection, request_id: str) -> bool:
-    return _has(connection, "id = ?", request_id)
-
-
-def has_deployment(connection: sqlite3.Connection, deployment_id: int) -> bool:
-    return _has(connection, "deployment = ?", deployment_id)
-
-
-def namesakes_attempt(connection: sqlite3.Connection, request: Request) -> int | None:
-    """Its workflow attempt, or a later one, if that made a request whose verdict this one's would hide."""
-    latest = """SELECT max(run_attempt) FROM requests
-        WHERE run = ? AND run_attempt >= ? AND check_name = ? AND deployment IS NOT NULL"""
-    values = (request.origin.run_id, request.origin.run_attempt, request.intent.check_name)
-    attempt: int | None = connection.execute(latest, values).fetchone()[0]
-    return attempt
-
-
-def _has(connection: sqlite3.Connection, where: str, *values: object) -> bool:
-    return connection.execute(f"SELECT 1 FROM requests WHERE {where}", values).fetchone() is not None
-
-
 def load_open(connection: sqlite3.Connection) -> list[Request]:
     return load_requests(connection, "closed_at IS NULL")
 

@@ -16,6 +16,7 @@ from runferry.cli.sandbox_config import STATE, write_private
 from runferry.daemon import lease
 from runferry.daemon.app import open_parts
 from runferry.daemon.parts import Parts, TargetState
+from runferry.daemon.sweep import remove_all
 from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.event_loop import end_tasks
 from runferry.model.config import Config
@@ -105,22 +106,14 @@ async def clear_dead_trials(trials: Path, say: Say) -> None:
 
 
 async def _clear_target(parts: Parts, target: TargetState, kept: Sequence[Job], say: Say) -> int:
-    """`kept` are the jobs whose workspaces should stay."""
+    """Return how many jobs were still on the target. `kept` are the jobs whose workspaces should stay."""
     backend = target.backend
     connection = asyncio.create_task(backend.serve())
-    found = set()
     try:
-        while True:
-            leftovers = await backend.leftovers()
-            jobs = [each for each in leftovers if each.kind == "job"]
-            if not jobs:
-                break
-            found |= {each.mark for each in jobs}
-            await backend.remove(jobs)
-            await asyncio.sleep(1)
+        jobs = await remove_all(backend, "job")
         if kept and isinstance(backend, WorkspaceTarget):
             await _leave_workspaces(backend, kept, say)
-        elif leftovers:
+        elif leftovers := await backend.leftovers():
             await backend.remove(leftovers)
         target.leased_until = math.inf  # a killed trial never gave it up
         await lease.give_up(parts, target)
@@ -131,7 +124,7 @@ async def _clear_target(parts: Parts, target: TargetState, kept: Sequence[Job], 
             await backend.folder.remove_root()
     finally:
         await end_tasks(connection)
-    return len(found)
+    return len({each.mark for each in jobs})
 
 
 async def _leave_workspaces(backend: WorkspaceTarget, jobs: Sequence[Job], say: Say) -> None:

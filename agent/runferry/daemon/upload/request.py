@@ -4,7 +4,7 @@ import asyncio
 import shutil
 from contextlib import suppress
 
-from runferry.backoff import backoff_seconds
+from runferry.backoff import Backoff
 from runferry.daemon.followup import holds_verdict
 from runferry.daemon.parts import Parts
 from runferry.daemon.upload.badge import publish_badge
@@ -48,13 +48,15 @@ class RequestUpload:
         self._struggling: set[str] = set()
 
     async def run(self) -> None:
-        failures = 0
+        backoff = Backoff()
         async with asyncio.TaskGroup() as group:
             while not self._is_over():
                 writes = self._files.writes
-                failures = 0 if await self._try_round(group, recovering=failures > 0) else failures + 1
-                pause = max(ROUND_SECONDS, (self._files.writes - writes) * SECONDS_A_WRITE)
-                await asyncio.sleep(backoff_seconds(failures) if failures else pause)
+                if await self._try_round(group, recovering=backoff.failures > 0):
+                    backoff.worked()
+                    await asyncio.sleep(max(ROUND_SECONDS, (self._files.writes - writes) * SECONDS_A_WRITE))
+                else:
+                    await backoff.wait()
             for transfer in self._transfers.values():
                 transfer.cancel()
         for user in (self._request.id, *self._struggling):
@@ -134,7 +136,7 @@ class RequestUpload:
             self._entries[job.spec.slug] = await self._files.put_growing_log(job, size)
 
     async def _transfer(self, job: Job) -> None:
-        failures = 0
+        backoff = Backoff()
         while True:
             try:
                 async with self._big_slots if _is_big(job) else self._small_slots:
@@ -146,8 +148,7 @@ class RequestUpload:
             except Exception as error:
                 self._struggling.add(job.id)
                 self._report(error, job.id)
-                failures += 1
-                await asyncio.sleep(backoff_seconds(failures))
+                await backoff.wait()
         self._stored.add(job.id)
         self._struggling.discard(job.id)
         self._outage.worked(job.id)

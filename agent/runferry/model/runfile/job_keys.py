@@ -6,14 +6,13 @@ from collections.abc import Collection
 from pydantic import JsonValue
 
 from runferry.model.expressions import OPENING
-from runferry.model.plan import Allocation, Checkout, Credentials, RetryOn, TextFile
+from runferry.model.plan import Allocation, Checkout, Credentials, RetryOn, Reuse, TextFile
 from runferry.model.runfile import values
 from runferry.model.runfile.conditions import CONDITION
 from runferry.model.runfile.environment import env_name, env_value, passed_name
 from runferry.model.runfile.handover import taking_outputs
 from runferry.model.runfile.matrix import MATRIX_SCHEMA
 from runferry.model.runfile.result_keys import METRICS, TESTS
-from runferry.model.runfile.reuse_key import REUSE
 from runferry.model.runfile.scope import Scope
 from runferry.model.runfile.shapes import (
     ANY_SCALAR,
@@ -38,9 +37,11 @@ from runferry.model.runfile.shapes import (
     whole_number,
 )
 from runferry.model.runfile.shell_text import refuse_invisible_faults
+from runferry.model.runfile.values import DECIMAL, GLOB, glob_list
 from runferry.model.yaml import Located, Node, to_data
 
 MOST_PATTERNS = 20  # each is a pass over the whole log
+MAX_AGE_HOURS = 720  # of a pass that is reused
 
 
 def _read_run(node: Node, scope: Scope, key: str) -> str:
@@ -89,6 +90,26 @@ def _retry_on(exit_codes: tuple[int, ...] = (), patterns: tuple[str, ...] = ()) 
 
 def _flag_or_text(text: str) -> str | bool:
     return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def _hours(text: str) -> float:
+    if not (re.fullmatch(DECIMAL, text) and 0 < float(text) <= MAX_AGE_HOURS):
+        raise BadValueError(f"must be a number of hours above 0 and up to {MAX_AGE_HOURS}")
+    return float(text)
+
+
+_REUSE = mapping_or(
+    converted(BOOLEAN, lambda wanted: Reuse() if wanted else None),
+    section(
+        Reuse,
+        {
+            "paths": Key(
+                glob_list(GLOB, may_be_empty=False), "Globs of the files that count. Default: the whole tree."
+            ),
+            "max-age-hours": Key(one_line(_hours), "How old the pass may be. Default: 24."),
+        },
+    ),
+)
 
 
 _DATA = Shape(_read_data, {})
@@ -163,7 +184,7 @@ JOB = Section(
             matching(".{1,100}", "at most 100 characters long"),
             "The repository's jobs with this lock run one at a time.",
         ),
-        "reuse": Key(REUSE, "Do not run it if the same job has passed on the same files."),
+        "reuse": Key(_REUSE, "Do not run it if the same job has passed on the same files."),
         "continue-on-error": Key(BOOLEAN, "Its failure does not fail the request."),
         "matrix": Key(read_elsewhere(MATRIX_SCHEMA), "One job for each combination, as in Actions."),
         "fail-fast": Key(BOOLEAN, "A failure cancels the rest of the matrix. Default: true."),

@@ -73,9 +73,13 @@ def _mode(path: Path) -> int:
     return stat.S_IMODE(path.stat().st_mode) if os.access(path, os.F_OK) else 0
 
 
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+
+
 def _state_folder(config: Config) -> Diagnosis:
     folder, least = config.state_dir, config.housekeeping.min_free_mb
-    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    nearest = _nearest_existing(folder)
     try:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
             probe.write(b"probe")
@@ -94,7 +98,7 @@ def _locks(state_dir: Path) -> Iterator[Diagnosis]:
     """That locks hold only on one host shows where this one can take the lock of another's running daemon."""
     daemon = Control(state_dir).running_daemon() if os.access(state_dir, os.W_OK) else None
     is_remote = daemon and daemon.host != socket.gethostname()
-    nearest = next(path for path in (state_dir, *state_dir.parents) if os.access(path, os.F_OK))
+    nearest = _nearest_existing(state_dir)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         return
     probe = state_dir / "lock" if is_remote else nearest / f".runferry-probe-{os.getpid()}"

@@ -21,6 +21,7 @@ from runferry.client.session import Session, Surroundings
 from runferry.client.view import View
 from runferry.daemon.app import open_parts, run_daemon
 from runferry.daemon.parts import Parts
+from runferry.daemon.sweep import remove_all
 from runferry.daemon.transitions import stop_request
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks, loop_time
@@ -170,12 +171,15 @@ async def _clean_up(parts: Parts) -> None:
     with suppress(RoundTripError):
         await _until(lambda: all(job.phase == "done" for job in parts.record.jobs()), "the jobs to end")
     deadline = loop_time() + STEP_SECONDS
-    for target in parts.targets.values():
-        while target.leased and (left := await target.backend.leftovers()):
-            if loop_time() > deadline:
-                raise RoundTripError(f"{target.name} still has {', '.join(each.name for each in left)}")
-            await target.backend.remove([each for each in left if each.kind == "job"] or left)
-            await asyncio.sleep(1)
+    for target in (each for each in parts.targets.values() if each.leased):
+        try:
+            async with asyncio.timeout_at(deadline):
+                for kind in ("job", "workspace"):
+                    await remove_all(target.backend, kind)
+        except TimeoutError:
+            if left := await target.backend.leftovers():
+                names = ", ".join(each.name for each in left)
+                raise RoundTripError(f"{target.name} still has {names}") from None
 
 
 async def _leave_commit_unmarked(parts: Parts, sent: list[Session]) -> None:

@@ -26,9 +26,9 @@ from runferry.targets.kubernetes.objects import (
 from runferry.targets.kubernetes.rendering.run_job import HELPERS, MAIN, node_of
 from runferry.targets.kubernetes.status import verdict
 from runferry.targets.kubernetes.status.describe import explanation
-from runferry.targets.kubernetes.status.health import unhealthy_nodes
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.status.stalls import NO_ROOM, Stall, stalls_of
+from runferry.targets.kubernetes.status.verdict import unhealthy_nodes
 from runferry.targets.kubernetes.workloads import (
     RESOURCES,
     Resource,

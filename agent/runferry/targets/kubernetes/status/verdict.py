@@ -17,6 +17,8 @@ from runferry.targets.kubernetes.objects import (
     sidecars_of,
     statuses_of,
 )
+from runferry.targets.kubernetes.rendering.nodes import UNHEALTHY_CODE
+from runferry.targets.kubernetes.rendering.run_job import CHECK_AFTER, CHECK_BEFORE
 from runferry.targets.kubernetes.status.describe import details, ending_of, explanation
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.workloads import run_seconds_of, shape_of
@@ -101,6 +103,20 @@ def deactivated(conditions: list[Object], is_inactive: bool = False) -> Outcome 
         return None
     reason = ": ".join(["Its Kueue workload was deactivated", *said[:1]])
     return Outcome(conclusion="failure", cause="lost", reason=reason, state="Deactivated")
+
+
+def unhealthy_nodes(seen: KnownObjects) -> dict[str, str]:
+    """The nodes that failed the health check, each with the evidence.
+
+    Call it only for a `run` job, since a manifest could give a container of its own the name of the
+    check's.
+    """
+    return {
+        pod["spec"]["nodeName"]: end.get("message", "")
+        for pod in seen.pods.values()
+        for name in (CHECK_BEFORE, CHECK_AFTER)
+        if (end := dig(statuses_of(pod).get(name), "state.terminated")) and end["exitCode"] == UNHEALTHY_CODE
+    }
 
 
 def without_verdict(seen: KnownObjects, events: list[Object], title: str) -> Outcome:
