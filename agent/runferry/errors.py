@@ -2,6 +2,8 @@
 
 
 class RunferryError(Exception):
+    """An error that is printed as a message, with no traceback."""
+
     exit_code = 3
 
 

@@ -45,6 +45,8 @@ ASSUMPTION = "No --config: assuming Slurm for run and script jobs, and Kubernete
 
 @dataclass(frozen=True)
 class Preview:
+    """What one job would ask of one target, and the script or manifest that would be sent there."""
+
     spec: JobSpec
     kind: str
     demand: Demand

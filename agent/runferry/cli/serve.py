@@ -32,9 +32,7 @@ def command(
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can reload
     sys.modules.setdefault("rich", None)  # type: ignore[arg-type]  # structlog would load it: 3 MB, never used
-    os.environ.setdefault(
-        "FROZENLIST_NO_EXTENSIONS", "1"
-    )  # 1 MB of C++ for aiohttp's hooks, of which we set none
+    os.environ.setdefault("FROZENLIST_NO_EXTENSIONS", "1")  # saves 1 MB that only aiohttp's hooks would use
     import structlog
 
     from runferry.daemon.logging import configure_logging

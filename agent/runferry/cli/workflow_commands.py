@@ -6,7 +6,7 @@ import secrets
 
 
 def disable_workflow_commands(text: str) -> str:
-    """The runner obeys `::` at the start of a line, and `##[` anywhere in one."""
+    """Wrap the text in `stop-commands` if the runner would obey it: `::` at a line's start, or `##[` anywhere."""
     if os.environ.get("GITHUB_ACTIONS") != "true" or not re.search(r"(^|[\r\n])[^\S\r\n]*::|##\[", text):
         return text
     token = secrets.token_hex(16)

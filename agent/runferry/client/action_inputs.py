@@ -18,6 +18,8 @@ SUBMIT_INPUTS = ("file", "vars", "secrets", "only", "name-suffix", *JOB_INPUTS)
 
 
 class Inputs:
+    """The action's inputs by name, with a reader for each form that they take."""
+
     def __init__(self, values: Mapping[str, object]) -> None:
         self._values = {name.lower(): str(value) for name, value in values.items() if value is not None}
 

@@ -16,6 +16,8 @@ from runferry.results.tail import printable
 
 
 class ActionsView(View):
+    """The view for a workflow's log."""
+
     def __init__(self) -> None:
         super().__init__()
         self._folder = tempfile.TemporaryDirectory(prefix="runferry-")

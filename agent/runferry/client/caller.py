@@ -19,6 +19,8 @@ _REMOTE = re.compile(r"[:/]([\w.-]+/[\w.-]+?)(?:\.git)?/?$", re.ASCII)
 
 @dataclass(frozen=True)
 class Caller:
+    """The GitHub that the client talks to, the repository, and the token that it uses."""
+
     api_url: str
     repository: str
     token: str = field(repr=False)

@@ -18,6 +18,8 @@ LOOKUP_SECONDS = 20
 
 @dataclass(frozen=True)
 class Commit:
+    """The commit that a request is posted on, and what the client knows of the run that caused it."""
+
     ref: str  # what the deployment names: a branch, a tag or the commit itself
     context: dict[str, str]
     triggering_run_id: int | None = None

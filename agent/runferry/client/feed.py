@@ -33,16 +33,20 @@ Model = TypeVar("Model", bound=Value)
 
 @dataclass(frozen=True)
 class Lines:
+    """Consecutive lines of one job's log, with the number of the first."""
+
     slug: str
     first_line: int  # counted from 0
     lines: list[str]
 
 
 class _MissingError(UnavailableError):
-    pass
+    """Storage does not have the object."""
 
 
 class _Position:
+    """How far one job's log has been read."""
+
     def __init__(self) -> None:
         self.offset = 0
         self.line = 0
@@ -50,6 +54,8 @@ class _Position:
 
 
 class Feed:
+    """Reads one request's index in storage, and the logs and artifacts that it links to."""
+
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self.complete = False  # everything is in storage, and `follow` has yielded every line
         self._session = session

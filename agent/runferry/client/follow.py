@@ -23,6 +23,8 @@ QUIET_SECONDS = 1800
 
 
 class Follower:
+    """Waits for one posted request to be accepted, and then for its verdict."""
+
     def __init__(
         self, api: Api, posted: Posted, view: View, out: OutFolder | None, stored: Stored, pace: Pace
     ) -> None:

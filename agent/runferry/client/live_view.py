@@ -30,6 +30,8 @@ NAME_COLOURS = ("cyan", "magenta", "blue", "yellow", "green")
 
 
 class LiveView(View):
+    """The view for a terminal."""
+
     def __init__(self, console: Console | None = None) -> None:
         super().__init__()
         self._console = console or Console(highlight=False)

@@ -19,6 +19,8 @@ SEARCHED_PAGES = 10
 
 @dataclass(frozen=True)
 class Posted:
+    """A request as it stands in the queue: its deployment, and the submission in its payload."""
+
     deployment: int
     submission: Submission
     sha: str
@@ -46,6 +48,8 @@ async def find_request(api: Api, queue: str, request: str, pages: int, until: fl
 
 
 class Posting:
+    """One request's way into the queue, and out again if it is withdrawn."""
+
     def __init__(self, api: Api, submission: Submission, ref: str, issuer: Issuer | None) -> None:
         self._api = api
         self._submission = submission

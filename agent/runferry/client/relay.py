@@ -28,6 +28,8 @@ class _Unfinished:
 
 
 class Relay:
+    """Merges the two sources of log lines into one stream for each job."""
+
     def __init__(
         self, view: View, out: OutFolder | None, clock: Callable[[], float] = time.monotonic
     ) -> None:

@@ -37,6 +37,8 @@ _UNKNOWN_TO_DAEMON = re.compile(r"unknown key '|the payload has version \d")
 
 @dataclass(frozen=True)
 class Surroundings:
+    """What a command gets from its process: the environment, the view, the output folder and signals."""
+
     env: Environment
     view: View
     out: OutFolder | None = None
@@ -46,6 +48,8 @@ class Surroundings:
 
 
 class Session:
+    """Posts or finds one request, follows it, and turns its end into an exit code."""
+
     def __init__(self, api: Api, storage: aiohttp.ClientSession, around: Surroundings) -> None:
         self._api = api
         self._storage = storage

@@ -18,6 +18,8 @@ PATIENCE = 3  # rounds that may fail in a row before the tails take over
 
 
 class Stored:
+    """Uses the request's `Feed` for as long as storage can be read."""
+
     def __init__(self, session: aiohttp.ClientSession, key: PrivateKey | None, view: View) -> None:
         self._session = session
         self._key = key

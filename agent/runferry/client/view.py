@@ -13,6 +13,8 @@ PASSING = ("success", "skipped")
 
 
 class View:
+    """Prints plain lines. The views for a terminal and for a workflow's log build on it."""
+
     def __init__(self) -> None:
         self._said: dict[str, str] = {}
 

@@ -46,6 +46,8 @@ LOST_STATE = (
 
 
 class Admitter:
+    """Decides on the deployments that intake finds, and adds the admitted requests to the record."""
+
     def __init__(self, parts: Parts, admission: Admission) -> None:
         self._parts = parts
         self._admission = admission
@@ -53,7 +55,7 @@ class Admitter:
         self._adding: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by request id
 
     async def handle(self, repository: Repository, deployment: queue.Deployment) -> None:
-        """Raises UnavailableError if it should be called again."""
+        """Decide on one deployment, unless it is old or in the record. Raises UnavailableError to be called again."""
         parts = self._parts
         if parts.clock() - parse_time(deployment["created_at"]) > HISTORY_SECONDS:
             return
@@ -97,7 +99,7 @@ class Admitter:
             await self._refuse(repository, deployment, refusal)
 
     async def _say_held(self, repository: Repository, deployment: queue.Deployment) -> None:
-        """The hold's own words name paths of this host, which a public repository should not show."""
+        """Tell the client why its request waits. The hold's own text is not used, since it names paths of this host."""
         reason = DRAIN_NOTICE if DRAIN in self._parts.holds else NO_ROOM
         with suppress(RejectedError):
             await queue.post_status(
@@ -157,7 +159,7 @@ class Admitter:
         return False
 
     async def _has_run(self, request: Request) -> bool:
-        """Whether a target shows a trace of it, which a record that is now lost must have left."""
+        """Whether one of its targets has a job or workspace of this request, which means that its record was lost."""
         job_ids = {job.id for job in request.jobs}
         for name in {name for job in request.jobs for name in job.spec.targets}:
             for each in await self._parts.targets[name].backend.leftovers():

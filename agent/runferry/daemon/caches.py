@@ -25,7 +25,7 @@ FREE_CHECK_SECONDS = 10  # how often to see whether a cache that is due has beco
 async def remove_unless_used(
     folder: CacheFolder, uses: CacheUses, name: str, in_use: Callable[[], Collection[str]]
 ) -> bool:
-    """Whether it was moved away. `CacheFolder.purge` then frees its room."""
+    """Move a cache away unless a job uses it, and return whether it was moved. `CacheFolder.purge` frees its room."""
     lock = await asyncio.to_thread(uses.lock, name)
     if lock is None:
         return False
@@ -60,7 +60,7 @@ class CacheKeeper:
         return FREE_CHECK_SECONDS if self._too_large else max(1, self._next_pass - loop_time())
 
     async def _visit(self, is_full_pass: bool) -> None:
-        """What fails is tried again in the next pass."""
+        """Open the target's caches and remove those that are due. What fails is tried again in the next pass."""
         try:
             async with self._target.backend.open_caches() as folder:
                 if folder is None:
@@ -92,7 +92,10 @@ class CacheKeeper:
                     log.warning("cache.failed", target=self._target.name, name=name, reason=str(error))
 
     def _is_mine(self, name: str) -> bool:
-        """Targets can share a folder. The caches of one that has left the config fall to the others."""
+        """Whether this loop looks after the cache.
+
+        Targets can share a folder, and adopt the caches of a removed one.
+        """
         return target_of(name) == self._target.name or target_of(name) not in self._parts.targets
 
     async def _judge(self, folder: CacheFolder, name: str) -> None:

@@ -1,7 +1,8 @@
-"""Makes a plural call on a target so that one attempt's trouble stays its own.
+"""Calls a target about many attempts at once, without letting one attempt's failure delay the others.
 
 Attempts whose last call went well share one call, which the loop waits for. An attempt whose call failed
-waits out a back-off of its own, and is then asked about in the background, where it can hang and delay nobody.
+waits out a back-off of its own, and is then asked about in a background task, where it may hang without
+harm.
 """
 
 import asyncio
@@ -69,9 +70,9 @@ class Calls(Generic[T]):
         answers = await self._answers(attempts)
         results: list[tuple[Job, Handle, T]] = []
         async for job, handle in paced(attempts):
-            answer = (
-                None if handle.attempt.released else answers.get(handle.mark)
-            )  # or it was abandoned meanwhile
+            if handle.attempt.released:  # its job was abandoned during the call
+                continue
+            answer = answers.get(handle.mark)
             if isinstance(answer, Failed):
                 await self._note_failure(job, handle, answer.reason)
             elif answer is not None:

@@ -24,7 +24,7 @@ def take_answer(
     answer: Accepted | Refused | Deferred | Untraceable,
     pause_seconds: float,
 ) -> None:
-    """Store the answer to its submit."""
+    """Store the target's answer to a candidate's submit."""
     if isinstance(answer, Accepted):
         candidate.native_id, candidate.location, candidate.memo = (
             answer.native_id,
@@ -65,7 +65,7 @@ def follow(parts: Parts, job: Job, candidate: Attempt, seen: Observation, outcom
 
 
 def lose(parts: Parts, job: Job, candidate: Attempt, reason: str) -> None:
-    """Stop following it. If it is still there, the sweep ends it."""
+    """Stop following a candidate whose state cannot be learned. If the target still has it, the sweep ends it."""
     _miss(parts, job, candidate, reason)
     candidate.outcome = Outcome(conclusion="failure", cause="lost", reason=reason)
     parts.record.changed(job)

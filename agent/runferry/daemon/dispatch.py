@@ -27,7 +27,7 @@ async def run(parts: Parts) -> None:
 
 
 def _advance(parts: Parts, request: Request) -> list[Job]:
-    """Return the jobs that wait for nothing but their lock."""
+    """Stop, skip or release the request's jobs and give its verdict. Returns the jobs that wait only for a lock."""
     if request.outcome:
         return []
     wanting_lock = []

@@ -38,6 +38,8 @@ FINAL_STATUSES = (HTTPStatus.FORBIDDEN, HTTPStatus.GONE, HTTPStatus.UNPROCESSABL
 
 @dataclass(frozen=True)
 class StepKind:
+    """What one kind of step does, how often it is tried, and whether its failure fails the request."""
+
     work: Callable[[Context, Request, Step], Awaitable[Ending]]
     holding_tries: int  # the verdict waits for this many
     tries: int
@@ -77,6 +79,8 @@ async def run(parts: Parts) -> None:
 
 
 class Followup:
+    """Adds the steps that each verdict calls for, and runs each of them until it ends."""
+
     def __init__(self, parts: Parts, group: asyncio.TaskGroup) -> None:
         self.changes = parts.record.follow()
         self._parts = parts
@@ -174,7 +178,7 @@ def _plan_rerun(
     overrides: Mapping[str, str],
     vouched: Collection[str],
 ) -> list[Job]:
-    """Secrets that a workflow sent are for its own run, so a rerun has only the operator's."""
+    """Plan a bisection's rerun. It gets only the operator's secrets, since those of a workflow are for its own run."""
     jobs = plan_checked(config, submission, origin, overrides, vouched).jobs
     secrets = SecretSource(config, submission, origin)
     try:

@@ -38,6 +38,8 @@ def quotas_left(parts: Parts) -> tuple[QuotaLeft, ...]:
 
 
 class HealthReporter:
+    """Writes the health report into the state folder."""
+
     def __init__(self, parts: Parts, control: Control, started_at: float) -> None:
         self._parts = parts
         self._control = control
@@ -52,7 +54,7 @@ class HealthReporter:
         self._due = -math.inf  # event loop time
 
     async def report(self) -> None:
-        """Budgets change all the time, so they wait for the heartbeat."""
+        """Write the report if it has news, or a heartbeat is due. Quotas change all the time, so they are no news."""
         parts, now = self._parts, loop_time()
         news: dict[str, object] = {
             "holds": dict(parts.holds),

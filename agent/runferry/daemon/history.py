@@ -80,7 +80,10 @@ def _result(request: Request, job: Job, findings: Findings, has_failed: bool) ->
 
 
 def _code(request: Request, job: Job) -> str:
-    """A tag may move from one night to the next, so with one, only re-runs count as the same code."""
+    """A digest that is equal for runs of the same code.
+
+    If an image is named by a tag, which may move, only re-runs share it.
+    """
     if job.reuse_key:
         return job.reuse_key
     origin = request.origin

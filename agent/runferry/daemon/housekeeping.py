@@ -42,7 +42,7 @@ async def run(parts: Parts) -> None:
 
 
 async def watch_disk(parts: Parts) -> float:
-    """A quota does not show in the free space, only in a write that fails."""
+    """Hold admission while the disk is full. A quota does not show in the free space, so a failed write counts too."""
     config = parts.config
     free_mb = (await asyncio.to_thread(shutil.disk_usage, config.state_dir)).free >> 20
     if parts.record.outage.error:
@@ -65,7 +65,9 @@ async def watch_disk(parts: Parts) -> float:
 def expired(
     folders: list[Folder], keeping: HousekeepingConfig, now: float, shortfall: int = 0
 ) -> list[Folder]:
-    """Those that are too old, and the oldest of the rest until they fit and `shortfall` bytes are freed."""
+    """The folders to remove: those that are too old, then the oldest until the rest fit and `shortfall` bytes
+    are freed.
+    """
     total, going = sum(folder.size for folder in folders), []
     allowed = min(keeping.max_spool_mb << 20, total - shortfall)
     for folder in sorted(folders):

@@ -20,9 +20,7 @@ from runferry.targets.interface import LeaseHeldError
 
 LEASE_SECONDS = 180
 RENEW_SECONDS = 60
-FIRST_ANSWER_SECONDS = (
-    10  # the start waits this long, so that a second daemon takes no request before it ends
-)
+FIRST_ANSWER_SECONDS = 10  # the start waits for the leases, so that a second daemon takes no request
 GIVE_UP_SECONDS = 1.5  # a stop waits no longer for a target; the lease then runs out by itself
 
 
@@ -96,5 +94,5 @@ async def give_up(parts: Parts, target: TargetState) -> None:
 
 
 def holder(config: Config) -> str:
-    """The same after a restart. The state folder's lock tells two processes on one host apart."""
+    """The daemon's name in a lease, which is the same after a restart. The state folder's lock keeps it unique."""
     return f"{socket.gethostname()}:{config.state_dir}"

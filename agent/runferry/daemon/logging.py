@@ -35,12 +35,12 @@ def configure_logging(level: int = logging.INFO, file: Path | None = None) -> No
 
 
 def _headline_first(_logger: object, _level: str, line: EventDict) -> EventDict:
-    """So that a line can be read without jq."""
+    """Put the time, level and event first, so that a line can be read without jq."""
     return {key: line[key] for key in ("timestamp", "level", "event")} | dict(line)
 
 
 class _Stderr(structlog.WriteLogger):
-    """A full disk, a closed pipe or a lost terminal costs the line, and not the step that logged it."""
+    """Writes to stderr and ignores errors, so that a full disk or closed pipe cannot fail the step that logged."""
 
     def msg(self, message: str) -> None:
         with suppress(OSError):
@@ -50,6 +50,8 @@ class _Stderr(structlog.WriteLogger):
 
 
 class _LibraryHandler(logging.Handler):
+    """Passes what libraries log with Python's `logging` on to structlog."""
+
     def emit(self, record: logging.LogRecord) -> None:
         structlog.get_logger().warning(
             "library.warning", library=record.name, message=record.getMessage(), exc_info=record.exc_info

@@ -19,7 +19,7 @@ Step = Callable[[], Awaitable[float | None]]
 
 
 def scan_spacing(jobs: int) -> float:
-    """A pause after a pass over many jobs. It keeps such passes to a fixed share of a core."""
+    """The seconds to pause after a pass over this many jobs, so that such passes take a fixed share of a core."""
     return jobs * 5e-5
 
 
@@ -64,7 +64,7 @@ async def repeat(
 
 
 def report_failure(parts: Parts, loop: str, error: Exception, outage: Outage | None = None) -> None:
-    """Every error reaches the log, as an outage or as a line of its own, but only once while it lasts."""
+    """Log a loop's error, as an outage or as a line of its own, but only once for as long as it lasts."""
     is_new = parts.status.loop_errors.get(loop) != repr(error)
     parts.status.loop_errors[loop] = repr(error)
     if isinstance(error, DiskError):  # no fault of the service that this loop talks to

@@ -24,6 +24,8 @@ log = structlog.get_logger()
 
 
 class Maskers:
+    """Makes and keeps the masker of each open request."""
+
     def __init__(self, config: Config, record: Record, key: bytes) -> None:
         self._config = config
         self._record = record

@@ -36,7 +36,7 @@ async def serving(parts: Parts, config: MonitoringConfig) -> AsyncIterator[None]
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def healthz(_: web.Request) -> web.Response:
-        """Only the daemon's own faults count: a restart would not bring a cluster back."""
+        """Fail only for the daemon's own faults, since a restart would not bring a cluster back."""
         problems = [f"The loop {name} is stuck" for name in stuck_loops(parts)]
         problems += [parts.holds[DISK]] if DISK in parts.holds else []
         return web.Response(text="\n".join(problems or ["ok"]) + "\n", status=503 if problems else 200)
@@ -57,7 +57,7 @@ async def serving(parts: Parts, config: MonitoringConfig) -> AsyncIterator[None]
 
 
 class _Figures(Collector):
-    """Read from the record at each scrape, so that no count can drift from the truth."""
+    """The daemon's metrics. They are read from the record at each scrape, so that no counter can drift from it."""
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts

@@ -162,7 +162,7 @@ def note_other_daemon(parts: Parts, repository: Repository, other: DaemonName | 
 
 
 def head_start_seconds(parts: Parts, repository: Repository) -> float:
-    """How long it leaves each request to another daemon. If both stand back, the older one goes first."""
+    """How long this daemon leaves each new request to another one. If both wait, the older one waits less."""
     if repository.name not in parts.status.other_daemons:
         return 0
     other = parts.status.other_daemons[repository.name]
@@ -170,7 +170,7 @@ def head_start_seconds(parts: Parts, repository: Repository) -> float:
 
 
 def forget_other_daemon(parts: Parts, repository: Repository) -> None:
-    """It has left a request unanswered, so it is gone."""
+    """Stop waiting for the other daemon. It has left a request unanswered, so it must be gone."""
     parts.status.other_daemons.pop(repository.name, None)
     if outage := parts.status.outages.get(("daemon", repository.name)):
         outage.worked()

@@ -88,7 +88,7 @@ class Status:
 
 @dataclass
 class Parts:
-    """One config's daemon. A reload makes new parts."""
+    """Everything that the loops share. It is built from one config, so a reload makes a new one."""
 
     config: Config
     clock: Clock
@@ -111,7 +111,7 @@ class Parts:
         return [job for job in self.record.jobs() if job.phase in phases and job.target == target.name]
 
     def candidates_on(self, target: TargetState) -> list[tuple[Job, Handle]]:
-        """Those that the scheduler may still have, each with its job."""
+        """The candidates that the target's scheduler may still have, each with its job."""
         return [
             (job, Handle(job.request_id, job.spec, attempt, attempt.withdrawn, is_candidate=True))
             for job in self.record.jobs()
@@ -134,7 +134,7 @@ class Parts:
 
 
 def handle_of(job: Job) -> Handle:
-    """The job's latest attempt."""
+    """A handle of the job's latest attempt, for a call to its target."""
     attempt, stopping, only_log_end = job.attempts[-1], job.stop is not None, job.log.dropped > 0
     return Handle(
         job.request_id, job.spec, attempt, stopping, only_log_end, had_ended=attempt.outcome is not None

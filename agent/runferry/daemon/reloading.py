@@ -62,7 +62,7 @@ class Reloads:
 
 
 def read_config(path: Path) -> Config:
-    """With its keys tried, so that a wrong path shows now and not at the first request. Blocks."""
+    """Load the config and its keys, so that a wrong path shows now and not at the first request. Blocks."""
     config = load_config(path)
     load_app_key(config.github.private_key_file)
     for file in config.sealing_key_files:
@@ -71,7 +71,7 @@ def read_config(path: Path) -> Config:
 
 
 def check_change(parts: Parts, new: Config) -> None:
-    """Raises InputError for a change that would lose sight of something."""
+    """Raise InputError if the new config would cut the daemon off from its record or from a live job."""
     old = parts.config
     if new.state_dir != old.state_dir:
         raise InputError(

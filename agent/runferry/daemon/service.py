@@ -67,9 +67,10 @@ def _stop(running: asyncio.Task[None]) -> None:
 
 
 class Service:
-    """A reload is a restart within the process, and a restart disturbs nothing.
+    """Runs the daemon with one config after another.
 
-    The lock and the leases are kept over it, since a second daemon may be trying for them every few seconds.
+    A reload restarts the loops within the process, which disturbs no job. The lock and the leases are kept
+    meanwhile, since a second daemon may be trying for them every few seconds.
     """
 
     def __init__(self, config_file: Path) -> None:
@@ -88,9 +89,7 @@ class Service:
                 self._lock = await asyncio.to_thread(StateLock, config.state_dir)
             elif taken := await stand_by(config.state_dir, locks):
                 self._lock, self._predecessor = taken
-                config = await asyncio.to_thread(
-                    read_config, self._config_file
-                )  # it may have waited for weeks
+                config = await asyncio.to_thread(read_config, self._config_file)  # weeks may have passed
             else:
                 return
             locks.callback(self._lock.close)
@@ -104,7 +103,7 @@ class Service:
                     config = self._proven
 
     async def _run_with(self, config: Config) -> Config:
-        """Returns the next config."""
+        """Run the loops with this config until a reload is accepted, and return the new config."""
         self._ready.clear()
         async with AsyncExitStack() as stack:
             parts = await stack.enter_async_context(open_parts(config, lock=self._lock))

@@ -20,12 +20,12 @@ log = structlog.get_logger()
 def orphans(
     leftovers: Sequence[Leftover], keeping: HousekeepingConfig, now: float, connection: Connection
 ) -> list[Leftover]:
-    """Those that nothing in the record accounts for. List the leftovers first, and read the record after."""
+    """The leftovers that nothing in the record accounts for. List the leftovers first, and read the record after."""
     return [each for each in leftovers if not _is_accounted_for(each, keeping, now, connection)]
 
 
 def removable(found: Sequence[Leftover], seen_earlier: Collection[Leftover]) -> list[Leftover]:
-    """Files wait until no orphan runs, since one may still be using them."""
+    """The orphans that were also seen earlier. Files wait until no orphaned job runs, since one may be using them."""
     jobs = [each for each in found if each.kind == "job"]
     return [each for each in jobs or found if each in seen_earlier]
 

@@ -32,7 +32,7 @@ def stuck_loops(parts: Parts) -> list[str]:
 
 
 async def feed_watchdog(parts: Parts) -> None:
-    """Only while the loops make progress, so that systemd restarts a daemon that hangs."""
+    """Ping systemd's watchdog for as long as no loop is stuck, so that systemd restarts a daemon that hangs."""
     microseconds = int(os.environ.get("WATCHDOG_USEC", 0))
     was_stuck = False
     while microseconds:

@@ -29,7 +29,7 @@ def explain_wait(parts: Parts, job: Job, reason: str) -> None:
 
 
 def begin_attempt(parts: Parts, job: Job, target: str) -> Attempt:
-    """Commit before the submit, so that a daemon that crashes knows which mark to look for."""
+    """Give the job a new attempt. Commit it before the submit, so that after a crash its mark can be looked for."""
     job.submits += 1
     mark = make_mark(parts.config.instance, job.id, job.submits)
     attempt = Attempt(mark=mark, target=target, submitted_at=parts.clock(), log_start=job.log.size)
@@ -44,7 +44,7 @@ def begin_attempt(parts: Parts, job: Job, target: str) -> Attempt:
 
 
 def choose_candidate(parts: Parts, job: Job, chosen: Attempt) -> None:
-    """Make it the job's attempt. Commit before it gets the go-ahead, so that no other ever does."""
+    """Make a candidate the job's attempt and withdraw the others. Commit before the go-ahead, so only one gets it."""
     job.candidates = [each for each in job.candidates if each is not chosen]
     _withdraw_candidates(job)
     job.attempts.append(chosen)
@@ -148,7 +148,7 @@ def finish_job(parts: Parts, job: Job, outcome: Outcome) -> None:
 
 
 def abandon_job(parts: Parts, job: Job, outcome: Outcome) -> None:
-    """End it without asking its target. Whatever it still has there is left to the sweep."""
+    """End the job without asking its target. Whatever it still has there is left to the sweep."""
     for attempt in job.attempts:
         attempt.released = True
     job.candidates = []

@@ -27,7 +27,7 @@ SPACING_SECONDS = 0.25
 
 @dataclass
 class CancelProbe:
-    """One thing on GitHub that can say that a request should be cancelled."""
+    """One address on GitHub that is read every `seconds`, and whose answer can be a reason to cancel the request."""
 
     request: Request
     path: str

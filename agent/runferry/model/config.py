@@ -15,6 +15,8 @@ from runferry.model.submission import QUEUE_PATTERN
 
 
 class GitHubConfig(ConfigSection):
+    """`[github]`: the App, its GitHub and the queue that the daemon serves."""
+
     app_id: int = Field(gt=0)
     private_key_file: Path
     api_url: str = "https://api.github.com"
@@ -31,13 +33,15 @@ def _ssh_address(text: str) -> str:
 
 
 def _cluster_folder(path: str) -> str:
-    """Slurm's file patterns and container mounts give these characters a meaning."""
+    """Require an absolute path without the characters that mean something in Slurm's file patterns or in a mount."""
     if not path.startswith("/") or not path.isprintable() or set(path) & set("%\\,:|"):
         raise ValueError("must be an absolute path with none of % \\ , : |")
     return path
 
 
 class SshConfig(ConfigSection):
+    """The keys of a section whose commands and files may be on another host."""
+
     ssh: Annotated[str, AfterValidator(_ssh_address)] | None = None
     ssh_key_file: Path | None = None
     known_hosts_file: Path | None = None
@@ -50,6 +54,8 @@ def _command(line: str) -> str:
 
 
 class TargetSection(ConfigSection):
+    """The keys that every kind of target has."""
+
     max_jobs: int = Field(default=100, gt=0)
     poll_seconds: float = Field(default=10, gt=0)
     registries: tuple[str, ...] = ()  # names under [registries] whose logins its jobs pull with
@@ -79,6 +85,8 @@ def _name_prefix(text: str) -> str:
 
 
 class SlurmConfig(BatchConfig):
+    """`[targets.NAME]` for a Slurm cluster."""
+
     kind: Literal["slurm"]
     defaults: dict[str, str | int | bool] = {}  # long sbatch options
     container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
@@ -107,6 +115,8 @@ Allowance = Annotated[str, AfterValidator(_known_allowance)]
 
 
 class KubernetesConfig(TargetSection):
+    """`[targets.NAME]` for one namespace of a Kubernetes cluster."""
+
     kind: Literal["kubernetes"]
     namespace: str
     kubeconfig: Path | None = None  # None: in-cluster
@@ -129,6 +139,8 @@ class KubernetesConfig(TargetSection):
 
 
 class LocalConfig(TargetSection):
+    """`[targets.NAME]` for jobs that run as processes on the daemon's host."""
+
     kind: Literal["local"]
     workspace: str | None = None  # default: in the state folder
     setup: tuple[str, ...] = ()
@@ -138,6 +150,8 @@ TargetConfig = Annotated[SlurmConfig | KubernetesConfig | LocalConfig, Field(dis
 
 
 class StorageConfig(ConfigSection):
+    """`[storage]`: the S3 bucket for complete logs, artifacts and badges."""
+
     bucket: str
     endpoint_url: str | None = None
     region: str | None = None
@@ -146,6 +160,8 @@ class StorageConfig(ConfigSection):
 
 
 class SecretConfig(ConfigSection):
+    """`[secrets.NAME]`: a secret that a repository's policy can grant."""
+
     file: Path
 
 
@@ -160,16 +176,22 @@ class RegistryConfig(ConfigSection):
 
 
 class DestinationConfig(SshConfig):
+    """`[destinations.NAME]`: a place that `publish` can copy files to."""
+
     path: str  # a folder, here or on `ssh`; or s3://bucket/prefix
     url: str | None = None  # a template with {folder}
 
 
 class MonitoringConfig(ConfigSection):
+    """`[monitoring]`: where `/metrics` and `/healthz` listen."""
+
     port: int = Field(ge=0, le=65535)
     host: str = "127.0.0.1"
 
 
 class HousekeepingConfig(ConfigSection):
+    """`[housekeeping]`: how long things are kept, and how much room they may take."""
+
     record_days: float = Field(default=90, gt=0)
     max_record_mb: int = Field(default=1024, gt=0)  # past it, finished requests go after a day, oldest first
     log_days: float = Field(default=7, gt=0)
@@ -184,6 +206,8 @@ class HousekeepingConfig(ConfigSection):
 
 
 class Config(ConfigSection):
+    """The whole config."""
+
     state_dir: Path
     github: GitHubConfig
     sealing_key_files: tuple[Path, ...] = ()  # the first is current; the others still open secrets

@@ -16,6 +16,8 @@ _HOST = r"(\w[\w.-]*|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?"
 
 
 class Problem(Exception):
+    """What is wrong with one key of the config. The key's path leads to its line in the file."""
+
     def __init__(self, key: KeyPath, message: str) -> None:
         self.key = key
         self.message = message

@@ -18,6 +18,8 @@ class Block(Value):
 
 
 class FeedJob(Value):
+    """What storage has of one job."""
+
     blocks: tuple[Block, ...] = ()  # in order, without gaps
     artifacts: str | None = None  # a link to its `Listing`
     complete: bool = False  # the job has ended, and all that it left is in storage
@@ -28,6 +30,8 @@ class FeedJob(Value):
 
 
 class Index(Value):
+    """A request's `index.json`, which links to everything else."""
+
     version: int = VERSION
     written_at: float
     jobs: dict[str, FeedJob] = {}  # by slug; a job that has nothing yet is left out
@@ -35,10 +39,14 @@ class Index(Value):
 
 
 class Artifact(Value):
+    """One artifact of a job, with a link to it."""
+
     path: str
     size: int
     url: str
 
 
 class Listing(Value):
+    """A job's `artifacts.json`."""
+
     files: tuple[Artifact, ...] = ()

@@ -31,11 +31,14 @@ def hand_out(
 
 
 def _identity(request: Request, job: Job) -> tuple[int, str, str | None]:
-    """The trust scope is a part of it, so that a stranger's job cannot hold up the repository's own."""
+    """What tells locks apart.
+
+    The trust scope is a part, so that a stranger's job cannot hold up the repository's own.
+    """
     return request.origin.repository.id, request.origin.trust_scope, job.spec.lock
 
 
 def _posted(request: Request) -> tuple[float, int]:
-    """Requests that arrive together are admitted in any order, so GitHub's order counts."""
+    """A sort key for the order in which GitHub got requests. Those that arrive together are admitted in any order."""
     deployment = request.intent.deployment
     return (deployment.created_at, deployment.id) if deployment else (request.intent.admitted_at, 0)

@@ -8,6 +8,8 @@ TRUSTED_SCOPE = "trusted"
 
 
 class Repository(Value):
+    """A repository that the App is installed on."""
+
     id: int
     name: str  # owner/name
     installation: int
@@ -18,6 +20,8 @@ class Repository(Value):
 
 
 class Origin(Value):
+    """The commit, event, actor and workflow run behind a request, and whether it is trusted."""
+
     repository: Repository
     sha: str  # the commit that jobs run: on a pull request, the merge commit or the approved one
     head_sha: str  # the commit that checks go on

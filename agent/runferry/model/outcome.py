@@ -11,6 +11,8 @@ Cause = Literal["job", "cluster", "lost", "queue_timeout"]
 
 
 class Outcome(Value):
+    """The verdict on an attempt, a job or a request, with its cause."""
+
     conclusion: Conclusion
     cause: Cause | None = None  # None for success, skipped, and cancels that someone asked for
     reason: str = ""  # one line in plain words
@@ -20,6 +22,8 @@ class Outcome(Value):
 
 
 class TestCounts(Value):
+    """How many tests ended in each way."""
+
     total: int = 0
     passed: int = 0
     failed: int = 0
@@ -39,6 +43,8 @@ class Mark(Value):
 
 
 class TestCase(Value):
+    """One test that a check lists: a failed, flaky or slow one."""
+
     name: str
     message: str = ""
     details: str = ""
@@ -49,7 +55,7 @@ class TestCase(Value):
 
 
 class TestReport(Value):
-    """The counts are whole. The lists are cut to what a check can show."""
+    """What a job's test reports say. The counts cover every test, but the lists are cut to what a check can show."""
 
     counts: TestCounts = TestCounts()
     failures: tuple[TestCase, ...] = ()
@@ -58,6 +64,8 @@ class TestReport(Value):
 
 
 class Measurement(Value):
+    """One gated metric of a job, beside its baseline."""
+
     tag: str
     better: Literal["higher", "lower"]
     baseline: float | None
@@ -79,9 +87,7 @@ class Findings(Value):
     outputs: dict[str, str] = {}
     refused_outputs: tuple[str, ...] = ()  # the names of those that held a secret
     summary: str = ""  # the job's own Markdown, from $GITHUB_STEP_SUMMARY
-    handover_problem: str | None = (
-        None  # why the jobs that need its artifacts or outputs cannot have them all
-    )
+    handover_problem: str | None = None  # why jobs that need its artifacts or outputs cannot have them all
     unpublished: str | None = None  # why a file that `publish` names was not collected
     notes: tuple[str, ...] = ()  # caps that were hit, links that were not followed
     mark: Mark | None = None  # for a job that failed by its own fault

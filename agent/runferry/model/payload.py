@@ -19,16 +19,22 @@ MAX_INFLATED_BYTES = 2_000_000
 
 @dataclass(frozen=True)
 class Envelope:
+    """A payload that has been unpacked, and not yet verified."""
+
     submission: Submission
     token: str | None  # the workflow's OIDC token; a person has none
     audience: str  # what that token must have been issued for
 
 
 class _Versioned(Value):
+    """The one field that a payload of any version has. It is read first."""
+
     version: StrictInt
 
 
 class _Payload(Value):
+    """The other fields of a payload: the packed submission, and the token that vouches for it."""
+
     body: str
     token: str | None = None
 
@@ -48,7 +54,10 @@ def audience_of(body: str) -> str:
 
 
 def version_needed(submission: Submission) -> int:
-    """A daemon ignores fields that it does not know. Where that would do harm, the version makes it refuse."""
+    """The oldest payload version that carries this submission.
+
+    An older daemon then refuses it, rather than ignore a field.
+    """
     return 2 if submission.name_suffix or submission.approval_comment_id is not None else 1
 
 

@@ -36,6 +36,8 @@ class Checkout(Value):
 
 
 class Mount(Value):
+    """One entry of a job's `mounts`."""
+
     source: str
     destination: str
     read_only: bool = False
@@ -65,6 +67,8 @@ class TextFile(Value):
 
 
 class TestsSpec(Value):
+    """A job's `tests`: where its reports are, and how many there must be."""
+
     files: tuple[str, ...] = ()  # globs in the workspace, or s3:// prefixes
     log: bool = False  # also read pytest's output in the job's own log
     min_files: int = 1
@@ -72,6 +76,8 @@ class TestsSpec(Value):
 
 
 class Gate(Value):
+    """One metric of a job, and how much worse than its baseline it may be."""
+
     tag: str
     baseline_key: str
     better: Literal["higher", "lower"]
@@ -82,6 +88,8 @@ class Gate(Value):
 
 
 class MetricsSpec(Value):
+    """A job's `metrics`: its files, the baseline and the gates."""
+
     files: tuple[str, ...]
     baseline: TextFile
     gates: tuple[Gate, ...]
@@ -130,12 +138,8 @@ class JobSpec(Value):
 
     needs: tuple[str, ...] = ()  # keys
     condition: Condition = "success"
-    left_out: str | None = (
-        None  # why an `if` skips it; such a job has nothing to run, and is not judged by policy
-    )
-    awaited: dict[
-        str, str
-    ] = {}  # placeholder -> the lookup of an output that will replace it; see outputs.py
+    left_out: str | None = None  # why an `if` skips it; it then has nothing to run, and no policy judges it
+    awaited: dict[str, str] = {}  # placeholder -> the lookup whose output will replace it; see outputs.py
     awaited_if: Lookup | None = None  # an `if` that looks up an output, which is among those awaited
     download: tuple[str, ...] = ()  # keys
     gives_outputs: bool = False  # another job looks one up
@@ -212,6 +216,8 @@ class When(Value):
 
 
 class Publish(Value):
+    """The run file's `publish`: files that are copied to a destination after the verdict."""
+
     files: tuple[str, ...]
     to: str
     folder: str  # `${{ date }}` is still in it: the daemon's time zone decides
@@ -220,6 +226,8 @@ class Publish(Value):
 
 
 class Promote(Value):
+    """`on-success: promote`: the tags that the tested image gets."""
+
     image: str  # the name of a var
     tags: tuple[str, ...]  # `${{ date }}` is still in them
     repository: str | None = None  # default: the image's own
@@ -227,12 +235,16 @@ class Promote(Value):
 
 
 class FailureIssue(Value):
+    """`on-failure: issue`: the issue that stays open while the run fails."""
+
     title: str
     label: str | None = None
     when: When = When()
 
 
 class Bisect(Value):
+    """`on-failure: bisect`: where to search for the first bad image."""
+
     image: str  # the name of a var
     good: str
     tags: str  # a glob
@@ -242,6 +254,8 @@ class Bisect(Value):
 
 
 class Badge(Value):
+    """The run file's `badge`."""
+
     label: str
     when: When = When()
 
@@ -261,5 +275,7 @@ class Settings(Value):
 
 
 class Plan(Value):
+    """An expanded run file: its settings and all its jobs."""
+
     settings: Settings
     jobs: tuple[JobSpec, ...]

@@ -100,7 +100,7 @@ class RepoConfig(Policy):
         return next((rule for rule in self.rules if rule.when.matches(origin)), None)
 
     def policy_for(self, origin: Origin) -> Policy:
-        """A request that was admitted as untrusted stays so, whatever the config has become."""
+        """The policy for a request. One that was admitted as untrusted stays so, whatever the config has become."""
         return self.policy_under(self.rule_for(origin), origin.trusted)
 
     def policy_under(self, rule: Rule | None, may_be_trusted: bool = True) -> Policy:

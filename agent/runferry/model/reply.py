@@ -32,7 +32,10 @@ CAPTION = "This section holds data for `runferry submit`."
 
 
 class JobReport(Value):
-    """Words are plain strings here, since a newer daemon may know more of them."""
+    """One job, as the client sees it.
+
+    Its phase and conclusion are plain strings, since a newer daemon may know more.
+    """
 
     name: str
     slug: str
@@ -70,12 +73,16 @@ class JobReport(Value):
 
 
 class StepReport(Value):
+    """How a step that follows the verdict stands."""
+
     status: str
     summary: str = ""
     url: str | None = None
 
 
 class Reply(Value):
+    """A request, as the client sees it."""
+
     request: str
     name: str = ""
     state: str = "running"  # then "cancelling", "done"
@@ -223,7 +230,10 @@ def _extras(job: Job, needed: set[str]) -> Json:
 
 
 def _outputs_and_summaries(jobs: Sequence[Job]) -> dict[str, Json]:
-    """By job id. Clients need them only at the end, so until then they leave their room to the logs."""
+    """Each job's outputs and summary, by its id.
+
+    They are sent only with the verdict, to leave room for logs until then.
+    """
     room = SUMMARIES_ROOM // max(1, sum(bool(job.findings.summary) for job in jobs))
     found = {}
     for job in jobs:
@@ -236,7 +246,7 @@ def _outputs_and_summaries(jobs: Sequence[Job]) -> dict[str, Json]:
 
 
 def _weight(job: Job) -> int:
-    """How much a reader cares: for a failed job most, then for one that runs."""
+    """A job's share of the reply's room: a failed job gets most, then one that runs."""
     if job.outcome:
         return 16 if job.outcome.conclusion in ("failure", "timed_out") else 2
     return 8 if job.phase in ("running", "ending") else 1

@@ -25,12 +25,13 @@ class _Limit:
     most: int
     held: float = 0  # by jobs that clusters have
     promised: float = 0  # to waiting jobs that were let through
-    is_reached: bool = (
-        False  # a job waits for it, so later ones do too, or small jobs would starve a large one
-    )
+    is_reached: bool = False  # a job waits for it, so later ones do too, or small jobs would starve it
 
     def cost(self, job: Job) -> float:
-        """What cannot be counted is over any limit. Only a job from before the limit was set can be such."""
+        """What the job takes of this limit.
+
+        GPUs that cannot be counted, in a job from before the limit, are over any limit.
+        """
         if self.key == MAX_JOBS:
             return 1
         return math.inf if job.demand.gpus is None else job.demand.gpus
@@ -73,7 +74,10 @@ def apply_limits(
 
 
 def _holds(job: Job) -> bool:
-    """A job counts once, however many candidates it has, since only one of them will run."""
+    """Whether the job counts against the limits.
+
+    It counts once however many candidates it has, since only one will run.
+    """
     return job.phase in ON_CLUSTER or bool(live_candidates(job))
 
 

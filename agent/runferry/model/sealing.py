@@ -26,6 +26,8 @@ PUBLIC_KEY = re.compile(r"runferry:(?P<id>[0-9a-f]{8}):(?P<key>[A-Za-z0-9_-]{43}
 
 
 class PrivateKey:
+    """A key that opens sealed text. `public` is the line that others seal to."""
+
     def __init__(self, key: nacl.public.PrivateKey) -> None:
         self._key = key
         self.id = _key_id(key.public_key)
@@ -72,7 +74,7 @@ class PrivateKey:
 
 
 def read_public_key(line: str) -> nacl.public.PublicKey:
-    """The id is a digest of the key, so it also catches a slip in copying."""
+    """Parse a public key's line. Its id is a digest of the key, so a slip in copying is caught."""
     match = PUBLIC_KEY.fullmatch(line.strip())
     if not match:
         raise InputError("The public key should be one line of the form runferry:KEYID:KEY")
@@ -92,6 +94,8 @@ def seal(public_key: str, text: str) -> str:
 
 
 class _BoundSecrets(Value):
+    """What is sealed: the secrets, and a digest of the one request that may use them."""
+
     binding: str
     secrets: dict[str, str]
 
@@ -124,7 +128,10 @@ def open_secrets(
 
 
 def _binding(submission: Submission, repository: str, sha: str) -> str:
-    """All that decides which code sees the secrets. Named one by one, so new fields do not alter it."""
+    """A digest of all that decides which code sees the secrets.
+
+    Fields are named one by one, so new ones do not alter it.
+    """
     content = submission.model_dump(
         include={"id", "queue", "file", "files", "vars", "only", "detach", "reply_key"}
     )

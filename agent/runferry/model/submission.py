@@ -12,6 +12,8 @@ DRAIN_NOTICE = "The operator is draining the daemon, so it takes no new request 
 
 
 class Submission(Value):
+    """The run file and its files, with the options of `submit`."""
+
     id: str = Field(pattern=r"^[a-z0-9][a-z0-9-]{7,39}$")
     queue: str
     accept_by: float = Field(allow_inf_nan=False)  # seconds since the epoch
@@ -29,6 +31,9 @@ class Submission(Value):
 
 
 def check_name(queue: str, submission: Submission, name: str, is_manual: bool = False) -> str:
-    """Only a workflow's whole request gets the name that branch protection can require."""
+    """The name of the summary check.
+
+    Only a workflow's whole request gets the one that branch protection can require.
+    """
     kind = " (manual)" if is_manual else " (partial)" if submission.only else ""
     return f"{queue}{kind}: {name}"

@@ -20,7 +20,7 @@ def superseded(arrived: Request, others: Iterable[Request]) -> Iterator[tuple[Re
 
 
 def must_wait_for_older_check(request: Request, in_order: Iterable[Request]) -> bool:
-    """GitHub heeds the latest check of a name, so an older request must get its summary first."""
+    """Whether an older request has yet to create a check of the same name. GitHub heeds the one created last."""
     earlier = takewhile(lambda other: other is not request, in_order)
     unwritten = (other for other in earlier if other.intent.deployment and other.check.id is None)
     return _place(request) in map(_place, unwritten)
@@ -36,7 +36,10 @@ def _is_another_attempt(one: Request, other: Request) -> bool:
 
 
 def _group(request: Request) -> tuple[str | None, str] | None:
-    """As in Actions, groups ignore case. An untrusted request can cancel only those of its own scope."""
+    """The request's concurrency group, ignoring case as Actions does.
+
+    An untrusted request's is within its own scope.
+    """
     origin, group = request.origin, request.intent.settings.concurrency
     return (None if origin.trusted else origin.trust_scope, group.lower()) if group else None
 

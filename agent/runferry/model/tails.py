@@ -11,6 +11,8 @@ _COLOUR = re.compile(r"\x1b\[([0-9;]*)m")
 
 @dataclass(frozen=True)
 class Tail:
+    """The last lines of one job's log."""
+
     first_line: int  # the number of the text's first line in the whole log, from 0
     text: str  # already readable; its last line may be unfinished
     colours: tuple[tuple[int, str], ...] = ()  # (characters since the last code, the code's parameters)

@@ -24,7 +24,7 @@ def read_text(path: Path, shown: str, max_bytes: int) -> str:
 
 
 def clean_text(text: str, shown: str) -> str:
-    """The same, for text that arrived in a request."""
+    """Drop a BOM and turn CRLF into LF, as `read_text` does, in text that arrived in a request."""
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{shown}:{line}: has a NUL character, so {SAVE_AS_UTF8}")

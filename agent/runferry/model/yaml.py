@@ -34,6 +34,8 @@ warnings.filterwarnings("ignore", category=YAMLWarning)
 
 @dataclass(frozen=True, slots=True)
 class Located:
+    """A place in a file, for messages."""
+
     file: str
     line: int
 
@@ -47,6 +49,8 @@ class Located:
 
 @dataclass(frozen=True, slots=True)
 class Scalar(Located):
+    """A single value, as it was typed."""
+
     text: str
     plain: bool  # written without quotes, so it may stand for a number, a boolean or null
 
@@ -57,11 +61,15 @@ class Scalar(Located):
 
 @dataclass(frozen=True, slots=True)
 class Items(Located):
+    """A list."""
+
     items: list["Node"]
 
 
 @dataclass(frozen=True, slots=True)
 class Table(Located):
+    """A mapping."""
+
     entries: dict[str, "Node"]
     keys: dict[str, Scalar]  # where each key stands
 
@@ -135,6 +143,8 @@ def _syntax_error(error: MarkedYAMLError, text: str, file: str) -> InputError:
 
 @dataclass(frozen=True)
 class _Anchored:
+    """A node that has an anchor, with the size that each alias of it adds to the document."""
+
     node: Node
     nodes: int
     characters: int
@@ -142,6 +152,8 @@ class _Anchored:
 
 
 class _Builder:
+    """Builds nodes from the parser's events, and counts them against the limits."""
+
     def __init__(self, stream: Iterator[Any], file: str) -> None:
         self._stream = stream
         self._file = file

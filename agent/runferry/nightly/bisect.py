@@ -43,6 +43,8 @@ def _is_own_fault(job: Job) -> bool:
 
 
 class Bisection:
+    """One request's search for the first bad image. Its progress is in the step's memo, so it survives a restart."""
+
     def __init__(self, context: Context, request: Request, step: Step, settings: Bisect, job: Job) -> None:
         self._context, self._request, self._step = context, request, step
         self._settings, self._job = settings, job
@@ -154,7 +156,9 @@ class Bisection:
             self._context.record.set_value(self._answer_key, answer)
 
     async def _earlier_answer(self, search: Search) -> Ending | None:
-        """It stands while the same job fails, the verified image is the same, and the issue stays open."""
+        """An earlier bisection's result, if the same job fails, the verified image is the same, and the issue
+        is still open.
+        """
         answer = self._context.record.get_value(self._answer_key)
         images = [image.pinned for image in search.image_range.images]
         if answer and answer["culprit"] in images and answer["question"] == await self._question(search):

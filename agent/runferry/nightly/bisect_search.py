@@ -14,6 +14,8 @@ SUSPICIOUS_STREAK = 3
 
 
 class Trial(Value):
+    """The result of running the job on one image."""
+
     image: int
     result: Result  # skipped: it ran, but says nothing of the image. missing: it could not be run
     reason: str = ""
@@ -21,6 +23,8 @@ class Trial(Value):
 
 
 class Finding(Value):
+    """What a bisection that has ended shows."""
+
     kind: Literal[
         "culprit",  # `bad` is the first bad image
         "range",  # the first bad image comes after `good`, and is `bad` at the latest
@@ -57,7 +61,10 @@ def next_move(count: int, trials: Sequence[Trial], max_runs: int) -> int | Findi
 
 
 def _confirm(good: int, bad: int, count: int, trials: Sequence[Trial], may_run: bool) -> int | Finding:
-    """One more run, since a search alone would blame some image for a flaky job or a cluster that broke."""
+    """Ask for one more run before an image is blamed.
+
+    A search alone would blame one for a flaky job or a broken cluster.
+    """
     telling = [trial for trial in trials if trial.result in ("good", "bad")]
     seen = [count - 1, *(trial.image for trial in telling)]
     if len(seen) > len(set(seen)):

@@ -12,6 +12,8 @@ _RESULTS = {"good": "✅ passed", "bad": "❌ failed", "skipped": "⏭️ skippe
 
 
 class Search(Value):
+    """A bisection's progress: the job, the images to search, and the runs so far."""
+
     job: str  # its name
     image_range: ImageRange = Field(  # the record has it under the key of 0.1.0
         validation_alias=AliasChoices("image_range", "lineup"), serialization_alias="lineup"

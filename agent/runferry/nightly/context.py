@@ -22,12 +22,16 @@ from runferry.store.spool import Spool
 
 @dataclass(frozen=True)
 class Ending:
+    """How a step ended, for the summary check."""
+
     status: Literal["done", "failed", "skipped"]
     summary: str
     url: str | None = None
 
 
 class Planner(Protocol):
+    """Makes the jobs of a bisection's rerun. The daemon hands it in, since it applies the policy."""
+
     def __call__(
         self, submission: Submission, origin: Origin, overrides: Mapping[str, str], vouched: Collection[str]
     ) -> list[Job]:
@@ -36,6 +40,8 @@ class Planner(Protocol):
 
 @dataclass
 class Context:
+    """The parts of the daemon that steps may use."""
+
     config: Config
     clock: Clock
     record: Record

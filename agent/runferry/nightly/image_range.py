@@ -1,4 +1,4 @@
-"""Lines up the images between the last verified one and the one that failed, oldest first."""
+"""Lists the images between the last verified one and the one that failed, oldest first."""
 
 import asyncio
 import re
@@ -14,11 +14,15 @@ TAGS_AT_ONCE = 8
 
 
 class Image(Value):
+    """One image of the range: its name for people, and its name by digest."""
+
     name: str  # by tag, where it has one
     pinned: str
 
 
 class ImageRange(Value):
+    """The images to search, from the verified one to the one that failed. `note` says why some may be missing."""
+
     images: tuple[Image, ...]
     note: str = ""
 
@@ -26,7 +30,7 @@ class ImageRange(Value):
 async def find_image_range(
     registry: Registry, verified: Reference, failed: Reference, glob: str
 ) -> ImageRange:
-    """The verified tag may be in another repository. A single image means that both are the same."""
+    """The verified tag may be in another repository. If it names the image that failed, the range has only that one."""
     good = await registry.resolve(verified)
     if good is None:
         raise InputError(f"There is no verified image {verified} to compare with")
@@ -71,5 +75,5 @@ async def _dated_since(registry: Registry, image: Reference, glob: str, digest: 
 
 
 def _by_number(tag: str) -> str:
-    """So that nightly-9 comes before nightly-10."""
+    """A sort key that puts nightly-9 before nightly-10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(30), tag)

@@ -16,6 +16,8 @@ LOOK_SECONDS = 5
 
 
 class Issue(Value):
+    """The fields of an issue on GitHub that are used here."""
+
     number: int
     html_url: str
     created_at: str
@@ -33,7 +35,7 @@ class IssueTracker:
         self.lock = context.locks[self._number_key]
 
     async def find(self) -> Issue | None:
-        """The open one. Its number is remembered, since lists lag behind writes."""
+        """The open issue, if there is one. Its number is remembered, since GitHub's lists lag behind its writes."""
         api, record = self._context.api, self._context.record
         remembered = record.get_value(self._number_key)
         found = await self._read(remembered) if remembered else None

@@ -35,7 +35,10 @@ async def promote(context: Context, request: Request, step: Step) -> Ending:
 
 
 async def _claim(context: Context, request: Request, target: Reference) -> bool:
-    """Stored before the tag moves, so that no crash lets an older run move it back."""
+    """Reserve the tag, unless a newer run has.
+
+    This is stored before the tag moves, so no crash lets an older run move it back.
+    """
     key = f"promote:{target}"
     holder = context.record.get_value(key)
     if holder and tuple(holder) > order_of(request):

@@ -16,6 +16,8 @@ _REFERENCE = re.compile(
 
 @dataclass(frozen=True)
 class Reference:
+    """An image's host, repository, and tag or digest."""
+
     host: str
     path: str
     version: str = "latest"  # a tag or a digest

@@ -48,6 +48,8 @@ class Manifest(BaseModel):
 
 
 class TagList(BaseModel):
+    """One page of a repository's tags."""
+
     tags: list[str] | None
 
 

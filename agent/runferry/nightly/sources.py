@@ -30,6 +30,8 @@ _REMOTE = re.compile(r"(?:https://|ssh://(?:git@)?|git@)([\w.-]+)[:/]([\w./-]+?)
 
 
 class Source(Value):
+    """One source folder's commits in the last good image and the first bad one."""
+
     folder: str
     good: str | None = None  # commits; None where the folder is no git checkout
     bad: str | None = None
@@ -52,7 +54,10 @@ async def read_sources(
 
 
 def _inspection(job: Job, image: str, folders: Sequence[str]) -> dict[str, JsonValue]:
-    """It goes where the failed job went, and pulls as that did."""
+    """A job that prints the folders' commits in an image.
+
+    It has the failed job's target, placement and registry login.
+    """
     spec, demand = job.spec, job.demand
     slurm: dict[str, JsonValue] = {name: spec.slurm[name] for name in PLACEMENT_OPTIONS if name in spec.slurm}
     for option, names in (("partition", demand.partitions), ("account", demand.accounts)):

@@ -84,7 +84,7 @@ def _likely_state_dirs(config_file: Path) -> Iterator[Path]:
 
 
 def check_owner(state_dir: Path) -> None:
-    """Root is refused too: the files that it would leave there would lock the daemon out."""
+    """Refuse any user but the state folder's owner. That includes root, whose files there would lock the daemon out."""
     try:
         if state_dir.is_file():
             raise InputError(f"state_dir: {state_dir} is a file, not a folder.")

@@ -18,6 +18,8 @@ LISTED = 10
 
 @dataclass(frozen=True)
 class Found:
+    """A request, or one of its jobs, that the operator has named."""
+
     request: Request
     job: Job | None = None
 
@@ -65,7 +67,7 @@ class Reader:
         return queries.count_unfinished_jobs(self.connection)
 
     def count_jobs_on(self, target: str) -> int:
-        """Those that the target has, or whose files are still being read from it."""
+        """How many jobs the target has, with those whose files are still being read from it."""
         return sum(_is_on(job, target) for each in self.open_requests() for job in each.jobs_and_allocations)
 
     def select_live(self, repository: str | None, target: str | None) -> list[Found]:
@@ -108,7 +110,10 @@ class Reader:
         return all(step.status != "pending" for step in steps) and all(each.outcome for each in reruns)
 
     def find(self, word: str) -> Found:
-        """An id, a scheduler's id, a name, or the start of an id. Of namesakes, the newest is meant."""
+        """Look up an id, a scheduler's id, a name, or the start of an id.
+
+        If several have that name, the newest is meant.
+        """
         word = word.encode(errors="replace").decode()  # an argument need not be UTF-8
         for request in self._load(queries.ids_mentioning(word, self.connection)):
             if named := [each for each in _everything([request]) if word in _names(each)]:

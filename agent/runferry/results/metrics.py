@@ -25,6 +25,8 @@ AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
 
 @dataclass(frozen=True)
 class Judgement:
+    """The result of all of a job's gates. With a `problem`, the job fails."""
+
     measurements: tuple[Measurement, ...] = ()  # one for each gate, in order
     new_baseline: dict[str, JsonValue] | None = None
     problem: str | None = None
@@ -43,6 +45,8 @@ class Expectation:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of one gate in one run."""
+
     value: float | None = None
     problem: str | None = None
     replacement: JsonValue = None  # for the new baseline
@@ -103,9 +107,8 @@ def _places(baseline: dict[str, JsonValue], name: str) -> list[Place]:
 def _replace(baseline: dict[str, JsonValue], name: str, new: JsonValue) -> None:
     places = _places(baseline, name) or [Place(baseline, name)]
     values = new if isinstance(new, list) and places[0].step is not None else [new] * len(places)
-    for place, value in zip(
-        places, values, strict=False
-    ):  # a mapping keeps its steps, however many were logged
+    # A mapping keeps its steps, however many were logged.
+    for place, value in zip(places, values, strict=False):
         place.holder[place.key] = value
 
 

@@ -82,9 +82,8 @@ def _is_by_step(mapping: dict[str, JsonValue]) -> bool:
 def numbers(name: str, place: Place) -> list[float]:
     """A number, or a list of them."""
     if place.holder.get("error_occurred") is True or place.holder.get("skipped") is True:
-        raise ValueError(
-            f"{name!r} is of a benchmark that did not run"
-        )  # Google Benchmark gives it the time 0
+        # Google Benchmark gives such a benchmark the time 0, which would pass any gate.
+        raise ValueError(f"{name!r} is of a benchmark that did not run")
     found = []
     for item in place.value if isinstance(place.value, list) else [place.value]:
         if isinstance(item, bool) or not isinstance(item, int | float):

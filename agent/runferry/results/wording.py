@@ -97,7 +97,7 @@ def duration(seconds: float) -> str:
 
 
 def saved_gpu_hours(job: Job) -> float:
-    """What the run took whose pass it has."""
+    """For a job that took an earlier pass: the GPU-hours of the run that passed."""
     return (job.demand.gpus or 0) * job.reused_from.run_seconds / 3600 if job.reused_from else 0
 
 

@@ -9,6 +9,8 @@ from runferry.sandbox.world import World
 
 
 class WorldWithActions(World):
+    """Adds workflow runs, and the comments that can start them, to the world."""
+
     @cached_property
     def runs(self) -> dict[int, Run]:
         return {}

@@ -25,6 +25,8 @@ LongText = Annotated[str, AfterValidator(_within_limit)]
 
 
 class Annotation(Body):
+    """One annotation, as a caller sends it."""
+
     path: str = Field(min_length=1)
     start_line: int
     end_line: int
@@ -45,6 +47,8 @@ class Annotation(Body):
 
 
 class Output(Body):
+    """The `output` of a check, as a caller sends it."""
+
     title: str
     summary: LongText
     text: LongText | None = None
@@ -55,6 +59,8 @@ Conclusion = Literal["action_required", "cancelled", "failure", "neutral", "succ
 
 
 class CheckChange(Body):
+    """The body of a call that updates a check."""
+
     name: str | None = Field(None, min_length=1)
     details_url: str | None = Field(None, pattern="^https?://")
     external_id: str | None = None
@@ -72,6 +78,8 @@ class CheckChange(Body):
 
 
 class NewCheck(CheckChange):
+    """The body of a call that creates a check."""
+
     name: str = Field(min_length=1)
     head_sha: str
 

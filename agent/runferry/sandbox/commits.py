@@ -16,6 +16,8 @@ GitObjects = dict[str, bytes]
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """One entry of a commit: a plain file, a link, a submodule or a Git LFS file."""
+
     content: bytes
     mode: str = PLAIN
     large_content: bytes | None = None  # what a Git LFS pointer stands for

@@ -43,6 +43,8 @@ async def _run_inline(work: Callable[[], Response]) -> Response:
 
 
 class Sandbox(WorldWithActions):
+    """A stand-in for GitHub, which answers requests from the world that it holds."""
+
     def __init__(self, **settings: Any) -> None:
         """Takes `World`'s settings."""
         super().__init__(**settings)

@@ -1,7 +1,4 @@
-"""Faults to order.
-
-`on` is a regular expression, searched for in "METHOD /path". With `times=None` a fault lasts until cleared.
-"""
+"""Faults that a test orders: errors, lost replies, delays and outages."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -14,6 +11,8 @@ from runferry.sandbox.wire import ApiError, Request
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    """What goes wrong with one request."""
+
     status: int | None = None  # answer with this error
     disconnect: bool = False  # or with none at all
     applied: bool = False  # whether the request takes effect first
@@ -32,6 +31,8 @@ class Fault:
 
 @dataclass(eq=False, slots=True)
 class Rule:
+    """Which requests get a fault, and how many times."""
+
     fault: Fault
     on: re.Pattern[str]
     times: int | None
@@ -39,6 +40,8 @@ class Rule:
 
 
 class Faults:
+    """The rules that are in force, with a method to order each common fault."""
+
     def __init__(self) -> None:
         self._rules: list[Rule] = []
         self.choose: Callable[[Request], Fault | None] = lambda request: None  # asked when no rule applies

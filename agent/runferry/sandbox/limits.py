@@ -21,6 +21,8 @@ class QuotaExceededError(ApiError):
 
 @dataclass(slots=True)
 class Quota:
+    """One caller's hourly quota."""
+
     limit: int = 0
     used: int = 0
     reset: int = 0

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Options:
+    """The settings of one sandbox."""
+
     enterprise: bool = False  # /api/v3, /api/graphql, and no check_run_id claim
     latency_seconds: float = 0.0  # half before a request takes effect, half after
 

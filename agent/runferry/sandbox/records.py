@@ -10,6 +10,8 @@ Permissions = dict[str, str]
 
 @dataclass(eq=False, slots=True)
 class Account:
+    """A user, an organization or a bot."""
+
     id: int
     login: str
     type: str  # User, Organization or Bot
@@ -18,6 +20,8 @@ class Account:
 
 @dataclass(eq=False, slots=True)
 class App:
+    """The GitHub App, with the permissions that it asks for."""
+
     id: int
     slug: str
     bot: Account
@@ -26,6 +30,8 @@ class App:
 
 @dataclass(eq=False, slots=True)
 class Installation:
+    """The App on one account, with the permissions that were granted there."""
+
     id: int
     account: Account
     permissions: Permissions
@@ -34,6 +40,8 @@ class Installation:
 
 @dataclass(eq=False, slots=True)
 class DeploymentStatus:
+    """One status of a deployment."""
+
     id: int
     creator: Account
     created_at: float
@@ -45,6 +53,8 @@ class DeploymentStatus:
 
 @dataclass(eq=False, slots=True)
 class Deployment:
+    """A deployment, which is how a request is queued."""
+
     id: int
     creator: Account
     created_at: float
@@ -66,6 +76,8 @@ class Deployment:
 
 @dataclass(eq=False, slots=True)
 class Check:
+    """A check run."""
+
     id: int
     repository_id: int
     app: App = field(repr=False)
@@ -89,6 +101,8 @@ class Check:
 
 @dataclass(eq=False, slots=True)
 class Label:
+    """A label for issues."""
+
     id: int
     name: str
     color: str = "ededed"
@@ -97,6 +111,8 @@ class Label:
 
 @dataclass(eq=False, slots=True)
 class Comment:
+    """A comment on an issue or pull request."""
+
     id: int
     creator: Account
     created_at: float
@@ -106,6 +122,8 @@ class Comment:
 
 @dataclass(eq=False, slots=True)
 class Issue:
+    """An issue, or the part of a pull request that is one."""
+
     id: int
     number: int
     creator: Account

@@ -10,6 +10,8 @@ from runferry.sandbox.records import Account, Check, Deployment, Issue, Label
 
 
 class Repository:
+    """One repository of the sandbox."""
+
     def __init__(self, number: int, owner: Account, name: str, now: Callable[[], float]) -> None:
         self.id = number
         self.owner = owner
@@ -78,6 +80,8 @@ class Repository:
 
 @dataclass(eq=False)
 class PullRequest:
+    """A pull request, from a branch of the repository or of a fork."""
+
     issue: Issue
     repository: Repository
     head_repository: Repository  # another one if it comes from a fork

@@ -27,6 +27,8 @@ class Body(BaseModel):
 
 
 class Dated(Protocol):
+    """Anything that has a time of creation."""
+
     created_at: float
 
 
@@ -37,6 +39,8 @@ DatedT = TypeVar("DatedT", bound=Dated)
 
 @dataclass(slots=True)
 class Call:
+    """One request, with its caller and the parameters from its path."""
+
     world: WorldWithActions
     limits: Limits
     request: Request
@@ -135,6 +139,8 @@ Offload = Callable[[Callable[[], Response]], Awaitable[Response]]
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """A method and path, with its function and the permission that it needs."""
+
     method: str
     template: str
     pattern: re.Pattern[str]
@@ -149,6 +155,8 @@ class Route:
 
 
 class Router:
+    """Holds the routes, and finds the one for a request."""
+
     def __init__(self, *, on_site: bool) -> None:
         self.on_site = on_site
         self.routes: list[Route] = []

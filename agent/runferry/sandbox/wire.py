@@ -14,6 +14,8 @@ DOCUMENTATION_URL = "https://docs.github.com/rest"
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """An HTTP request."""
+
     method: str
     path: str  # still percent-encoded
     query: dict[str, str]
@@ -28,6 +30,8 @@ class Request:
 
 
 class Response(NamedTuple):
+    """An HTTP response."""
+
     status: int
     headers: dict[str, str]  # names in lower case
     body: bytes

@@ -48,6 +48,8 @@ class Caller:
 
 
 class World:
+    """The accounts, repositories, tokens and App of one sandbox."""
+
     def __init__(
         self,
         *,

@@ -22,13 +22,13 @@ class Use(NamedTuple):
 
 
 class CacheUses:
-    """The folder of those files."""
+    """Reads, writes and locks those files."""
 
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "caches"
 
     def note(self, name: str, origin: Origin, now: float) -> bool:
-        """False if the cache is being removed just now."""
+        """Record that a job is about to use the cache. Returns False if the cache is being removed just now."""
         with suppress(OSError), self._open(name) as file:  # a full disk must not fail the job
             if not _lock(file, fcntl.LOCK_SH):
                 return False
@@ -38,7 +38,7 @@ class CacheUses:
         return True
 
     def last(self, name: str, now: float) -> Use:
-        """A cache that has no file yet counts as used now."""
+        """The cache's last use. One that has no file yet counts as used now."""
         is_new = not (self._folder / name).exists()
         with self._open(name) as file:
             if is_new:

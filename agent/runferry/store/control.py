@@ -46,6 +46,8 @@ class NodeOrder(NamedTuple):
 
 
 class Trouble(Value):
+    """One service that is failing, and since when."""
+
     service: str  # github, installations, queue, record, storage or target
     name: str = ""  # of the target or repository
     since: float
@@ -53,6 +55,8 @@ class Trouble(Value):
 
 
 class QuotaLeft(Value):
+    """What one installation has left of one of GitHub's hourly quotas."""
+
     installation: int
     resource: str
     limit: int
@@ -61,6 +65,8 @@ class QuotaLeft(Value):
 
 
 class PastRefusal(Value):
+    """A request that the daemon refused lately."""
+
     at: float
     repository: str
     reason: str
@@ -81,7 +87,7 @@ class ConfigInUse(Value):
 
 
 class Health(Value):
-    """What only the running daemon knows."""
+    """The daemon's health report, which holds what the record does not."""
 
     host: str
     pid: int
@@ -106,6 +112,8 @@ class Health(Value):
 
 
 class Control:
+    """The folder `control`: the operator's orders, and the daemon's health report and config."""
+
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "control"
         self._health = self._folder / "health.json"
@@ -116,7 +124,10 @@ class Control:
         self._folder.mkdir(mode=0o700, exist_ok=True)
 
     def orders(self) -> set[str]:
-        """Only those that this version knows, since an order that is done gets removed."""
+        """The names of the waiting orders.
+
+        Unknown ones are left out, so that they stay for a version that knows them.
+        """
         names = (path.name for path in self._folder.glob("*"))
         return {
             name for name in names if name == DRAIN or name.startswith((DRAIN_TARGET, CANCEL, NODE, RELOAD))

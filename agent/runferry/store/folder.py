@@ -23,12 +23,17 @@ _LINK_SECONDS = 7 * 86400
 
 @dataclass(frozen=True)
 class _Entry:
+    """What is known of one stored object."""
+
     stored: Stored
     content_type: str
 
 
 class FolderStorage:
-    """It lasts as long as its process. Files are named by a hash, so no key can lead out of the folder."""
+    """A `Storage` that lasts as long as its process.
+
+    Files are named by a hash, so no key can lead out of the folder.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.base_url = ""

@@ -72,7 +72,10 @@ def lock_file(path: Path) -> TextIO:
 
 
 def _require_silence(state_dir: Path) -> None:
-    """Changes count, not times, since the hosts' clocks need not agree."""
+    """Raise InUseError if another host's daemon still updates its report.
+
+    Changes count, since clocks need not agree.
+    """
     control = Control(state_dir)
     other = control.running_daemon()
     if other is None or other.host == socket.gethostname():

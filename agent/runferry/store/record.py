@@ -95,7 +95,7 @@ class Record:
         return changes
 
     def wake_on_change(self) -> asyncio.Event:
-        """For a loop that reads the whole record anyway."""
+        """An event that is set at every change, for a loop that reads the whole record anyway."""
         self._wakes.append(asyncio.Event())
         return self._wakes[-1]
 
@@ -141,7 +141,7 @@ class Record:
             reader.logs[job.id] = job
 
     def close(self, request: Request) -> None:
-        """Nothing is left to do for it: from now on it is only in the database."""
+        """Take a request that needs nothing more out of memory. From now on it is only in the database."""
         request.closed_at = self._clock()
         self.save(request)
         del self.requests[request.id]
@@ -202,7 +202,10 @@ class Record:
             self.is_damaged = False
 
     async def _require_no_successor(self) -> None:
-        """Loops commit before they act, so this keeps a daemon that wakes from a long stop from doing anything."""
+        """Fail if another daemon has taken the folder.
+
+        Loops commit before they act, so a replaced daemon does nothing more.
+        """
         if (now := loop_time()) >= self._alone_until:
             if successor := await asyncio.get_running_loop().run_in_executor(self._thread, self._successor):
                 self.taken_over.set()

@@ -22,6 +22,8 @@ MAX_NAMED_STREAMS = 128
 
 @dataclass(frozen=True)
 class RawTail:
+    """The last lines of a log, as they are stored."""
+
     first_line: int  # counted from 0
     data: bytes
 
@@ -159,7 +161,7 @@ class Spool:
 
 
 def is_request_folder(path: Path) -> bool:
-    """`state_dir` may be a folder that has a `requests` of its own, such as a home or a checkout."""
+    """Whether the daemon made this folder. `state_dir` may be a home or a checkout with a `requests` of its own."""
     if path.is_symlink() or not path.is_dir():
         return False
     return all(each.name == "jobs" or each.name.startswith("source") for each in path.iterdir())

@@ -15,6 +15,8 @@ BINARY = "application/octet-stream"
 
 @dataclass(frozen=True)
 class Stored:
+    """One object in a listing."""
+
     key: str
     size: int
     modified_at: float

@@ -71,6 +71,8 @@ class Site:
 
 @dataclass(frozen=True)
 class Login:
+    """A login at an image registry."""
+
     registry: str
     username: str
     password: str = field(repr=False)
@@ -99,6 +101,8 @@ class Handle:
 
 @dataclass(frozen=True)
 class Launch:
+    """Everything that a target needs to submit one attempt."""
+
     request_id: str
     spec: JobSpec
     mark: str
@@ -108,9 +112,7 @@ class Launch:
     avoid: Sequence[Sequence[str]] = ()  # sets of nodes: the first that leaves it somewhere to run counts
     attribution: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # see `Origin.attribution`
     within: Within | None = None  # for a step, which ends when and as that allocation does
-    cache: str = (
-        "TARGET.REPOSITORY.SCOPE"  # the name of its cache, from `cache_name`; the default is for previews
-    )
+    cache: str = "TARGET.REPOSITORY.SCOPE"  # from `cache_name`; the default is for previews
     downloads: Sequence[Path] = ()  # archives like `source`, which are unpacked over it in this order
 
     @property
@@ -121,6 +123,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Accepted:
+    """The scheduler has the attempt, under this id."""
+
     native_id: str
     location: str = ""
     memo: Memo = field(default_factory=dict)
@@ -159,6 +163,8 @@ class Failed:
 
 @dataclass(frozen=True)
 class Observation:
+    """What the scheduler says of one attempt at one moment."""
+
     phase: Literal["queued", "running", "ended"]  # ended: nothing of it runs any more
     state: str | None = None  # the scheduler's own word
     waiting_for: str = ""
@@ -181,6 +187,8 @@ class LogPiece:
 
 @dataclass(frozen=True)
 class LogRead:
+    """What one read of an attempt's logs found."""
+
     pieces: Sequence[LogPiece]
     cursor: Memo  # stored with the pieces as `attempt.log_cursor`; reading resumes there, after a restart too
     more: bool = False  # call again: more is waiting, or, for an ended attempt, may still arrive
@@ -230,6 +238,8 @@ def last_serials(leftovers: Sequence[Leftover]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """One finding of `doctor`, with the fix if something is wrong."""
+
     subject: str
     status: Literal["ok", "warning", "failure"]
     detail: str
@@ -241,6 +251,8 @@ class LeaseHeldError(Exception):
 
 
 class Target(Protocol):
+    """A place that runs jobs, such as a Slurm cluster or a Kubernetes namespace."""
+
     async def serve(self) -> None:
         """Own connections and watches until cancelled, then close them. It runs beside all other calls."""
 

@@ -29,7 +29,7 @@ class PolicyKeys(NamedTuple):
 
 
 class Kind(Protocol):
-    """Only `open_target` may import a cluster's library: they are large, and `check` contacts nothing."""
+    """What a kind's module offers. Only `open_target` may import a cluster's library, since those are slow to load."""
 
     POLICY_KEYS: PolicyKeys
 

@@ -53,9 +53,8 @@ def check_caller(section: RepoConfig, origin: Origin, trigger: Trigger | None = 
             raise broken_rule(
                 "forks", "a fork caused this run, and forks are not allowed without an approval"
             )
-    elif (
-        section.rule_for(origin) is None
-    ):  # `events` has no say: listing issue_comment would admit any comment
+    elif section.rule_for(origin) is None:
+        # `events` has no say here, since listing issue_comment there would admit any comment.
         raise broken_rule("rules", "no rule with `when = {fork = true}` admits this commit of a fork")
     if trigger:
         _check_trigger(policy, trigger)

@@ -23,6 +23,8 @@ _COLOUR = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B)")
 
 
 class Masker:
+    """Hides one set of secrets, in every form in which programs commonly print them."""
+
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._values = frozenset(values)
         forms = {form.encode(errors="replace") for value in self._values for form in _forms(value)}
@@ -31,7 +33,10 @@ class Masker:
         self._generation = zlib.crc32(b"\n".join(self._forms)) % GENERATIONS
 
     def including(self, values: Iterable[str]) -> "Masker":
-        """For a secret that was rotated: earlier jobs hold the old value, later ones the new."""
+        """A masker that also hides these values.
+
+        After a rotation, earlier jobs hold the old value and later ones the new.
+        """
         all_values = self._values.union(values)
         return self if all_values == self._values else Masker(all_values)
 

@@ -19,6 +19,8 @@ LEEWAY_SECONDS = 30  # between GitHub's own services
 
 
 class Claims(Value):
+    """The claims of a workflow's token that runferry uses."""
+
     iat: float
     exp: float
     repository_id: int
@@ -49,6 +51,8 @@ def issuer_of(github: GitHubConfig) -> str:
 
 
 class Verifier:
+    """Checks tokens against one issuer's signing keys, which it fetches and keeps for an hour."""
+
     def __init__(self, issuer: str, fetch: Callable[[str], Awaitable[Any]], clock: Clock) -> None:
         self._issuer = issuer
         self._fetch = fetch

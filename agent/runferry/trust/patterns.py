@@ -29,7 +29,10 @@ def repository_matches(image: str, pattern: str) -> bool:
 
 
 def is_under(url: str, prefix: str) -> bool:
-    """The slash matters: to S3, the prefix `team` also lists `team-b/`."""
+    """Whether the address lies below the prefix, taken as a folder.
+
+    To S3, the prefix `team` would also list `team-b/`.
+    """
     return _is_plain_path(url) and url.startswith(prefix.rstrip("/") + "/")
 
 

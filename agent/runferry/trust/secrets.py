@@ -23,6 +23,8 @@ MAX_SECRET_BYTES = 64 * 1024
 
 @dataclass(frozen=True)
 class JobSecrets:
+    """The secret values and registry logins that one attempt gets."""
+
     values: dict[str, str] = field(repr=False)  # the job's variables
     logins: list[Login]
 
@@ -35,7 +37,10 @@ def job_secrets(config: Config, request: Request, job: Job, target: str) -> JobS
 
 
 def request_masker(config: Config, request: Request) -> Masker:
-    """Covers what any of its jobs could know, since they share files. Leaves out what cannot be read."""
+    """A masker for every secret that any job of the request could know, since they share files.
+
+    It skips unreadable ones.
+    """
     policy = config.policy(request.origin)
     targets = [
         config.targets[name]

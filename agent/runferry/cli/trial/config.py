@@ -52,7 +52,7 @@ def new_sandbox() -> Sandbox:
 def trial_config(
     sandbox: Sandbox, folder: Path, base: Config | None, plan: Plan, queue: str
 ) -> tuple[Config, str]:
-    """Also returns the public sealing key."""
+    """Return the daemon's config for this plan, and its public sealing key."""
     if base:  # so that only the targets in use are contacted
         used = {name for job in assign_targets(plan, base.targets).jobs for name in job.targets}
         targets = {name: target for name, target in base.targets.items() if name in used}

@@ -49,7 +49,7 @@ def new_trial(trials: Path) -> Iterator[Path]:
 
 
 def remember(folder: Path, config: Config, keep: bool) -> None:
-    """Comes before the daemon starts, so a folder without it has nothing on any target."""
+    """Store the trial's config before its daemon starts. A folder without one thus has nothing on any target."""
     if keep:
         (folder / KEEP).touch()
     write_private(folder / CONFIG, config.model_dump_json())
@@ -86,7 +86,7 @@ async def clear(folder: Path, say: Say) -> int:
 
 
 def _remove_folder(folder: Path, keep: bool) -> None:
-    """Local targets have their workspaces in it. Without its lock file, no later trial clears those away."""
+    """Remove a trial's folder. With `keep`, the local workspaces in it stay, and no later trial removes them."""
     workspaces = folder / STATE / "workspace"
     if not (keep and workspaces.exists()):
         shutil.rmtree(folder, ignore_errors=True)
@@ -128,7 +128,7 @@ async def _clear_target(parts: Parts, target: TargetState, kept: Sequence[Job], 
 
 
 async def _leave_workspaces(backend: WorkspaceTarget, jobs: Sequence[Job], say: Say) -> None:
-    """Their secrets do not stay."""
+    """Remove the jobs' secrets from their workspaces, and say where those are."""
     layout = backend.folder.layout
     marks = {attempt.mark for job in jobs for attempt in (*job.attempts, *job.candidates)}
     for failure in (await backend.folder.forget_secrets(marks)).values():

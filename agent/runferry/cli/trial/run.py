@@ -36,6 +36,8 @@ TOLD_BY_THE_CLIENT = ("request.refused",)
 
 @dataclass(frozen=True)
 class Trial:
+    """What one `runferry try` was asked to do."""
+
     order: Order  # without its secrets, for which there is no key yet
     secrets: dict[str, str]
     base: Config | None

@@ -33,6 +33,8 @@ class _FullError(Exception):
 
 @dataclass
 class FetchResult:
+    """The files that were fetched into one folder, and why others were not."""
+
     folder: Path
     sizes: dict[str, int] = field(default_factory=dict)
     modes: dict[str, int] = field(default_factory=dict)
@@ -47,7 +49,7 @@ class FetchResult:
 
 
 class Fetcher:
-    """Fills one folder. `patient`: when S3 gives no answer, raise rather than go on without its files."""
+    """Fetches one list of globs into one folder. If `patient`, it raises when S3 does not answer, to be run again."""
 
     def __init__(self, parts: Parts, handle: Handle, masker: Masker, folder: Path, patient: bool) -> None:
         self._parts = parts

@@ -71,6 +71,8 @@ def _few(notes: Sequence[str]) -> list[str]:
 
 
 class _FindingsReader:
+    """Reads each kind of result of one attempt, and collects the notes and problems that turn up on the way."""
+
     def __init__(self, parts: Parts, job: Job, handle: Handle, masker: Masker) -> None:
         self.notes: list[str] = []
         self.asides: list[str] = []  # notes that give way to the others
@@ -146,7 +148,10 @@ class _FindingsReader:
         return result.sizes
 
     async def extras(self, purpose: str, globs: Sequence[str]) -> FetchResult:
-        """Files that the verdict does not depend on: it neither waits for S3 nor suffers from a gap."""
+        """Fetch files that the verdict does not depend on.
+
+        It does not wait for S3, and a missing file is only a note.
+        """
         try:
             result = await self._fetch(purpose, globs, patient=False)
         except UnavailableError as error:
@@ -173,7 +178,10 @@ class _FindingsReader:
         return Failure()
 
     async def _evidence(self, purpose: str, globs: Sequence[str]) -> FetchResult:
-        """Files that decide the verdict. The one that is missing may be the one that holds the failure."""
+        """Fetch files that decide the verdict.
+
+        A missing one fails the job, since it may be the one with the failure.
+        """
         result = await self._fetch(purpose, globs, patient=self._waited() < S3_PATIENCE_SECONDS)
         gaps = [f"{purpose}: {gap}" for gap in result.gaps]
         self.problems += gaps[:1]
@@ -203,7 +211,10 @@ class _FindingsReader:
         )
 
     def _sources(self) -> Sources:
-        """Any of the request's tarballs will do: a job without a checkout may run the same files."""
+        """The repository's file names, for annotations.
+
+        They come from any tarball of the request, since a job may have none.
+        """
         tarballs = sorted(self._parts.spool.request_folder(self._job.request_id).glob("source*.tar.gz"))
         return sources_in(tarballs[-1]) if tarballs else Sources()
 

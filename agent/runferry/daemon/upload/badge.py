@@ -21,7 +21,7 @@ def badge_key(request: Request) -> str:
 
 
 async def publish_badge(parts: Parts, storage: Storage, request: Request, lock: asyncio.Lock) -> None:
-    """All requests share the `lock`, or an older badge could be written last."""
+    """Write the request's badge, or note why not. All requests share `lock`, so no older badge is written last."""
     badge, outcome = request.intent.settings.badge, request.outcome
     if badge is None or outcome is None or "badge" in request.steps:
         return

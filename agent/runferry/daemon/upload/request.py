@@ -22,7 +22,11 @@ SECONDS_A_WRITE = 0.05  # many talkative jobs make the rounds longer, not the lo
 
 
 class RequestUpload:
-    """Rounds write what is small. A job's big files go in a task beside them, so live logs never wait."""
+    """Uploads one request's files.
+
+    Each round writes the index and what is new in the live logs. A finished job's files go in a task of
+    their own, so that live logs never wait for them.
+    """
 
     def __init__(
         self,
@@ -110,7 +114,7 @@ class RequestUpload:
         await self._mark_uploaded()
 
     async def _renew_links(self) -> None:
-        """Signing needs no answer from storage, so the reply gets its link even while that is down."""
+        """Sign the links again. That needs no answer from storage, so the reply gets its link even during an outage."""
         request, files, record = self._request, self._files, self._parts.record
         files.forget_links()
         self._entries.clear()
@@ -154,7 +158,10 @@ class RequestUpload:
         self._outage.worked(job.id)
 
     async def _write_index(self) -> None:
-        """The heartbeat stops when the end is all that is awaited and uploads fail: clients then give up."""
+        """Write the index if it changed, or as a heartbeat.
+
+        After the verdict, failing uploads stop the heartbeat, so that clients give up.
+        """
         request, written, now = self._request, self._written, self._parts.clock()
         complete = all(self._is_complete(job) for job in request.jobs)
         stuck = request.outcome and self._struggling
@@ -167,7 +174,10 @@ class RequestUpload:
         return job.spec.slug in self._entries and self._entries[job.spec.slug].complete
 
     async def _mark_uploaded(self) -> None:
-        """The last mark lets the request close, so it waits for the badge."""
+        """Mark the jobs whose files are all stored.
+
+        The last mark lets the request close, so the badge is written first.
+        """
         parts, request = self._parts, self._request
         if request.intent.settings.badge and all(map(self._is_complete, request.jobs)):
             if request.outcome is None or holds_verdict(request):

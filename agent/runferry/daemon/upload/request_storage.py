@@ -50,6 +50,8 @@ def block_spans(size: int) -> list[tuple[int, int]]:
 
 
 class RequestStorage:
+    """Writes one request's objects to storage, and signs the links to them."""
+
     def __init__(self, parts: Parts, storage: Storage, request: Request) -> None:
         self.renew_at = -math.inf
         self.writes = 0
@@ -78,7 +80,7 @@ class RequestStorage:
         await self._put(f"{self._folder}index.json", index.model_dump_json().encode(), JSON)
 
     async def put_growing_log(self, job: Job, size: int) -> FeedJob:
-        """Returns as much of the log as is in storage now."""
+        """Upload a few more blocks of a running job's log, and return the index's entry for all that are stored."""
         stored = self._blocks.setdefault(job.id, {})
         blocks, allowance = [], BLOCKS_A_ROUND
         for start, end in block_spans(size):
@@ -93,14 +95,17 @@ class RequestStorage:
         return FeedJob(blocks=tuple(blocks))
 
     async def remove_blocks(self, job: Job) -> None:
-        """Listed, since a daemon before this one may have written some."""
+        """Delete the blocks of a log that is now stored whole.
+
+        They are listed, since an earlier daemon may have written some.
+        """
         if job.log.size:
             await self._storage.delete(
                 [each.key async for each in self._storage.list(self._key(job, "blocks/"))]
             )
 
     async def put_files(self, job: Job) -> None:
-        """The whole log and the artifacts of a job that is done."""
+        """Upload the whole log and the artifacts of a job that is done."""
         if job.log.size:
             await self._put_file(self._key(job, "log.txt"), self._parts.spool.log_path(job), TEXT)
         elif job.attempts or job.reused_from:

@@ -29,7 +29,7 @@ def env_name(name: str) -> str:
 
 
 def passed_name(name: str) -> str:
-    """Vars and secrets come from outside, and become variables as a side effect, so less is allowed."""
+    """Check the name of a var or secret. These come from outside and become variables, so fewer names are allowed."""
     if _STEERS_PROGRAMS.fullmatch(env_name(name)):
         raise BadValueError(
             "must not be a name that changes how programs start (to set that variable, use a job's 'env')"
@@ -55,7 +55,7 @@ def request_environment(variables: Mapping[str, str], github: Mapping[str, str])
 
 
 def refuse_clashes(own: Mapping[str, str], secrets: tuple[str, ...], matrix: Mapping[str, str]) -> None:
-    """Where a variable would get two values, one of them would be lost without a word."""
+    """Refuse a variable that would get two values, since one of them would be lost without a word."""
     for name in matrix:
         if name in own or name in secrets:
             raise BadValueError(f"sets {quoted(name)}, which its matrix sets too")

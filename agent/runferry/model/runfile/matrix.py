@@ -30,6 +30,8 @@ MATRIX_SCHEMA = {
 
 @dataclass(frozen=True)
 class Combination:
+    """The matrix values of one job."""
+
     values: dict[str, Node]
     shown: tuple[str, ...]  # the keys whose values go into the job's name: not those that `include` added
 

@@ -123,7 +123,7 @@ def _overridden(defaults: dict[str, str], given: Mapping[str, str], top: Table) 
 def _refuse_strays(
     given: Mapping[str, str], defaults: Mapping[str, str], texts: list[str], at: Located
 ) -> None:
-    """A misspelt `--var IMGAE=...` would test the default image, and report green for the wrong one."""
+    """Refuse a `--var` that nothing uses. A misspelt IMGAE would test the default image, and report green for it."""
     strays = given.keys() - defaults.keys()
     for text in texts if strays else []:
         strays -= set(re.findall(r"\w+", text))

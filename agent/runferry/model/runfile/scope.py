@@ -16,7 +16,7 @@ FileReader = Callable[[str, Located], str]
 
 
 class Budget:
-    """A small file can expand to a huge plan. Work is counted as it is done, and stopped at the limit."""
+    """Counts the work of expanding a run file and stops it at a limit, since a small file can expand to a huge plan."""
 
     def __init__(self) -> None:
         self._left = MAX_PLAN_SIZE
@@ -37,6 +37,8 @@ class Final(Scalar):
 
 @dataclass(frozen=True)
 class Scope:
+    """The names that `${{ }}` can look up at one place of a run file, with the reader of files and the budget."""
+
     read_file: FileReader
     budget: Budget
     values: Mapping[str, str]

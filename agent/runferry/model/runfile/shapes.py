@@ -24,12 +24,14 @@ MAX_LINE = 4096
 
 @dataclass(frozen=True)
 class Shape(Generic[T]):
+    """One form of value: how to read it, and its JSON Schema."""
+
     read: Callable[[Node, Scope, str], T]  # the last argument is the key's name, for messages
     schema: Schema
 
 
 class BadValueError(Exception):
-    """Ends the sentence "KEY ...", as in "must be a number"."""
+    """What is wrong with a value. The message follows the key's name in a sentence, as "must be a number" does."""
 
 
 def scalar_node(node: Node, key: str) -> Scalar:
@@ -184,6 +186,8 @@ def read_elsewhere(schema: Schema) -> Shape[Node]:
 
 @dataclass(frozen=True)
 class Key:
+    """One key of a `Section`: the form of its value, and its description for editors and the manual."""
+
     shape: Shape[Any]
     description: str
     required: bool = False

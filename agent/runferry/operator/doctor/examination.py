@@ -23,6 +23,8 @@ MARGIN = " " * (8 + SUBJECT_COLUMNS)
 
 
 class Report:
+    """Collects the findings, and prints each as it comes unless `quiet`."""
+
     def __init__(self, quiet: bool) -> None:
         self.findings: list[dict[str, str]] = []
         self._quiet = quiet

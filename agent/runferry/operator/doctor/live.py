@@ -49,6 +49,8 @@ class RoundTripError(RunferryError):
 
 @dataclass(frozen=True)
 class RoundTrip:
+    """What `doctor --live` needs: the config, the person who posts the requests, and the view that shows them."""
+
     config: Config
     caller: Caller
     image: str  # for Kubernetes targets without a `default_image`
@@ -165,7 +167,10 @@ async def _daemon(
 
 
 async def _clean_up(parts: Parts) -> None:
-    """The queue has an instance id of its own, so these are never the installed daemon's."""
+    """End all jobs and remove all workspaces.
+
+    The trip has an instance id of its own, so none is the installed daemon's.
+    """
     for request in parts.record.requests.values():  # after an error, the daemon could still submit their jobs
         stop_request(parts, request, "The round trip was given up")
     with suppress(RoundTripError):

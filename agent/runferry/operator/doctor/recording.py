@@ -15,7 +15,7 @@ _SECRET = re.compile(r'(?<=token":)\s*"[^"]*"?|(?<=[?&]token=)[^&"\s]+|\b(gh[a-z
 
 
 class Recorder:
-    """A transport. Headers carry the tokens, so of those only GitHub's request id is kept."""
+    """A transport that keeps the last calls. Of the headers, which carry tokens, it keeps only GitHub's request id."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport

@@ -18,6 +18,8 @@ from runferry.operator.app import registration_link
 
 @dataclass
 class Choices:
+    """The answers from which `init` writes a config."""
+
     api_url: str
     state_dir: Path
     repos: list[str]

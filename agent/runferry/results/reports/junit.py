@@ -46,6 +46,8 @@ _CUT_SHORT = {
 
 @dataclass
 class _Suite:
+    """A `testsuite` or `testsuites` element whose end has not been read yet."""
+
     attributes: dict[str, str]
     is_pytest: bool
     bad_before: int  # the tally's failures and errors when it began
@@ -94,6 +96,8 @@ def _refuse_entities(*_: object) -> None:
 
 
 class _JunitReader:
+    """Takes the XML parser's events, and adds each test case to the tally."""
+
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._path: list[str] = []
@@ -145,9 +149,8 @@ class _JunitReader:
         suite = self._suites[-1]
         suite.filled = True
         name, group = (both_ends(attributes.get(key, "")) for key in ("name", "classname"))
-        if suite.is_pytest and not attributes.keys() - {
-            "time"
-        }:  # all that it writes of the test that it was in
+        # When pytest is interrupted, it writes nothing but the time of the test that it was in.
+        if suite.is_pytest and attributes.keys() <= {"time"}:
             raise ReportError("pytest was interrupted")
         case = Case(f"{group}.{name}" if group and group not in name else name or "(unnamed)")
         for key in ("status", "result"):

@@ -14,6 +14,8 @@ _INSTALLED = re.compile(r"/(?:site|dist)-packages/|/lib/python\d|^/usr/include/"
 
 
 class Sources:
+    """The repository's files, indexed by their base names."""
+
     def __init__(self, paths: Iterable[str] = ()) -> None:
         self._by_name: dict[str, list[str]] = {}
         for path in paths:

@@ -38,6 +38,8 @@ CLUES = (*_MARK_CLUES, b"===", b"!!!", b"ERROR", b"conftest", b"no tests ran")
 
 
 class Sessions:
+    """Counts the beginnings and ends of pytest sessions, line by line."""
+
     def __init__(self) -> None:
         self._open = 0  # of those with a banner
         self._marks = 0  # of those without, less the tests that their last lines account for

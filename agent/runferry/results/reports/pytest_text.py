@@ -52,6 +52,8 @@ def read_pytest_text(file: BinaryIO, tally: Tally) -> None:
 
 
 class _PytestReader:
+    """Takes pytest's output line by line, and adds its totals and named tests to the tally at the end."""
+
     def __init__(self) -> None:
         self.part = ""  # the title of the banner above, in the report that ends a session
         self._named = Tally()

@@ -27,6 +27,8 @@ _DETAILED_FAILURES = 20  # all of it is stored with the job, so later failures k
 
 @dataclass(frozen=True)
 class ReportFile:
+    """One file to read test results from."""
+
     name: str
     path: Path
     optional: bool = False  # it merely lay beside the reports, and may be something else
@@ -35,6 +37,8 @@ class ReportFile:
 
 @dataclass(frozen=True)
 class Reading:
+    """What all of a job's reports say together."""
+
     report: TestReport
     problem: str | None  # why the job must not succeed
     unreadable: tuple[str, ...]  # for each such file, its name and the cause

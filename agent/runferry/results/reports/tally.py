@@ -28,6 +28,8 @@ class NotAReportError(ReportError):
 
 @dataclass(slots=True)
 class Case:
+    """One test, as a report gives it."""
+
     name: str
     status: Status = "passed"
     message: str = ""

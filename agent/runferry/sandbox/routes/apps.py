@@ -14,6 +14,8 @@ TOKEN_PADDING = "." + "x" * 240 + "." + "y" * 240
 
 
 class TokenScope(Body):
+    """The body of a call for an installation token, which may narrow its repositories and permissions."""
+
     repositories: list[str] = Field([])
     repository_ids: list[int] = Field([])
     permissions: dict[str, str] = Field({})

@@ -15,6 +15,8 @@ FILTERS = ("sha", "ref", "task", "environment")
 
 
 class NewDeployment(Body):
+    """The body of a call that creates a deployment."""
+
     ref: str
     task: str = "deploy"
     auto_merge: bool = True
@@ -27,6 +29,8 @@ class NewDeployment(Body):
 
 
 class NewStatus(Body):
+    """The body of a call that adds a status to a deployment."""
+
     state: Literal["error", "failure", "inactive", "in_progress", "queued", "pending", "success"]
     description: str = Field("", max_length=140)
     target_url: str = ""

@@ -16,11 +16,15 @@ CAPABILITIES = SERVICE_LINE + b"000eversion 2\n000cls-refs\n0019fetch=shallow fi
 
 
 class LargeObject(Body):
+    """One Git LFS object that a client asks for."""
+
     oid: str
     size: int
 
 
 class Batch(Body):
+    """The body of a call to Git LFS's batch API."""
+
     operation: str
     objects: list[LargeObject]
 

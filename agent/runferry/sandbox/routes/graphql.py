@@ -24,6 +24,8 @@ _snake = cache(to_snake)
 
 
 class Query(Body):
+    """The body of a GraphQL request."""
+
     query: str
     variables: dict[str, Any] | None = None
     operationName: str | None = None

@@ -15,6 +15,8 @@ TITLE_CHARACTERS, BODY_CHARACTERS, LABEL_CHARACTERS = 256, 65_536, 50
 
 
 class IssueChange(Body):
+    """The body of a call that updates an issue."""
+
     title: str | None = Field(None, min_length=1, max_length=TITLE_CHARACTERS)
     body: str | None = Field(None, max_length=BODY_CHARACTERS)
     labels: list[str] | None = None
@@ -23,14 +25,20 @@ class IssueChange(Body):
 
 
 class NewIssue(IssueChange):
+    """The body of a call that creates an issue."""
+
     title: str = Field(min_length=1, max_length=TITLE_CHARACTERS)
 
 
 class NewComment(Body):
+    """The body of a call that adds a comment."""
+
     body: str = Field(min_length=1, max_length=BODY_CHARACTERS)
 
 
 class NewLabel(Body):
+    """The body of a call that creates a label."""
+
     name: str = Field(min_length=1, max_length=LABEL_CHARACTERS)
     color: str = Field("ededed", pattern="^[0-9a-fA-F]{6}$")
     description: str | None = Field(None, max_length=100)

@@ -62,7 +62,7 @@ class Root(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """Anything but a folder."""
+    """One file, link or device in a listing. Folders are not listed."""
 
     path: str
     kind: Literal["file", "link", "special"]
@@ -110,6 +110,8 @@ class Unreadable(NamedTuple):
 
 
 class Host(Protocol):
+    """A machine on which a target runs commands and reads files."""
+
     @property
     def bulk(self) -> "Host":
         """The same machine, for large transfers and slow commands. They hold up no call on this object."""

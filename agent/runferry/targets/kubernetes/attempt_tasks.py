@@ -1,4 +1,4 @@
-"""Runs each attempt's part of a plural call in a task of its own, so that no attempt waits for another."""
+"""Runs each attempt's part of a call about many attempts in a task of its own, so that none waits for another."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -17,7 +17,10 @@ Result = TypeVar("Result")
 
 
 class AttemptTasks:
-    """The work for one method of the target, by mark. Work that outlasts its call is picked up by the next."""
+    """The tasks of one method of the target, by mark.
+
+    The result of one that outlasts its call goes to the next call.
+    """
 
     def __init__(self, wake: Callable[[], None] = lambda: None) -> None:
         """`wake` asks for that next call."""
@@ -30,7 +33,10 @@ class AttemptTasks:
     async def run(
         self, items: Mapping[str, Item], work: Callable[[Item], Awaitable[Result]]
     ) -> dict[str, Result | Failed]:
-        """Results by mark. Once some have arrived, a pause with no more leaves the slow ones out."""
+        """Start the work for each item and return the results by mark.
+
+        Slow ones are left out once results stop arriving.
+        """
         slots = asyncio.Semaphore(AT_ONCE)
         new = {
             mark: asyncio.create_task(_guarded(slots, partial(work, item)))
@@ -70,7 +76,7 @@ async def _guarded(slots: asyncio.Semaphore, work: Callable[[], Awaitable[Result
 
 
 def reason_of(error: Exception) -> str:
-    """Any other error than these is a bug, whose text could hold a secret."""
+    """The words for a job's check. An unexpected error is only named, since its text could hold a secret."""
     if isinstance(error, RunferryError | OSError):
         return str(error)
     return f"An error in runferry ({type(error).__name__})"

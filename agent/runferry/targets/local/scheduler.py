@@ -68,7 +68,7 @@ class LocalScheduler:
         return await asyncio.to_thread(self._cancel, marks)
 
     def _cancel(self, marks: Collection[str]) -> dict[str, Failed]:
-        """By removing a file, which works on a full disk too."""
+        """Remove each job's file `wanted`, which its supervisor watches. That works on a full disk too."""
         failed = {}
         for mark in marks:
             try:

@@ -27,6 +27,8 @@ chmod +x "$rf_dir/job/bin/srun"
 
 
 class JobSize(NamedTuple):
+    """How many nodes a local job pretends to have, its tasks on each, and its time limit."""
+
     nodes: int
     tasks_per_node: int
     minutes: float
@@ -38,7 +40,7 @@ def program(name: str) -> list[str]:
 
 
 def size_of(spec: JobSpec) -> JobSize:
-    """From the job's keys and, as on Slurm, its script's #SBATCH lines."""
+    """Read the size from the job's keys and, as on Slurm, from its script's #SBATCH lines."""
     options, *others = components_of({}, spec)
     if others or "array" in options:
         raise InputError(f"{spec.where}: an array or a heterogeneous job needs a Slurm target")

@@ -11,7 +11,7 @@ from runferry.targets.slurm.options import Options
 
 
 class UncountableError(Exception):
-    pass
+    """An option leaves the number of nodes or GPUs open. The message names it."""
 
 
 def demand_of(spec: JobSpec, components: Sequence[Options]) -> Demand:

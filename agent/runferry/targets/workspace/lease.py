@@ -56,9 +56,8 @@ exit 1
 
 
 async def hold_lease(folder: Folder, holder: str, seconds: float) -> None:
-    whole_seconds = (
-        min(int(seconds), MAX_SECONDS) + 1 if seconds else 0
-    )  # the host's clock is read in seconds
+    # The host's clock is read in whole seconds, so one is added.
+    whole_seconds = min(int(seconds), MAX_SECONDS) + 1 if seconds else 0
     result = await folder.host.run(f"{folder.enter}holder={quote(holder)} seconds={whole_seconds}{_SCRIPT}")
     if result.code == _HELD:
         if seconds:

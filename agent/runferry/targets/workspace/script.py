@@ -38,9 +38,7 @@ class Frame:
     start: str  # ends by calling rf_supervise
     health_check: str = ""  # from health.py
     in_task: str = ""  # for any POSIX shell; each task runs it first
-    ranks: tuple[str, str, str] = (
-        _RANKS  # the variables that give a task its rank, node and place on the node
-    )
+    ranks: tuple[str, str, str] = _RANKS  # the variables with a task's rank, node and place on the node
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Submitter:
         self._missed_since: dict[str, float] = {}
 
     async def create(self, bundle: ObjectBundle) -> Accepted | Refused | Deferred:
-        """Raises UnavailableError where the result is not known."""
+        """Create the attempt's objects in order. Raises UnavailableError if it is not known whether that worked."""
         made: list[Object] = []
         await self._meet_limit_ranges(bundle.workload)
         for item in bundle.objects:
@@ -53,7 +53,7 @@ class Submitter:
         return await self._accept(made[-1], made[:-1])
 
     async def find(self, handle: Handle, wanted: Object) -> Accepted | Deferred | Untraceable | None:
-        """None while a create that was on its way could still arrive."""
+        """Settle a submit that got no answer. Returns None while a create that was on its way could still arrive."""
         objects = await self.marked(f"{MARK}={handle.mark}", {resource_of(wanted), POD, *COMPANIONS})
         companions = [item for item in objects if resource_of(item) in COMPANIONS]
         if workload := next((item for item in objects if WORKLOAD in labels_of(item)), None):
@@ -77,7 +77,7 @@ class Submitter:
         return [item for kind in resources for item in await self._list(kind, labelSelector=selector)]
 
     async def delete_all(self, objects: list[Object]) -> None:
-        """The workload goes first, or it would replace its pods."""
+        """Delete the objects. The workload goes first, or it would replace its pods."""
         for item in sorted(objects, key=lambda item: WORKLOAD not in labels_of(item)):
             await self._api.delete(item)
 

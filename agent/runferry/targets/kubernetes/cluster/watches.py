@@ -54,7 +54,7 @@ class Watches:
         self._take_list(resource, items, version, [mark])
 
     def release(self, mark: str) -> None:
-        """Objects are large, so they go as soon as the cluster has deleted them. The sweep takes stragglers."""
+        """Forget an attempt's objects, which are large, as soon as the cluster has deleted them."""
         self.known[mark].released = True
         self.forget_if_gone(mark)
 

@@ -57,7 +57,10 @@ def _container(config: KubernetesConfig, name: str, function: str, visible_gpus:
 
 
 def avoid_nodes(template: Object, avoid: Sequence[Sequence[str]]) -> None:
-    """As preferences, since the daemon may not list nodes, and so cannot know whether another would do."""
+    """Make the pods prefer other nodes.
+
+    It is no rule, since the daemon may not list nodes to see whether any other would do.
+    """
     for nodes in avoid:
         terms = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
         affinity = ensure(template, "spec.affinity.nodeAffinity")
