@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from runferry.model.acceptance import DaemonName
 from runferry.operator.doctor import host, recording
 from runferry.operator.doctor.repositories import is_triggered
 from runferry.trust.exposure import own_user
@@ -45,6 +46,18 @@ async def test_a_sound_set_up_passes_and_strict_counts_jobs_that_can_read_keys(d
     assert ended.code == 0 and ended.output.endswith("0 failures, 1 warning.\n"), ended.output
     strict = await doctor("--strict", "--json")
     assert (strict.code, list(with_status(strict, "warning"))) == (3, ["keys and jobs"])
+
+
+@pytest.mark.slow
+async def test_another_daemon_of_this_app_and_queue_is_named(doctor, stack):
+    assert (await stack.run("jobs: {a: {run: 'true', checkout: false}}")).code == 0
+    assert "other daemon" not in with_status(await doctor("--json"), "warning")
+
+    stack.config["state_dir"] = str(stack.folder / "second")
+    warning = with_status(await doctor("--json"), "warning")["other daemon"]
+
+    [deployment] = stack.github.deployments(stack.github.repo)
+    assert f"Daemon {DaemonName.in_status(deployment.statuses[0].description)} has" in warning["detail"]
 
 
 async def test_a_bad_config_is_named_with_its_line(doctor, stack):

@@ -13,7 +13,7 @@ import pytest
 
 from runferry.model.config_file import load_config
 from tests.support.lab import LAB, lab_env
-from tests.support.operating import blocks_of
+from tests.support.operating import blocks_of, run_command
 from tests.support.stack import RUNFERRY, Daemon
 from tests.support.waiting import until
 
@@ -30,7 +30,7 @@ jobs:
       done
       mv ~/.ssh ~/.cache/ssh 2>/dev/null && echo moved .ssh
       chmod u+w ~ 2>/dev/null && echo opened the home
-      ls FOLDER/etc FOLDER/state 2>&1 | grep -c 'Permission denied'
+      { ls FOLDER/etc FOLDER/state 2>&1 || true; } | grep -c 'Permission denied'
 """
 
 
@@ -66,7 +66,7 @@ async def sshd(name, closed_port, tmp_path):
 
 
 async def test_the_recipe_works_and_a_job_can_leave_nothing_that_a_login_would_run(
-    stack, github, cluster_folder, name, sshd
+    stack, github, cluster_folder, name, sshd, patient_with_slurm
 ):
     [recipe] = [each for each in blocks_of("security.md", "sh") if "useradd" in each]
     folder = cluster_folder
@@ -98,6 +98,8 @@ async def test_the_recipe_works_and_a_job_can_leave_nothing_that_a_login_would_r
 
     stack.config_file = folder / "etc/config.toml"
     assert load_config(stack.config_file).targets["slurm"].ssh_key_file == folder / "etc/ssh.key"
+    doctor = await asyncio.to_thread(run_command, "doctor", "--strict", "--config", stack.config_file)
+    assert doctor.code == 0, doctor.output
     stack.daemons.append(
         Daemon(stack.folder / "daemon", ["serve", "--config", stack.config_file], env, "/", RUNFERRY)
     )

@@ -15,6 +15,7 @@ from runferry.operator import places
 from runferry.store.control import ConfigInUse, Control
 from tests.support.operating import run_command
 from tests.support.stack import stop
+from tests.support.waiting import until
 
 
 async def metrics(stack):
@@ -28,6 +29,7 @@ async def test_a_typo_is_reported_and_stops_no_command(stack, operate):
     stack.config["monitoring"] = {"port": 0}
     client = stack.submit("jobs: {a: {run: sleep 600, checkout: false}}")
     await (await stack.start()).event("job.started")
+    await until(Control(stack.state_dir).read_config)
     good = stack.config_file.read_text()
     stack.config_file.write_text(good.replace("[github]", "[github"))
 

@@ -16,7 +16,6 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 import structlog
-from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
 from runferry.daemon import systemd
@@ -236,8 +235,7 @@ def test_a_terminal_gets_no_escape_sequence_from_a_field(monkeypatch, capsys):
 
 
 def assert_alerts_and_docs_match(metrics):
-    samples = [sample for family in text_string_to_metric_families(metrics) for sample in family.samples]
-    served = {sample.name for sample in samples if sample.name.startswith("runferry_")}
+    served = set(re.findall(r"^# TYPE (runferry_\w+)", metrics, re.M))  # also those that have no sample now
     rules = YAML(typ="safe").load(ROOT / "examples/alerts.yml")["groups"][0]["rules"]
     assert set(re.findall(r"runferry_\w+", " ".join(rule["expr"] for rule in rules))) <= served
     assert set(re.findall(r"^\| `(runferry_\w+)`", (ROOT / "docs/operations.md").read_text(), re.M)) == served

@@ -5,7 +5,6 @@ import fcntl
 import os
 import signal
 import time
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,7 @@ from runferry.errors import InputError
 from runferry.operator.doctor import host
 from runferry.store import lock
 from runferry.store.control import Control, Health
+from tests.support import login_node
 
 
 def report(state_dir, **fields):
@@ -73,16 +73,30 @@ async def test_a_standby_takes_over_after_a_kill_and_runs_nothing_twice(stack, t
     assert (tmp_path / "runs").read_text() == "ran\nran\n"
 
 
-@pytest.mark.slow
-async def test_a_daemon_whose_folder_was_taken_while_it_was_stopped_submits_nothing_and_ends(stack, tmp_path):
-    stack.use(local={"kind": "local"})
-    await stack.start()
-    stack.submit(waiting_job(tmp_path))
-    await stack.daemon.event("job.started")
+@pytest.mark.slurm
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
+async def test_a_standby_that_shares_no_locks_takes_over_and_runs_nothing_twice(
+    stack, cluster_folder, operate, how
+):
+    stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1})
+    client = stack.submit(waiting_job(cluster_folder))
+    first = await stack.start(login_node.program("login1", heartbeat_seconds=2))
+    standby = stack.spawn_daemon(login_node.program("login2", heartbeat_seconds=2), ["--standby"])
+    assert "hold only on one host" in (await standby.event("daemon.standing_by"))["reason"]
+    await first.event("job.started")
+    assert (await operate("status", "--json")).json["daemon"].items() >= {
+        "state": "running",
+        "host": "login1",
+    }.items()
 
-    (Path(stack.config["state_dir"]) / "lock").write_text("process 7 on login2\n")
+    first.signal(how)
+    await standby.event("daemon.started")
+    (cluster_folder / "gate").touch()
+    await standby.event("job.finished")
+    first.signal(signal.SIGCONT)  # its record still has the second job as waiting
 
-    assert (await stack.daemon.ended()).code == 3
-    assert "has taken over" in stack.daemon.events("daemon.failed")[0]["error"]
-    (tmp_path / "gate").touch()
-    assert len(stack.daemon.events("job.submitted")) == 1
+    assert (await client.ended()).code == 0
+    assert (await first.ended()).code == (3 if how == signal.SIGSTOP else -signal.SIGKILL)
+    assert (cluster_folder / "runs").read_text() == "ran\nran\n"
+    assert [len(each.events("job.submitted")) for each in (first, standby)] == [1, 1]
+    assert not standby.events("outage.started")
