@@ -33,4 +33,5 @@ def test_an_install_runs_the_example(source, tmp_path):
     assert (trial.returncode, trial.stderr) == (0, ""), trial.stdout
     assert "3 of 3 tests passed" in trial.stdout
     assert "rank 1: step 3: loss is NaN (on purpose) (Exited with code 1)" in trial.stdout
+    assert "prepare: On Slurm it would be a step of the allocation shared." in trial.stdout
     assert list(empty.iterdir()) == []

@@ -4,10 +4,12 @@ import asyncio
 
 import pytest
 
+from runferry.model.allocations import is_needed
 from runferry.operator.status import usage
 from tests.simulation.allocations import use_slurm
 from tests.simulation.cluster import Allocation, Step
 from tests.simulation.world import simulated
+from tests.support.replies import a_job, a_request
 
 TOP = {"allocations": {"gpu": {"gpus-per-node": 2}}}
 STEP = {"allocation": "gpu", "gpus_per_node": 1, "SECONDS": 5}
@@ -86,7 +88,30 @@ async def test_after_a_lost_node_the_rest_get_a_new_one_at_no_cost_in_retries(wo
     await posted.ended()
     assert conclusions(posted) == ["success", "failure", "failure", "success", "success", "success"]
     assert posted.jobs["test (1)"].cause == "cluster"
-    assert len(runs(world, Allocation)) == 2
+    assert [each.node for each in runs(world, Allocation)] == ["n1", "n2"]
+
+
+@simulated
+async def test_one_with_a_node_that_turns_bad_gets_no_more_steps_and_is_replaced(world):
+    world.cluster.unhealthy = {"n1"}
+    posted = await (await start(world)).ended()
+    assert conclusions(posted) == ["success"] * 6
+    assert [(each.node, len(each.steps)) for each in runs(world, Allocation)] == [("n1", 1), ("n2", 6)]
+    assert len(world.logged("node.unhealthy")) == 1
+
+
+@simulated
+async def test_it_is_kept_for_a_retry(world):
+    job = STEP | {"BLIP": 1, "retry_on": {"exit-codes": [75]}}
+    assert conclusions(await (await start(world, {"a": job})).ended()) == ["success"]
+    assert [len(each.steps) for each in runs(world, Allocation)] == [2]
+
+
+def test_it_is_not_kept_for_a_job_that_waits_behind_a_reused_one():
+    outside, reused, step = a_job("a"), a_job("b", "success"), a_job("c", phase="waiting", ready_at=None)
+    for job, need in ((reused, "a"), (step, "b")):
+        job.spec = job.spec.model_copy(update={"needs": (need,)})
+    assert not is_needed(a_request([outside, reused, step]), a_job("gpu"), [step], lambda job: False)
 
 
 @simulated
@@ -140,5 +165,7 @@ async def test_policy_judges_the_allocation_and_not_only_its_jobs(world):
 
 @simulated
 async def test_on_another_kind_of_target_its_jobs_are_ordinary_ones(world):
-    assert conclusions(await world.run(PIPELINE, top=TOP)) == ["success"] * 6
+    posted = await world.run(PIPELINE, top=TOP)
+    assert conclusions(posted) == ["success"] * 6
+    assert "a step of the allocation gpu" in posted.jobs["build"].notes[0]
     assert len(world.cluster.runs) == 6 and not runs(world, Step)

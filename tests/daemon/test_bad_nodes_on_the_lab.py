@@ -6,6 +6,8 @@ import aiohttp
 import pytest
 
 from tests.support.kubernetes import IMAGE
+from tests.support.stack import stop
+from tests.support.waiting import until
 
 SECRET = {"TOKEN": "hunter2-hunter2"}
 
@@ -109,6 +111,43 @@ async def test_what_is_and_is_not_the_machine_on_slurm(stack, cluster_folder, op
     assert (await operate("status", "bug", "--json")).json["job"]["node_names"] == [node]
 
 
+@pytest.mark.slurm
+async def test_steps_of_an_allocation_name_their_nodes_and_leave_a_bad_one(stack, cluster_folder):
+    """`breaks` makes its node fail the check, but only for its own allocation."""
+    use_slurm(stack, cluster_folder, f"! grep -sx $SLURM_JOB_ID-$SLURMD_NODENAME {cluster_folder}/bad")
+    client = await stack.run(f"""
+        allocations: {{pair: {{nodes: 2}}, fragile: {{nodes: 2}}, single: {{}}}}
+        defaults: {{checkout: false, allocation: pair}}
+        jobs:
+          bug: {{nodes: 2, run: exit 3}}
+          small: {{allocation: single, run: exit 3}}
+          blip:
+            retry-on: {{exit-codes: [75]}}
+            run: |
+              echo $SLURM_JOB_ID $SLURMD_NODENAME >>{cluster_folder}/blip
+              [ $(wc -l <{cluster_folder}/blip) = 2 ] || exit 75
+          breaks:
+            allocation: fragile
+            run: |
+              echo $SLURM_JOB_ID $SLURMD_NODENAME >>{cluster_folder}/breaks
+              [ -e {cluster_folder}/bad ] && exit
+              echo $SLURM_JOB_ID-$SLURMD_NODENAME >{cluster_folder}/bad; false
+    """)
+    assert verdicts(client) == {
+        "bug": ("failure", "job", 1),
+        "small": ("failure", "job", 1),
+        "blip": ("success", None, 2),
+        "breaks": ("success", None, 2),
+    }, client.output
+    assert [len(client.jobs[name]["nodes"]) for name in ("bug", "small")] == [2, 1]
+    job, node, next_job, next_node = (cluster_folder / "blip").read_text().split()
+    assert job == next_job and node != next_node
+    job, node, next_job, next_node = (cluster_folder / "breaks").read_text().split()
+    assert job != next_job and node != next_node
+    assert [event["node"] for event in stack.events("node.unhealthy")] == [node]
+    assert "could not be run" not in client.output
+
+
 @pytest.mark.kubernetes
 async def test_what_is_and_is_not_the_machine_on_kubernetes(k8s, stack):
     """The lab has one node. A pod's host name tells the check which job and attempt it belongs to."""
@@ -132,6 +171,8 @@ async def test_what_is_and_is_not_the_machine_on_kubernetes(k8s, stack):
         *("--secret", "TOKEN"),
         env=SECRET,
     )
+    await until(lambda: k8s.has_no("Job"))
+    await stop(stack.daemon)  # which gives up its Lease
     assert verdicts(client) == {
         "everywhere": ("failure", "cluster", 2),
         "once": ("success", None, 2),

@@ -47,13 +47,15 @@ async def test_it_overflows_after_its_minutes_and_the_other_is_cancelled(world):
     assert first.was_cancelled and first.released and not world.cluster.runs
 
 
-@pytest.mark.parametrize("trouble", ["down", "refuses"])
+@pytest.mark.parametrize("trouble", ["down", "drained", "refuses"])
 @simulated
 async def test_it_does_not_wait_for_a_target_that_cannot_take_it(world, trouble):
     second_target(world)
-    world.cluster.is_down, world.cluster.answer = trouble == "down", Refused("No such partition")
+    world.cluster.is_down = trouble == "down"
+    world.cluster.answer = Refused("No such partition") if trouble == "refuses" else None
     world.start()
     await asyncio.sleep(5)
+    world.life.parts.targets["dgx"].drained = "Drained" if trouble == "drained" else None
     assert (await (await world.post({"a": BOTH})).ended(20)).jobs["a"].target == "eks"
 
 

@@ -11,6 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.stack import stop
+from tests.support.waiting import until
+
 pytestmark = [pytest.mark.slurm, pytest.mark.kubernetes, pytest.mark.tools]
 
 SECRET = "hunter2-hunter2"
@@ -91,7 +94,7 @@ JOBS = {
 }
 
 
-async def test_every_failure_leads_with_its_cause(stack, k8s, cluster_folder):
+async def test_every_failure_leads_with_its_cause(k8s, cluster_folder, stack):
     stack.use(
         here={"kind": "local"}, dgx={"kind": "slurm", "workspace": str(cluster_folder)}, eks=k8s.settings()
     )
@@ -105,6 +108,8 @@ async def test_every_failure_leads_with_its_cause(stack, k8s, cluster_folder):
     assert (await client.ended(300)).code == 1, client.output
 
     checks = {name: await stack.completed(f"runferry / ci / {name}") for name in JOBS}
+    await until(lambda: k8s.has_no("Job"))
+    await stop(stack.daemon)  # which gives up its Lease
     wrong = {name: check.title for name, check in checks.items() if not re.search(JOBS[name][1], check.title)}
     assert not wrong, "\n".join(f"{name}: {title}\n{client.log(name)}" for name, title in wrong.items())
     assert client.jobs["srun-rank"]["error"] == "rank 3: ValueError: shapes differ"
@@ -112,6 +117,7 @@ async def test_every_failure_leads_with_its_cause(stack, k8s, cluster_folder):
     assert re.search(r"::error::queue: timed out after waiting [1-9]", client.stdout)
     assert re.search(r"python-hang(?s:.*)waiting for data", client.stdout)
     assert checks["cpp-exception"].summary.splitlines()[2] == "Line 2 failed: ./a.out throw"
+    assert f"It ran on {', '.join(client.jobs['srun-rank']['nodes'])}." in checks["srun-rank"].summary
 
     coloured = checks["pytest-colour"]
     assert len(coloured.annotations) == 2 and "\x1b[31m" in client.stdout

@@ -102,3 +102,11 @@ def test_ten_long_tracebacks_keep_their_ends_and_a_check_gives_the_command_to_ru
     assert own.title == "Failed: ValueError: shapes (Exited with code 1)"
     assert own.summary.splitlines()[2] == "Line 2 failed: make"
     assert """\nrunferry try ci.yml --only j3 --keep --var 'A=it'"'"'s $x'\n""" in own.summary
+
+
+def test_the_command_to_run_by_hand_names_the_secrets_of_the_jobs_upstream_too():
+    jobs = [a_job(name, "failure") for name in ("build", "test", "other")]
+    for job, needs in zip(jobs, [(), ("build",), ()], strict=True):
+        job.spec = job.spec.model_copy(update={"needs": needs, "secrets": (job.spec.key.upper(),)})
+    summary = job_output(a_request(jobs, "failure"), jobs[1], "", 200).summary
+    assert "--only test --keep --secret TEST --secret BUILD\n" in summary

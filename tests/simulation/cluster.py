@@ -175,7 +175,7 @@ class Allocation(Run):
 
 
 class Step(Run):
-    """It has no faults of its own, and ends as its allocation does if that ends first."""
+    """The scheduler does nothing to it alone. It ends as its allocation does if that ends first."""
 
     def __init__(self, run, allocation):
         super().__init__(**vars(run) | {"fate": "own"})
@@ -202,7 +202,9 @@ class Step(Run):
 
     @property
     def may_run_again(self):
-        return self.was_cut and (self.allocation.fate == "node-fail" or self.ends_at <= self.starts_at)
+        if not self.was_cut:
+            return super().may_run_again
+        return self.allocation.fate == "node-fail" or self.ends_at <= self.starts_at
 
     def _outcome(self):
         if not self.was_cut:
@@ -249,7 +251,9 @@ class Cluster:
     def place(self, run, launch):
         """On the first node that the launch does not avoid."""
         run.node = next(node for avoid in (*launch.avoid, ()) for node in NODES if node not in avoid)
-        if run.fate != "own" or isinstance(run, Step | Allocation):
+        if isinstance(run, Step):
+            run.node = run.allocation.node
+        if run.fate != "own" or isinstance(run, Allocation):
             return
         if run.node in self.unhealthy:
             run.fate = "unhealthy"

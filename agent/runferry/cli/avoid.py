@@ -1,6 +1,5 @@
 """`runferry avoid`."""
 
-import re
 from typing import Annotated
 
 import typer
@@ -8,12 +7,11 @@ import typer
 from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError, UnavailableError
 from runferry.model.config import Config
+from runferry.model.nodes import NODE_NAME
 from runferry.model.wording import quoted, suggestion
 from runferry.operator.ordering import give, wait_for
 from runferry.operator.places import load_own_config
 from runferry.store.control import Control, NodeOrder
-
-_NODE_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,149}", re.ASCII)
 
 
 def command(
@@ -33,7 +31,7 @@ def command(
     settings = load_own_config(config)
     target, control = _cluster(settings, target), Control(settings.state_dir)
     for node in nodes:
-        if not _NODE_NAME.fullmatch(node):
+        if not NODE_NAME.fullmatch(node):
             raise InputError(f"{quoted(node)} is not the name of a node. Give each name in full, one by one.")
     orders = [NodeOrder("clear" if undo else "avoid", target, node) for node in nodes]
     for order in orders:

@@ -33,7 +33,7 @@ def _tend(parts: Parts, request: Request, name: str, steps: list[Job]) -> None:
     earlier = allocations.requested(request, name)
     ready = [job for job in steps if allocations.is_ready(job)]
     if earlier and (current := earlier[-1]).phase != "done":
-        if current.phase != "ending" and not allocations.is_needed(request, steps, is_lock_held):
+        if current.phase != "ending" and not allocations.is_needed(request, current, steps, is_lock_held):
             transitions.stop_job(parts, current, allocations.GIVEN_BACK)
         elif current.phase == "waiting" and current.waiting_for:
             for job in ready:

@@ -6,9 +6,10 @@ import structlog
 
 from runferry.daemon.parts import Parts
 from runferry.errors import UnavailableError
+from runferry.model import allocations
 from runferry.model.nodes import Avoided, NodeHistory, history_key, nodes_to_avoid
 from runferry.model.outcome import Outcome
-from runferry.model.state import Job
+from runferry.model.state import Job, Request
 from runferry.store.control import NodeOrder
 
 log = structlog.get_logger()
@@ -22,15 +23,25 @@ def avoided_on(parts: Parts, target: str) -> dict[str, Avoided]:
     return history_of(parts, target).avoided_at(parts.clock())
 
 
-def to_avoid(job: Job, target: str, avoided: Iterable[str]) -> list[tuple[str, ...]]:
+def to_avoid(request: Request, job: Job, target: str, avoided: Iterable[str]) -> list[tuple[str, ...]]:
+    if job.spec.is_allocation:  # each time that it is requested, it is a new job
+        earlier = (each for job in allocations.requested(request, job.spec.key) for each in job.attempts)
+        failed = [each for each in earlier if each.unhealthy or (each.outcome and each.outcome.cause)]
+        return nodes_to_avoid(avoided, failed)
+    if job.spec.allocation:  # which has kept off the avoided nodes already, if it could
+        avoided = ()
     return nodes_to_avoid(avoided, [attempt for attempt in job.attempts if attempt.target == target])
 
 
 async def avoid_unhealthy(parts: Parts, job: Job) -> None:
     """Keep all jobs off the nodes that failed the latest attempt's health check. It is safe to do twice."""
     attempt, target = job.attempts[-1], parts.targets[job.target]
-    if not attempt.unhealthy:
+    if not attempt.unhealthy or job.stop == allocations.GIVEN_BACK:  # its steps have reported those nodes
         return
+    for allocation in parts.record.request_of(job).allocations:
+        if attempt.within and allocation.attempts and allocation.attempts[-1].mark == attempt.within.mark:
+            allocation.attempts[-1].unhealthy |= attempt.unhealthy
+            parts.record.changed(allocation)
     try:
         node_count = await target.backend.count_nodes()
     except UnavailableError:

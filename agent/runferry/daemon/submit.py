@@ -202,7 +202,8 @@ class Submitter:
         for (job, attempt), launch in zip(begun, prepared, strict=True):
             if isinstance(launch, Launch) and not (job.stop or attempt.withdrawn):
                 await parts.maskers.include(job, launch)
-                launches.append((job, replace(launch, avoid=nodes.to_avoid(job, attempt.target, avoided))))
+                avoid = nodes.to_avoid(parts.record.request_of(job), job, attempt.target, avoided)
+                launches.append((job, replace(launch, avoid=avoid)))
             else:
                 await self._take(
                     job, attempt, Deferred("Cancelled") if isinstance(launch, Launch) else launch

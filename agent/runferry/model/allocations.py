@@ -11,6 +11,7 @@ from runferry.model.fingerprint import by_key
 from runferry.model.outcome import Outcome
 from runferry.model.plan import JobSpec
 from runferry.model.progress import ON_CLUSTER
+from runferry.model.retrying import may_retry_on
 from runferry.model.runfile.naming import job_id
 from runferry.model.state import Job, Request, Within
 
@@ -55,33 +56,52 @@ def requested(request: Request, name: str) -> list[Job]:
 def place_for(request: Request, step: Job) -> Within | None:
     """Its allocation, if the scheduler has that. A step may be submitted while the allocation still queues."""
     for each in requested(request, step.spec.allocation.name)[-1:] if step.spec.allocation else ():
-        if each.phase in ("queued", "running") and not each.stop:
+        if each.phase in ("queued", "running") and not each.stop and not has_unhealthy_node(each):
             return Within(mark=each.attempts[-1].mark, native_id=each.attempts[-1].native_id or "")
     return None
+
+
+def has_unhealthy_node(allocation: Job) -> bool:
+    """Such an allocation gets no further step, and is replaced when those that it has are done."""
+    return any(attempt.unhealthy for attempt in allocation.attempts)
 
 
 def is_ready(job: Job) -> bool:
     return job.phase == "waiting" and job.ready_at is not None
 
 
-def is_needed(request: Request, steps: Sequence[Job], is_lock_held: Callable[[Job], bool]) -> bool:
+def is_needed(
+    request: Request, allocation: Job, steps: Sequence[Job], is_lock_held: Callable[[Job], bool]
+) -> bool:
     """Whether one of the steps is under way, or can become ready without waiting for anything else."""
     if request.stop:
         return False
-    if any(job.phase in ON_CLUSTER or is_ready(job) for job in steps):
+    if any(job.phase in ON_CLUSTER for job in steps):
+        return True
+    if has_unhealthy_node(allocation):
+        return False
+    if any(is_ready(job) or _may_be_retried(job) for job in steps):
         return True
     inside = {job.id for job in steps}
     own_locks = {job.spec.lock for job in steps if job.phase == "ending"}
     outside: set[str] = set()  # the keys whose end depends on something else
     for key, jobs in by_key(request.jobs).items():
+        if outside.intersection(jobs[0].spec.needs):  # also if these are done, as reused jobs are early
+            outside.add(key)
+            continue
         for job in (job for job in jobs if job.phase != "done"):
-            if outside.intersection(job.spec.needs) or not (job.id in inside or job.spec.left_out):
+            if not (job.id in inside or job.spec.left_out):
                 outside.add(key)
             elif job.phase == "waiting" and job.id in inside:
                 if not job.spec.lock or job.spec.lock in own_locks or not is_lock_held(job):
                     return True
                 outside.add(key)
     return False
+
+
+def _may_be_retried(job: Job) -> bool:
+    outcome = job.attempts[-1].outcome if job.phase == "ending" and job.spec.retry_on else None
+    return outcome is not None and may_retry_on(job, outcome)
 
 
 def final_outcome(ended: Sequence[Job], steps: Sequence[Job]) -> Outcome | None:

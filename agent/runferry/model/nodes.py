@@ -4,6 +4,7 @@ To avoid a node is only a wish that goes with each submit. A job that could run 
 and the scheduler's own state of the node is never changed.
 """
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 from runferry.model.base import Value
 from runferry.model.state import Attempt
 
+NODE_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,149}", re.ASCII)
 MOST_NAMED = 8
 AVOIDED_SHARE = 0.1
 RECENT_SECONDS = 24 * 3600

@@ -66,7 +66,7 @@ def _condition(job: Job, groups: dict[str, list[Job]]) -> Outcome | str | None:
     """As in Actions, `if` looks at everything upstream, and not only at the job's own `needs`."""
     if pending := [key for key in job.spec.needs if any(each.phase != "done" for each in groups[key])]:
         return f"Needs {', '.join(pending)}"
-    upstream = [each for key in _upstream(job, groups) for each in groups[key]]
+    upstream = [each for key in upstream_keys(job, groups) for each in groups[key]]
     if behind_a_pass := next((each for each in upstream if each.phase != "done"), None):
         return f"Needs {behind_a_pass.spec.key}"  # a reused job is done before its own needs are
     if job.spec.condition == "failure" and not any(map(has_failed, upstream)):
@@ -76,7 +76,7 @@ def _condition(job: Job, groups: dict[str, list[Job]]) -> Outcome | str | None:
     return None
 
 
-def _upstream(job: Job, groups: dict[str, list[Job]]) -> list[str]:
+def upstream_keys(job: Job, groups: dict[str, list[Job]]) -> list[str]:
     keys = list(job.spec.needs)
     known = set(keys)
     for key in keys:  # grows as it goes
@@ -126,9 +126,13 @@ def is_own_failure(outcome: Outcome) -> bool:
 
 def should_retry(job: Job, outcome: Outcome) -> bool:
     was_cancelled = job.stop is not None and not is_clusters_fault(job.stop)
-    # A step that was still waiting for room when its allocation ended has lost nothing.
+    return is_clusters_fault(outcome) and not was_cancelled and has_retry_left(job)
+
+
+def has_retry_left(job: Job) -> bool:
+    """A step that was still waiting for room when its allocation ended has lost nothing, so that does not count."""
     tries = sum(not attempt.within or attempt.started_at is not None for attempt in job.attempts)
-    return is_clusters_fault(outcome) and not was_cancelled and tries <= job.spec.retries
+    return tries <= job.spec.retries
 
 
 def job_verdict(outcome: Outcome, findings: Findings) -> Outcome:

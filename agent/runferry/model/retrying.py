@@ -2,13 +2,14 @@
 
 from runferry.model.nodes import name_nodes
 from runferry.model.outcome import Outcome
+from runferry.model.progress import has_retry_left
 from runferry.model.state import Job
 
 
 def may_retry_on(job: Job, outcome: Outcome) -> bool:
     """Whether the job's `retry-on` has a say about this failure."""
     is_own = (outcome.conclusion, outcome.cause) == ("failure", "job")
-    return is_own and job.stop is None and len(job.attempts) <= job.spec.retries
+    return is_own and job.stop is None and has_retry_left(job)
 
 
 def with_attempts(job: Job, verdict: Outcome) -> Outcome:

@@ -3,7 +3,10 @@
 import shlex
 from collections.abc import Iterable, Sequence
 
+from runferry.model.fingerprint import by_key
+from runferry.model.nodes import name_nodes
 from runferry.model.outcome import Measurement, TestCase, TestReport
+from runferry.model.progress import upstream_keys
 from runferry.model.state import Job, Request
 from runferry.results import markdown, marks, wording
 
@@ -38,6 +41,11 @@ def fault(job: Job) -> str:
     return _FAULTS.get(job.outcome.cause or "", marks.label(job.findings.mark)) if job.outcome else ""
 
 
+def nodes_of_failure(job: Job) -> str:
+    nodes = job.attempts[-1].nodes if job.attempts and wording.is_red(job) else ()
+    return markdown.text(f"It ran on {name_nodes(nodes)}.") if nodes else ""
+
+
 def origin_of_pass(job: Job) -> str:
     if (source := job.reused_from) is None:
         return ""
@@ -65,9 +73,12 @@ def failed_command(job: Job) -> str:
 
 
 def how_to_run_by_hand(request: Request, job: Job) -> str:
-    submission = request.intent.submission
+    """`--only` also runs the jobs upstream, so the command names their secrets too."""
+    submission, groups = request.intent.submission, by_key(request.jobs)
+    jobs = [job, *(each for key in upstream_keys(job, groups) for each in groups[key])]
+    secrets = dict.fromkeys(name for each in jobs for name in each.spec.secrets)
     words = ["runferry", "try", submission.file, "--only", job.spec.slug, "--keep"]
-    words += (word for name in job.spec.secrets for word in ("--secret", name))
+    words += (word for name in secrets for word in ("--secret", name))
     with_vars = [*words, *(word for pair in submission.vars.items() for word in ("--var", "=".join(pair)))]
     fits = markdown.size(shlex.join(with_vars)) <= _COMMAND_BYTES
     return (

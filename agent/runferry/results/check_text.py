@@ -45,6 +45,9 @@ def job_output(request: Request, job: Job, tail: str, now: float) -> CheckOutput
     summary = [
         _job_headline(job),
         sections.failed_command(job),
+        sections.fault(job),
+        sections.nodes_of_failure(job),
+        "The request goes on (`continue-on-error`)." if _is_tolerated(job) else "",
         sections.how_to_rerun(request) if wording.is_red(job) else sections.origin_of_pass(job),
         sections.evidence(job, 40_000),
         sections.how_to_run_by_hand(request, job) if wording.is_red(job) else "",
@@ -63,21 +66,17 @@ def job_output(request: Request, job: Job, tail: str, now: float) -> CheckOutput
 
 
 def _job_title(job: Job) -> str:
-    title, tests = wording.verb(job).capitalize(), job.findings.tests
+    title, tests, why = wording.verb(job).capitalize(), job.findings.tests, sections.reason(job)
     if wording.standing(job) == "success":
-        why = wording.plural(tests.counts.passed, "test") if tests else ""
-        why = ". ".join(filter(None, [why, sections.reason(job) if job.reused_from else ""]))
-    else:
-        why = sections.reason(job)
+        passed = wording.plural(tests.counts.passed, "test") if tests else ""
+        why = ". ".join(filter(None, [passed, why if job.reused_from or len(job.attempts) > 1 else ""]))
     return markdown.one_line(f"{title}: {why}" if why else title, _TITLE_BYTES)
 
 
 def _job_headline(job: Job) -> str:
     headline = f"{wording.icon(job)} **{wording.verb(job).capitalize()}**"
-    if why := sections.reason(job):
-        headline += f": {markdown.text(why)}"
-    allowed = "The request goes on (`continue-on-error`)." if _is_tolerated(job) else ""
-    return markdown.document([headline, sections.fault(job), allowed])
+    why = sections.reason(job)
+    return f"{headline}: {markdown.text(why)}" if why else headline
 
 
 def _is_tolerated(job: Job) -> bool:
@@ -101,6 +100,7 @@ def _job_facts(job: Job, now: float) -> str:
     outcome = job.outcome
     facts = {
         "Target": job.target,
+        "Allocation": job.spec.allocation and job.spec.allocation.name,
         "Id": (ran := attempt or job.reused_from) and ran.native_id,
         "Nodes": name_nodes(attempt.nodes) if attempt and attempt.nodes else None,
         "State": (outcome and outcome.state) or (attempt and attempt.state),
@@ -189,7 +189,7 @@ def _explanations(request: Request, jobs: Sequence[Job]) -> Iterator[str]:
         heading = f"### {wording.icon(job)} {sections.linked_name(job)}"
         evidence = sections.evidence(job, min(5000, 12_000 // len(explained)))
         why = [markdown.text(sections.reason(job)), sections.failed_command(job), sections.fault(job)]
-        yield markdown.document([heading, *why, evidence])
+        yield markdown.document([heading, *why, sections.nodes_of_failure(job), evidence])
     if explained and explained[0].check.url is None:
         yield sections.how_to_run_by_hand(request, explained[0])
 

@@ -73,9 +73,12 @@ def _checked_job(
     """The policy must allow the job on each of its targets."""
     if spec.left_out:
         return Job(request_id=request_id, spec=spec, demand=Demand(nodes=0))
-    if spec.allocation:
-        spec = _checked_step(config, policy, spec, spec.allocation)
+    if asked := spec.allocation:
+        spec = _checked_step(config, policy, spec, asked)
     spec, demand = check_job(config, policy, spec, vouched_images)
+    if asked and not spec.allocation:
+        note = f"On Slurm it would be a step of the allocation {asked.name}. Here it is a job of its own."
+        demand = demand.model_copy(update={"notes": (*demand.notes, note)})
     choices = {
         name: Choice(demand=check_job(config, policy, spec.on(name), vouched_images)[1])
         for name in (spec.targets if spec.other_targets else ())

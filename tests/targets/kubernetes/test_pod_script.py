@@ -227,3 +227,9 @@ def test_outputs_and_the_summary_are_handed_over_or_said_to_be_unread(pod):
     assert pod.call("await_end", 0, 6) == (b"a=\xffb\0## Sum", 0)
     (pod.folder / "scripts/unread").touch()
     assert b"were not read" in pod.call("run_tasks", 1, "unlimited")[0]
+
+
+def test_a_pod_waits_for_its_go_ahead_only_so_long(pod):
+    assert pod.call("await_go_ahead", 0)[1] == 1
+    pod.call("go_ahead")
+    assert pod.call("await_go_ahead", 0)[1] == 0

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from runferry.targets.interface import Accepted, Deferred, Refused
+from runferry.targets.interface import TOO_LATE, Accepted, Deferred, Refused
 
 HOSTILE = "a'b\"c $(touch pwned) `touch pwned` \\ !x é\n#SBATCH --hold\nEOF"
 
@@ -155,3 +155,12 @@ async def test_a_workspace_that_cannot_be_written_defers_the_job(any_target):
     [run] = await any_target.submit(any_target.prepare("true"))
     assert isinstance(run.answer, Deferred)
     assert "/dev/null" in run.answer.reason
+
+
+async def test_without_a_go_ahead_it_ends_having_run_nothing_and_can_no_longer_get_one(
+    local_target, monkeypatch
+):
+    monkeypatch.setattr("runferry.targets.workspace.script.GO_AHEAD_SECONDS", 0)
+    run = await local_target.run("touch ran", other_targets=("eks",))
+    assert run.outcome.conclusion == "failure" and not list(run.folder.glob("work/ran"))
+    assert await local_target.target.go_ahead([run.handle]) == {run.launch.mark: TOO_LATE}

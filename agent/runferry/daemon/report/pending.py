@@ -15,6 +15,7 @@ from runferry.model.state import Check, Job, Request
 from runferry.results import markdown
 from runferry.results.check_text import CheckOutput, job_output, summary_output
 from runferry.results.tail import readable
+from runferry.results.wording import is_red
 from runferry.store.spool import Spool
 
 LIVE_TAIL_BYTES = 16_000
@@ -68,10 +69,13 @@ class PendingCheck:
     def snapshot(self) -> "PendingCheck":
         """A copy that a thread can render while the loops go on changing the record.
 
-        The copy of a job's check holds only that job, since a request can have thousands.
+        The copy of a job's check holds only that job, since a request can have thousands. A failed job's also
+        refers to the others, of which it reads only the specs, and those are never changed in place.
         """
         jobs = [self.job] if self.job else self.request.jobs
         request = _copied(self.request.model_copy(update={"jobs": jobs}))
+        if self.job and is_red(self.job):
+            request.jobs += [job for job in self.request.jobs if job is not self.job]
         return replace(self, request=request, job=request.jobs[0] if self.job else None)
 
 

@@ -160,7 +160,12 @@ class BatchTarget(WorkspaceTarget):
         return 0
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
-        seen = await self._ask_scheduler(handles)
+        return await self._with_health_reports(handles, await self._ask_scheduler(handles))
+
+    async def _with_health_reports(
+        self, handles: Sequence[Handle], seen: dict[str, Observation | Failed]
+    ) -> dict[str, Observation | Failed]:
+        """A failure is the cluster's if the attempt left a report of an unhealthy node."""
         failed = {
             handle.mark: each
             for handle in handles

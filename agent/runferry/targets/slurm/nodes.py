@@ -15,6 +15,12 @@ SRUN_SECONDS = 30  # for the check's step to start and end
 TEST_SECONDS = 5
 
 _ON_EACH_NODE = Path(__file__).with_name("health.sh").read_text()
+_NODES_OF_JOB = "local count=$SLURM_JOB_NUM_NODES names=\n"
+# A step has no nodes until it has run. So it is checked only after a failure, and its allocation before.
+_NODES_OF_STEP = """\
+[ -s "$rf_dir/job/nodes" ] || return
+local count=$(wc -l <"$rf_dir/job/nodes") names=$(paste -sd, "$rf_dir/job/nodes")
+"""
 
 
 def checks_health(config: SlurmConfig, spec: JobSpec) -> bool:
@@ -26,11 +32,12 @@ def checks_health(config: SlurmConfig, spec: JobSpec) -> bool:
 
 
 def health_check(config: SlurmConfig, spec: JobSpec) -> str:
-    """For `Frame.health_check`. A step has none, since its allocation's nodes were checked."""
-    if spec.allocation or not checks_health(config, spec):
+    """For `Frame.health_check`."""
+    if not checks_health(config, spec):
         return ""
     seconds = f"rf_srun_seconds={config.health_check_seconds + SRUN_SECONDS}\n"
-    return health.around_job(config, '"$SLURMD_NODENAME"', seconds + _ON_EACH_NODE)
+    nodes = _NODES_OF_STEP if spec.allocation else _NODES_OF_JOB
+    return health.around_job(config, '"$SLURMD_NODENAME"', seconds + nodes + _ON_EACH_NODE)
 
 
 def submit_avoiding(

@@ -71,7 +71,7 @@ def make_submission(
         ranks=("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"),
     )
     if spec.allocation:
-        frame = step_scripts.step_frame(frame, spec)
+        frame = step_scripts.step_frame(frame, spec, launch.avoid)
     elif spec.is_allocation:
         frame = step_scripts.allocation_frame(frame)
     setup = () if in_image or spec.is_allocation else config.setup

@@ -10,3 +10,10 @@ rf_list_addresses() {
     export RUNFERRY_ADDRESSES=$(scontrol --oneliner show node "$SLURM_JOB_NODELIST" |
         sed -n 's/^NodeName=\([^ ]*\).* NodeAddr=\([^ ]*\).*/ \1=\2/p' | tr -d '\n')
 }
+
+# Takes the first list of nodes without which the allocation still has enough for the step.
+rf_exclude=
+rf_avoid_nodes() { # NAME,NAME...
+    local left=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | grep -cvxF "${1//,/$'\n'}")
+    ((left < RUNFERRY_NODES)) || rf_exclude=${rf_exclude:-$1}
+}

@@ -6,6 +6,7 @@ at its end takes CPUs and GPUs. So a step has its copy of the repository ready b
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from shlex import quote
@@ -24,6 +25,11 @@ _PLACED = """\
 #!/bin/sh
 # srun runs this once the step has its CPUs and GPUs.
 echo "$SLURM_STEP_ID" >"${0%/*}/step"
+if [ "$SLURM_JOB_NODELIST" = "$SLURMD_NODENAME" ]; then
+    echo "$SLURMD_NODENAME"
+else # Slurm 22.05 has not yet set SLURM_STEP_NODELIST
+    timeout 5 squeue --noheader --steps="$SLURM_JOB_ID.$SLURM_STEP_ID" --format=%N | xargs -r scontrol show hostnames
+fi >"${0%/*}/nodes" 2>/dev/null
 : >"${0%/*}/../out/started.0.0"
 """
 
@@ -33,10 +39,11 @@ def allocation_frame(frame: Frame) -> Frame:
     return replace(frame, prepare="", start=f"{_LAUNCHER}rf_supervise rf_launch_steps {IDLE_SECONDS}")
 
 
-def step_frame(frame: Frame, spec: JobSpec) -> Frame:
+def step_frame(frame: Frame, spec: JobSpec, avoid: Sequence[Sequence[str]]) -> Frame:
     """Signals are not relayed, since srun answers most by killing the tasks."""
     nodes = spec.nodes or 1
     before = f"{_STEP}export RUNFERRY_NODES={nodes}\n" + "rf_list_addresses\n" * (nodes > 1)
+    before += "".join(f"rf_avoid_nodes {quote(','.join(names))}\n" for names in avoid)
     return replace(
         frame,
         identity=f"{frame.identity}\nrf_signals= rf_starts_later=1",
@@ -56,7 +63,7 @@ def srun_options(spec: JobSpec) -> list[str]:
         share = f"rf_cpus * {gpus} / {spec.allocation.gpus_per_node} / {tasks}"
         cpus = f"$(({share} ? {share} : 1))"
     return [
-        '--quiet --exact --prolog="$rf_dir/job/placed.sh"',
+        '--quiet --exact --prolog="$rf_dir/job/placed.sh" ${rf_exclude:+"--exclude=$rf_exclude"}',
         f"--job-name={quote(spec.slug)} --nodes={nodes} --ntasks={nodes * tasks} --ntasks-per-node={tasks}",
         f"--cpus-per-task={cpus}",
         f"--gpus-per-node={gpus}" if gpus else "--gres=none",

@@ -27,7 +27,7 @@ def observe_step(handle: Handle, markers: Markers, allocation: Observation, now:
         outcome = _outcome(handle, end, started_at)
         return Observation("ended", outcome.state, "", started_at, end.at, outcome)
     if allocation.phase == "ended":
-        return replace(allocation, started_at=started_at, outcome=outcome, memo=None)
+        return replace(allocation, started_at=started_at, outcome=outcome, memo=None, nodes=(), unhealthy={})
     if not started_at:
         why = allocation.waiting_for or "Waiting for room in it"
         return Observation("queued", "PENDING", f"Allocation {name}: {why}", outcome=outcome)

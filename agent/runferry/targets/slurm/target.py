@@ -9,6 +9,7 @@ from shlex import quote
 
 from runferry.errors import UnavailableError
 from runferry.model.config import SlurmConfig
+from runferry.model.nodes import NODE_NAME
 from runferry.model.state import Attempt, Within
 from runferry.targets.batch.endings import UNCLEAR_SINCE
 from runferry.targets.batch.target import Answer, BatchTarget
@@ -74,7 +75,29 @@ class SlurmTarget(BatchTarget):
                 step = observe_step(handle, markers, allocation, self.site.clock())
                 since = (allocation.memo or {}).get(UNCLEAR_SINCE)
                 seen[handle.mark] = replace(step, memo={UNCLEAR_SINCE: since} if since else {})
-        return seen
+        own = [handle for handle, _ in steps]
+        return await self._with_health_reports(own, seen | await self._with_nodes(own, seen))
+
+    async def _with_nodes(
+        self, steps: Sequence[Handle], seen: Mapping[str, Observation | Failed]
+    ) -> dict[str, Observation | Failed]:
+        """The steps that ran and failed, with their nodes. Those that passed are spared the call."""
+        failed = {
+            handle.mark: each
+            for handle in steps
+            if isinstance(each := seen.get(handle.mark), Observation)
+            if each.phase == "ended" and each.started_at and each.outcome and each.outcome.cause
+        }
+        files = {mark: quote(f"{self.layout.attempt(mark)}/job/nodes") for mark in failed}
+        commands = {mark: f"[ ! -f {file} ] || head -c 4096 {file}" for mark, file in files.items()}
+        try:
+            read = await self._shell.run(self.folder.host, commands)
+        except UnavailableError as error:
+            return dict.fromkeys(failed, Failed(str(error)))
+        return {
+            mark: text if isinstance(text, Failed) else replace(failed[mark], nodes=_node_names(text))
+            for mark, text in read.items()
+        }
 
     async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         """A step whose claim could be revoked will never run. The launcher ends any other."""
@@ -96,6 +119,11 @@ class SlurmTarget(BatchTarget):
     @cached_property
     def _shell(self) -> Steps:
         return Steps(self.folder.enter)
+
+
+def _node_names(text: str) -> list[str]:
+    """One name a line. The job could have written the file, so other lines are dropped."""
+    return [line for line in text.splitlines() if NODE_NAME.fullmatch(line)]
 
 
 def _avoiding_only(known: set[str], launch: Launch) -> Launch:

@@ -1,14 +1,20 @@
 # What `runferry try` runs when it is given no file. It needs only a shell.
 name: example
 vars: {TARGET: local, STEPS: "4"}
+defaults: {target: "${{ vars.TARGET }}"}
+
+# On Slurm, the jobs that name this wait in the queue once, and run as its steps.
+allocations:
+  shared: {cpus-per-node: 2, timeout-minutes: 10}
+
 jobs:
   prepare:
-    target: ${{ vars.TARGET }}
+    allocation: shared
     run: echo "Job $RUNFERRY_JOB_ID has a copy of the repository:" *
 
   train:
     needs: prepare
-    target: ${{ vars.TARGET }}
+    allocation: shared
     matrix: {precision: [bf16, fp8]}
     timeout-minutes: 5
     run: sh train.sh
@@ -16,7 +22,6 @@ jobs:
 
   two-nodes:
     needs: prepare
-    target: ${{ vars.TARGET }}
     nodes: 2
     timeout-minutes: 5
     run: echo "Node $RUNFERRY_NODE_RANK of $RUNFERRY_NODES, whose head is $RUNFERRY_HEAD"
@@ -24,7 +29,6 @@ jobs:
   # This job fails on purpose, to show how a cause is reported.
   diverges:
     needs: prepare
-    target: ${{ vars.TARGET }}
     nodes: 2
     timeout-minutes: 5
     continue-on-error: true
@@ -35,7 +39,6 @@ jobs:
 
   test:
     needs: [train, two-nodes]
-    target: ${{ vars.TARGET }}
     timeout-minutes: 5
     run: sh test.sh
     tests: out/report.xml
