@@ -149,6 +149,13 @@ def test_a_manifest_needs_a_kubernetes_target(tmp_path):
         read_plan(Order("ci.yml", tmp_path), None)
 
 
+def test_a_manifest_that_is_left_out_needs_no_kubernetes(tmp_path):
+    (tmp_path / "ci.yml").write_text("jobs:\n  te: {manifest: job.yml, if: false}\n  unit: {run: 'true'}\n")
+    (tmp_path / "job.yml").write_text("kind: Job\n")
+    plan = read_plan(Order("ci.yml", tmp_path), None)
+    assert [bool(job.left_out) for job in plan.jobs] == [True, False]
+
+
 @pytest.mark.slow
 async def test_the_page_shows_the_verdict_and_stays_until_a_signal(trials):
     trial = trials.start("jobs: {broken: {run: echo the-cause; exit 3}}", "--web")

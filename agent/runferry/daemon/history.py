@@ -25,9 +25,8 @@ async def with_marks(parts: Parts, job: Job, outcome: Outcome, findings: Finding
 
     def mark(connection: Connection) -> Findings:
         results = stored.results(_series(request, job), 0, connection)
-        if speaks_for_default_branch(
-            request
-        ):  # a slow run or a re-run is not judged by the commits that came after it
+        if speaks_for_default_branch(request):
+            # A slow run or a re-run is not judged by the commits that came after it.
             results = [each for each in results if each.run <= now.run]
         return history.marked(findings, History(results), now, request.origin.repository.default_branch)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from runferry.model.outcome import Measurement
 from runferry.model.plan import Gate
+from runferry.model.runfile.naming import with_suffix
 from runferry.model.state import Job, Request
 from runferry.nightly.conditions import speaks_for_default_branch
 from runferry.results.metrics import trend_key
@@ -34,5 +35,7 @@ def remember_values(
 
 
 def _key(request: Request, job: Job) -> str:
-    file = posixpath.normpath(request.intent.submission.file)
+    """Each use of a run file, told apart by its name suffix, has a trend of its own."""
+    submission = request.intent.submission
+    file = with_suffix(posixpath.normpath(submission.file), submission.name_suffix)
     return f"trend:{request.origin.repository.id}:{file}:{job.spec.slug}"

@@ -30,7 +30,7 @@ def read_plan(order: Order, base: Config | None) -> Plan:
     plan = make_plan(draft_submission(order.file, files, order.vars, order.only), github)
     kinds = {target.kind for target in base.targets.values()} if base else set()
     for job in plan.jobs:
-        if job.manifest and "kubernetes" not in kinds:
+        if job.manifest and not job.left_out and "kubernetes" not in kinds:
             raise InputError(
                 f"{job.where}: the job {job.name!r} is a manifest, which only Kubernetes can run. Give "
                 '--config with a target of kind = "kubernetes", or see its objects with `runferry check`'
