@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 
 from yarl import URL
 
+from runferry.backoff import backoff_seconds
 from runferry.client.caller import Caller, Issuer
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
@@ -18,7 +19,6 @@ from runferry.github.transport import API_HEADERS, Response, Transport, send_fol
 from runferry.model.base import Clock
 from runferry.results.wording import duration
 
-LONGEST_RETRY_SECONDS = 30
 DOUBTED_401S = 5  # one stray answer must not end a request that has run for hours
 
 
@@ -41,7 +41,8 @@ class Api:
     async def get(
         self, path: str, params: Mapping[str, str | int] | None = None, until: float = math.inf
     ) -> Any:
-        """`None` for 404, which GitHub may also say of what was made a moment ago.
+        """Read an address, and return None for a 404, which GitHub may also say of what was made a moment
+        ago.
 
         Unchanged content comes back as the same object. An outage that lasts past `until` is an error.
         """
@@ -90,7 +91,7 @@ class Api:
             raise UnavailableError(str(error)) from error
         if failures == 3:
             self._say(f"{error}; trying again")
-        await asyncio.sleep(min(0.25 * 2 ** min(failures, 10), LONGEST_RETRY_SECONDS, left))
+        await asyncio.sleep(min(backoff_seconds(failures), left))
 
     async def _get_once(self, address: str) -> Any:
         etag, content = self._known.get(address, ("", None))

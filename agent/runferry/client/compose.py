@@ -85,7 +85,7 @@ def expected_check_name(order: Order, commit: Commit) -> str:
 
 
 def compose(order: Order, commit: Commit, key: PrivateKey) -> Submission:
-    """`accept_by` is left for the moment of posting."""
+    """Make the submission for an order. Its `accept_by` is filled in at the moment of posting."""
     submission = Submission(
         id=secrets.token_hex(8),
         queue=order.queue,

@@ -182,7 +182,7 @@ class Feed:
 
     @asynccontextmanager
     async def _get(self, url: str, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Errors leave out the address: it is a key to the files, and a CI log may be public."""
+        """Send a GET to storage. Errors leave out the address, since it opens the files and a CI log may be public."""
         try:
             signed = URL(url, encoded=True)  # normalising it would break the signature
             async with self._session.get(signed, headers=headers, timeout=_TIMEOUT) as response:

@@ -8,7 +8,7 @@ from runferry.client.out import OutFolder
 from runferry.client.pace import Pace
 from runferry.client.posting import Posted
 from runferry.client.relay import Relay
-from runferry.client.stored import Stored
+from runferry.client.stored import StorageReader
 from runferry.client.view import View
 from runferry.client.watch import Watch
 from runferry.errors import UnavailableError
@@ -26,7 +26,7 @@ class Follower:
     """Waits for one posted request to be accepted, and then for its verdict."""
 
     def __init__(
-        self, api: Api, posted: Posted, view: View, out: OutFolder | None, stored: Stored, pace: Pace
+        self, api: Api, posted: Posted, view: View, out: OutFolder | None, stored: StorageReader, pace: Pace
     ) -> None:
         self._api = api
         self._submission = posted.submission
@@ -68,7 +68,7 @@ class Follower:
             await self._pause()
 
     async def until_verdict(self) -> None:
-        """Also relays the logs to their end."""
+        """Relay the logs until the request has ended and they are all shown."""
         reader = asyncio.create_task(self._stored.relay_to(self.relay, self._pace.early))
         try:
             await self._poll()
@@ -104,7 +104,7 @@ class Follower:
         self._pass_on()
 
     def _mention_silence(self) -> None:
-        """Quiet jobs and a stopped daemon look alike from here, and jobs outlive a daemon's restart."""
+        """Tell the user of a long silence, and wait on. From here, quiet jobs and a stopped daemon look alike."""
         now, changed_at = self._api.clock(), self.watch.changed_at
         if now - max(changed_at, self._reminded_at) >= QUIET_SECONDS:
             self._reminded_at = now

@@ -16,7 +16,7 @@ def cache_folder(env: Environment) -> Path:
 
 
 def key_folder(env: Environment) -> Path:
-    """A runner empties its temporary folder after each job, which a shared runner's home never is."""
+    """Where reply keys are kept. On a runner that is its temporary folder, which is emptied after each job."""
     temporary = env.get("RUNNER_TEMP")
     return Path(temporary, "runferry-keys") if temporary else cache_folder(env) / "keys"
 

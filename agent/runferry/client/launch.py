@@ -37,7 +37,7 @@ def choose_view() -> View:
 
 
 def launch(flow: Flow, out: Path | None, view: View) -> NoReturn:
-    """Errors go through the view too, since they can quote text that others wrote."""
+    """Run a command's flow and exit with its code. Errors go through the view, since they can quote others' text."""
     try:
         code = asyncio.run(
             _with_signals(flow, Surroundings(os.environ, view, OutFolder(out) if out else None))
@@ -61,7 +61,10 @@ async def _with_signals(flow: Flow, around: Surroundings) -> int:
 
 
 def _hang_up(terminals: list[int], signalled: asyncio.Event) -> None:
-    """A dropped SSH session cancels like Ctrl-C. Writing to its terminal would cut that short."""
+    """Cancel as for Ctrl-C when the terminal has gone.
+
+    Output to it is discarded, since a failed write would end that.
+    """
     with Path(os.devnull).open("wb") as nowhere:
         for terminal in terminals:
             os.dup2(nowhere.fileno(), terminal)

@@ -27,7 +27,10 @@ class Pace:
     with_storage: float = 15  # of the check, while the log comes from storage
 
     def between_polls(self, age: float, limits_hit: int, response_seconds: float) -> float:
-        """A client that has hit a limit is one of many, so it polls less often from then on."""
+        """The seconds until the next poll.
+
+        A client that has hit a rate limit is one of many, so it slows down for good.
+        """
         late = max(self.late, min(PAUSE_IN_CALLS * response_seconds, LONGEST_PAUSE))
         return (self.early if age < 15 else late) * (1 + min(limits_hit, 7))
 

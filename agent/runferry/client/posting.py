@@ -82,7 +82,7 @@ class Posting:
         return posted
 
     async def withdraw(self, reason: str) -> bool:
-        """Whether there was anything to withdraw. It tries until it is done, so the caller sets a limit."""
+        """Withdraw every deployment that was made, and return whether there was any. The caller sets the time limit."""
         while self._unanswered and not self._made:
             with suppress(RunferryError):
                 await self._look_once(until=0)

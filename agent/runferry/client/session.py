@@ -18,7 +18,7 @@ from runferry.client.follow import Follower
 from runferry.client.out import OutFolder
 from runferry.client.pace import Pace
 from runferry.client.posting import SEARCHED_PAGES, Posted, Posting, find_request
-from runferry.client.stored import Stored
+from runferry.client.stored import StorageReader
 from runferry.client.view import View
 from runferry.client.watch import RefusedError, WithdrawnError
 from runferry.errors import InputError, RunferryError
@@ -122,7 +122,7 @@ class Session:
             raise
 
     async def _twins(self, posted: Posted) -> list[Posted]:
-        """A create whose answer was lost may have been made again."""
+        """Other deployments of the same request. A create whose answer was lost may have been sent again."""
         api, submission = self._api, posted.submission
         until = api.clock() + LOOKUP_SECONDS
         found = await find_request(api, submission.queue, submission.id, SEARCHED_PAGES, until)
@@ -130,7 +130,7 @@ class Session:
 
     async def _follow(self, posted: Posted, key: PrivateKey | None) -> Follower:
         around = self._around
-        stored = Stored(self._storage, key, self._view)
+        stored = StorageReader(self._storage, key, self._view)
         self._follower = Follower(self._api, posted, self._view, around.out, stored, around.pace)
         await self._follower.until_accepted()
         return self._follower

@@ -17,8 +17,8 @@ RETRY_SECONDS = 15
 PATIENCE = 3  # rounds that may fail in a row before the tails take over
 
 
-class Stored:
-    """Uses the request's `Feed` for as long as storage can be read."""
+class StorageReader:
+    """Reads the request's `Feed` for as long as storage answers. Otherwise the reply's log tails take over."""
 
     def __init__(self, session: aiohttp.ClientSession, key: PrivateKey | None, view: View) -> None:
         self._session = session
@@ -31,7 +31,7 @@ class Stored:
 
     @cached_property
     def _feed(self) -> Feed:
-        """Made when there is a link, since its patience runs from then."""
+        """The feed is made only once there is a link, since its time limit for hearing from the daemon starts then."""
         return Feed(self._session)
 
     @property
@@ -52,7 +52,7 @@ class Stored:
         self._ended.set()
 
     async def relay_to(self, relay: Relay, seconds: float) -> None:
-        """Returns when the request has ended and no more can be had."""
+        """Pass new log lines to the relay, until the request has ended and storage has no more."""
         while True:
             ended = self._ended.is_set()
             if self._link:
@@ -70,7 +70,7 @@ class Stored:
                 )
 
     async def download(self, folder: Path) -> list[str]:
-        """Returns what the user should know."""
+        """Write the whole logs and artifacts into the folder. Returns a note on whatever is missing."""
         if self._link is None:
             return []
         try:

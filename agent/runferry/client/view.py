@@ -60,7 +60,7 @@ def clean(text: str) -> str:
 
 
 def progress(job: JobReport) -> str:
-    """Nothing for the phases that pass in a moment."""
+    """How far a job has come, in words. Empty for the phases that pass in a moment."""
     if job.phase in ("submitting", "ending") or (job.phase == "waiting" and not job.waiting_for):
         return ""
     place = f" on {job.target} as {job.native_id}" if job.native_id and job.phase != "waiting" else ""

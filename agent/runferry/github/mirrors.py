@@ -99,9 +99,8 @@ class Mirrors:
         """Delete the mirrors that were used longest ago until the rest fit. One that is in use stays for now."""
         sizes = await asyncio.to_thread(self._sizes)
         total = sum(sizes.values())
-        for mirror in sorted(
-            sizes, key=lambda each: sizes[each] <= self._max_bytes
-        ):  # first, any that never fits
+        # A mirror that is too large by itself goes first.
+        for mirror in sorted(sizes, key=lambda each: sizes[each] <= self._max_bytes):
             if total > self._max_bytes and not self._locks[mirror].locked():
                 async with self._locks[mirror]:
                     await self._remove(mirror, "the mirrors are larger than max_mirror_mb")
