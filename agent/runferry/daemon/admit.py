@@ -1,4 +1,9 @@
-"""What becomes of one deployment: it is admitted, refused, or found to be dealt with already.
+"""Decides what becomes of one deployment.
+
+It is passed over if the App has answered it or its client has withdrawn it. It is refused if
+trust/admission.py finds a fault. It waits during a drain, a full disk, or another daemon's head start.
+Otherwise it is added to the record. If GitHub or a target shows that it once ran, but the record lacks it,
+it ends as lost and does not run again.
 
 Every path can safely run again after a crash, since what was done shows in the record or on GitHub.
 """
@@ -69,6 +74,9 @@ class Admitter:
         await self._decide(repository, deployment)
 
     async def _decide(self, repository: Repository, deployment: queue.Deployment) -> None:
+        """Read the deployment's statuses and verify its request at the same time, then take the first case
+        that applies.
+        """
         parts = self._parts
         asked = parts.api.get(repository, queue.statuses_path(deployment["id"]), {"per_page": 100})
         answers = await asyncio.gather(
@@ -107,6 +115,7 @@ class Admitter:
             )
 
     async def _check(self, repository: Repository, deployment: queue.Deployment) -> Request:
+        """Verify and plan the request. Any failure but an outage becomes an InputError, and so a refusal."""
         try:
             return await self._admission.admit(repository, deployment)
         except RejectedError as error:
@@ -118,7 +127,10 @@ class Admitter:
             raise InputError(f"The daemon failed on this request: {type(error).__name__}") from None
 
     async def _add(self, request: Request) -> InputError | None:
-        """Deployments with one id take turns, since preparing a request writes to the folder of its id."""
+        """Give the request its earlier passes and store it, or return its refusal.
+
+        Deployments with one request id take turns, since both would write to that id's folder.
+        """
         parts = self._parts
         async with self._adding.setdefault(request.id, asyncio.Lock()):
             if await parts.record.query(partial(queries.has_request, request.id)):
@@ -130,6 +142,7 @@ class Admitter:
             return await self._store(request, carried)
 
     async def _store(self, request: Request, carried: list[carry.Offer]) -> InputError | None:
+        """Add the request to the record and cancel those that it supersedes, or return its refusal."""
         parts, record = self._parts, self._parts.record
         async with self._deciding:
             name = request.intent.check_name
@@ -152,6 +165,7 @@ class Admitter:
         return None
 
     def _leaves_head_start(self, repository: Repository, deployment: queue.Deployment) -> bool:
+        """Whether this daemon still leaves the deployment to another one. After that time, the other is forgotten."""
         seconds = ownership.head_start_seconds(self._parts, repository)
         if seconds and self._parts.clock() - parse_time(deployment["created_at"]) < seconds:
             return True
@@ -217,7 +231,10 @@ class Admitter:
         )
 
     async def _explain(self, origin: Origin, deployment: queue.Deployment, refusal: Refusal) -> str:
-        """A status holds 140 characters, so the whole reason goes into a check, whose address is returned."""
+        """Write the whole reason into a check, since a status holds only 140 characters.
+
+        Returns the check's address.
+        """
         api = self._parts.api
         name = markdown.one_line(f"{api.config.queue} (refused): {refusal.file}", 200)
         external_id = f"deployment-{deployment['id']}"

@@ -1,8 +1,11 @@
-"""Asks GitHub whether a request is still this daemon's to run, before any job starts and after every restart.
+"""Asks GitHub whether a request is still this daemon's to run. It asks in two cases.
 
-GitHub has no lock. But of two daemons that accept a request, only one has the first status, and the other gives
-it up. And since the record is always written before GitHub is, a GitHub that knows more than the record proves
-that the record is a restored copy. GitHub's word then stands.
+A request that was just accepted `may_be_contested`: a second daemon may have accepted it too, since GitHub
+has no lock. The daemon whose status came first keeps it, and the other gives it up before any job starts.
+
+After a start or a long pause, every open request is doubted, since the record may be a restored backup.
+The record is always written before GitHub is, so a GitHub that knows more proves that. GitHub's results
+then stand.
 """
 
 import asyncio
@@ -42,11 +45,12 @@ class Ownership:
         self._doubt_all()
 
     def may_write(self, request: Request) -> bool:
-        """Whether its checks and statuses may be written."""
+        """Whether the request's checks and statuses may be written. That waits until GitHub has cleared any doubt."""
         is_awake = loop_time() - self._ticked_at < PAUSE_SECONDS
         return is_awake and request.id not in self._doubted and not request.given_up
 
     def may_submit(self, request: Request) -> bool:
+        """Whether the request's jobs may be submitted. Unlike writes, they wait for GitHub only for a while."""
         waited = loop_time() - self._doubted_at
         return self.may_write(request) or (request.id in self._doubted and waited > SUBMIT_PATIENCE_SECONDS)
 
@@ -54,6 +58,7 @@ class Ownership:
         await repeat(self._parts, "ownership", self._step, self._changes.wake)
 
     def _doubt_all(self) -> None:
+        """Have every open request compared with GitHub, as after a start."""
         requests = self._parts.record.requests
         self._doubted = {each.id for each in requests.values() if each.intent.deployment}
         self._doubted_at = self._ticked_at = loop_time()
@@ -91,6 +96,10 @@ class Ownership:
             parts.record.changed(request)
 
     async def _ask(self, request: Request) -> None:
+        """Give the request up if another daemon accepted it first.
+
+        Otherwise, if it is doubted, compare it with GitHub.
+        """
         parts, deployment, repository = self._parts, request.intent.deployment, request.origin.repository
         assert deployment
         path = queue.statuses_path(deployment.id)
@@ -133,6 +142,7 @@ class Ownership:
 
 
 def _take_results(parts: Parts, request: Request, reply: Reply) -> None:
+    """End the jobs that GitHub's reply shows as done and the record does not, with the results in the reply."""
     shown = {job.slug: job for job in reply.jobs}
     ahead = [
         (job, report)

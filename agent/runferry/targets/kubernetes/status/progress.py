@@ -1,4 +1,10 @@
-"""From what has been seen of an attempt, and what its memo holds, to an observation. Pure."""
+"""Decides what to tell the daemon about one attempt, from its objects, its events and its memo. Pure.
+
+An attempt ends in one of three ways. Its workload reaches a verdict of its own (verdict.py). Or runferry
+gives up on it, because it is past its time limit or has stalled for too long (stalls.py), and asks the
+daemon to cancel it. Or someone deletes it. The first outcome goes into the memo and stays, but the attempt
+counts as ended only once its pods have stopped.
+"""
 
 from dataclasses import dataclass
 
@@ -194,6 +200,7 @@ def _ended(handle: Handle, notes: AttemptMemo, facts: Facts) -> Observation:
 def _check_stalls_and_deadline(
     config: KubernetesConfig, handle: Handle, notes: AttemptMemo, facts: Facts, workload: Object
 ) -> tuple[AttemptMemo, str]:
+    """Return the memo with its timers brought up to date, and why the attempt waits. It may set `given_up`."""
     seen, events, now = facts.seen, facts.events, facts.now
     if is_suspended(workload):
         entry = facts.queue_entry or {}
