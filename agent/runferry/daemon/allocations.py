@@ -6,7 +6,7 @@ To the loops of a target, an allocation and its steps are jobs like any other. S
 from runferry.daemon import transitions
 from runferry.daemon.looping import repeat
 from runferry.daemon.parts import Parts
-from runferry.model import allocations, locks, progress
+from runferry.model import allocations, locks
 from runferry.model.state import Job, Request
 from runferry.targets.kinds import kind_of
 
@@ -46,4 +46,4 @@ def _tend(parts: Parts, request: Request, name: str, steps: list[Job]) -> None:
         config = parts.targets[ready[0].target].config
         allocation = Job(request_id=request.id, spec=spec, demand=kind_of(config).inspect(config, spec))
         parts.record.add_allocation(allocation)
-        transitions.make_ready(parts, allocation, progress.choose_target(allocation))
+        transitions.make_ready(parts, allocation)

@@ -47,7 +47,7 @@ def _advance(parts: Parts, request: Request) -> list[Job]:
         elif job.spec.lock:
             wanting_lock.append(job)
         else:
-            make_ready(parts, job, progress.choose_target(job))
+            make_ready(parts, job)
     if verdict := progress.request_verdict(request):
         request.outcome, request.ended_at = verdict, parts.clock()
         parts.record.changed(request)
@@ -64,7 +64,7 @@ def _hand_out_locks(parts: Parts, wanting: dict[str, list[Job]]) -> None:
         if reason:
             explain_wait(parts, job, reason)
         else:
-            make_ready(parts, job, progress.choose_target(job))
+            make_ready(parts, job)
 
 
 def _drop_jobs_without_target(parts: Parts, request: Request) -> None:

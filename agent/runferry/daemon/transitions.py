@@ -16,9 +16,9 @@ from runferry.model.state import Attempt, Job, Request
 from runferry.targets.interface import Accepted, Observation, make_mark
 
 
-def make_ready(parts: Parts, job: Job, target: str) -> None:
-    """Its needs are met, so it may be submitted to this target."""
-    job.target, job.ready_at, job.waiting_for = target, parts.clock(), ""
+def make_ready(parts: Parts, job: Job) -> None:
+    """The job's needs are met, so its target's submit loop may take it."""
+    job.ready_at, job.waiting_for = parts.clock(), ""
     parts.record.changed(job)
 
 

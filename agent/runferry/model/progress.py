@@ -86,11 +86,6 @@ def upstream_keys(job: Job, groups: dict[str, list[Job]]) -> list[str]:
     return keys
 
 
-def choose_target(job: Job) -> str:
-    """Where the job's next attempt goes."""
-    return job.spec.target or ""
-
-
 def queue_timeout(job: Job, now: float) -> Outcome | None:
     minutes = job.spec.queue_timeout_minutes
     if job.queued_seconds(now) <= minutes * 60:
