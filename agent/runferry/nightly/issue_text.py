@@ -8,7 +8,7 @@ from runferry.nightly.conditions import failed_jobs
 from runferry.nightly.node_errors import NodeErrors
 from runferry.nightly.streak import Streak, run_url
 from runferry.results import check_sections as sections
-from runferry.results import markdown, marks, wording
+from runferry.results import markdown, wording
 
 BODY_BYTES = 60_000  # leaves room for the marker
 EXPLAINED_JOBS = 10
@@ -53,7 +53,7 @@ def _run(request: Request) -> str:
 def _failing_tests(jobs: list[Job]) -> Iterator[str]:
     cases = [(job, case) for job in jobs if job.findings.tests for case in job.findings.tests.failures]
     for job, case in sorted(cases, key=lambda pair: rank(pair[1].mark)):
-        yield marks.after(
+        yield sections.with_mark(
             f"{markdown.code(case.name, 300)} in {markdown.text(job.spec.name, 100)}", case.mark
         )
 

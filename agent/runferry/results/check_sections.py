@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from runferry.model.fingerprint import by_key
 from runferry.model.nodes import name_nodes
-from runferry.model.outcome import Measurement, TestCase, TestReport
+from runferry.model.outcome import Mark, Measurement, TestCase, TestReport
 from runferry.model.progress import upstream_keys
 from runferry.model.state import Job, Request
-from runferry.results import markdown, marks, wording
+from runferry.results import markdown, wording
 
 _BARS = "▁▂▃▄▅▆▇█"
 _TREND_POINTS = 12
@@ -38,12 +38,28 @@ def reason(job: Job) -> str:
 
 def fault(job: Job) -> str:
     """Whose fault a failure is, as Markdown: the cluster's, or else what the default branch's history says."""
-    return _FAULTS.get(job.outcome.cause or "", marks.label(job.findings.mark)) if job.outcome else ""
+    return _FAULTS.get(job.outcome.cause or "", mark_label(job.findings.mark)) if job.outcome else ""
 
 
 def nodes_of_failure(job: Job) -> str:
     nodes = job.attempts[-1].nodes if job.attempts and wording.is_red(job) else ()
     return markdown.text(f"It ran on {name_nodes(nodes)}.") if nodes else ""
+
+
+def mark_label(mark: Mark | None) -> str:
+    """A failure's mark (new, flaky or also failing) as one line of Markdown, which also fits a table's cell."""
+    if mark is None:
+        return ""
+    branch = markdown.text(mark.branch, 100)
+    if mark.kind == "also_failing":
+        return f"**also failing on {branch}** since {markdown.code(mark.since[:7])}"
+    if mark.kind == "flaky":
+        return f"**flaky**: failed {mark.flakes:,} of {wording.plural(mark.runs, 'run')} on code that also passed"
+    return "**new**" if mark.is_compared else f"**new** ({branch} has no earlier result)"
+
+
+def with_mark(text: str, mark: Mark | None) -> str:
+    return f"{text} · {mark_label(mark)}" if mark else text
 
 
 def origin_of_pass(job: Job) -> str:
@@ -119,7 +135,7 @@ def _failures(report: TestReport, limit: int) -> str:
 def _failure(case: TestCase, limit: int) -> str:
     place = f" at {markdown.code(f'{case.file}:{case.line or 1}', 200)}" if case.file else ""
     sections = [
-        marks.after(f"❌ {markdown.code(case.name, 300)}{place}", case.mark),
+        with_mark(f"❌ {markdown.code(case.name, 300)}{place}", case.mark),
         markdown.block(case.message, min(limit, 1000)),
     ]
     room = limit - markdown.size(sections[1])
@@ -163,7 +179,7 @@ def notes(job: Job) -> list[str]:
     return [*job.demand.notes, *job.findings.notes]
 
 
-def whereabouts(job: Job) -> str:
+def file_locations(job: Job) -> str:
     """Links to an ended job's files, and where they lie on the cluster."""
     ran = job.attempts[-1] if job.attempts else job.reused_from
     links = dict(job.links) if job.outcome and ran else {}

@@ -10,7 +10,7 @@ from runferry.model.outcome import TestReport
 from runferry.model.progress import ran_nothing
 from runferry.model.state import Job, Request
 from runferry.results import check_sections as sections
-from runferry.results import markdown, marks, wording
+from runferry.results import markdown, wording
 
 MAX_ANNOTATIONS = 50  # GitHub's limit for one call
 _TITLE_BYTES = 200
@@ -21,7 +21,7 @@ _STEP_ICONS = {"pending": "⏳", "done": "✅", "failed": "❌", "skipped": "⏭
 
 @dataclass(frozen=True)
 class Annotation:
-    """Its fields are those of GitHub's REST API."""
+    """A failed test, shown at its line of the repository. The fields are those of GitHub's REST API."""
 
     path: str
     start_line: int
@@ -33,6 +33,8 @@ class Annotation:
 
 @dataclass(frozen=True)
 class CheckOutput:
+    """What one check shows."""
+
     title: str
     summary: str
     text: str = ""
@@ -54,7 +56,7 @@ def job_output(request: Request, job: Job, tail: str, now: float) -> CheckOutput
         *_test_sections(job.findings.tests),
         markdown.table(sections.MEASUREMENT_HEADS, measurements),
         _job_facts(job, now),
-        sections.whereabouts(job),
+        sections.file_locations(job),
         sections.bullets("Earlier attempts", _earlier_attempts(job)),
         sections.bullets("Notes", map(markdown.text, sections.notes(job))),
         markdown.quote_of("Summary written by the job", job.findings.summary),
@@ -216,7 +218,7 @@ def _table(jobs: Sequence[Job], now: float, limit: int) -> str:
 def _result(job: Job) -> str:
     title = markdown.text(_job_title(job))
     allowed = " (allowed)" if _is_tolerated(job) else ""
-    return marks.after(f"{wording.icon(job)} {title}{allowed}", job.findings.mark)
+    return sections.with_mark(f"{wording.icon(job)} {title}{allowed}", job.findings.mark)
 
 
 def _measurements(jobs: Sequence[Job]) -> str:
@@ -239,7 +241,7 @@ def _steps(request: Request) -> Iterator[str]:
 
 def _files(jobs: Sequence[Job]) -> Iterator[str]:
     for job in jobs:
-        if job.outcome and (place := sections.whereabouts(job)):
+        if job.outcome and (place := sections.file_locations(job)):
             yield f"{markdown.text(job.spec.name, 100)}: {place}"
 
 
