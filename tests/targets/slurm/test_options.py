@@ -12,7 +12,7 @@ from runferry.model.config import SlurmConfig
 from runferry.model.plan import Mount, TextFile
 from runferry.targets.interface import Launch, Login
 from runferry.targets.slurm import kind, options
-from runferry.targets.slurm.allocation import components_of, minutes_in
+from runferry.targets.slurm.components import components_of, minutes_in
 from runferry.targets.slurm.pyxis import enroot_credentials, enroot_name
 from tests.support.slurm import make_spec
 

@@ -12,7 +12,7 @@ from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.targets.batch.scheduler import Submission
 from runferry.targets.interface import Launch
 from runferry.targets.launching import HINT
-from runferry.targets.slurm.allocation import components_of, minutes_in, whole
+from runferry.targets.slurm.components import components_of, minutes_in, whole
 from runferry.targets.workspace import health
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
 from runferry.targets.workspace.script import Frame, exports, make_bundle

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from runferry.model.plan import JobSpec
 from runferry.model.state import Demand
-from runferry.targets.slurm.allocation import array_size, hosts_in, is_gpu, minutes_in, whole
+from runferry.targets.slurm import hostlist
+from runferry.targets.slurm.components import array_size, is_gpu, minutes_in, whole
 from runferry.targets.slurm.options import Options
 
 
@@ -61,7 +62,7 @@ def _number(options: Options, name: str, text: str | None = None) -> int:
 def _nodes(options: Options) -> int:
     if "nodefile" in options or "/" in str(options.get("nodelist")):
         raise UncountableError("--nodefile names a file of nodes")
-    named = hosts_in(str(options["nodelist"])) if "nodelist" in options else 0
+    named = hostlist.count(str(options["nodelist"])) if "nodelist" in options else 0
     if "nodes" in options:
         sizes = re.split("[-,]", str(options["nodes"]).partition(":")[0])
         return max(named, 1, *(_number(options, "nodes", size) for size in sizes))

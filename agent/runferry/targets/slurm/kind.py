@@ -8,7 +8,7 @@ from runferry.targets.batch.containers import check_container
 from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
 from runferry.targets.launching import launch_notes
-from runferry.targets.slurm.allocation import components_of
+from runferry.targets.slurm.components import components_of
 from runferry.targets.slurm.demand import demand_of
 from runferry.targets.slurm.nodes import checks_health
 from runferry.targets.slurm.script import make_submission

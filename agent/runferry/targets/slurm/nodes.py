@@ -7,7 +7,7 @@ from shlex import quote
 from runferry.model.config import SlurmConfig
 from runferry.model.plan import JobSpec
 from runferry.targets.slurm import hostlist
-from runferry.targets.slurm.allocation import components_of
+from runferry.targets.slurm.components import components_of
 from runferry.targets.slurm.options import Options
 from runferry.targets.workspace import health
 

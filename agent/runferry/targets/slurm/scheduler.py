@@ -8,8 +8,8 @@ from runferry.model.plan import JobSpec
 from runferry.targets.batch.commands import Reply
 from runferry.targets.batch.scheduler import Listed, Submission
 from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Refused, Site
-from runferry.targets.slurm.allocation import array_size, components_of
 from runferry.targets.slurm.commands import SlurmCommands
+from runferry.targets.slurm.components import array_size, components_of
 from runferry.targets.slurm.demand import demand_of
 from runferry.targets.slurm.diagnose import diagnose
 from runferry.targets.slurm.observer import Observer, Seen

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES
-from runferry.targets.slurm.allocation import minutes_in
+from runferry.targets.slurm.components import minutes_in
 from runferry.targets.slurm.options import Options
 
 QOS_FORMAT = "Name,MaxWall"

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 
 from runferry.errors import InputError
 from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
+from runferry.targets.slurm import hostlist
 from runferry.targets.slurm.options import Options, cluster_in, from_mapping, from_script
 
 MAX_ARRAY_TASKS = 4_000_001  # Slurm's own ceiling
 
 # sbatch takes one of each group, so a higher level's choice displaces a lower one's.
-_RIVALS = (
+_ALTERNATIVES = (
     {"mem", "mem-per-cpu", "mem-per-gpu"},
     {"cpus-per-task", "cpus-per-gpu"},
     {"requeue", "no-requeue"},
@@ -25,7 +26,10 @@ def components_of(
     spec: JobSpec,
     default_minutes: float = DEFAULT_TIMEOUT_MINUTES,
 ) -> list[Options]:
-    """One, unless the script is heterogeneous. Like sbatch's flags, a job's keys change only the first."""
+    """The options of each component.
+
+    Only a heterogeneous script has several, and a job's keys change only the first.
+    """
     cluster = cluster_in(target_defaults)
     first, *others = from_script(spec.script, cluster) if spec.script else [{}]
     defaults = from_mapping(target_defaults, "the target's `defaults`", cluster)
@@ -33,7 +37,7 @@ def components_of(
     options = _stacked(options, from_mapping(spec.slurm, spec.where, cluster))
     options = _stacked(options, _from_keys(spec, options))
     if not spec.script and "ntasks" not in options:
-        options = {"nodes": str(hosts_in(str(options.get("nodelist", ""))) or 1), **options}
+        options = {"nodes": str(hostlist.count(str(options.get("nodelist", ""))) or 1), **options}
         if not {"ntasks-per-socket", "ntasks-per-gpu"} & options.keys():
             options.setdefault("ntasks-per-node", "1")
     if spec.is_allocation:
@@ -49,7 +53,7 @@ def components_of(
 def _stacked(*levels: Options) -> Options:
     options: Options = {}
     for level in levels:
-        displaced = set().union(*(group for group in _RIVALS if any(map(level.get, group))))
+        displaced = set().union(*(group for group in _ALTERNATIVES if any(map(level.get, group))))
         options = {name: value for name, value in options.items() if name not in displaced} | level
     return {name: value for name, value in options.items() if value is not False}
 
@@ -89,15 +93,6 @@ def is_gpu(resource: str) -> bool:
 def whole(value: object) -> int | None:
     """None for anything but plain digits, such as Slurm's `2k`."""
     return int(value) if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value) else None
-
-
-def hosts_in(hostlist: str) -> int:
-    """`a[1-3,5]b[1-2],c` is 9."""
-    total = 0
-    for host in re.findall(r"(?:\[[^\]]*\]|[^,\[\s])+", hostlist):
-        groups = [re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", group) for group in re.findall(r"\[[^\]]*\]", host)]
-        total += math.prod(sum(abs(int(b or a) - int(a)) + 1 for a, b in group) for group in groups)
-    return total
 
 
 def array_ranges(options: Options, where: str) -> list[range]:
