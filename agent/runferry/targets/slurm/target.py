@@ -19,9 +19,9 @@ from runferry.targets.slurm.commands import SlurmCommands
 from runferry.targets.slurm.nodes import checks_health, read_partitions
 from runferry.targets.slurm.scheduler import Slurm
 from runferry.targets.slurm.step_states import observe_step
+from runferry.targets.workspace.attempt_commands import AttemptCommands
 from runferry.targets.workspace.layout import REVOKED
 from runferry.targets.workspace.markers import Markers
-from runferry.targets.workspace.steps import Steps
 
 KNOWN_NODES_SECONDS = 600
 
@@ -117,8 +117,8 @@ class SlurmTarget(BatchTarget):
         return failed | {mark: each for mark, each in done.items() if isinstance(each, Failed)}
 
     @cached_property
-    def _shell(self) -> Steps:
-        return Steps(self.folder.enter)
+    def _shell(self) -> AttemptCommands:
+        return AttemptCommands(self.folder.enter)
 
 
 def _node_names(text: str) -> list[str]:

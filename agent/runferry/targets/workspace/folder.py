@@ -11,11 +11,11 @@ from weakref import WeakValueDictionary
 from runferry.errors import UnavailableError
 from runferry.targets.hosts.interface import BULK_BYTES, Host, HostError, Result, Root
 from runferry.targets.interface import Diagnosis, Failed, Leftover
+from runferry.targets.workspace.attempt_commands import AttemptCommands
 from runferry.targets.workspace.layout import REVOKED, Layout
 from runferry.targets.workspace.listing import Lister
 from runferry.targets.workspace.markers import Markers, read_markers
 from runferry.targets.workspace.script import Bundle
-from runferry.targets.workspace.steps import Steps
 
 REMOVE_SECONDS = 30  # for one folder. After that its removal goes on by itself, and the next one begins
 REMOVE_ROOT_SECONDS = 600
@@ -35,7 +35,7 @@ class Folder:
         self.host = host
         self.layout = layout
         self.lister = Lister(host, self.attempts)
-        self._steps = Steps(self.enter + _FUNCTIONS)
+        self._commands = AttemptCommands(self.enter + _FUNCTIONS)
         self._attempts: str | None = None
         self._uploads: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by destination
         self._removing = asyncio.Semaphore(REMOVALS_AT_ONCE)
@@ -121,14 +121,16 @@ class Folder:
         """The id of the job that holds each attempt. One that is revoked before a job claims it can never run."""
         commands = {mark: _on_attempt("read_claim", mark) for mark in marks}
         commands |= {mark: f"{_on_attempt('revoke_claim', mark)} {REVOKED}" for mark in revoke}
-        claims = await self._steps.run(self.host, commands)
+        claims = await self._commands.run(self.host, commands)
         return {
             mark: text if isinstance(text, Failed) else text.strip() for mark, text in claims.items() if text
         }
 
     async def give_go_ahead(self, marks: Iterable[str]) -> dict[str, bool | Failed]:
         """Whether each attempt got it. One that has given up waiting can never run."""
-        said = await self._steps.run(self.host, {mark: _on_attempt("give_go_ahead", mark) for mark in marks})
+        said = await self._commands.run(
+            self.host, {mark: _on_attempt("give_go_ahead", mark) for mark in marks}
+        )
         return {
             mark: text if isinstance(text, Failed) else text.strip() != "late" for mark, text in said.items()
         }
@@ -144,11 +146,11 @@ class Folder:
 
     async def health_reports(self, marks: Iterable[str]) -> dict[str, str | Failed]:
         commands = {mark: _on_attempt("read_health_reports", mark) for mark in marks}
-        return await self._steps.run(self.host, commands)
+        return await self._commands.run(self.host, commands)
 
     async def forget_secrets(self, marks: Iterable[str]) -> dict[str, Failed]:
         commands = {mark: _on_attempt("forget_secrets", mark) for mark in marks}
-        return _failures(await self._steps.run(self.host, commands))
+        return _failures(await self._commands.run(self.host, commands))
 
     async def trim(self, request_id: str, marks: Iterable[str]) -> dict[str, Failed]:
         """Remove the request's archives, and what is unchanged of these attempts' copies of the repository."""
@@ -186,7 +188,7 @@ class Folder:
         if not commands:
             return {}
         async with self._removing:
-            return _failures(await self._steps.run(self.host.bulk, commands, REMOVE_SECONDS))
+            return _failures(await self._commands.run(self.host.bulk, commands, REMOVE_SECONDS))
 
 
 def output_root(mark: str) -> Root:

@@ -29,7 +29,7 @@ class _Overdue(NamedTuple):
     seconds: int
 
 
-class Steps:
+class AttemptCommands:
     """Runs commands, and remembers those that were left running."""
 
     def __init__(self, prelude: str) -> None:
@@ -56,17 +56,17 @@ class Steps:
                 results[key] = _no_answer(limit)
         return results
 
-    async def _run_in_order(self, host: Host, steps: list[tuple[str, int]]) -> tuple[int, list[str | Failed]]:
+    async def _run_in_order(self, host: Host, batch: list[tuple[str, int]]) -> tuple[int, list[str | Failed]]:
         """The id of the process that runs them, and the replies up to the first that took too long."""
         lines = [
             self._prelude,
-            f"set -- {' '.join(str(seconds) for _, seconds in steps)}",
+            f"set -- {' '.join(str(seconds) for _, seconds in batch)}",
             "exec 3< <(exec 2>&1 </dev/null",
-            *(rf"{command}; printf '\0%s\0' $? || exit" for command, _ in steps),
+            *(rf"{command}; printf '\0%s\0' $? || exit" for command, _ in batch),
             ")",
             _RELAY,
         ]
-        result = await host.run("\n".join(lines), COMMAND_SECONDS + sum(seconds for _, seconds in steps))
+        result = await host.run("\n".join(lines), COMMAND_SECONDS + sum(seconds for _, seconds in batch))
         pid, *fields, _ = result.checked("use the workspace").split("\0")
         return int(pid), [
             text if code == "0" else Failed(" ".join(text.split())[-1000:] or f"exit code {code}")
