@@ -37,7 +37,7 @@ from runferry.targets.workspace.script import with_cache_path
 from runferry.targets.workspace.target import WorkspaceTarget
 
 Answer = Accepted | Refused | Deferred
-Found = Accepted | Deferred | Untraceable | Failed
+FindAnswer = Accepted | Deferred | Untraceable | Failed
 
 TWO_LANES_FROM = 8  # one half is staged while the other waits for the scheduler
 CLAIM_TRUST_SECONDS = 24 * 3600  # after that a site may have purged the folder, and the claim with it
@@ -120,11 +120,11 @@ class BatchTarget(WorkspaceTarget):
     def _accepted(self, job: Launch | Handle, job_id: str) -> Accepted:
         return Accepted(job_id, self.layout.attempt(job.mark), self.scheduler.memo(job))
 
-    async def find(self, handles: Sequence[Handle]) -> Mapping[str, Found]:
+    async def find(self, handles: Sequence[Handle]) -> Mapping[str, FindAnswer]:
         listed = {job.mark: job.job_id for job in await self.scheduler.list_jobs()}
         marks = [handle.mark for handle in handles]
         claims = await self.folder.claims(marks, revoke=[mark for mark in marks if mark not in listed])
-        found: dict[str, Found] = {}
+        found: dict[str, FindAnswer] = {}
         for handle in handles:
             try:
                 found[handle.mark] = self._by_claim(
@@ -137,7 +137,7 @@ class BatchTarget(WorkspaceTarget):
         await self.folder.forget_secrets(mark for mark, claim in claims.items() if claim == REVOKED)
         return found
 
-    def _by_claim(self, handle: Handle, claim: str | Failed | None) -> Found:
+    def _by_claim(self, handle: Handle, claim: str | Failed | None) -> FindAnswer:
         if isinstance(claim, Failed):
             return claim
         if not claim:
