@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 
 from runferry.cli.options import OperatorConfig
-from runferry.errors import InputError, UnavailableError
+from runferry.errors import InputError
 from runferry.model.config import Config
 from runferry.model.nodes import NODE_NAME
 from runferry.model.wording import quoted, suggestion
-from runferry.operator.ordering import give, wait_for
+from runferry.operator.ordering import give, wait_until_taken
 from runferry.operator.places import load_own_config
 from runferry.store.control import Control, NodeOrder
 
@@ -37,12 +37,7 @@ def command(
     for order in orders:
         control.take_back(order._replace(verb="avoid" if undo else "clear").name)
         give(control, order.name)
-    if not wait_for(control, lambda: not {order.name for order in orders} & control.orders()):
-        if control.running_daemon():
-            raise UnavailableError(
-                "The order is stored, but the daemon has not taken it. See: runferry status"
-            )
-        print("The daemon is not running. This holds from its next start.")
+    wait_until_taken(control, lambda: not {order.name for order in orders} & control.orders())
     print(f"New jobs on {target} {'may use' if undo else 'avoid'} {', '.join(nodes)}.")
 
 

@@ -1,18 +1,17 @@
 """`runferry drain`."""
 
 import math
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from runferry.cli.options import OperatorConfig, check_target
 from runferry.errors import InputError, UnavailableError
-from runferry.operator.ordering import give, wait_for
+from runferry.operator.ordering import give, wait_for, wait_until_taken
 from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import Reader, open_reader
 from runferry.results.wording import plural
-from runferry.store.control import DRAIN, REASON_CHARACTERS, Control, Health, drain_order
+from runferry.store.control import DRAIN, REASON_CHARACTERS, Control, drain_order
 
 
 def command(
@@ -50,23 +49,19 @@ def command(
         control.take_back(order)
     else:
         give(control, order, reason)
-    _wait_until_taken(
-        control,
-        lambda health: (target in health.drained_targets if target else DRAIN in health.holds) != undo,
-    )
+
+    def is_taken() -> bool:
+        health = control.running_daemon()
+        if health is None:
+            return False
+        return (target in health.drained_targets if target else DRAIN in health.holds) != undo
+
+    wait_until_taken(control, is_taken)
     if undo:
         print("The drain is lifted.")
         return
     with open_reader(settings.state_dir) as reader:
         _follow(control, reader, target, wait)
-
-
-def _wait_until_taken(control: Control, shows: Callable[[Health], bool]) -> None:
-    if wait_for(control, lambda: (health := control.running_daemon()) and shows(health)):
-        return
-    if control.running_daemon():
-        raise UnavailableError("The order is stored, but the daemon has not taken it. See: runferry status")
-    print("The daemon is not running. This holds from its next start.")
 
 
 def _follow(control: Control, reader: Reader, target: str | None, wait: bool) -> None:

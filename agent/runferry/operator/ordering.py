@@ -29,6 +29,15 @@ def wait_for(control: Control, condition: Callable[[], object], seconds: float =
     return True
 
 
+def wait_until_taken(control: Control, is_taken: Callable[[], object]) -> None:
+    """For an order that lasts. A stopped daemon is no error, since it reads the order when it starts."""
+    if wait_for(control, is_taken):
+        return
+    if control.running_daemon():
+        raise UnavailableError("The order is stored, but the daemon has not taken it. See: runferry status")
+    print("The daemon is not running. This holds from its next start.")
+
+
 def reload_daemon(state_dir: Path) -> None:
     """Raises InputError if the daemon rejects its config, and UnavailableError if it gives no answer."""
     control, order = Control(state_dir), f"{RELOAD}{uuid4().hex}"
