@@ -81,6 +81,9 @@ class Submitter:
         await repeat(self._parts, f"submit:{target.name}", self._step, self._wake, target.outage)
 
     async def _step(self) -> float | None:
+        """Do the first thing that is due: settle unanswered submits, learn what the target has from before,
+        or submit a batch.
+        """
         name = self._target.name
         mine = [job for job in self._parts.record.jobs() if job.target == name or name in job.choices]
         await self._recheck.end_forbidden(mine)
@@ -117,7 +120,7 @@ class Submitter:
         return overflow.refused_everywhere(job) or progress.queue_timeout(job, self._parts.clock())
 
     def _choose(self, mine: list[Job]) -> list[Job]:
-        """The next batch. Every job that is left waiting is told why."""
+        """Return the next batch of jobs to submit, and tell every job that is left waiting why."""
         parts, limit = self._parts, self._target.config.max_jobs
         ready: defaultdict[str, list[Job]] = defaultdict(list)
         active: Counter[str] = Counter()
@@ -158,6 +161,7 @@ class Submitter:
             transitions.explain_wait(self._parts, job, reason)
 
     def _is_due(self, job: Job) -> bool:
+        """Whether a waiting job may be submitted to this target now, if there is a slot and its source is there."""
         request = self._parts.record.request_of(job)
         if job.ready_at is None or request.stop or not self._ownership.may_submit(request):
             return False
@@ -167,9 +171,8 @@ class Submitter:
         if job.choices and not overflow.may_queue_on(job, name, now, self._is_usable):
             return False
         not_before = job.choices[name].not_before if job.choices else job.not_before
-        return (
-            not 0 < not_before - now <= LONGEST_DEFERRAL_SECONDS
-        )  # the upper bound is for a clock that steps back
+        # The upper bound is for a clock that steps back.
+        return not 0 < not_before - now <= LONGEST_DEFERRAL_SECONDS
 
     def _is_usable(self, name: str) -> bool:
         return name in self._parts.targets and self._parts.targets[name].is_usable
@@ -188,6 +191,7 @@ class Submitter:
         return self._parts.record.request_of(job).origin.repository.name
 
     async def _submit(self, jobs: list[Job]) -> None:
+        """Store an attempt for each job, then submit them in one call, then store the answers."""
         parts = self._parts
         begun = []
         for job in jobs:
@@ -242,7 +246,10 @@ class Submitter:
         )
 
     async def _answers(self, launches: Sequence[tuple[Job, Launch]]) -> Mapping[str, Answer]:
-        """A target answers for each launch, even for one that meets a bug. A call that still does fails them."""
+        """Submit the launches.
+
+        A target catches each launch's own bugs, so a call that still meets one fails all its jobs.
+        """
         backend = self._target.backend
         try:
             return await backend.submit([launch for _, launch in launches])
@@ -262,7 +269,10 @@ class Submitter:
         self._find_after = loop_time() + min(self._target.config.poll_seconds, 5)
 
     async def _settle(self, handles: Sequence[Handle]) -> Mapping[str, Answer | Failed]:
-        """An attempt that the scheduler is known to have lacks only its go-ahead."""
+        """Ask the target about unanswered submits.
+
+        A chosen candidate is known to be there, and needs only its go-ahead.
+        """
         backend = self._target.backend
         chosen = [handle for handle in handles if handle.attempt.native_id]
         unknown = [handle for handle in handles if not handle.attempt.native_id]
@@ -281,6 +291,7 @@ class Submitter:
             transitions.lose_attempt(self._parts, job, reason)
 
     async def _take(self, job: Job, attempt: Attempt, answer: Answer) -> None:
+        """Move the job on by the target's answer to its submit."""
         parts = self._parts
         if not isinstance(answer, Accepted):
             answer = replace(answer, reason=(await parts.maskers.of(job)).mask_text(answer.reason))
