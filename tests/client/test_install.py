@@ -1,6 +1,7 @@
 """What a user installs is complete: it runs the bundled example from an empty folder."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -21,14 +22,21 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_install_runs_the_example(source, tmp_path):
-    project, venv, empty = copy_project(tmp_path / "project"), tmp_path / "venv", tmp_path / "empty"
+def test_a_wheel_and_a_git_url_each_install_and_run_the_example(tmp_path):
+    """They share one environment, since installing the dependencies takes most of the time."""
+    venv = tmp_path / "venv"
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    subprocess.run([venv / "bin/pip", "install", "--quiet", "--no-compile", source(project)], check=True)
-    project.rename(tmp_path / "gone")
-    empty.mkdir()
-    env = {"PATH": os.defpath, "HOME": str(tmp_path)}
+    for source in (wheel, git_url):
+        project, empty = copy_project(tmp_path / "project"), tmp_path / source.__name__
+        subprocess.run([venv / "bin/pip", "install", "--quiet", "--no-compile", source(project)], check=True)
+        shutil.rmtree(project)
+        empty.mkdir()
+        assert_the_example_runs(venv, empty)
+        subprocess.run([venv / "bin/pip", "uninstall", "--quiet", "--yes", "runferry"], check=True)
+
+
+def assert_the_example_runs(venv, empty):
+    env = {"PATH": os.defpath, "HOME": str(empty.parent)}
     trial = subprocess.run([venv / "bin/runferry", "try"], cwd=empty, env=env, capture_output=True, text=True)
     assert (trial.returncode, trial.stderr) == (0, ""), trial.stdout
     assert "3 of 3 tests passed" in trial.stdout

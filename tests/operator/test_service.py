@@ -277,7 +277,7 @@ async def test_a_bad_config_ends_with_the_code_that_no_unit_restarts(stack):
 async def test_an_unexpected_error_is_a_json_line_too(stack):
     stack.state_dir.mkdir()
     with closing(database.connect(stack.state_dir)) as connection, connection:
-        connection.execute("INSERT INTO facts VALUES ('damaged', 'not JSON')")
+        connection.execute("INSERT INTO facts VALUES ('creations', '5')")
 
     daemon = await stack.spawn_daemon().ended()
 
