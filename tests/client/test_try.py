@@ -127,6 +127,23 @@ async def test_on_slurm_a_live_trial_is_left_alone_and_a_killed_one_is_not(trial
     assert trials.left == list(cluster_folder.iterdir()) == []
 
 
+@pytest.mark.slurm
+async def test_on_slurm_the_bundled_example_shares_an_allocation(trials, cluster_folder):
+    config = trials.folder / "cluster.toml"
+    config.write_text(
+        tomli_w.dumps({"targets": {"dgx": {"kind": "slurm", "workspace": str(cluster_folder)}}})
+    )
+    env = {name: os.environ[name] for name in ("PATH", "SLURM_CONF")} | {"HOME": str(trials.folder)}
+    trial = Process(
+        trials.folder / "example", ["try", "--config", config, "--out", "out"], env, trials.source
+    )
+    trials.processes.append(trial)
+    assert (await trial.ended()).code == 0
+    jobs = json.loads((trials.source / "out/result.json").read_text())["jobs"]
+    assert len({job["native_id"] for job in jobs}) == len(jobs) - 2
+    assert "rank 1: step 3: loss is NaN" in trial.stdout
+
+
 @pytest.mark.kubernetes
 @pytest.mark.s3
 async def test_with_kubernetes_and_real_storage_a_killed_trial_is_cleared_too(k8s, bucket, trials):
