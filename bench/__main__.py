@@ -1,6 +1,6 @@
 """Runs the benchmarks: `python -m bench [NAME...]`. For one at another size: `python -m bench.NAME --help`.
 
-Debian 12, as root. Most start a Slurm of their own; `kubernetes` and `results` need `make lab-up`.
+Debian 12, as root. Most start a Slurm of their own; `kubernetes`, `results` and `images` need `make lab-up`.
 Exits with 1 if a target is missed.
 """
 
@@ -23,18 +23,19 @@ STAGES = (
     ("results",),
     ("history",),
     ("reuse",),
+    ("images",),
     ("handover",),
     ("mirror",),
     ("neighbours",),
     ("busy",),
 )
 NAMES = [name for stage in STAGES for name in stage]
-NEEDS = {"kubernetes": "kubernetes", "results": "s3"}
+NEEDS = {"kubernetes": ["kubernetes"], "results": ["s3"], "images": ["registry", "tools"]}
 
 
 def run(name):
-    if name in NEEDS and not is_up(NEEDS[name]):
-        print(f"## {name}: left out; it needs `tests/lab/lab.sh up {NEEDS[name]}`\n", flush=True)
+    if down := [part for part in NEEDS.get(name, ()) if not is_up(part)]:
+        print(f"## {name}: left out; it needs `tests/lab/lab.sh up {' '.join(down)}`\n", flush=True)
         return False
     began = time.monotonic()
     command = [*(["chrt", "--idle", "0"] if name == "hour" else []), sys.executable, "-m", f"bench.{name}"]

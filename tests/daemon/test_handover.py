@@ -148,7 +148,8 @@ async def test_a_carried_job_hands_over_again_unless_its_files_are_gone(world):
 async def test_a_pass_is_reused_only_with_the_outputs_that_it_had(world):
     async def reused(**build):
         posted = await world.run({"build": BUILD | build, "test": TAKER | {"reuse": True}, "fresh": TAKER})
-        assert_handed_over(world, "fresh")
+        version, fresh = posted.jobs["build"].outputs["version"], run_of(world, "fresh")
+        assert (fresh.env["GOT"], fresh.downloaded["built"][1]) == (version, version.encode())
         await world.until(lambda: not world.life.parts.record.requests)
         return [name for name, job in posted.jobs.items() if job.reused_from]
 

@@ -150,12 +150,12 @@ def _fingerprint(
     """Of a job that needs another, in a request with these changes."""
     build, test = a_job("build"), a_job("test")
     build.spec = build.spec.model_copy(update={"key": "build", "id": f"build-{id}"} | (upstream or {}))
-    env = {"OWN": f"test-{id}", "NEEDED": f"build-{id}", "GITHUB_RUN_ATTEMPT": id}
+    env = {"OWN": f"test-{id}", "NEEDED": f"build-{id}", "GITHUB_ACTOR": id}
     changes = {"key": "test", "id": f"test-{id}", "needs": ("build",), "env": env}
     test.spec = test.spec.model_copy(update=changes | (job or {}))
     build.demand = build.demand.model_copy(update={"images": ("jax",)})
     request = a_request([build, test])
-    parts = {"origin": origin, "settings": settings, "submission": submission}
+    parts = {"origin": {"actor": id} | (origin or {}), "settings": settings, "submission": submission}
     changed = {
         name: getattr(request.intent, name).model_copy(update=each or {}) for name, each in parts.items()
     }
@@ -181,6 +181,6 @@ def test_every_part_of_a_fingerprint_counts(change):
     assert _fingerprint(**change) not in (None, _fingerprint())
 
 
-def test_ids_and_the_attempt_do_not_count_and_an_unanswered_image_leaves_no_fingerprint():
+def test_ids_and_the_run_do_not_count_and_an_unanswered_image_leaves_no_fingerprint():
     assert _fingerprint(id="a") == _fingerprint(id="b")
     assert _fingerprint(digest=None) is None

@@ -1,19 +1,25 @@
 """With `reuse`, the same job is not run twice on the same code, and no pass stands in for anything else."""
 
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
-from runferry.daemon import reuse
+from runferry.daemon import carry, reuse
 from runferry.errors import InputError
 from runferry.model.origin import MANUAL
-from runferry.model.plan import Promote, Reuse, TextFile, When
+from runferry.model.plan import JobSpec, Promote, Reuse, TextFile, When
+from runferry.model.state import Choice, Demand
 from runferry.model.tree import Entry, Tree
 from runferry.operator import status
 from runferry.sandbox.faults import Fault
 from runferry.sandbox.routes import contents
+from runferry.targets.interface import Launch, make_mark
+from runferry.targets.kubernetes.rendering.render import render
 from tests.daemon.test_reruns import ran
 from tests.simulation.world import simulated
+from tests.support.kubernetes import INSTANCE, config_of, spec_of
 from tests.support.replies import a_job, a_request
 
 SAME = {"reuse": True, "LINES": 2}
@@ -102,6 +108,44 @@ async def test_a_reused_job_hands_over_and_a_job_with_other_outputs_runs(world):
     assert "may have changed: test" in posted.summary.summary
 
 
+@pytest.mark.parametrize("build_reuses", [False, True])
+@simulated
+async def test_a_job_runs_if_one_upstream_is_given_other_outputs(world, build_reuses):
+    pick = {"OUTPUT": "version={mark}"}
+    build = {"needs": "pick", "reuse": build_reuses, "VERSION": "${{ needs.pick.outputs.version }}"}
+    jobs = {"pick": pick, "build": build, "test": SAME | {"needs": "build"}}
+    await world.run(jobs)
+    assert await names_run(world, jobs) == {"pick", "build", "test"}
+
+    jobs["pick"] = pick | SAME
+    await world.run(jobs)
+    assert await names_run(world, jobs) == (set() if build_reuses else {"build"})
+
+
+@pytest.mark.parametrize("with_image", ["build", "test"])
+@simulated
+async def test_a_pass_is_not_stored_if_a_tag_moved_while_the_job_waited(world, monkeypatch, with_image):
+    digest = "old"
+
+    async def resolve(_):
+        return SimpleNamespace(version=digest)
+
+    monkeypatch.setattr(carry, "open_registry", lambda *_: nullcontext(SimpleNamespace(resolve=resolve)))
+    world.config["registries"] = {"ghcr.io": {}}
+    jobs = {"build": {"SECONDS": 5}, "test": SAME | {"needs": "build"}}
+    jobs[with_image] = jobs[with_image] | {"image": "ghcr.io/acme/jax:latest"}
+    world.start()
+    posted = await world.post(jobs)
+    await world.until(lambda: world.logged("request.admitted"))
+    digest = "new"
+    await posted.ended()
+
+    digest = "old"
+    assert [await names_run(world, jobs) for _ in "ab"] == [{"build", "test"}, {"build"}]
+    digest = "new"
+    assert await names_run(world, jobs) == {"build", "test"}
+
+
 @simulated
 async def test_nothing_is_reused_downstream_of_a_tag_that_came_from_an_output(world):
     jobs = {
@@ -159,6 +203,7 @@ async def test_a_glob_without_a_match_and_a_checkout_with_history_are_refused(wo
     world.github.repo.commit(FILES)
     for job, why in [
         ({"reuse": {"paths": ["src/**", "test/**"]}}, "'test/**' in 'reuse: paths' matches no file"),
+        ({"reuse": {"paths": ["src/**", "!src"]}}, "'reuse: paths' matches no file"),
         ({"reuse": True, "checkout": {"fetch-depth": 0}}, "fetches history"),
         ({"reuse": {"max-age-hours": 0}}, "a number of hours"),
     ]:
@@ -167,14 +212,17 @@ async def test_a_glob_without_a_match_and_a_checkout_with_history_are_refused(wo
     assert not world.cluster.runs
 
 
-def _key(origin=None, settings=None, submission=None, job=None, upstream=None, digest="sha256:1", files=None):
-    """Of a job with `paths` that needs another with its own, in a request with these changes."""
-    build, test = a_job("build"), a_job("test")
-    build.spec = build.spec.model_copy(update={"reuse": Reuse(paths=("src/**",))} | (upstream or {}))
+def _key(origin=None, settings=None, submission=None, job=None, upstream=None, digests=None, files=None):
+    """Of a job with `paths` that needs a matrix with its own, in a request with these changes."""
+    sibling, build, test = a_job("sibling"), a_job("build"), a_job("test")
+    of_matrix = {"key": "build", "reuse": Reuse(paths=("src/**",))}
+    sibling.spec = sibling.spec.model_copy(update=of_matrix)
+    build.spec = build.spec.model_copy(update=of_matrix | (upstream or {}))
     own = {"needs": ("build",), "reuse": Reuse(paths=("tests", "lib/**"))}
     test.spec = test.spec.model_copy(update=own | (job or {}))
-    build.demand = build.demand.model_copy(update={"images": ("jax",)})
-    request = a_request([build, test])
+    build.demand, test.demand = Demand(images=("upstream",)), Demand(images=("own",))
+    test.choices = {"eks": Choice(demand=Demand(images=("elsewhere",)))}
+    request = a_request([sibling, build, test])
     parts = {"origin": origin, "settings": settings, "submission": submission}
     changed = {
         name: getattr(request.intent, name).model_copy(update=each or {}) for name, each in parts.items()
@@ -182,7 +230,8 @@ def _key(origin=None, settings=None, submission=None, job=None, upstream=None, d
     request.intent = request.intent.model_copy(update=changed)
     listed = dict.fromkeys(("src/a.c", "tests/a.py", "README"), "644 blob 1") | {"lib": "160000 commit 1"}
     entries = [Entry(path, *rest.split()) for path, rest in (listed | (files or {})).items() if rest]
-    reuse.give_keys(request, Tree(entries, is_deep=True), {"jax": digest} if digest else {})
+    digests = dict.fromkeys(("upstream", "own", "elsewhere"), "sha256:1") | (digests or {})
+    reuse.give_keys(request, Tree(entries, is_deep=True), digests)
     return test.reuse_key
 
 
@@ -200,13 +249,24 @@ OTHER_JOBS = {
     "submodule": {"files": {"lib": "160000 commit 2"}},
     "definition upstream": {"upstream": {"run": "other"}},
     "file upstream": {"files": {"src/a.c": "644 blob 2"}},
-    "image": {"digest": "sha256:2"},
+    "image": {"digests": {"own": "sha256:2"}},
+    "image on a further target": {"digests": {"elsewhere": "sha256:2"}},
+    "image upstream": {"digests": {"upstream": "sha256:2"}},
+    "variable of the run that the job sets": {"job": {"env": {"GITHUB_BASE_REF": "other"}}},
 }
 
 
 @pytest.mark.parametrize("change", OTHER_JOBS.values(), ids=OTHER_JOBS)
 def test_every_part_of_the_key_counts(change):
     assert _key(**change) not in (None, _key())
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
+def test_every_key_of_a_job_counts():
+    """This also holds for keys that are added later."""
+    exempt = {"id", "where", "shared_from", "reuse", "needs"}  # `needs` counts by the jobs that it names
+    for name in JobSpec.model_fields.keys() - exempt:
+        assert _key(job={name: {"other": "1"} if name == "env" else "other"}) not in (None, _key()), name
 
 
 def test_the_commit_names_and_other_files_do_not_count():
@@ -226,7 +286,7 @@ def test_untrusted_passes_stay_in_their_pull_request_or_branch():
 
 
 def test_an_image_without_a_digest_leaves_no_key_and_a_glob_must_match():
-    assert _key(digest=None) is None
+    assert {_key(digests={image: None}) for image in ("upstream", "own", "elsewhere")} == {None}
     with pytest.raises(InputError, match="matches no file"):
         _key(files={"src/a.c": None})
 
@@ -240,3 +300,13 @@ def test_a_request_that_promotes_takes_no_pass():
         return reuse.why_never(request, None)
 
     assert (why(("push",)), why((MANUAL,))) == ("the request promotes an image", None)
+
+
+def test_on_kubernetes_a_job_with_reuse_takes_no_older_image_of_its_tag_from_the_node():
+    def policy(**keys):
+        spec = spec_of(run="true", checkout=False, **keys)
+        workload = render(config_of(), Launch("r", spec, make_mark(INSTANCE, spec.id, 1))).workload
+        return workload["spec"]["template"]["spec"]["containers"][0].get("imagePullPolicy")
+
+    assert policy(image="jax:1", reuse=True) == "Always"
+    assert policy(image="jax:1") is policy(image=f"jax@sha256:{'0' * 64}", reuse=True) is None

@@ -1,9 +1,15 @@
 """Puts images into a real registry and looks at them, with plain HTTP and none of the product's code."""
 
 import base64
+import gzip
 import hashlib
+import io
 import json
+import platform
+import re
 import secrets
+import subprocess
+import tarfile
 import urllib.error
 import urllib.request
 
@@ -45,6 +51,31 @@ class Images:
             for name in architectures
         ]
         return self._put(tag, {"schemaVersion": 2, "mediaType": OCI_INDEX, "manifests": children})["digest"]
+
+    def push_runnable(self, tag, filler_bytes=0):
+        """This host's dash and its libraries, with an entrypoint and no bash. Returns its digest."""
+        layer = io.BytesIO()
+        with tarfile.open(fileobj=layer, mode="w", dereference=True) as archive:
+            archive.add("/bin/dash", "bin/sh")
+            for library in re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/dash"], text=True)):
+                archive.add(library)
+            filler = tarfile.TarInfo("filler")
+            filler.size = filler_bytes
+            archive.addfile(filler, io.BytesIO(secrets.token_bytes(filler_bytes)))
+        config = {
+            "architecture": "arm64" if platform.machine() == "aarch64" else "amd64",
+            "os": "linux",
+            "config": {"Entrypoint": ["/bin/sh", "-c", 'echo "entry $GREETING"; exec "$@"', "-"]},
+            "rootfs": {"type": "layers", "diff_ids": [digest_of(layer.getvalue())]},
+        }
+        packed = gzip.compress(layer.getvalue(), compresslevel=0)
+        manifest = {
+            "schemaVersion": 2,
+            "mediaType": OCI_MANIFEST,
+            "config": self._blob(json.dumps(config).encode(), "application/vnd.oci.image.config.v1+json"),
+            "layers": [self._blob(packed, "application/vnd.oci.image.layer.v1.tar+gzip")],
+        }
+        return self._put(tag, manifest)["digest"]
 
     def tag(self, digest, tag):
         content = self._get(self.path, "manifests", digest)

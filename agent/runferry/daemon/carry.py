@@ -8,7 +8,7 @@ import asyncio
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -57,7 +57,9 @@ async def prepare(parts: Parts, request: Request) -> list[Offer]:
     earlier = await _earlier_attempt(parts, request)
     carrier = Carrier(parts, request)
     if wants_rerun or wants_reuse:
-        digests = await _image_digests(parts.config, request)
+        digests = await _image_digests(
+            parts.config, {each for job in request.jobs for each in images_of(job)}
+        )
         if wants_rerun:
             found = await asyncio.to_thread(fingerprints, request, digests)
             for job in request.jobs:
@@ -91,6 +93,12 @@ def finish(parts: Parts, carried: list[Offer]) -> None:
         parts.log(offer.job).info("job.carried", reused_from=offer.source.request_id)
         assert offer.passed.outcome
         finish_job(parts, offer.job, offer.passed.outcome.model_copy(update={"reason": offer.reason}))
+
+
+async def confirm_tags(parts: Parts, job: Job) -> None:
+    """Before a job's pass is stored. Its image was pulled when it started, which may be hours after admission."""
+    if job.tag_digests and await _image_digests(parts.config, job.tag_digests) != job.tag_digests:
+        reuse.take_keys_away(parts, parts.record.request_of(job), job)
 
 
 async def _give_reuse_keys(parts: Parts, request: Request, digests: Mapping[str, str | None]) -> None:
@@ -220,8 +228,9 @@ class Carrier:
 
     def _drop_with_other_outputs(self) -> bool:
         passes = {id_: offer.passed for id_, offer in self._offers.items()}
-        ids = carrying.with_other_outputs(self._request.jobs, passes)
-        self._drop("an output that it looks up may have changed", lambda offer: offer.job.id in ids)
+        earlier = {offer.earlier.id: offer.earlier for offer in self._offers.values()}
+        ids = carrying.with_other_outputs(self._request.jobs, passes, earlier)
+        self._drop("an output that it rests on may have changed", lambda offer: offer.job.id in ids)
         return bool(ids)
 
     def _drop(self, why: str, applies: Callable[[Offer], bool]) -> None:
@@ -309,9 +318,8 @@ class Carrier:
         return {name: owner for name, owner in owners.items() if found[name] and name not in lost}
 
 
-async def _image_digests(config: Config, request: Request) -> Mapping[str, str | None]:
+async def _image_digests(config: Config, images: Collection[str]) -> Mapping[str, str | None]:
     """As `fingerprints` takes them. The daemon asks only the registries that the operator has named."""
-    images = {image for job in request.jobs for image in images_of(job)}
     digests: dict[str, str | None] = {
         image: None for image in images if registry_of(image) in config.registries
     }

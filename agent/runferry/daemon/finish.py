@@ -4,7 +4,7 @@ import asyncio
 from contextlib import nullcontext
 
 from runferry.backoff import Backoff
-from runferry.daemon import nodes, transitions
+from runferry.daemon import carry, nodes, transitions
 from runferry.daemon.collect.findings import gather_findings
 from runferry.daemon.history import with_marks
 from runferry.daemon.looping import report_failure, report_success
@@ -69,6 +69,8 @@ class Finisher:
             job.log.cut = job.log.cut or why_incomplete
             job.findings = await with_marks(parts, job, outcome, await self._findings(job))
             verdict = with_attempts(job, progress.job_verdict(outcome, job.findings))
+            if verdict.conclusion == "success":
+                await carry.confirm_tags(parts, job)
             nodes.count_failure(parts, job, verdict)
             transitions.finish_job(parts, job, verdict)
 

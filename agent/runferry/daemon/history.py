@@ -88,5 +88,5 @@ def _code(request: Request, job: Job) -> str:
     origin = request.origin
     has_tag = any("@" not in image for image in job.demand.images)
     firsts = {each.spec.key: each for each in reversed(request.jobs)} if job.spec.needs else {}
-    same_job = job.fingerprint or definition(job, [firsts[key] for key in job.spec.needs])
+    same_job = job.fingerprint or definition(job, [firsts[key] for key in job.spec.needs], origin)
     return digest([origin.sha, same_job, has_tag and origin.run_id])

@@ -8,7 +8,7 @@ from functools import cache
 
 from runferry.daemon.parts import Parts
 from runferry.model import progress
-from runferry.model.fingerprint import by_key, digest, reuse_keys
+from runferry.model.fingerprint import by_key, digest, images_of, pinned_digest, reuse_keys
 from runferry.model.globs import NOT
 from runferry.model.state import Job, Request
 from runferry.model.tree import Tree
@@ -22,17 +22,30 @@ def give_keys(request: Request, tree: Tree, digests: Mapping[str, str | None]) -
     """Blocks. Raises Refusal for a glob that matches nothing, which would let a pass outlive every change."""
     covering = cache(tree.covering)
     for job in request.jobs:
-        for glob in job.spec.reuse.paths if job.spec.reuse and tree.is_deep else ():
-            if not glob.startswith(NOT) and not covering((glob,)):
-                problem = f"{quoted(glob)} in 'reuse: paths' matches no file of the commit"
+        paths = job.spec.reuse.paths if job.spec.reuse and tree.is_deep else ()
+        for globs in [*((glob,) for glob in paths if not glob.startswith(NOT)), paths] if paths else ():
+            if not covering(globs):
+                problem = f"{quoted(', '.join(globs))} in 'reuse: paths' matches no file of the commit"
                 raise Refusal(f"{job.spec.where}: {problem}.", request.origin, request.intent.submission.file)
     keys = reuse_keys(request, digests, cache(lambda globs: digest(covering(globs))))
     for job in request.jobs:
         job.reuse_key = keys[job.id] if job.spec.reuse else None
+    _note_tags(request, digests)
+
+
+def _note_tags(request: Request, digests: Mapping[str, str | None]) -> None:
+    """Store with each job the digests that the keys assume for its tags, to be confirmed when it has run."""
+    wanted: set[str] = set()  # the keys of jobs that are upstream of a reuse key
+    for key, group in reversed(by_key(request.jobs).items()):
+        for job in group:
+            if job.reuse_key or key in wanted:
+                wanted.update(job.spec.needs)
+                tags = (image for image in images_of(job) if not pinned_digest(image))
+                job.tag_digests = {image: digests[image] or "" for image in tags}
 
 
 def take_keys_away(parts: Parts, request: Request, job: Job) -> None:
-    """From a job that has turned out to run an image without a digest, and from all that is downstream of it."""
+    """From a job that may have run another image than the keys say, and from all that is downstream of it."""
     job.reuse_key, keys = None, {job.spec.key}
     for key, group in by_key(request.jobs).items():
         if keys.intersection(group[0].spec.needs):

@@ -1,7 +1,7 @@
 """Which jobs take an earlier job's pass in place of a run, and what they take with it. Pure decisions."""
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import starmap
+from functools import cache
 from typing import TypeVar
 
 from runferry.model import progress
@@ -59,35 +59,38 @@ def needed_for_shared(jobs: Sequence[Job], with_pass: Collection[str]) -> set[st
     return needed
 
 
-def with_other_outputs(jobs: Sequence[Job], passes: Mapping[str, Job]) -> set[str]:
-    """Of the jobs with these passes, by id, those that may now be given other outputs than the pass was."""
+def with_other_outputs(
+    jobs: Sequence[Job], passes: Mapping[str, Job], earlier: Mapping[str, Request]
+) -> set[str]:
+    """Of the jobs with these passes, by id, those that may now rest on other outputs than the pass did.
+
+    The lookups of all jobs upstream count too: a build that is given another version leaves other files.
+    `earlier` has the requests of the passes, by id.
+    """
     groups = by_key(jobs)
+    lookups: dict[str, set[str]] = {}  # by key
+    for key, group in groups.items():
+        own = {lookup for job in group for lookup in job.spec.awaited.values()}
+        lookups[key] = own.union(*(lookups[need] for need in group[0].spec.needs))
 
-    def is_sure(lookup: str, value: str) -> bool:
+    @cache
+    def is_same(lookup: str, request_id: str) -> bool:
         key, name = split_lookup(lookup)
-        givers = [job if job.reused_from else passes.get(job.id) for job in groups[key]]
-        written = {each.findings.outputs[name] for each in givers if each and name in each.findings.outputs}
-        return all(givers) and written == {value}
-
-    return {id_ for id_, passed in passes.items() if not all(starmap(is_sure, passed.needed_outputs.items()))}
-
-
-def with_unknown_outputs(jobs: Sequence[Job], passes: Mapping[str, Job]) -> set[str]:
-    """The ids of the jobs whose pass, in `passes`, looked up outputs that this request may give other values."""
-    groups = by_key(jobs)
-
-    def is_same(lookup: str, value: str) -> bool:
-        key, name = split_lookup(lookup)
-        givers = [job for job in groups[key] if not job.spec.left_out]
-        if not all(job.reused_from or job.id in passes for job in givers):
+        givers = [passes.get(job.id, job) for job in groups[key] if not job.spec.left_out]
+        if not all(job.reused_from or job.outcome for job in givers):  # one has yet to run
             return False
-        return {passes.get(job.id, job).findings.outputs.get(name) for job in givers} - {None} == {value}
+        then = [job for job in earlier[request_id].jobs if job.spec.key == key]
+        return _values(givers, name) == _values(then, name)
 
     return {
         id_
         for id_, passed in passes.items()
-        if not all(is_same(*each) for each in passed.needed_outputs.items())
+        if not all(is_same(lookup, passed.request_id) for lookup in lookups[passed.spec.key])
     }
+
+
+def _values(jobs: Sequence[Job], output: str) -> set[str]:
+    return {job.findings.outputs[output] for job in jobs if output in job.findings.outputs}
 
 
 def pass_of(request: Request, job: Job) -> Pass:

@@ -11,11 +11,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from runferry.model.images import is_file
-from runferry.model.runfile.context import PLACEHOLDERS
+from runferry.model.origin import Origin
+from runferry.model.runfile.environment import request_environment
 from runferry.model.state import Job, Request
-
-# These describe the workflow run, and every job has them. A job that looks one up has it in its definition.
-_RUN_VARIABLES = {f"GITHUB_{name.upper()}" for name in PLACEHOLDERS}
 
 
 def fingerprints(request: Request, digests: Mapping[str, str | None]) -> dict[str, str | None]:
@@ -70,16 +68,22 @@ def _with_upstream(request: Request, inputs: Callable[[Job], list[str | None]]) 
         for job in jobs:
             own = inputs(job)
             is_known = None not in (*own, *upstream.values())
-            found[job.id] = digest([common, definition(job, needed), own, upstream]) if is_known else None
+            text = definition(job, needed, origin)
+            found[job.id] = digest([common, text, own, upstream]) if is_known else None
         of_jobs = [found[job.id] for job in jobs]
         of_groups[key] = digest(of_jobs) if all(of_jobs) else None
     return found
 
 
-def definition(job: Job, needed: Sequence[Job]) -> str:
-    """The expanded job with its target, as text. Ids differ in every request, so names stand in for them."""
+def definition(job: Job, needed: Sequence[Job], origin: Origin) -> str:
+    """The expanded job with its target, as text. Ids differ in every request, so names stand in for them.
+
+    Every job has the variables that describe the workflow run, so one counts only if the job sets it itself.
+    A job that looks one up has it in its definition.
+    """
+    of_run = request_environment({}, origin.context())
     fields = job.spec.model_dump(mode="json", exclude={"where", "shared_from", "reuse"})
-    fields["env"] = {name: value for name, value in job.spec.env.items() if name not in _RUN_VARIABLES}
+    fields["env"] = {name: value for name, value in job.spec.env.items() if of_run.get(name) != value}
     text = json.dumps(fields)
     for each in (job, *needed):
         text = text.replace(each.id, f"\0{each.spec.name}\0")

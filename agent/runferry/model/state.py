@@ -146,6 +146,7 @@ class Job(BaseModel):
     uploaded: bool = False  # its log and artifacts are in storage
     fingerprint: str | None = None  # see model/fingerprint.py; without one, its pass is never carried over
     reuse_key: str | None = None  # the same for `reuse`, by which other workflow runs find its pass
+    tag_digests: dict[str, str] = {}  # by image, what its tag meant when a reuse key was made from it
     reused_from: Pass | None = None  # set if it was carried over, and so has no attempts
 
     def model_post_init(self, _: object) -> None:

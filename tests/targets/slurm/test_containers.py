@@ -1,12 +1,7 @@
 """Jobs with an `image`. The lab's pyxis shows a task its flags and starts no container; its Apptainer is real."""
 
-import gzip
-import io
 import json
-import platform
 import re
-import subprocess
-import tarfile
 
 import pytest
 
@@ -14,7 +9,6 @@ from runferry.model.plan import Mount
 from runferry.targets.interface import Login
 from runferry.targets.workspace.files import read_step_files
 from tests.support.lab import lab_env
-from tests.support.registry import OCI_MANIFEST, digest_of
 
 pytestmark = pytest.mark.slurm
 
@@ -111,28 +105,18 @@ async def test_a_script_may_name_its_own_container(slurm_over_ssh):
     )
 
 
-def push_image_without_bash(images):
-    """This host's dash and its libraries, with an entrypoint."""
-    layer = io.BytesIO()
-    with tarfile.open(fileobj=layer, mode="w", dereference=True) as archive:
-        archive.add("/bin/dash", "bin/sh")
-        for library in re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/dash"], text=True)):
-            archive.add(library)
-    config = {
-        "architecture": "arm64" if platform.machine() == "aarch64" else "amd64",
-        "os": "linux",
-        "config": {"Entrypoint": ["/bin/sh", "-c", 'echo "entry $GREETING"; exec "$@"', "-"]},
-        "rootfs": {"type": "layers", "diff_ids": [digest_of(layer.getvalue())]},
-    }
-    manifest = {
-        "schemaVersion": 2,
-        "mediaType": OCI_MANIFEST,
-        "config": images._blob(json.dumps(config).encode(), "application/vnd.oci.image.config.v1+json"),
-        "layers": [
-            images._blob(gzip.compress(layer.getvalue()), "application/vnd.oci.image.layer.v1.tar+gzip")
-        ],
-    }
-    return images._put("latest", manifest)["digest"]
+def login_to(images):
+    registry = lab_env("registry")
+    return Login(images.host, registry["REGISTRY_USER"], registry["REGISTRY_PASSWORD"])
+
+
+async def use_apptainer(driver, images, folder):
+    setup = (
+        f"export PATH=$PATH:{lab_env('tools')['TOOLS_BIN']} APPTAINER_CACHEDIR={folder}/cache",
+        "export APPTAINER_NOHTTPS=1 APPTAINER_UNSQUASH=1",
+    )
+    await driver.restart(container_runtime="apptainer", setup=setup)
+    return login_to(images)
 
 
 @pytest.mark.tools
@@ -140,13 +124,8 @@ def push_image_without_bash(images):
 async def test_apptainer_pulls_with_a_login_and_runs_an_image_that_has_no_bash(
     slurm_over_ssh, images, cluster_folder
 ):
-    image = f"{images.repository}:latest@{push_image_without_bash(images)}"
-    registry, cache = lab_env("registry"), cluster_folder / "cache"
-    login = Login(images.host, registry["REGISTRY_USER"], registry["REGISTRY_PASSWORD"])
-    setup = (
-        f"export PATH=$PATH:{lab_env('tools')['TOOLS_BIN']} APPTAINER_NOHTTPS=1 APPTAINER_CACHEDIR={cache}"
-    )
-    await slurm_over_ssh.restart(container_runtime="apptainer", setup=(setup, "export APPTAINER_UNSQUASH=1"))
+    image = f"{images.repository}:latest@{images.push_runnable('latest')}"
+    login = await use_apptainer(slurm_over_ssh, images, cluster_folder)
     script = """
         read -r note <note; echo "$RUNFERRY_RANK $note $TOKEN" /bin/* >"$RUNFERRY_RANK.txt"
         echo "rank$RUNFERRY_RANK=1" >>"$GITHUB_OUTPUT"; echo "# Hi" >>"$GITHUB_STEP_SUMMARY"
@@ -177,3 +156,37 @@ async def test_apptainer_pulls_with_a_login_and_runs_an_image_that_has_no_bash(
     assert not re.search("entry|not reached", failing.log)
     assert denied.outcome.conclusion == "failure"
     assert "authentication required" in denied.log
+
+
+@pytest.mark.tools
+@pytest.mark.registry
+@pytest.mark.parametrize("max_images_mb", [100, 0])
+async def test_no_cache_gives_a_private_image_to_a_job_without_a_login(
+    slurm_over_ssh, images, cluster_folder, max_images_mb
+):
+    """Apptainer has a cache of its own, which all jobs of the user share."""
+    image = f"{images.repository}@{images.push_runnable('latest')}"
+    await slurm_over_ssh.restart(max_images_mb=max_images_mb)
+    login = await use_apptainer(slurm_over_ssh, images, cluster_folder)
+    allowed = await slurm_over_ssh.run("true", image=image, logins=[login])
+    assert allowed.outcome.conclusion == "success", allowed.log
+    denied = await slurm_over_ssh.run("true", image=image)
+    assert (denied.outcome.conclusion, "authentication required" in denied.log) == ("failure", True), (
+        denied.log
+    )
+
+
+@pytest.mark.registry
+async def test_pyxis_gets_the_file_that_enroot_imported_once(slurm_over_ssh, images, cluster_folder):
+    """enroot is a stand-in, which writes its arguments into the file."""
+    digest = images.push("latest")
+    (cluster_folder / "enroot").write_text('#!/bin/sh\necho "$1 $2 $4" >"$3"\n')
+    (cluster_folder / "enroot").chmod(0o755)
+    await slurm_over_ssh.restart(setup=(f"export PATH=$PATH:{cluster_folder} ENROOT_ALLOW_HTTP=y",))
+    script = 'cat "$FAKE_PYXIS_container_image"'
+    runs = [slurm_over_ssh.prepare(script, image=images.repository, logins=[login_to(images)]) for _ in "ab"]
+    await slurm_over_ssh.finish(*await slurm_over_ssh.submit(*runs))
+    assert all(
+        run.log.endswith(f"import --output docker://{images.host}#{images.path}:{digest}\n") for run in runs
+    )
+    assert sum("fetching the image" in run.log for run in runs) == 1

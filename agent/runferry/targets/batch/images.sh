@@ -9,6 +9,7 @@ rf_use_cached_image() { # HOST PATH TAG_OR_DIGEST SUFFIX
     if ! digest=$(rf_ask_registry "$@" 2>&1); then
         why="its digest could not be learned ($digest)"
     else
+        digest=${digest##*$'\n'} # curl reports a try that failed, even if the next one works
         # The name has the repository too: any registry can claim any digest.
         name=$(echo "$1/$2@$digest $(uname -m)" | sha256sum)
         rm -f "$own"
@@ -69,8 +70,8 @@ rf_link_image() { # DIGEST NAME OWN
         [ "$beat" = "$seen" ] || seen=$beat since=$SECONDS
         if ((SECONDS - since >= rf_patience)); then
             [ -d "$lock" ] || return # nobody holds it, and yet it cannot be made
-            # Only one of those who wait can make this move, since its destination then exists and is not empty.
-            mv -T "$lock" "$lock.dead-$beat" 2>/dev/null && echo "runferry: that fetch has died"
+            echo "runferry: that fetch has died"
+            rm -rf "$lock" || return
             seen=none
         fi
         command -p sleep 0.5
@@ -78,7 +79,7 @@ rf_link_image() { # DIGEST NAME OWN
     return 1
 }
 
-rf_link() { { ln "$1" "$2" 2>/dev/null || ln -s "$1" "$2"; } && touch -c "$1" && [ -f "$2" ]; }
+rf_link() { { ln -f "$1" "$2" 2>/dev/null || ln -sf "$1" "$2"; } && touch -c "$1" && [ -f "$2" ]; }
 
 # Runs in a subshell that holds the lock. The draft lies in the job's folder, and so goes when the job ends.
 rf_fetch_image() { # DIGEST FILE OWN
@@ -90,7 +91,8 @@ rf_fetch_image() { # DIGEST FILE OWN
     trap 'exit 143' TERM
     echo "runferry: fetching the image $1 into the workspace"
     rm -f "$3.draft"
-    rf_pull "$1" "$3.draft" && sync "$3.draft" && mv -f "$3.draft" "$2" && rf_link "$2" "$3" || return
+    rf_pull "$1" "$3.draft" && sync "$3.draft" && mv -f "$3.draft" "$2" || { rm -f "$3.draft"; return 1; }
+    rf_link "$2" "$3" || return
     rf_bound_images "$2"
 }
 
@@ -100,7 +102,7 @@ rf_bound_images() {
     find "$rf_images" -mindepth 2 -maxdepth 2 -type f -printf '%T@ %s %P\n' | sort -rn | while read -r _ size file; do
         [ "$rf_images/$file" = "$1" ] || (((total += size) <= rf_most_image_bytes)) || rm -f "$rf_images/$file"
     done
-    find "$rf_images" -mindepth 2 -maxdepth 2 -type d -name '*.lock*' -mtime +0 -exec rm -rf {} + 2>/dev/null
+    find "$rf_images" -mindepth 2 -maxdepth 2 -type d -name '*.lock' -mtime +0 -exec rm -rf {} + 2>/dev/null
     find "$rf_images" -mindepth 1 -maxdepth 1 -type d -empty -mtime +0 -delete 2>/dev/null
     return 0
 }

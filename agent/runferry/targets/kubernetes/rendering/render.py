@@ -96,6 +96,8 @@ def render(config: KubernetesConfig, launch: Launch) -> ObjectBundle:
     _limit(bundle.workload)
     _set_deadline(bundle.workload, spec, config)
     _default_to_no_restarts(bundle.workload)
+    if spec.reuse:
+        _default_to_fresh_images(bundle.workload)
     _enqueue(bundle, config)
     _give_variables(bundle, with_cache_path(launch))
     _give_logins(bundle, launch)
@@ -225,6 +227,14 @@ def _default_to_no_restarts(workload: Object) -> None:
         in_pod = dig(group, "template.spec.restartPolicy")  # Kubeflow overwrites this with the group's
         if isinstance(place := next(each(group, shape.restarts), None), dict):
             place.setdefault("restartPolicy", "OnFailure" if in_pod == "OnFailure" else "Never")
+
+
+def _default_to_fresh_images(workload: Object) -> None:
+    """A pass is stored under the digest that the registry gives a tag, and a node may hold an older image."""
+    for template in templates_of(workload):
+        for container in containers_of(template):
+            if "@" not in str(container.get("image")):
+                container.setdefault("imagePullPolicy", "Always")
 
 
 def _enqueue(bundle: ObjectBundle, config: KubernetesConfig) -> None:
