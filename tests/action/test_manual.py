@@ -1,16 +1,22 @@
-"""Holds the YAML examples of the README and the workflows page to the action and the run file's reader."""
+"""Holds the examples and tables of the README and the workflows page to the action and the client."""
 
+import importlib
 import re
 
 import pytest
+import typer
 from ruamel.yaml import YAML
 
+from runferry.cli.main import COMMANDS
 from runferry.client.action_inputs import Inputs
+from runferry.client.out import RESULT_FIELDS
 from tests.support.lab import ROOT
+from tests.support.manual import names_in, names_under, rows_under
 from tests.support.run_files import plan_of
 
 PERMISSIONS = {"contents": "read", "deployments": "write", "id-token": "write", "checks": "read"}
-INPUTS = YAML(typ="safe").load(ROOT / "action.yml")["inputs"]
+ACTION = YAML(typ="safe").load(ROOT / "action.yml")
+INPUTS = ACTION["inputs"]
 EXAMPLES = {
     f"{page} {number}": text
     for page in ("README.md", "docs/workflows.md")
@@ -45,6 +51,27 @@ def test_the_readmes_step_fits_its_run_file():
     assert plan_of(EXAMPLES["README.md 1"], vars=variables).jobs[0].image == variables["IMAGE"]
 
 
-def test_every_input_is_documented():
-    page = (ROOT / "docs/workflows.md").read_text()
-    assert [name for name in INPUTS if f"`{name}`" not in page] == []
+def test_the_tables_have_exactly_the_actions_inputs_and_outputs():
+    assert names_under("workflows.md", "Input") == INPUTS.keys()
+    assert names_under("workflows.md", "Output") == ACTION["outputs"].keys()
+    cells = {name: row[1] for row in rows_under("workflows.md", "Input") for name in names_in(row[0])}
+    for name, entry in INPUTS.items():
+        if "default" in entry:
+            assert cells[name].strip("`") == entry["default"].strip("${ }"), name
+
+
+def flags_of(name):
+    app = typer.Typer(add_completion=False)
+    app.command()(importlib.import_module(f"runferry.cli.{COMMANDS[name]}").command)
+    return [flag for param in typer.main.get_command(app).params for flag in param.opts if flag[0] == "-"]
+
+
+def test_the_table_has_exactly_the_flags_of_the_users_commands():
+    rows = rows_under("workflows.md", "Flag")
+    documented = {(name, flag) for row in rows for flag in names_in(row[0]) for name in names_in(row[1])}
+    commands = ("submit", "wait", "try", "check", "results", "sandbox")
+    assert documented == {(name, flag) for name in commands for flag in flags_of(name)}
+
+
+def test_the_table_has_exactly_the_fields_of_a_jobs_result():
+    assert names_under("workflows.md", "Field of a job") == RESULT_FIELDS

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from tests.support.manual import commands_of, saved_files
 from tests.support.operating import blocks_of
 from tests.support.run_files import plan_of
 
@@ -35,7 +36,7 @@ async def test_the_shards_run_every_file_once_and_one_may_skip_all(stack):
 async def test_the_workflows_list_becomes_the_matrix(stack, tmp_path):
     run_file, workflow = blocks_of("guides/generate-a-matrix.md", "yaml")
     _, listing, request = YAML(typ="safe").load(workflow)["jobs"]["models"]["steps"]
-    stack.commit({"models/t5.yaml": "small", "models/llama 3.yaml": "large", "ci/train.sh": 'cat "$1"'})
+    stack.commit({"models/t5.yaml": "small", "models/llama 3.yaml": "large"})
     env = os.environ | {"GITHUB_OUTPUT": str(tmp_path / "outputs")}
     subprocess.run([shutil.which("bash"), "-ec", listing["run"]], cwd=stack.checkout, env=env, check=True)
     models = (tmp_path / "outputs").read_text().strip().removeprefix("models=")
@@ -76,3 +77,20 @@ def test_the_nightlys_last_step_fits_its_run_file():
         run_file.partition("on-failure:")[0] + ending, files={"ci/baseline.json": "{}"}
     ).settings
     assert (settings.publish.only_on_success, settings.promote.image) == (True, "IMAGE")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "last_output"),
+    [("first-run.md", "Node 1 read 42"), ("guides/build-once-test-many.md", "io --expect-version 1.2")],
+)
+def test_the_commands_work_in_an_empty_folder(tmp_path, page, last_output):
+    folder = tmp_path / "empty"
+    for name, text in saved_files(page).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "HOME": str(tmp_path)}
+    for line in commands_of(page):
+        done = subprocess.run(["/bin/sh", "-c", line], cwd=folder, env=env, capture_output=True, text=True)
+        assert done.returncode == line.endswith("# fails"), done.stdout + done.stderr
+    assert last_output in done.stdout

@@ -16,6 +16,7 @@ from runferry.model.runfile.context import PLACEHOLDERS
 from runferry.model.runfile.request_keys import RUN_FILE
 from runferry.model.runfile.schema import schema_text
 from runferry.model.yaml import read_documents, to_data
+from tests.support.manual import names_in, rows_under
 from tests.support.run_files import plan_of, refusal, with_job
 
 ROOT = Path(__file__).parents[2]
@@ -34,12 +35,28 @@ def fits_schema(text):
     return jsonschema.Draft7Validator(SCHEMA).is_valid(to_data(document))
 
 
-def keys_in(schema):
+def keys_in(schema, above=""):
+    """Each key's dotted path, with its description."""
     if isinstance(schema, dict):
-        yield from schema.get("properties", ())
-        schema = list(schema.values())
+        for key, inner in schema.get("properties", {}).items():
+            yield above + key, inner.get("description", "")
+            yield from keys_in(inner, f"{above}{key}.")
+        schema = [part for name, part in schema.items() if name != "properties"]
     for part in schema if isinstance(schema, list) else ():
-        yield from keys_in(part)
+        yield from keys_in(part, above)
+
+
+def as_documented(path):
+    """The page lists a key once, wherever it may stand."""
+    return re.sub(r"^(on-success|on-failure)\.|^.*\.(?=when\b)", "", path).replace("defaults.", "jobs.")
+
+
+KEY_TABLES = {
+    "Key": "",
+    "Key of a job": "jobs.",
+    "Key of a gate": "jobs.metrics.gates.",
+    "Key of an allocation": "allocations.",
+}
 
 
 def test_the_shipped_schema_is_the_parsers():
@@ -63,10 +80,24 @@ def test_the_schema_marks_what_the_parser_refuses(keys):
     assert not fits_schema(text)
 
 
-def test_every_key_of_a_run_file_is_documented():
-    prose = re.sub(r"```.*?```", "", RUN_FILE_PAGE, flags=re.DOTALL)
-    documented = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", prose))))
-    assert {*keys_in(RUN_FILE.schema), *PLACEHOLDERS} - documented == set()
+def test_the_tables_have_exactly_the_keys_of_a_run_file_with_their_defaults():
+    rows = {
+        above + key: row
+        for heading, above in KEY_TABLES.items()
+        for row in rows_under("run-file.md", heading)
+        for key in names_in(row[0])
+    }
+    keys = {as_documented(path): description for path, description in keys_in(SCHEMA)}
+    del keys["jobs.replace.file"]  # a form of a value, which the row of `replace` shows
+    assert rows.keys() == keys.keys(), "docs/run-file.md needs a row for each key"
+    for key, description in keys.items():
+        if (default := re.search(r"Default: (\d+|true|false)\.", description)) and "allocations" not in key:
+            assert rows[key][1].strip("`") == default[1], key
+
+
+def test_every_lookup_of_github_is_documented():
+    [row] = [row for row in rows_under("run-file.md", "Name") if row[0] == "`github.X`"]
+    assert set(names_in(row[1])) == set(PLACEHOLDERS)
 
 
 def sections_in(annotation):

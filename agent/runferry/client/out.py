@@ -15,7 +15,7 @@ RESULT_FILE = "result.json"
 VERDICT_FILES = ("status.json", "sitrep.json", "badge.json", "baseline.json")
 RESULT_FIELDS = {
     *("name", "slug", "matrix", "conclusion", "cause", "reason", "error", "state", "exitcode", "native_id"),
-    *("attempts", "queued_seconds", "run_seconds", "tests", "reused_from", "nodes", "outputs"),
+    *("attempts", "queued_seconds", "run_seconds", "tests", "reused_from", "nodes", "outputs", "target"),
 }
 
 
