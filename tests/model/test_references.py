@@ -13,7 +13,6 @@ from pydantic import BaseModel
 from runferry.model import config
 from runferry.model.config_file import load_config
 from runferry.model.runfile.context import PLACEHOLDERS
-from runferry.model.runfile.request_keys import RUN_FILE
 from runferry.model.runfile.schema import schema_text
 from runferry.model.yaml import read_documents, to_data
 from tests.support.manual import names_in, rows_under
