@@ -47,7 +47,7 @@ def keys_in(schema, above=""):
 
 def as_documented(path):
     """The page lists a key once, wherever it may stand."""
-    return re.sub(r"^(on-success|on-failure)\.|^.*\.(?=when\b)", "", path).replace("defaults.", "jobs.")
+    return re.sub(r"^.*\.(?=when\b)|^(on-success|on-failure)\.", "", path).replace("defaults.", "jobs.")
 
 
 KEY_TABLES = {

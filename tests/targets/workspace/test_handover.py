@@ -42,7 +42,8 @@ async def test_git_sees_a_clean_tree_and_a_download_can_neither_leave_it_nor_ste
         run.launch = replace(run.launch, source=tmp_path / "source.tar.gz", downloads=downloads)
     await local_target.finish(*await local_target.submit(clean, downloading))
     assert (clean.outcome.conclusion, downloading.log, list(outside.iterdir())) == ("success", "elf", [])
-    for run in (clean, downloading):
-        assert await local_target.collect(run, "**/*.so", "file", ".git") == ({}, [])
+    for run, links_out in ((clean, ["lib"]), (downloading, [])):
+        written, omitted = await local_target.collect(run, "**/*.so", "file", ".git")
+        assert (written, [each.path for each in omitted]) == ({}, links_out)
     await local_target.target.trim("request", [clean.handle, downloading.handle])
     assert [list((run.folder / "work").iterdir()) for run in (clean, downloading)] == [[], []]
