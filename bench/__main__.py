@@ -27,6 +27,7 @@ STAGES = (
     ("handover",),
     ("mirror",),
     ("neighbours",),
+    ("standby",),
     ("busy",),
 )
 NAMES = [name for stage in STAGES for name in stage]

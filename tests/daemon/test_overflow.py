@@ -140,9 +140,8 @@ async def test_slurm_and_kubernetes_each_wait_for_the_go_ahead(k8s, cluster_fold
     )
 
     assert (await client.ended()).code == 0
-    await stop(stack.daemon)
     assert [job["target"] for job in client.jobs.values()] == ["dgx", "eks"]
-    assert [link.readlink().name for link in cluster_folder.glob("*/*/attempts/*/go-ahead")] == ["go"]
+    assert [link.readlink().name for link in cluster_folder.glob("*/*/attempts/*/go-*")] == ["go"]
     assert len(stack.events("job.offered")) == 4
     await until(lambda: k8s.has_no("Job"))
     await stop(stack.daemon)

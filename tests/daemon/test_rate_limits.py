@@ -53,7 +53,9 @@ async def test_the_limit_is_learned_from_a_refusal_and_outlasts_a_restart(world)
     world.start()
     await asyncio.sleep(3)
 
-    assert budget_of(world).content["creations"].is_assumed(asyncio.get_running_loop().time() + 6 * 24 * 3600)
+    assert (
+        budget_of(world).content["creations"].is_enforced(asyncio.get_running_loop().time() + 6 * 24 * 3600)
+    )
     assert [line["counts"] for line in world.logged("github.content_limit")] == ["creations"]
 
 

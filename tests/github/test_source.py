@@ -164,7 +164,7 @@ async def test_mirrors_stay_within_their_bound_and_are_repacked(site, github, mo
     assert [path.name for path in site.mirrors.iterdir()] == [f"{repos[1].id}.git"]
     repos[1].commit({"a": "1"})
     await site.unpacked(site.origin(repos[1]))
-    monkeypatch.setattr(mirrors, "MOST_PACKS", 1)
+    monkeypatch.setattr(mirrors, "MAX_PACKS", 1)
     await site.fetcher.mirrors.tidy()
     assert len(list(site.mirrors.glob("*/objects/pack/*.pack"))) == 1
 

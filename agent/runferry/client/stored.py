@@ -65,9 +65,8 @@ class StorageReader:
                 await asyncio.sleep(seconds)
                 continue
             with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._ended.wait(), RETRY_SECONDS if self._failures >= PATIENCE else seconds
-                )
+                async with asyncio.timeout(RETRY_SECONDS if self._failures >= PATIENCE else seconds):
+                    await self._ended.wait()
 
     async def download(self, folder: Path) -> list[str]:
         """Write the whole logs and artifacts into the folder. Returns a note on whatever is missing."""

@@ -191,7 +191,7 @@ class Admitter:
         """The App has answered a request that the record lacks: it is another daemon's, or it is lost."""
         parts, name = self._parts, DaemonName.in_status(answers[0]["description"])
         is_open = all(status["state"] == "in_progress" for status in answers)
-        if name and name.record != parts.name.record and name.place != parts.name.place:
+        if name and name.record_created_ms != parts.name.record_created_ms and name.place != parts.name.place:
             if parts.clock() - parse_time(answers[-1]["created_at"]) < RECENT_SECONDS:
                 ownership.note_other_daemon(parts, repository, name)
             if not (is_open and isinstance(request, Request) and await self._has_taken_over(request)):

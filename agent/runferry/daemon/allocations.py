@@ -1,6 +1,7 @@
 """Requests each shared allocation when its first job is ready, and gives it back when none can use it.
 
-To the loops of a target, an allocation and its steps are jobs like any other. See model/allocations.py.
+The jobs that run in an allocation are its **steps**, as in Slurm. To the loops of a target, an allocation and
+its steps are jobs like any other. The decisions are in model/allocations.py.
 """
 
 from runferry.daemon import transitions
@@ -20,29 +21,29 @@ async def run(parts: Parts) -> None:
         for request in changes.take_requests():
             if not request.outcome:
                 for name, steps in allocations.steps_by_allocation(request).items():
-                    _tend(parts, request, name, steps)
+                    _request_or_give_back(parts, request, name, steps)
         await parts.record.commit()
 
     await repeat(parts, "allocations", step, changes.wake, spacing=SPACING_SECONDS)
 
 
-def _tend(parts: Parts, request: Request, name: str, steps: list[Job]) -> None:
-    def is_lock_held(job: Job) -> bool:
+def _request_or_give_back(parts: Parts, request: Request, name: str, steps: list[Job]) -> None:
+    def waits_for_lock(job: Job) -> bool:
         return any(reason for _, reason in locks.hand_out([(request, job)], parts.record.requests.values()))
 
-    earlier = allocations.requested(request, name)
+    requested = allocations.requested(request, name)
     ready = [job for job in steps if allocations.is_ready(job)]
-    if earlier and (current := earlier[-1]).phase != "done":
-        if current.phase != "ending" and not allocations.is_needed(request, current, steps, is_lock_held):
+    if requested and (current := requested[-1]).phase != "done":
+        if current.phase != "ending" and not allocations.is_needed(request, current, steps, waits_for_lock):
             transitions.stop_job(parts, current, allocations.GIVEN_BACK)
         elif current.phase == "waiting" and current.waiting_for:
             for job in ready:
                 transitions.explain_wait(parts, job, f"Allocation {name}: {current.waiting_for}")
-    elif outcome := allocations.final_outcome(earlier, steps):
+    elif outcome := allocations.outcome_without_retry(requested, steps):
         for job in ready:
             transitions.finish_job(parts, job, outcome)
     elif ready and not request.stop and ready[0].target in parts.targets:
-        spec = allocations.spec_of(ready[0].spec, request.id, len(earlier) + 1)
+        spec = allocations.spec_of(ready[0].spec, request.id, len(requested) + 1)
         config = parts.targets[ready[0].target].config
         allocation = Job(request_id=request.id, spec=spec, demand=kind_of(config).inspect(config, spec))
         parts.record.add_allocation(allocation)

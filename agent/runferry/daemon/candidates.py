@@ -76,6 +76,6 @@ def _miss(parts: Parts, job: Job, candidate: Attempt, reason: str) -> None:
         candidate.withdrawn = True
         choice = job.choices[candidate.target]
         choice.misses += 1
-        choice.refusal = reason if choice.misses >= overflow.MOST_MISSES else None
+        choice.refusal = reason if choice.misses >= overflow.MAX_MISSES else None
         parts.record.changed(job)
         explain_wait(parts, job, candidate.target, reason)

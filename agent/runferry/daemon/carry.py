@@ -1,7 +1,8 @@
-"""Gives jobs the passes of earlier ones, while their request is being admitted: in a re-run, and for `reuse`.
+"""Lets a job skip its run by taking an earlier job's successful result, called a **pass**.
 
-The request is stored with its carried jobs already done, so a crash leaves all of this or none of it. Whatever
-cannot be confirmed in time makes a job run again, and the request's notes say why.
+This happens at admission, in a re-run and for `reuse`. The request is stored with those jobs already done, so a
+crash leaves all of this or none of it. Whatever cannot be confirmed in time makes a job run again, and the
+request's notes say why.
 """
 
 import asyncio
@@ -96,7 +97,10 @@ def finish(parts: Parts, carried: list[Offer]) -> None:
 
 
 async def confirm_tags(parts: Parts, job: Job) -> None:
-    """Before a job's pass is stored. Its image was pulled when it started, which may be hours after admission."""
+    """Keep a job's pass from being reused if one of its image tags has moved since admission.
+
+    The reuse key holds the digest at admission, but the job pulled its image when it started, maybe hours later.
+    """
     if job.tag_digests and await _image_digests(parts.config, job.tag_digests) != job.tag_digests:
         reuse.take_keys_away(parts, parts.record.request_of(job), job)
 
@@ -166,7 +170,7 @@ class Carrier:
         self._heading = "Not reused"
         await self._find_stored()
         await self._check_files()
-        await asyncio.to_thread(self._drop_for_handover)
+        await asyncio.to_thread(self._drop_until_stable)
         await self._take()
 
     async def settle(self) -> list[Offer]:
@@ -216,7 +220,7 @@ class Carrier:
                     reason = f"Reused from request {earlier.id}, which ran {earlier.origin.sha[:7]}"
                     self._offers[job.id] = Offer(job, passed, earlier, source, reason)
 
-    def _drop_for_handover(self) -> None:
+    def _drop_until_stable(self) -> None:
         """A job that runs after all can make others run, both upstream and downstream."""
         while self._drop_needed_for_shared() or self._drop_with_other_outputs():
             pass
@@ -311,15 +315,17 @@ class Carrier:
         # Once its time is over, the sweep may be removing the folder at this very moment.
         kept_seconds = parts.config.housekeeping.workspace_hours * 3600
         is_kept = closed_at is None or parts.clock() < closed_at + kept_seconds
-        lost = {
-            name for name, is_there in found.items() if is_there is not None and not (is_there and is_kept)
-        }
+        with_folder = [name for name, is_there in found.items() if is_there is not None]
+        lost = {name for name in with_folder if not (found[name] and is_kept)}
         self._drop("RUNFERRY_SHARED has expired or was not found", lambda offer: offer.passed.target in lost)
         return {name: owner for name, owner in owners.items() if found[name] and name not in lost}
 
 
 async def _image_digests(config: Config, images: Collection[str]) -> Mapping[str, str | None]:
-    """As `fingerprints` takes them. The daemon asks only the registries that the operator has named."""
+    """Each image's digest: None if its registry did not answer, or UNREADABLE if it would not show the image.
+
+    Images of registries that the operator has not named are left out, since the daemon never asks those.
+    """
     digests: dict[str, str | None] = {
         image: None for image in images if registry_of(image) in config.registries
     }

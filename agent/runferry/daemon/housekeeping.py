@@ -48,7 +48,7 @@ async def watch_disk(parts: Parts) -> float:
     if parts.record.outage.error:
         with suppress(DiskError):
             await parts.record.commit()
-    problem = parts.record.outage.error
+    problem = None if parts.record.taken_over.is_set() else parts.record.outage.error
     if free_mb < config.housekeeping.min_free_mb:
         problem = f"{config.state_dir} has less than {config.housekeeping.min_free_mb} MB free (min_free_mb)"
     if problem and DISK not in parts.holds and parts.record.is_damaged:

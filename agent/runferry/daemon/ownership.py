@@ -4,8 +4,8 @@ A request that was just accepted `may_be_contested`: a second daemon may have ac
 has no lock. The daemon whose status came first keeps it, and the other gives it up before any job starts.
 
 After a start or a long pause, every open request is doubted, since the record may be a restored backup.
-The record is always written before GitHub is, so a GitHub that knows more proves that. GitHub's results
-then stand.
+The record is always written before GitHub is. So if GitHub knows more than the record, the record is an old
+copy, and GitHub's results stand.
 """
 
 import asyncio
@@ -45,7 +45,10 @@ class Ownership:
         self._doubt_all()
 
     def may_write(self, request: Request) -> bool:
-        """Whether the request's checks and statuses may be written. That waits until GitHub has cleared any doubt."""
+        """Whether the request's checks and statuses may be written.
+
+        A doubted request waits until it has been compared with GitHub, or until asking has failed for good.
+        """
         is_awake = loop_time() - self._ticked_at < PAUSE_SECONDS
         return is_awake and request.id not in self._doubted and not request.given_up
 
@@ -110,7 +113,11 @@ class Ownership:
                 raise UnavailableError("GitHub does not list the request's acceptance yet")
             return
         first, name = answers[0], DaemonName.in_status(answers[0]["description"])
-        is_ours = name.record == parts.name.record if name else first["log_url"] == request.check.url
+        is_ours = (
+            name.record_created_ms == parts.name.record_created_ms
+            if name
+            else first["log_url"] == request.check.url
+        )
         if not is_ours:
             note_other_daemon(parts, repository, name)
             transitions.give_up_request(
@@ -122,6 +129,7 @@ class Ownership:
     async def _compare(self, request: Request, acceptance: dict[str, Any], state: str) -> None:
         """Take over from GitHub whatever the record lacks."""
         parts = self._parts
+        # With `error`, a daemon has reported the request as lost. That stands even against a stored outcome.
         if state == "error" or (state != "in_progress" and not request.outcome):
             request.status = state
             transitions.give_up_request(parts, request, "GitHub already has its verdict", keeps_checks=True)
@@ -134,9 +142,9 @@ class Ownership:
                 await queue.post_status(
                     parts.api, repository, deployment.id, state, RESTORED, check["html_url"]
                 )
-                await self._compare(request, acceptance, state)
+                await self._compare(request, acceptance, state)  # which now gives the request up
             else:
-                request.check.creating = request.check.id is None
+                request.check.creating = request.check.id is None  # so that it is looked for, not made again
                 if reply := decode_reply(check["output"]["text"]):
                     _take_results(parts, request, reply)
 
@@ -176,7 +184,7 @@ def head_start_seconds(parts: Parts, repository: Repository) -> float:
     if repository.name not in parts.status.other_daemons:
         return 0
     other = parts.status.other_daemons[repository.name]
-    return HEAD_START_SECONDS * (1 if other and other.record > parts.name.record else 2)
+    return HEAD_START_SECONDS * (1 if other and other.record_created_ms > parts.name.record_created_ms else 2)
 
 
 def forget_other_daemon(parts: Parts, repository: Repository) -> None:

@@ -45,7 +45,7 @@ def require_room(parts: Parts, request: Request) -> None:
 def _has_room(parts: Parts, request: Request) -> bool:
     api, now = parts.api, loop_time()
     budget = api.budget_of(request.origin.repository)
-    if not budget.content["creations"].is_assumed(now):
+    if not budget.content["creations"].is_enforced(now):
         return True
     sharing = (
         each for each in parts.record.requests.values() if api.budget_of(each.origin.repository) is budget
@@ -64,7 +64,7 @@ def _creations_owed(request: Request) -> int:
 async def can_spare_last_status(parts: Parts, request: Request) -> bool:
     """Under the limit, a withdrawn request gets no status for its verdict, since `inactive` already ends it."""
     repository, deployment = request.origin.repository, request.intent.deployment
-    is_limited = parts.api.budget_of(repository).content["creations"].is_assumed(loop_time())
+    is_limited = parts.api.budget_of(repository).content["creations"].is_enforced(loop_time())
     if not (is_limited and deployment and request.stop and request.status == "in_progress"):
         return False
     return bool(queue.withdrawn_by(await parts.api.get(repository, queue.statuses_path(deployment.id))))
@@ -97,7 +97,7 @@ class RateLimits:
         self._lines: defaultdict[int, list[Request]] = defaultdict(list)  # by installation, oldest first
         self._outage = parts.status.new_outage("github-limit")
         self._last_limited: dict[int, float] = {}
-        self._stored: dict[tuple[int, str], float] = {}  # each `assumed_until` that is in the record
+        self._stored: dict[tuple[int, str], float] = {}  # each `enforced_until` that is in the record
         self._recall()
 
     async def run(self) -> None:
@@ -162,11 +162,11 @@ class RateLimits:
         parts = self._parts
         for kind, limit in budget.content.items():
             stored = self._stored.get((installation, kind), now)
-            if limit.is_assumed(now) and limit.assumed_until != stored:
+            if limit.is_enforced(now) and limit.enforced_until != stored:
                 if stored <= now:
                     log.warning("github.content_limit", installation=installation, counts=kind)
-                self._stored[installation, kind] = limit.assumed_until
-                until = {f"{installation} {kind}": limit.assumed_until - now + parts.clock()}
+                self._stored[installation, kind] = limit.enforced_until
+                until = {f"{installation} {kind}": limit.enforced_until - now + parts.clock()}
                 parts.record.set_value(ASSUMED_KEY, (parts.record.get_value(ASSUMED_KEY) or {}) | until)
 
     def _recall(self) -> None:
@@ -178,4 +178,4 @@ class RateLimits:
         for key, until in (parts.record.get_value(ASSUMED_KEY) or {}).items():
             installation, kind = key.split()
             limit = parts.api.budgets[int(installation)].content[kind]
-            limit.assumed_until = self._stored[int(installation), kind] = now + until - parts.clock()
+            limit.enforced_until = self._stored[int(installation), kind] = now + until - parts.clock()

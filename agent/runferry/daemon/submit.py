@@ -43,7 +43,7 @@ from runferry.trust.secrets import job_secrets
 log = structlog.get_logger()
 
 BATCH_SIZE = 25
-MOST_BATCHES = 40  # each is chosen by a pass over all jobs, so past 1,000 jobs they grow
+MAX_BATCHES = 40  # each is chosen by a pass over all jobs, so past 1,000 jobs they grow
 LONGEST_DEFERRAL_SECONDS = 60
 
 Answer = Accepted | Refused | Deferred | Untraceable
@@ -146,7 +146,7 @@ class Submitter:
             for job in jobs:
                 if reason := limited.get(job.id) or obstacle:
                     self._explain(job, reason)
-        size = max(BATCH_SIZE, len(mine) // MOST_BATCHES)
+        size = max(BATCH_SIZE, len(mine) // MAX_BATCHES)
         return steps[:size] + share_slots(ready, active, min(slots, size))
 
     def _has_slot(self, job: Job) -> bool:

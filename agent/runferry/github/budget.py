@@ -1,7 +1,8 @@
 """What one installation has spent of GitHub's limits, and which calls it can still afford.
 
 Less urgent calls stop early, which leaves a reserve for verdicts. Nobody knows whether checks and statuses
-count against the limit on new content, so that limit is counted always but obeyed only once GitHub has shown it.
+count against the limit on new content, so it is always counted, but obeyed only after GitHub has refused a write
+for that reason.
 """
 
 import math
@@ -18,10 +19,10 @@ Resource = Literal["core", "graphql"]
 Write = Literal["creations", "updates"]
 
 CONTENT_AN_HOUR = 500
-MOST_LENT = 25  # of the reserve of new content, against what is about to leave the hour
-REMEMBER_SECONDS = 7 * 24 * 3600  # for how long a limit on new content is assumed, once GitHub has shown it
+MAX_BORROWED = 25  # writes that may be borrowed from the reserve of new content
+REMEMBER_SECONDS = 7 * 24 * 3600  # for how long a limit on new content is obeyed after a refusal
 LONGEST_CALL_SECONDS = 10  # GitHub ends a call then, so the rest of a longer wait was not its work
-TURN_SECONDS = 1.0  # GitHub advises one write a second
+TURN_SECONDS = 1.0  # a turn is one write of checks that are not urgent; GitHub advises one write a second
 LONGEST_TURN_SECONDS = 10.0  # when the quota has no more room for log tails, jobs' verdicts still take turns
 TURN_SECONDS_IF_UPDATES_COUNT = 30.0
 BATCH_SIZE = 20  # from about 40 mutations, GitHub is reported to answer 502 after making the writes
@@ -37,7 +38,9 @@ TURN_SECONDS_A_MINUTE = 10
 class Priority(Enum):
     """How urgent a call is, given as the share of each limit that may be spent before such calls stop."""
 
-    VERDICT = 0.97, 10.0, 0.99  # response time only estimates GitHub's work, so it never holds back a verdict
+    # The shares are of calls, of response time, and of new content.
+    # Response time only estimates GitHub's work, so it never holds back a verdict.
+    VERDICT = 0.97, math.inf, 0.99  # a whole request's verdict
     ADMISSION = 0.95, 0.97, 0.92  # taking on a request, or refusing it
     POLL = 0.92, 0.95, 0.0
     FAILURE = 0.8, 0.92, 0.88  # a job's verdict, or a new check for a job that failed
@@ -96,31 +99,33 @@ class ContentLimit:
 
     def __init__(self) -> None:
         self.minute, self.hour = Window(80, 61), Window(CONTENT_AN_HOUR, 3610)
-        self.assumed_until = -math.inf
+        self.enforced_until = -math.inf
         self.paused_until = -math.inf
 
-    def is_assumed(self, now: float) -> bool:
-        return now < self.assumed_until
+    def is_enforced(self, now: float) -> bool:
+        return now < self.enforced_until
 
     def spend(self, amount: int, now: float) -> None:
         self.minute.spend(amount, now)
         self.hour.spend(amount, now)
 
     def room_this_hour(self, priority: Priority, now: float) -> float:
-        """The reserve above admissions pays for the next notices to waiting clients, so it can be lent
-        for as much as leaves the hour before those are due.
+        """How many more writes of that priority fit.
+
+        Some room is reserved for telling waiting clients why they wait. Admissions and failures may borrow from
+        it, if as many old writes will be over an hour old before those clients must be told again.
         """
         if now < self.paused_until:
             return 0
-        if not self.is_assumed(now):
+        if not self.is_enforced(now):
             return math.inf
         room = self.hour.room(priority.of_content, now)
         if priority in (Priority.ADMISSION, Priority.FAILURE):
-            room += min(self.hour.freed_within(NOTICE_SECONDS, now), MOST_LENT)
+            room += min(self.hour.freed_within(NOTICE_SECONDS, now), MAX_BORROWED)
         return room
 
     def room(self, priority: Priority, now: float) -> float:
-        this_minute = self.minute.room(priority.of_calls, now) if self.is_assumed(now) else math.inf
+        this_minute = self.minute.room(priority.of_calls, now) if self.is_enforced(now) else math.inf
         return min(this_minute, self.room_this_hour(priority, now))
 
 
@@ -137,7 +142,7 @@ class Budget:
         self._response_times = {resource: deque([0.0], maxlen=15) for resource in ("core", "graphql")}
         self._paused_until: dict[Resource, float] = {}
         self._resets: dict[Resource, float] = {}
-        self._turn_stretch = 1.0
+        self._turn_backoff_factor = 1.0
         self._small_batch, self._small_batch_until = BATCH_SIZE, -math.inf
 
     def obstacle(self, cost: Cost, priority: Priority, now: float) -> str | None:
@@ -167,9 +172,11 @@ class Budget:
 
     def turn_seconds(self, now: float) -> float:
         """The time between two writes of checks that can wait, so that they last until the quota resets."""
-        if self.content["updates"].is_assumed(now):
+        if self.content["updates"].is_enforced(now):
             return TURN_SECONDS_IF_UPDATES_COUNT
-        seconds = max(TURN_SECONDS * self._turn_stretch, self.spacing("graphql", TURN_SECONDS_A_MINUTE))
+        seconds = max(
+            TURN_SECONDS * self._turn_backoff_factor, self.spacing("graphql", TURN_SECONDS_A_MINUTE)
+        )
         return max(seconds, min(self.seconds_per_spare_call(now), LONGEST_TURN_SECONDS))
 
     def seconds_per_spare_call(self, now: float) -> float:
@@ -192,7 +199,7 @@ class Budget:
         self.content["creations"].spend(cost.creations, now)
         self.content["updates"].spend(cost.creations + cost.updates, now)
         if cost.updates:
-            self._turn_stretch = max(1.0, self._turn_stretch * 0.99)
+            self._turn_backoff_factor = max(1.0, self._turn_backoff_factor * 0.99)
 
     def spend_time(self, resource: Resource, seconds: float, now: float) -> None:
         seconds = min(seconds, LONGEST_CALL_SECONDS)
@@ -210,10 +217,10 @@ class Budget:
         if "content creation" in message or "submitted too quickly" in message:
             refused = self.content["creations" if cost.creations else "updates"]
             refused.paused_until = now + seconds
-            refused.assumed_until = self.content["creations"].assumed_until = now + REMEMBER_SECONDS
+            refused.enforced_until = self.content["creations"].enforced_until = now + REMEMBER_SECONDS
         else:
             self._paused_until[cost.resource] = now + seconds
-            self._turn_stretch = min(self._turn_stretch * 2, 32)
+            self._turn_backoff_factor = min(self._turn_backoff_factor * 2, 32)
 
     def _fits_content(self, cost: Cost, priority: Priority, now: float) -> bool:
         if not cost.creations and not cost.updates:
@@ -231,4 +238,5 @@ class Budget:
 
 
 def _spare(quota: Quota, priority: Priority) -> float:
+    """The calls left for that priority. Verdicts may use the whole hourly quota, so shares count from theirs."""
     return quota.remaining - quota.limit * (Priority.VERDICT.of_calls - priority.of_calls)

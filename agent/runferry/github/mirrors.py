@@ -20,7 +20,7 @@ from runferry.model.origin import Origin, Repository
 
 log = structlog.get_logger()
 
-MOST_PACKS = 50  # each fetch adds one, and git slows down with many
+MAX_PACKS = 50  # each fetch adds one, and git slows down with many
 _ALL_REFS = ("+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*")
 _ALL_FETCHED_REFS = ("+refs/remotes/origin/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*")
 _LEFT_BY_A_KILL = (
@@ -64,7 +64,7 @@ class Mirrors:
     async def tidy(self) -> None:
         """Merge each mirror's packs once they are many, which also drops what no recent commit needs."""
         for mirror in await asyncio.to_thread(self._sizes):
-            if len(await asyncio.to_thread(_packs, mirror)) > MOST_PACKS:
+            if len(await asyncio.to_thread(_packs, mirror)) > MAX_PACKS:
                 async with self._locks[mirror]:
                     try:
                         await asyncio.to_thread(_clear_leftovers, mirror)

@@ -11,7 +11,7 @@ _SIGNATURE = re.compile(r" by daemon ([0-9a-f]+)\.([0-9a-f]{4}) on (\S+)$")
 class DaemonName:
     """Tells daemons of one App and queue apart. It shows on GitHub, so it holds no path."""
 
-    record: int  # when its record was made, in milliseconds; a standby and a restored copy have the same
+    record_created_ms: int  # identifies its record; a standby and a restored copy have the same
     place: str  # a hash of its host and state folder, which outlasts the loss of the record
     host: str
 
@@ -27,7 +27,7 @@ class DaemonName:
         return cls(int(found[1], 16), found[2], found[3]) if found else None
 
     def __str__(self) -> str:
-        return f"{self.record:x}.{self.place} on {self.host}"
+        return f"{self.record_created_ms:x}.{self.place} on {self.host}"
 
     def acceptance(self, request_id: str) -> str:
         return f"Admitted as request {request_id} by daemon {self}"

@@ -16,7 +16,7 @@ from runferry.model.runfile.naming import job_id
 from runferry.model.state import Job, Request, Within
 
 GIVEN_BACK = Outcome(conclusion="skipped", reason="None of its jobs can start now")
-MOST_FAULTS = 2  # after which it is requested again, unless one of its jobs allows more `retries`
+MAX_FAULTS = 2  # after which it is requested again, unless one of its jobs allows more `retries`
 
 
 def spec_of(step: JobSpec, request_id: str, number: int = 1) -> JobSpec:
@@ -71,7 +71,7 @@ def is_ready(job: Job) -> bool:
 
 
 def is_needed(
-    request: Request, allocation: Job, steps: Sequence[Job], is_lock_held: Callable[[Job], bool]
+    request: Request, allocation: Job, steps: Sequence[Job], waits_for_lock: Callable[[Job], bool]
 ) -> bool:
     """Whether one of the steps is under way, or can become ready without waiting for anything else."""
     if request.stop:
@@ -93,7 +93,7 @@ def is_needed(
             if not (job.id in inside or job.spec.left_out):
                 outside.add(key)
             elif job.phase == "waiting" and job.id in inside:
-                if not job.spec.lock or job.spec.lock in own_locks or not is_lock_held(job):
+                if not job.spec.lock or job.spec.lock in own_locks or not waits_for_lock(job):
                     return True
                 outside.add(key)
     return False
@@ -104,13 +104,13 @@ def _may_be_retried(job: Job) -> bool:
     return outcome is not None and may_retry_on(job, outcome)
 
 
-def final_outcome(ended: Sequence[Job], steps: Sequence[Job]) -> Outcome | None:
+def outcome_without_retry(ended: Sequence[Job], steps: Sequence[Job]) -> Outcome | None:
     """How the remaining steps end, if the allocation must not be requested again."""
     faults = [each.outcome for each in ended if each.outcome and each.outcome.cause in ("cluster", "lost")]
     last = ended[-1].outcome if ended else None
     if last is None or last.conclusion in ("success", "skipped"):
         return None
-    if last in faults and len(faults) <= max(MOST_FAULTS, *(job.spec.retries for job in steps)):
+    if last in faults and len(faults) <= max(MAX_FAULTS, *(job.spec.retries for job in steps)):
         return None
     return passed_on(last, ended[-1].spec.key)
 

@@ -15,10 +15,10 @@ from runferry.model.base import Value
 from runferry.model.state import Attempt
 
 NODE_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,149}", re.ASCII)
-MOST_NAMED = 8
+MAX_NAMED = 8
 AVOIDED_SHARE = 0.1
 RECENT_SECONDS = 24 * 3600
-MOST_FAILURES = 1000
+MAX_FAILURES = 1000
 
 
 class Avoided(Value):
@@ -43,7 +43,7 @@ class NodeHistory(BaseModel):
 
     def add_failure(self, nodes: Iterable[str], now: float) -> None:
         recent = [(at, node) for at, node in self.failures if now - at < RECENT_SECONDS]
-        self.failures = [*recent, *((now, node) for node in nodes)][-MOST_FAILURES:]
+        self.failures = [*recent, *((now, node) for node in nodes)][-MAX_FAILURES:]
 
     def avoid_if_room(self, node: str, avoided: Avoided, node_count: int) -> bool:
         """Whether the node is avoided now. The share is small, so that a faulty check cannot empty a cluster."""
@@ -73,5 +73,5 @@ def nodes_to_avoid(avoided: Iterable[str], earlier: Sequence[Attempt]) -> list[t
 
 
 def name_nodes(nodes: Collection[str]) -> str:
-    more = f" and {len(nodes) - MOST_NAMED:,} more" if len(nodes) > MOST_NAMED else ""
-    return ", ".join(islice(nodes, MOST_NAMED)) + more
+    more = f" and {len(nodes) - MAX_NAMED:,} more" if len(nodes) > MAX_NAMED else ""
+    return ", ".join(islice(nodes, MAX_NAMED)) + more

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from runferry.model.outcome import Outcome
 from runferry.model.state import Attempt, Job
 
-MOST_MISSES = 3  # candidates on one target that may end without a go-ahead before the job stops trying there
+MAX_MISSES = 3  # candidates on one target that may end without a go-ahead before the job stops trying there
 
 
 def live_candidates(job: Job) -> list[Attempt]:
@@ -22,14 +22,17 @@ def is_candidate(job: Job, attempt: Attempt) -> bool:
 
 
 def may_queue_on(job: Job, target: str, now: float, is_usable: Callable[[str], bool]) -> bool:
-    """Whether the job should get a candidate there, since every target before it has had its time."""
+    """Whether the job should get a candidate there now: it has waited `overflow-minutes` for each
+    earlier target of its list that could take it.
+    """
     if job.choices[target].refusal or any(each.target == target for each in live_candidates(job)):
         return False
     names = list(job.choices)
     before = [
         name for name in names[: names.index(target)] if is_usable(name) and not job.choices[name].refusal
     ]
-    return now - (job.ready_at or now) >= len(before) * job.spec.overflow_minutes * 60 or not before
+    waited = max(0, now - (job.ready_at or now))  # the clock may have been set back
+    return waited >= len(before) * job.spec.overflow_minutes * 60
 
 
 def refused_everywhere(job: Job) -> Outcome | None:

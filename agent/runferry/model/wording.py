@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 LONGEST_QUOTE = 80
-MOST_LISTED = 12
+MAX_LISTED = 12
 
 
 def quoted(text: str) -> str:
@@ -25,5 +25,5 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if nearest:
         return f" Did you mean {quoted(by_lower_case[nearest[0]])}?"
     names = list(by_lower_case.values())
-    listed = ", ".join(quoted(name) for name in names[:MOST_LISTED])
-    return f" Known: {listed}{', ...' if len(names) > MOST_LISTED else '.'}" if names else ""
+    listed = ", ".join(quoted(name) for name in names[:MAX_LISTED])
+    return f" Known: {listed}{', ...' if len(names) > MAX_LISTED else '.'}" if names else ""

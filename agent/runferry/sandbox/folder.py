@@ -14,8 +14,8 @@ from runferry.sandbox.programs import git
 from runferry.sandbox.repository import Repository
 from runferry.sandbox.world import World
 
-MOST_FILES = 100_000
-MOST_MEGABYTES = 500
+MAX_FILES = 100_000
+MAX_MEGABYTES = 500
 SHA1_DIGITS = 40
 
 
@@ -61,7 +61,7 @@ def read_folder(folder: Path, without: Collection[Path] = ()) -> Files:
     left_out = [path.resolve() for path in without]
     try:
         kept = (path for path in _list(folder) if not any(path.is_relative_to(out) for out in left_out))
-        paths = list(islice(kept, MOST_FILES + 1))
+        paths = list(islice(kept, MAX_FILES + 1))
         _check_size(folder, paths)
         return {path.relative_to(folder).as_posix(): _read(path) for path in paths}
     except OSError as error:
@@ -92,13 +92,13 @@ def _names(folder: Path) -> list[str]:
 
 def _check_size(folder: Path, paths: list[Path]) -> None:
     advice = "Start in a smaller folder, or list what jobs do not need in .gitignore"
-    if len(paths) > MOST_FILES:
-        raise InputError(f"{folder} holds more than {MOST_FILES:,} files. {advice}")
+    if len(paths) > MAX_FILES:
+        raise InputError(f"{folder} holds more than {MAX_FILES:,} files. {advice}")
     sizes = {path: path.lstat().st_size for path in paths}
-    if sum(sizes.values()) > MOST_MEGABYTES * 1024 * 1024:
+    if sum(sizes.values()) > MAX_MEGABYTES * 1024 * 1024:
         largest = max(sizes, key=sizes.__getitem__).relative_to(folder)
         raise InputError(
-            f"{folder} holds more than {MOST_MEGABYTES} MB; its largest file is {largest}. {advice}"
+            f"{folder} holds more than {MAX_MEGABYTES} MB; its largest file is {largest}. {advice}"
         )
 
 

@@ -16,7 +16,7 @@ from runferry.sandbox.repository import Repository
 from runferry.sandbox.wire import ApiError, Json, Request, Response, not_found, reply
 from runferry.sandbox.world import Caller
 
-PER_PAGE, MOST_PER_PAGE = 30, 100
+PER_PAGE, MAX_PER_PAGE = 30, 100
 LINK_SECONDS = 300
 
 
@@ -99,7 +99,7 @@ class Call:
         version: Callable[[T], object] | None = None,
     ) -> Response:
         """One page of a list. `version` tells an unchanged page without the cost of showing it."""
-        size, number = min(self._positive("per_page", PER_PAGE), MOST_PER_PAGE), self._positive("page", 1)
+        size, number = min(self._positive("per_page", PER_PAGE), MAX_PER_PAGE), self._positive("page", 1)
         on_page = items[(number - 1) * size : number * size]
         headers = self._links(number, math.ceil(len(items) / size))
         if version:

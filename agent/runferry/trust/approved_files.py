@@ -16,7 +16,7 @@ from runferry.model.submission import Submission
 from runferry.model.text_files import SAVE_AS_UTF8, clean_text
 from runferry.trust.lookups import look_up
 
-MOST_LISTED_FILES = 3000  # GitHub lists no more of a pull request's files
+MAX_LISTED_FILES = 3000  # GitHub lists no more of a pull request's files
 
 
 async def with_approved_scripts(
@@ -64,10 +64,10 @@ async def _changed_paths(api: Api, origin: Origin) -> tuple[set[str], bool]:
     """The paths that the pull request changes, and whether GitHub listed them all."""
     paths, count = set(), 0
     address = f"/pulls/{origin.pull_request}/files"
-    async for page in api.pages(origin.repository, address, most=MOST_LISTED_FILES // 100):
+    async for page in api.pages(origin.repository, address, most=MAX_LISTED_FILES // 100):
         count += len(page)
         paths |= {each[key] for each in page for key in ("filename", "previous_filename") if key in each}
-    return paths, count < MOST_LISTED_FILES
+    return paths, count < MAX_LISTED_FILES
 
 
 async def _read(api: Api, repository: Repository, path: str, sha: str) -> str | None:

@@ -45,7 +45,7 @@ def listing_of(**sizes):
 async def test_files_within_a_limit_are_kept_reports_first_with_one_note(
     tmp_path, monkeypatch, most_files, room, why
 ):
-    monkeypatch.setattr(module, "MOST_FILES", most_files)
+    monkeypatch.setattr(module, "MAX_FILES", most_files)
     spec = spec_of(run="true", tests="report", artifacts=["*", "!report", "!d"])
     chosen, passed_over = choose_files([listing_of(a=10, b=10, c=10, d=10, report=10)], spec, room)
     assert chosen == ["report", "a"]

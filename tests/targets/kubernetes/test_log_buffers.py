@@ -104,7 +104,7 @@ async def test_without_room_the_oldest_text_goes_and_leaves_a_mark(
     tmp_path, monkeypatch, most_bytes, min_free_bytes, kept
 ):
     monkeypatch.setattr(buffer, "FILE_BYTES", 100_000)
-    monkeypatch.setattr(buffer, "MOST_BYTES", most_bytes)
+    monkeypatch.setattr(buffer, "MAX_BYTES", most_bytes)
     held = buffer_in(tmp_path, min_free_bytes)
     for number, line in enumerate(LINES_OF_64K):
         await held.add("key", "", line, ("t", number))

@@ -164,7 +164,8 @@ class Fetcher:
 
 async def _promptly(listing: AsyncIterator[Stored]) -> AsyncIterator[Stored]:
     try:
-        first = await asyncio.wait_for(anext(listing, None), FIRST_ANSWER_SECONDS)
+        async with asyncio.timeout(FIRST_ANSWER_SECONDS):
+            first = await anext(listing, None)
     except TimeoutError:
         raise UnavailableError(f"no answer within {FIRST_ANSWER_SECONDS} s") from None
     if first:

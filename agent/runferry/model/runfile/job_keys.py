@@ -40,7 +40,7 @@ from runferry.model.runfile.shell_text import refuse_invisible_faults
 from runferry.model.runfile.values import DECIMAL, GLOB, glob_list
 from runferry.model.yaml import Located, Node, to_data
 
-MOST_PATTERNS = 20  # each is a pass over the whole log
+MAX_PATTERNS = 20  # each is a pass over the whole log
 MAX_AGE_HOURS = 720  # of a pass that is reused
 
 
@@ -83,8 +83,8 @@ def _sbatch_option(name: str) -> None:
 def _retry_on(exit_codes: tuple[int, ...] = (), patterns: tuple[str, ...] = ()) -> RetryOn:
     if not (exit_codes or patterns):
         raise BadValueError("needs 'exit-codes' or 'patterns'")
-    if len(patterns) > MOST_PATTERNS:
-        raise BadValueError(f"takes at most {MOST_PATTERNS} patterns")
+    if len(patterns) > MAX_PATTERNS:
+        raise BadValueError(f"takes at most {MAX_PATTERNS} patterns")
     return RetryOn(exit_codes=exit_codes, patterns=patterns)
 
 

@@ -17,7 +17,7 @@ from runferry.operator.doctor import repositories
 from runferry.targets.interface import Diagnosis
 from runferry.trust.oidc import issuer_of
 
-MOST_SKEW_SECONDS = 30  # tokens and accept-by times allow 60
+MAX_SKEW_SECONDS = 30  # tokens and accept-by times allow 60
 
 
 async def diagnose(config: Config) -> AsyncIterator[Diagnosis]:
@@ -77,8 +77,8 @@ def _clock(response: Response) -> Diagnosis:
         ahead = time.time() - parsedate_to_datetime(response.headers.get("date", "")).timestamp()
     except ValueError:
         return Diagnosis("clock", "warning", "GitHub's reply has no date to compare with", "Check `api_url`.")
-    if abs(ahead) <= MOST_SKEW_SECONDS:
-        return Diagnosis("clock", "ok", f"Within {MOST_SKEW_SECONDS} s of GitHub's")
+    if abs(ahead) <= MAX_SKEW_SECONDS:
+        return Diagnosis("clock", "ok", f"Within {MAX_SKEW_SECONDS} s of GitHub's")
     detail = (
         f"It is {abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} GitHub's, so tokens get refused"
     )

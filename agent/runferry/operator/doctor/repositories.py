@@ -25,7 +25,7 @@ from runferry.store import database, queries
 from runferry.targets.interface import Diagnosis
 
 LOW_QUOTA = 0.25  # the daemon stops polling at about a fifth, and keeps the rest for verdicts
-MOST_REPOSITORIES = 20  # each costs a call for each of its workflows
+MAX_REPOSITORIES = 20  # each costs a call for each of its workflows
 TRIGGERS = {"deployment", "deployment_status"}
 FILTER = re.compile(r"github\.event\.deployment(_status)?\.(task|environment)\b")
 QUOTA_FIX = "Wait for the hour to end. If it recurs, give this daemon an App that nothing else uses."
@@ -48,15 +48,15 @@ async def diagnose(config: Config, api: Api, install_link: str) -> AsyncIterator
             yield (quota := _quota(api, installation))
             if quota.status == "failure":
                 return
-        for repository in served[:MOST_REPOSITORIES]:
+        for repository in served[:MAX_REPOSITORIES]:
             yield (permissions := await _permissions(config, api, repository))
             if permissions.status == "ok":
                 yield await _workflows(api, repository)
                 yield await _checkout(config, api, repository)
                 if duplicate := await _other_daemon(config, api, repository):
                     yield duplicate
-        if len(served) > MOST_REPOSITORIES:
-            detail = f"Only {MOST_REPOSITORIES} of {len(served)} were examined"
+        if len(served) > MAX_REPOSITORIES:
+            detail = f"Only {MAX_REPOSITORIES} of {len(served)} were examined"
             yield Diagnosis(
                 "repositories", "warning", detail, "Run doctor on a config that lists the others."
             )
@@ -73,7 +73,11 @@ async def _other_daemon(config: Config, api: Api, repository: Repository) -> Dia
             await api.login(), await api.get(repository, queue.statuses_path(deployment["id"]))
         ):
             name, at = DaemonName.in_status(status["description"]), parse_time(status["created_at"])
-            if name and name.record != int(created_at * 1000) and at > max(created_at, time.time() - 86400):
+            if (
+                name
+                and name.record_created_ms != int(created_at * 1000)
+                and at > max(created_at, time.time() - 86400)
+            ):
                 detail = f"Daemon {name} has accepted requests of {repository.name} with this App and queue"
                 return Diagnosis("other daemon", "warning", detail, "Stop one, or give each its own `queue`.")
     return None

@@ -17,7 +17,7 @@ from runferry.sandbox.routing import API, Body, Call, parse_body
 from runferry.sandbox.shapes import repo_page
 from runferry.sandbox.wire import ApiError, Json, Response, not_found, reply, timestamp
 
-MOST_NODES = 100
+MAX_NODES = 100
 ERROR_TYPES = {403: "FORBIDDEN", 404: "NOT_FOUND", 413: "RESOURCE_LIMITS_EXCEEDED"}
 
 _snake = cache(to_snake)
@@ -92,9 +92,9 @@ class _Root:
             return error
 
     def nodes(self, info: object, ids: list[str]) -> list[Json | ApiError]:
-        if len(ids) > MOST_NODES:
+        if len(ids) > MAX_NODES:
             raise ApiError(
-                422, f"You may not provide more than {MOST_NODES} node ids; you provided {len(ids)}."
+                422, f"You may not provide more than {MAX_NODES} node ids; you provided {len(ids)}."
             )
         return [self.node(info, node_id) for node_id in ids]
 
@@ -122,8 +122,8 @@ class _Root:
         orderBy: Json | None = None,
     ) -> Json:
         authorize(self._call.caller, repo, "deployments", "read")
-        if not 1 <= last <= MOST_NODES:
-            raise ApiError(422, f"You must provide a `last` value of 1 to {MOST_NODES}.")
+        if not 1 <= last <= MAX_NODES:
+            raise ApiError(422, f"You must provide a `last` value of 1 to {MAX_NODES}.")
         listed = self._call.listed(repo.deployments.values())
         found = [each for each in listed if environments is None or each.environment in environments]
         if orderBy and orderBy["direction"] == "DESC":

@@ -9,7 +9,7 @@ from runferry.sandbox.shapes import identity, links, repo_page, repo_url, show_a
 from runferry.sandbox.wire import ApiError, Json, Response, reply, timestamp
 
 BASE_PERMISSIONS = {"triage": "read", "maintain": "write"}
-MOST_PULL_FILES = 3000
+MAX_PULL_FILES = 3000
 PULL_LINKS = "comments commits statuses html issue review_comments review_comment self"
 
 
@@ -110,7 +110,7 @@ def list_pull_files(call: Call) -> Response:
             "contents_url": f"{repo_url(call.world, repo)}/contents/{quote(path)}?ref={pull.head_sha}",
         }
 
-    return call.page(sorted(pull.changes)[:MOST_PULL_FILES], show)
+    return call.page(sorted(pull.changes)[:MAX_PULL_FILES], show)
 
 
 def _show_end(call: Call, repo: Repository, branch: str, sha: str) -> Json:

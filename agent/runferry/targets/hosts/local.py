@@ -89,7 +89,8 @@ class LocalHost:
         work = _in_own_thread(lambda: walk.run(roots))
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.wrap_future(work), seconds)
+                async with asyncio.timeout(seconds):
+                    await asyncio.wrap_future(work)
         finally:
             walk.is_stopped = True
 

@@ -16,7 +16,7 @@ from runferry.targets.kubernetes.workloads import EVENT, KUEUE_WORKLOADS, WORKLO
 
 WATCH_SECONDS = 45  # the server ends each watch by then, so a longer silence is a dead connection
 SILENCE_SECONDS = 60.0
-MOST_EVENTS = 5000
+MAX_EVENTS = 5000
 NOT_OFFERED_SECONDS = 300
 
 
@@ -124,7 +124,7 @@ class Watches:
             item["metadata"].pop("managedFields", None)
             item["spec"] = {"active": dig(item, "spec.active")}  # all that is read of Kueue's large Workloads
             known[uid_of(item)] = item
-        if len(known) > MOST_EVENTS:
+        if len(known) > MAX_EVENTS:
             del known[next(iter(known))]
         if resource != EVENT or item.get("reason") == "FailedMount" or is_creation_failure(item):
             self._changed(None)

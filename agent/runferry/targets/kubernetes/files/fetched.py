@@ -24,10 +24,10 @@ from runferry.targets.file_masking import FileMasking
 from runferry.targets.interface import FileFacts, FileSink, Masking, Omission
 from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs, roots_of
 
-MOST_FILES = 50_000  # of one node
-MOST_BYTES = 20 << 30
+MAX_FILES = 50_000  # of one node
+MAX_BYTES = 20 << 30
 CHUNK_BYTES = 1 << 20
-PAST_THE_LIMIT = f"a node's files are past the limit of {MOST_FILES:,} files and {MOST_BYTES >> 30} GiB"
+PAST_THE_LIMIT = f"a node's files are past the limit of {MAX_FILES:,} files and {MAX_BYTES >> 30} GiB"
 NO_ROOM = "the daemon's disk is nearly full"
 _LISTED = re.compile(r"([0-9a-f]{4}) (\d{1,18}) -?\d+ \./(.+)")
 
@@ -68,7 +68,7 @@ def choose_files(
     chosen: list[str] = []
     total = 0
     for path in sorted(files, key=lambda path: (not deciding.matches(path), path)):
-        if len(chosen) >= MOST_FILES or total + files[path] > MOST_BYTES:
+        if len(chosen) >= MAX_FILES or total + files[path] > MAX_BYTES:
             passed_over[path] = PAST_THE_LIMIT
         elif 2 * (total + files[path]) > spare_bytes:  # the daemon makes a copy of its own
             passed_over[path] = NO_ROOM

@@ -29,10 +29,10 @@ from runferry.targets.kubernetes.rendering.run_job import (
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.status.stalls import Stall
 
-MOST_LISTED_BYTES = 64 << 20
+MAX_LISTED_BYTES = 64 << 20
 STOP_SECONDS = 15  # a little more than pod.sh gives the tasks of a pod that is being deleted
 LONGEST_PAUSE_SECONDS = 4  # a pod that is being deleted waits only a minute
-MOST_FETCHES = 5  # how often a fetch may break off, from a pod that does answer
+MAX_FETCHES = 5  # how often a fetch may break off, from a pod that does answer
 
 
 class Transfers:
@@ -123,7 +123,7 @@ class Transfers:
             except Exception as error:
                 self._fetched.problems[node_of(pod)] = reason_of(error)
                 self._fetches[uid_of(pod)] += 1
-                if isinstance(error, UnavailableError) and self._fetches[uid_of(pod)] < MOST_FETCHES:
+                if isinstance(error, UnavailableError) and self._fetches[uid_of(pod)] < MAX_FETCHES:
                     raise
         await run_in(self._api, pod, FILES, "release")
 
@@ -175,7 +175,7 @@ class Transfers:
 
         async def note(data: bytes) -> None:
             listing.extend(data)
-            if len(listing) > MOST_LISTED_BYTES:
+            if len(listing) > MAX_LISTED_BYTES:
                 raise ExecFailedError("there are too many to list; start each glob with a folder's name")
 
         await run_in(self._api, pod, FILES, "list_written", *roots, stdout=note)

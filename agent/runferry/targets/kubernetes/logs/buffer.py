@@ -17,8 +17,8 @@ from runferry.model.base import Value
 from runferry.targets.interface import LOG_END_BYTES, LogPiece, LogRead, Memo, Site
 from runferry.targets.kubernetes.cluster.context import spare_bytes
 
-MOST_BYTES = 1 << 30
-MOST_ENTRIES = 200_000
+MAX_BYTES = 1 << 30
+MAX_ENTRIES = 200_000
 FILE_BYTES = 64 << 20
 OVERFLOW = b"[runferry] Lines are missing here: they came faster than they could be stored.\n"
 
@@ -76,13 +76,13 @@ class LogBuffer:
                 await asyncio.to_thread(self._move_to_disk, entry)
             self._entries.append(entry)
             self._bytes += entry.size
-            self._drop_down_to(LOG_END_BYTES if needs_disk and not entry.file else MOST_BYTES)
+            self._drop_down_to(LOG_END_BYTES if needs_disk and not entry.file else MAX_BYTES)
 
     async def read(self, memo: Memo, most_bytes: int, only_end: bool = False) -> LogRead:
         """A read is repeated until its cursor comes back, which shows that the daemon has stored it."""
         async with self._lock:
             self._only_end = only_end
-            self._drop_down_to(LOG_END_BYTES if only_end else MOST_BYTES)
+            self._drop_down_to(LOG_END_BYTES if only_end else MAX_BYTES)
             if not self._unconfirmed or self._unconfirmed.cursor == memo:
                 self._unconfirmed = await self._take(Cursor.model_validate(memo), most_bytes)
             more = bool(self._entries or self._last_dropped)
@@ -130,7 +130,7 @@ class LogBuffer:
 
     def _drop_down_to(self, size: int) -> None:
         while self._entries and (
-            self._bytes - self._entries[0].size >= size or len(self._entries) > MOST_ENTRIES
+            self._bytes - self._entries[0].size >= size or len(self._entries) > MAX_ENTRIES
         ):
             entry = self._pop()
             self._skipped[entry.key] += entry.size

@@ -30,7 +30,7 @@ from runferry.targets.kubernetes.workloads import (
     templates_of,
 )
 
-MOST_OBJECTS = 50
+MAX_OBJECTS = 50
 
 # kubectl reads YAML 1.1.
 _BOOLEANS = {
@@ -53,8 +53,8 @@ def manifest_objects(launch: Launch) -> tuple[list[Object], list[str]]:
     assert spec.manifest
     values = _Values(spec)
     tables = list(_tables(read_documents(spec.manifest.text, spec.manifest.path)))
-    if len(tables) > MOST_OBJECTS:
-        raise InputError(f"{spec.manifest.path} has more objects than the limit of {MOST_OBJECTS}")
+    if len(tables) > MAX_OBJECTS:
+        raise InputError(f"{spec.manifest.path} has more objects than the limit of {MAX_OBJECTS}")
     objects: list[Any] = [to_data(table, values.of) for table in tables]
     if unused := [word for word in spec.replace if word not in values.replaced]:
         raise InputError(

@@ -17,8 +17,8 @@ from runferry.targets.kubernetes.objects import (
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.workloads import makes_job, shape_of
 
-MOST_PODS = 10
-MOST_EVENTS = 20
+MAX_PODS = 10
+MAX_EVENTS = 20
 
 # Words in refusals that pass: a quota or admission plugin that has not caught up, a conflict, an overload,
 # or a webhook or server that does not answer.
@@ -92,12 +92,12 @@ def details(seen: KnownObjects, events: list[Object], first: Object | None = Non
     pods = sorted(
         seen.pods.values(), key=lambda pod: (pod is not first, dig(pod, "status.phase") == "Succeeded")
     )
-    lines = [line for pod in pods[:MOST_PODS] for line in _pod_lines(pod)]
-    if len(pods) > MOST_PODS:
-        lines.append(f"And {len(pods) - MOST_PODS} more pods.")
+    lines = [line for pod in pods[:MAX_PODS] for line in _pod_lines(pod)]
+    if len(pods) > MAX_PODS:
+        lines.append(f"And {len(pods) - MAX_PODS} more pods.")
     if events:
         lines.append("Warnings, newest first:")
-    for event in events[:MOST_EVENTS]:
+    for event in events[:MAX_EVENTS]:
         about = event["involvedObject"]
         lines.append(f"  {about.get('kind')}/{about.get('name')}: {explanation(event)}")
     return "\n".join(lines)
