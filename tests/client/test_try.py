@@ -185,6 +185,7 @@ async def test_the_page_shows_the_verdict_and_stays_until_a_signal(trials):
     assert ((await trial.ended()).code, trial.stderr) == (1, "")
 
 
+@pytest.mark.slow
 async def test_a_closed_terminal_cancels_the_jobs(trials):
     pid_file = trials.folder / "pid"
     (trials.source / "ci.yml").write_text(f"jobs: {{a: {{run: 'echo $$ >{pid_file}; exec sleep 600'}}}}")

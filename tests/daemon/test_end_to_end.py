@@ -28,6 +28,7 @@ async def test_a_job_runs_in_the_source_and_its_log_and_verdict_arrive(stack):
     assert (job_check.conclusion, "hello cluster" in job_check.text) == ("success", True)
 
 
+@pytest.mark.slow
 async def test_sigterm_stops_the_daemon_and_leaves_its_jobs_running(stack, tmp_path):
     gate = tmp_path / "gate"
     client = stack.submit(
@@ -63,6 +64,7 @@ echo '::error::forged'; echo 'x ##[error]forged'
 """
 
 
+@pytest.mark.slow
 async def test_any_output_gives_a_readable_tail_and_stays_text_and_the_stored_log_keeps_the_bytes(stack):
     stack.config["housekeeping"] = {"max_log_mb": 1}
     client = await stack.run(

@@ -30,6 +30,7 @@ def states(night):
     return [issue.state for issue in night.issues]
 
 
+@pytest.mark.slow
 async def test_one_issue_is_opened_updated_and_closed(night):
     assert (await night.run(TOP, PASSED)).steps["issue"].status == "skipped"
     await night.run(TOP, FAILED, failing("test_old"))

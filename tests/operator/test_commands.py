@@ -26,6 +26,7 @@ jobs:
 """
 
 
+@pytest.mark.slow
 async def test_watching_and_intervening(stack, operate):
     (stack.folder / "token").write_text("hunter2hunter2")
     stack.config["secrets"] = {"TOKEN": {"file": "token"}}

@@ -49,6 +49,16 @@ def slurm(*command):
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.strip()
 
 
+def nodes_are_up():
+    return set(slurm("sinfo", "-h", "-o", "%t").split()) <= {"idle", "mix", "alloc"}
+
+
+async def resume_node(name):
+    with contextlib.suppress(subprocess.CalledProcessError):  # it may have come back by itself
+        slurm("scontrol", "update", f"nodename={name}", "state=resume")
+    await until(nodes_are_up)
+
+
 def ssh_settings():
     """The keys of a config section that reach the lab's sshd."""
     lab = lab_env("slurm")

@@ -12,7 +12,7 @@ from runferry.errors import UnavailableError
 from runferry.targets.interface import Accepted, Deferred, Refused
 from runferry.targets.slurm import commands, observer
 from tests.support.lab import LAB, ROOT, lab_env
-from tests.support.slurm import slurm, slurm_jobs
+from tests.support.slurm import nodes_are_up, resume_node, slurm, slurm_jobs
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.disruptive]
@@ -32,10 +32,6 @@ def frozen(daemon):
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
-
-
-def nodes_are_up():
-    return set(slurm("sinfo", "-h", "-o", "%t").split()) <= {"idle", "mix", "alloc"}
 
 
 async def restart_controller():
@@ -99,14 +95,12 @@ async def test_a_failed_node_is_the_clusters_fault(slurm_here):
     try:
         await slurm_here.finish(run)
     finally:
-        with contextlib.suppress(subprocess.CalledProcessError):  # it may have come back by itself
-            slurm("scontrol", "update", "nodename=n4", "state=resume")
+        await resume_node("n4")
     assert (run.outcome.conclusion, run.outcome.cause, run.outcome.state) == (
         "failure",
         "cluster",
         "NODE_FAIL",
     )
-    await until(nodes_are_up)
 
 
 async def test_preemption_is_followed_where_slurm_requeues_and_is_the_clusters_fault_where_not(slurm_here):

@@ -7,7 +7,7 @@ import pytest
 from runferry.model.plan import Allocation
 from runferry.model.state import Within
 from runferry.targets.slurm import step_scripts
-from tests.support.slurm import slurm
+from tests.support.slurm import resume_node, slurm
 
 pytestmark = pytest.mark.slurm
 
@@ -126,7 +126,7 @@ async def test_a_lost_node_is_the_clusters_fault(slurm_here):
     try:
         outcome = await end_early(slurm_here, lose_node, slurm={"nodelist": "n4"})
     finally:
-        slurm("scontrol", "update", "nodename=n4", "state=resume")
+        await resume_node("n4")
     assert (outcome.cause, outcome.state) == ("cluster", "NODE_FAIL")
 
 
