@@ -1,6 +1,6 @@
 """Runs the benchmarks: `python -m bench [NAME...]`. For one at another size: `python -m bench.NAME --help`.
 
-Debian 12, as root. Most start a Slurm of their own; `kubernetes`, `results` and `images` need `make lab-up`.
+Debian 12, as root. Most start a Slurm of their own, and those in NEEDS need `make lab-up`.
 Exits with 1 if a target is missed.
 """
 
@@ -31,7 +31,12 @@ STAGES = (
     ("busy",),
 )
 NAMES = [name for stage in STAGES for name in stage]
-NEEDS = {"kubernetes": ["kubernetes"], "results": ["s3"], "images": ["registry", "tools"]}
+NEEDS = {
+    "kubernetes": ["kubernetes"],
+    "results": ["s3"],
+    "neighbours": ["s3"],
+    "images": ["registry", "tools"],
+}
 
 
 def run(name):

@@ -12,6 +12,7 @@ from bench.lab import open_lab
 from bench.rig import open_rig
 from tests.support import neighbours
 from tests.support.file_faults import small_disk
+from tests.support.s3 import Bucket
 
 TARGET_SECONDS = 2
 STATE_DISK_MB = 600
@@ -32,13 +33,23 @@ async def started(lab, name, state_megabytes=None):
         yield scene
 
 
+@asynccontextmanager
+async def large_artifacts(scene):
+    bucket = Bucket()
+    try:
+        async with neighbours.large_artifacts(scene, bucket):
+            yield
+    finally:
+        bucket.remove()
+
+
 async def measure(only="", passing_jobs=200):
     troubles = {
         "upload": ("100 MB uploaded at 20 Mbit/s", neighbours.slow_upload),
         "files": ("`logs` matches 110,000 files", neighbours.many_log_files),
         "folders": ("A folder hangs, another fails", neighbours.dead_folders),
         "secret": ("A secret in a locked folder", neighbours.locked_secret),
-        "artifacts": ("4 x 500 MB of artifacts at 200 Mbit/s", neighbours.large_artifacts),
+        "artifacts": ("4 x 500 MB of artifacts at 200 Mbit/s", large_artifacts),
         "logs": (f"2 x 400 MB of log on a {STATE_DISK_MB} MB disk", neighbours.flooded_logs),
         "lease": ("A link in the lease folder", neighbours.link_in_the_lease),
         "passed": (

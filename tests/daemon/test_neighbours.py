@@ -39,3 +39,9 @@ async def test_a_neighbour_of_dead_folders_is_unaffected_and_listings_do_not_pil
     async with neighbours.dead_folders(scene) as mark:
         await scene.neighbour()
         assert 1 <= finds_in(f"{mark}/out") <= 2
+
+
+@pytest.mark.s3
+async def test_a_neighbour_of_large_artifacts_is_unaffected(bucket, scene):
+    async with neighbours.large_artifacts(scene, bucket, megabytes=20, megabits=4):
+        await scene.neighbour()

@@ -185,7 +185,9 @@ async def locked_secret(scene):
 
 
 @asynccontextmanager
-async def large_artifacts(scene, megabytes=500, megabits=200):
+async def large_artifacts(scene, bucket, megabytes=500, megabits=200):
+    bucket.serve(scene.stack)
+    await scene.stack.crash()  # so that it reads the new config
     job = {"run": f"truncate -s {megabytes}M large", "artifacts": "large"}
     scene.link.bits_per_second = megabits * 1e6
     request, _ = await scene.post(job | {"matrix": {"n": [1, 2, 3, 4]}})
