@@ -314,3 +314,22 @@ def test_a_reader_that_fails_on_one_request_still_gets_the_others():
     changes = Changes(asyncio.Event(), {"a": "first", "b": "second"})
     assert next(changes.take_requests()) == "first"
     assert list(changes.take_requests()) == ["second"]
+
+
+@pytest.mark.parametrize("seconds", [1, 600], ids=["passed", "running"])
+@simulated
+async def test_a_neighbours_check_does_not_queue_behind_those_of_a_large_request(world, seconds):
+    world.github.options.checks_are_content = False
+    world.config["targets"]["dgx"]["max_jobs"] = 300
+    world.start()
+    large = await world.post({"large": {"SECONDS": seconds, "matrix": {"n": list(range(200))}}})
+    await world.until(lambda: len(world.cluster.runs) == 200)
+    await asyncio.sleep(2)
+
+    neighbour = await world.post({"small": {"SECONDS": 60, "LINES": 60}})
+    await world.until(
+        lambda: any("line" in (check.text or "") for check in neighbour.checks if "/" in check.external_id)
+    )
+
+    assert len(large.checks) < 150
+    await world.until(lambda: len(large.checks) == 201, 30)

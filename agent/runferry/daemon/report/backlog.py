@@ -1,5 +1,6 @@
 """The checks that one installation is behind on, and which of them go into the next call."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from runferry.model import progress
 
 SUMMARIES_IN_A_BATCH = 4  # they are slow to render
 ROWS_IN_A_BATCH = 100  # past this many jobs in its summaries, those that have only new log lines wait
+NEW_CHECKS_OF_A_REQUEST = 20  # any further ones give way to those of other requests
 TIGHT_QUOTA_SECONDS = 2  # when the quota spares a call less often, jobs' verdicts wait to share one
 
 
@@ -28,9 +30,13 @@ NEW_DONE = WritePriority("new, done", Priority.CHECK, True)
 VERDICT = WritePriority("verdict", Priority.VERDICT, True)
 NEW_RUNNING = WritePriority("new, running", Priority.CHECK, False)
 STATE = WritePriority("state", Priority.CHECK, False)
+NEW_SURPLUS = WritePriority("new, one of many", Priority.CHECK, False)
 NEW_WAITING = WritePriority("new, waiting", Priority.TAIL, False)
 TAIL = WritePriority("tail", Priority.TAIL, False)
-ORDER = (NEW_SUMMARY, JOB_VERDICT, NEW_FAILED, NEW_DONE, VERDICT, NEW_RUNNING, STATE, NEW_WAITING, TAIL)
+ORDER = (
+    NEW_SUMMARY, JOB_VERDICT, NEW_FAILED, NEW_DONE, VERDICT, NEW_RUNNING, STATE, NEW_SURPLUS, NEW_WAITING, TAIL,
+)  # fmt: skip
+COUNTED = (NEW_DONE, NEW_RUNNING)  # towards NEW_CHECKS_OF_A_REQUEST
 
 
 def priority_of(pending: PendingCheck, only_log: bool) -> WritePriority:
@@ -53,6 +59,7 @@ class Backlog:
         self._budget = budget
         self._queues: dict[WritePriority, dict[str, PendingCheck]] = {priority: {} for priority in ORDER}
         self._priorities: dict[str, WritePriority] = {}
+        self._counted: Counter[str] = Counter()  # by request id
         self.next_turn = 0.0  # event loop time
 
     def __contains__(self, external_id: str) -> bool:
@@ -65,13 +72,23 @@ class Backlog:
             return
         pending = self._queues[earlier][key] if earlier else pending
         priority = priority_of(pending, only_log)
+        if (
+            priority in COUNTED
+            and earlier not in COUNTED
+            and self._counted[pending.request.id] >= NEW_CHECKS_OF_A_REQUEST
+        ):
+            priority = NEW_SURPLUS
         if earlier is not priority:
             self.remove(key)
+            self._counted[pending.request.id] += priority in COUNTED
             self._queues[priority][key], self._priorities[key] = pending, priority
 
     def remove(self, external_id: str) -> None:
         if priority := self._priorities.pop(external_id, None):
-            del self._queues[priority][external_id]
+            request_id = self._queues[priority].pop(external_id).request.id
+            self._counted[request_id] -= priority in COUNTED
+            if not self._counted[request_id]:
+                del self._counted[request_id]
 
     def batch(self, now: float, only_urgent: bool) -> list[PendingCheck]:
         """A check whose last write failed goes alone, so that it cannot take others down with it."""
