@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import subprocess
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from urllib.parse import urlsplit
 
+import aiohttp
 import pytest
 
 from runferry.errors import UnavailableError
 from runferry.targets.kubernetes.cluster import api, watches
+from runferry.targets.kubernetes.files.pod_exec import execute
 from runferry.targets.kubernetes.logs.streams import GAP
 from tests.support.kubernetes import (
     FOREVER,
@@ -149,6 +152,24 @@ async def test_waiting_jobs_cost_no_requests(kube, requests, monkeypatch):
     assert [
         url for url in requests if "/workloads" not in url
     ] == []  # Kueue's one watch may still be starting
+
+
+async def test_a_command_s_connection_is_freed_without_a_garbage_collection(kube, k8s):
+    def sockets():
+        return sum(type(each) is aiohttp.ClientWebSocketResponse for each in gc.get_objects())
+
+    run = await kube.submit([job(FOREVER)])
+    await run.logged("up")
+    [pod] = await k8s.list("Pod")
+    gc.collect()
+    gc.disable()
+    try:
+        before = sockets()
+        for _ in range(20):
+            await execute(k8s.api, pod, pod["spec"]["containers"][0]["name"], ["true"])
+        await until(lambda: sockets() <= before, "the sockets to be freed", seconds=20)
+    finally:
+        gc.enable()
 
 
 async def test_long_lines_and_bytes_that_are_not_text_arrive_as_they_are(kube, k8s):

@@ -10,6 +10,7 @@ from typing import Literal
 
 from runferry.targets.hosts.interface import Entry, Found, Root
 
+_CACHED_FROM_ROWS = 1000  # shorter listings would only fill the cache with the rows of jobs that have ended
 _END_OF_ROOT = "/dev/null"  # given to find after each root. For it, find prints an empty row and flushes
 _KINDS: dict[str, Literal["file", "link"]] = {"f": "file", "l": "link"}
 _HARMLESS = ("No such file", "Not a directory", "Permission denied", "Too many levels", "name too long")
@@ -54,13 +55,13 @@ def _find_command(roots: Sequence[Root]) -> str:
 
 def read_rows(roots: Sequence[Root], rows: Sequence[bytes]) -> list[Found]:
     """One item for each root that was finished, and one more for what came after them."""
-    found = [Found()]
+    found, entry = [Found()], _entry if len(rows) < _CACHED_FROM_ROWS else _cached_entry
     for row in rows:
         while row.startswith(b"find: "):  # a complaint is a line before the row that follows it
             line, _, row = row.partition(b"\n")
             _note_complaint(found[-1], roots[len(found) - 1], line.decode(errors="replace"))
         if row:
-            found[-1].entries.append(_entry(row))
+            found[-1].entries.append(entry(row))
         else:
             found.append(Found())
     return found
@@ -72,9 +73,11 @@ def _note_complaint(found: Found, root: Root, line: str) -> None:
         found.error = line.removeprefix("find: ")
 
 
-@lru_cache(maxsize=8192)  # from one pass over the logs to the next, few rows change
 def _entry(row: bytes) -> Entry:
     kind, size, inode, modified, mode, path = os.fsdecode(row).split(" ", 5)
     seconds, _, fraction = modified.partition(".")
     modified_ns = int(seconds) * 10**9 + int(fraction[:9].ljust(9, "0"))
     return Entry(path, _KINDS.get(kind, "special"), int(size), int(inode), modified_ns, int(mode, 8))
+
+
+_cached_entry = lru_cache(maxsize=8192)(_entry)  # from one pass over the logs to the next, few rows change

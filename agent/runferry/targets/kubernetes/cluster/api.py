@@ -142,8 +142,14 @@ class Api:
                     proxy=client.proxy,
                     server_hostname=client.server_hostname,
                 )
-            async with socket:
-                yield socket
+            try:
+                async with socket:
+                    yield socket
+            finally:
+                # aiohttp keeps the error of a socket that the server closed first. Its traceback refers back
+                # to the socket, so the connection's buffers would stay until a full garbage collection.
+                if error := socket.exception():
+                    error.__traceback__ = None
 
     @contextlib.asynccontextmanager
     async def _open(
