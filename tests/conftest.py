@@ -1,4 +1,5 @@
 import os
+import signal
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from tests.support.lab import PARTS, is_up
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # tests start many processes, and each would compile anew
+# A shell starts a background job with SIGINT ignored, and the processes that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The same examples on every run, and no verdict on how long a busy machine takes over them.
 settings.register_profile(
