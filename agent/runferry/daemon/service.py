@@ -18,6 +18,7 @@ from runferry.daemon import housekeeping, orders, systemd
 from runferry.daemon.app import open_parts, run_daemon
 from runferry.daemon.health import HealthReporter
 from runferry.daemon.looping import repeat
+from runferry.daemon.memory import MemoryReleaser
 from runferry.daemon.parts import Parts
 from runferry.daemon.reloading import Reloads, check_change, read_config
 from runferry.daemon.standby import stand_by
@@ -81,6 +82,7 @@ class Service:
         self._ready = asyncio.Event()
         self._lock: StateLock | None = None
         self._predecessor: str | None = None
+        self._memory = MemoryReleaser()
 
     async def run(self, standby: bool) -> None:
         config = await asyncio.to_thread(read_config, self._config_file)
@@ -141,6 +143,7 @@ class Service:
             await reporter.report()
             if answered:
                 await asyncio.to_thread(control.take_back, *answered)
+            await self._memory.release(parts.record.requests)
             return CONTROL_SECONDS
 
         await housekeeping.watch_disk(parts)
