@@ -79,6 +79,22 @@ async def test_a_large_request_shows_its_trouble_first_and_names_stay_text(world
 
 
 @simulated
+async def test_a_request_that_closes_while_status_reads_is_listed_once(world):
+    world.start()
+    posted = await world.post({"a": {"SECONDS": 60}})
+    await running(world, 1)
+
+    with open_reader(world.folder / "state") as reader:
+        read_before_it_closed = reader.open_requests()
+        await world.until(lambda: reader.last_closed(1))
+        reader.open_requests = lambda: read_before_it_closed
+        data = status.overview(Config.model_validate(world.config), reader, world.now())
+
+    assert [(each["id"], each["closed"]) for each in data["requests"]] == [(posted.id, True)]
+    assert [target["running"] for target in data["targets"]] == [0]
+
+
+@simulated
 async def test_a_drain_is_over_only_once_the_verdict_is_on_github(world):
     world.start()
     posted = await world.post({"a": {"SECONDS": 60}})

@@ -20,7 +20,9 @@ def overview(config: Config, reader: Reader, now: float) -> Json:
     control = Control(config.state_dir)
     health = control.read_health()
     current = health if health and health.state(now) == "running" else None
-    requests = reader.open_requests()
+    were_open, closed = reader.open_requests(), reader.last_closed(RECENT)
+    # A request that closes between the two reads is in both lists.
+    requests = [request for request in were_open if all(request.id != each.id for each in closed)]
     holds = dict(current.holds) if current else {}
     if DRAIN in control.orders():
         holds[DRAIN] = "Draining. To take requests again: runferry drain --undo"
@@ -37,7 +39,7 @@ def overview(config: Config, reader: Reader, now: float) -> Json:
         },
         "targets": _targets(config, requests, current),
         "nodes": _troubled_nodes(config, reader, now),
-        "requests": [_request(request, now) for request in (*reader.last_closed(RECENT), *requests)],
+        "requests": [_request(request, now) for request in (*closed, *requests)],
     }
 
 
