@@ -44,6 +44,19 @@ def test_slow_replies_space_calls_out_and_stop_polls_before_githubs_90_seconds()
     assert budget.allows(Cost(), Priority.POLL, 61)
 
 
+def test_watching_for_cancels_slows_down_before_polls_have_to_stop():
+    budget = Budget()
+    for _ in range(300):
+        budget.spend_time("core", 0.25, 0)
+    usual = budget.watch_seconds(0)
+    for _ in range(8):  # about one admission
+        budget.spend_time("core", 0.25, 0)
+
+    assert budget.watch_seconds(0) == 3 * usual
+    assert budget.allows(Cost(), Priority.POLL, 0)
+    assert budget.watch_seconds(61) == usual
+
+
 def test_tails_slow_down_and_then_stop_as_the_quota_runs_out():
     budget, paces = Budget(), []
     for remaining in (5000, 3000, 2000, 1000):

@@ -15,7 +15,7 @@ from runferry.daemon.transitions import stop_request
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import queue
-from runferry.github.budget import WATCH_SECONDS_A_MINUTE, Priority
+from runferry.github.budget import Priority
 from runferry.github.errors import RejectedError
 from runferry.github.retries import Retries
 from runferry.model.origin import ACTIONS_BOT
@@ -113,7 +113,7 @@ class Watcher:
             return probe.due - now if probe else None
         probe.due = now + probe.seconds
         budget = self._parts.api.budget_of(probe.request.origin.repository)
-        self._not_before = now + budget.spacing("core", WATCH_SECONDS_A_MINUTE)
+        self._not_before = now + budget.watch_seconds(now)
         await self._read(probe)
         return 0
 

@@ -170,6 +170,14 @@ class Budget:
         """The time from one call to the next that keeps their response time to `seconds_a_minute`."""
         return self.response_seconds(resource) * 60 / seconds_a_minute
 
+    def watch_seconds(self, now: float) -> float:
+        """The time between two reads that look for a reason to cancel.
+
+        It is longer while the minute is nearly used up, so that a burst of new requests does not stop the polls.
+        """
+        is_nearly_used_up = self._time.room(Priority.TAIL.of_time, now) <= 0
+        return self.spacing("core", WATCH_SECONDS_A_MINUTE) * (3 if is_nearly_used_up else 1)
+
     def turn_seconds(self, now: float) -> float:
         """The time between two writes of checks that can wait, so that they last until the quota resets."""
         if self.content["updates"].is_enforced(now):
