@@ -10,6 +10,7 @@ from runferry.targets.interface import Handle, Observation
 from runferry.targets.workspace.markers import End, Markers
 
 _NOT_STARTED = Outcome(conclusion="failure", cause="cluster", reason="It had been idle for too long")
+_OUT_OF_TIME = Outcome(conclusion="timed_out", cause="job", reason="Hit its time limit", state="TIMEOUT")
 
 
 def observe_step(handle: Handle, markers: Markers, allocation: Observation, now: float) -> Observation:
@@ -23,6 +24,9 @@ def observe_step(handle: Handle, markers: Markers, allocation: Observation, now:
     outcome = allocation.outcome and passed_on(
         _NOT_STARTED if allocation.outcome.conclusion == "success" else allocation.outcome, name
     )
+    if end and not started_at and _came_too_late(end, allocation):
+        outcome = outcome or passed_on(_OUT_OF_TIME, name)
+        return Observation("ended", outcome.state, ended_at=end.at, outcome=outcome)
     if end and _is_own(end, allocation):
         outcome = _outcome(handle, end, started_at)
         return Observation("ended", outcome.state, "", started_at, end.at, outcome)
@@ -34,6 +38,12 @@ def observe_step(handle: Handle, markers: Markers, allocation: Observation, now:
     if spec.timeout_minutes and not end and now - started_at > spec.timeout_minutes * 60:
         outcome = outcome or _timed_out(spec.timeout_minutes)
     return Observation("running", "RUNNING", allocation.waiting_for, started_at, outcome=outcome)
+
+
+def _came_too_late(end: End, allocation: Observation) -> bool:
+    """Slurm refuses new steps from the time limit on, but ends the allocation only when it next looks."""
+    is_past_limit = allocation.state == "TIMEOUT" or end.at >= (allocation.limit_at or math.inf)
+    return is_past_limit and not end.stopped
 
 
 def _is_own(end: End, allocation: Observation) -> bool:

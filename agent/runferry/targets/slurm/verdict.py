@@ -71,7 +71,10 @@ def while_live(rows: Sequence[Row], now: float) -> Observation:
     for row in live:
         if row.state in _ON_NODES or (row.state not in _WAITING and row.started_at):
             waiting_for = "Slurm has suspended it" if row.state in ("SUSPENDED", "STOPPED") else ""
-            return Observation("running", row.state, waiting_for, started_at, outcome=outcome)
+            limit_at = row.ended_at if row.state == "RUNNING" else None
+            return Observation(
+                "running", row.state, waiting_for, started_at, outcome=outcome, limit_at=limit_at
+            )
     waiting_for = _waiting_for(live[0]) + _estimate(live, now)
     return Observation("queued", live[0].state, waiting_for, started_at, outcome=outcome)
 
