@@ -1,5 +1,6 @@
 """Shared allocations and their steps, on the lab's Slurm."""
 
+import time
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from runferry.model.plan import Allocation
 from runferry.model.state import Within
 from runferry.targets.slurm import step_scripts
 from tests.support.slurm import resume_node, slurm
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.slurm
 
@@ -44,7 +46,7 @@ async def test_steps_are_packed_and_each_has_gpus_of_its_own(slurm_over_ssh, clu
     assert [run.outcome.conclusion for run in runs] == ["success"] * 6, [run.log for run in runs]
     assert {tuple(run.log.split()[1:]) for run in runs} == {(allocation.attempt.native_id, "2")}
 
-    rank = "echo $RUNFERRY_RANK/$RUNFERRY_NODES $RUNFERRY_HEAD $CUDA_VISIBLE_DEVICES"
+    rank = "echo $RUNFERRY_RANK/$RUNFERRY_NODES $RUNFERRY_HEAD $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES"
     wide, plain = await steps(
         driver,
         allocation,
@@ -56,7 +58,11 @@ async def test_steps_are_packed_and_each_has_gpus_of_its_own(slurm_over_ssh, clu
         },
     )
     await driver.finish(wide, plain)
-    assert [wide.streams[f"rank {n}"] for n in (0, 1)] == [b"0/2 127.0.0.1 0,1\n", b"1/2 127.0.0.1 0,1\n"]
+    ranks = [wide.streams[f"rank {n}"].decode().split() for n in (0, 1)]
+    assert [words[:2] for words in ranks] == [["0/2", "127.0.0.1"], ["1/2", "127.0.0.1"]]
+    # Which GPUs the allocation got depends on the other tests' jobs.
+    gpus = sorted(f"{node}-{gpu}" for *_, node, visible in ranks for gpu in visible.split(","))
+    assert gpus == sorted({run.log.split()[0] for run in runs})
     assert plain.log == "[] text\n"
 
 
@@ -116,6 +122,23 @@ async def test_its_time_limit_times_its_steps_out(slurm_here):
         slurm_here, lambda job: slurm("scontrol", "update", f"job={job}", "EndTime=now+2")
     )
     assert (outcome.conclusion, outcome.state) == ("timed_out", "TIMEOUT")
+
+
+async def test_a_step_that_comes_after_its_time_limit_is_timed_out(slurm_here):
+    """Slurm refuses new steps from the limit on, though it shows the job as running until it next looks."""
+    driver = slurm_here
+    allocation = await allocate(driver, gpus_per_node=2)
+    [running] = await steps(driver, allocation, FOREVER)
+    await driver.until_logged(running, "up")
+    slurm("scontrol", "update", f"job={allocation.attempt.native_id}", "EndTime=now+3")
+    past_limit = time.time() + 4
+    await until(lambda: time.time() > past_limit)
+
+    [late] = await steps(driver, allocation, "echo ran")
+    await driver.finish(late)
+
+    assert (late.outcome.conclusion, late.attempt.started_at) == ("timed_out", None), late.log
+    assert late.outcome.reason == "Its allocation gpu ended: Hit its time limit"
 
 
 @pytest.mark.disruptive
