@@ -23,6 +23,16 @@ def test_the_guarantees_hold(seed):
     assert run_seed(seed), "no fault struck"
 
 
+def test_a_step_that_is_lost_on_an_unhealthy_node_does_not_run_again():
+    log = []
+    run_seed(7157, log)
+    assert ("failure", "lost") in [
+        (line["conclusion"], line["cause"])
+        for line in log
+        if line["event"] == "job.finished" and line["job"].startswith("build-")
+    ]
+
+
 def test_a_seed_replays_exactly():
     first, second = [], []
     assert run_seed(3, first) == run_seed(3, second)

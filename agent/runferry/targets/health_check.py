@@ -28,8 +28,13 @@ def check_function(config: TargetSection, shell: str) -> str:
 
 
 def blame_nodes(seen: Observation, unhealthy: Mapping[str, str]) -> Observation:
-    """Make a failure the cluster's, if these nodes failed the check. Passes and cancels stay as they are."""
+    """Make a failure the cluster's, if these nodes failed the check.
+
+    Passes and cancels stay as they are. So does a lost job, which must not be retried since it may still run.
+    """
     if not (unhealthy and seen.outcome and seen.outcome.conclusion in ("failure", "timed_out")):
+        return seen
+    if seen.outcome.cause == "lost":
         return seen
     unhealthy = {node: " ".join(text.split())[-EVIDENCE_CHARACTERS:] for node, text in unhealthy.items()}
     reason = f"The health check failed on {name_nodes(unhealthy)}: {next(iter(unhealthy.values()))}"
