@@ -35,7 +35,7 @@ bench: .venv/.bench ## The figures of docs/performance.md. Needs the lab
 	$(BIN)/python -m bench
 
 soak: .venv/.bench ## 10,000 simulated storms, then one on the lab's real parts
-	$(BIN)/python -m tests.simulation.storm 1 10000
+	$(BIN)/python -m tests.support.simulation.storm 1 10000
 	$(BIN)/python -m bench.soak
 
 lock: ## Needs uv

@@ -17,14 +17,14 @@ from unittest import mock
 from bench.figures import main, show, show_delays
 from runferry.client.api import Api
 from runferry.client.caller import find_caller
-from runferry.client.compose import Order
+from runferry.client.output.view import View
+from runferry.client.request.compose import Order
 from runferry.client.session import Session, Surroundings
-from runferry.client.view import View
 from runferry.errors import RunferryError
 from runferry.github import api as daemon_api
 from runferry.github.limits import CONTENT_NOTICE
-from runferry.model.reply import decode_reply
-from tests.simulation.world import Wire, simulate
+from runferry.model.protocol.reply import decode_reply
+from tests.support.simulation.world import Wire, simulate
 
 JOBS, FAILING, HOUR = 20, 0.03, 3600
 LONG_WAIT_SECONDS = 90  # a client that waits this long for its acceptance must have been told why

@@ -11,8 +11,8 @@ from random import Random
 from types import SimpleNamespace
 
 from bench.figures import main, show
-from runferry.daemon import history
-from runferry.model.outcome import Findings, TestCase, TestCounts, TestReport
+from runferry.daemon.core import history
+from runferry.model.data.outcome import Findings, TestCase, TestCounts, TestReport
 from runferry.store import database
 from runferry.store import history as stored
 from runferry.store.record import Record

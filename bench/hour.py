@@ -7,7 +7,7 @@ from functools import partial
 from bench.figures import main, show, show_delays
 from bench.rig import matrix
 from bench.shown import Lines, Verdicts
-from tests.simulation.world import simulate
+from tests.support.simulation.world import simulate
 
 REQUESTS = 10
 

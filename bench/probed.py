@@ -44,7 +44,7 @@ class Beating(asyncio.DefaultEventLoopPolicy):
 
 def simulate_target():
     from runferry.targets.local import kind
-    from tests.simulation.cluster import Cluster, SimulatedTarget
+    from tests.support.simulation.cluster import Cluster, SimulatedTarget
 
     class Sliced(SimulatedTarget):
         """It works on the daemon's loop, so one pass over all jobs would count as the daemon's stall."""

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from bench.figures import main, show
 from bench.rig import open_rig
-from runferry.model.plan import TestsSpec
+from runferry.model.data.plan import TestsSpec
 from runferry.results.reports.reading import ReportFile, read_reports
 from tests.support.s3 import Bucket
 from tests.support.waiting import until

@@ -2,7 +2,7 @@
 
 import re
 
-from runferry.model.reply import decode_reply
+from runferry.model.protocol.reply import decode_reply
 
 
 class Verdicts:

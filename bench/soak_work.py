@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from bench.rig import matrix
-from runferry.model.reply import decode_reply
+from runferry.model.protocol.reply import decode_reply
 
 # Each run of a job leaves a note, and so does each whole run, in a folder of this machine.
 JOB = """\

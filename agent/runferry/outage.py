@@ -2,7 +2,7 @@
 
 import structlog
 
-from runferry.model.base import Clock
+from runferry.model.common.base import Clock
 
 log = structlog.get_logger()
 

@@ -16,7 +16,7 @@ from runferry.client.action_inputs import JOB_INPUTS, Inputs, workflow_job_name
 from runferry.errors import InputError
 from runferry.model.runfile.context import github_context
 from runferry.model.runfile.files import draft_submission
-from runferry.model.runfile.job_keys import JOB
+from runferry.model.runfile.keys.job import JOB
 from runferry.model.runfile.plan import make_plan
 from tests.support.lab import ROOT, lab_env
 

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from runferry.cli.main import COMMANDS
 from runferry.client.action_inputs import Inputs
-from runferry.client.out import RESULT_FIELDS
+from runferry.client.output.out import RESULT_FIELDS
 from tests.support.lab import ROOT
 from tests.support.manual import names_in, names_under, rows_under
 from tests.support.run_files import plan_of

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from runferry.client.caller import find_caller, find_root
-from runferry.client.compose import Order, path_in, read_secrets
+from runferry.client.request.compose import Order, path_in, read_secrets
 from runferry.errors import InputError
-from runferry.model.sealing import PrivateKey
+from runferry.model.protocol.sealing import PrivateKey
 from tests.support.checkout import commit_all, git
 from tests.support.played import played
 

@@ -5,8 +5,8 @@ from asyncio import sleep
 import pytest
 
 from runferry.errors import InputError, RunferryError, UnavailableError
-from runferry.model.payload import TASK, write_body, write_payload
-from runferry.model.reply import encode_reply
+from runferry.model.protocol.payload import TASK, write_body, write_payload
+from runferry.model.protocol.reply import encode_reply
 from runferry.sandbox.faults import Fault
 from tests.support.played import now, played
 from tests.support.replies import a_job, a_request

@@ -2,8 +2,8 @@ from io import StringIO
 
 from rich.console import Console
 
-from runferry.client.live_view import LiveView
-from runferry.model.reply import JobReport, Reply
+from runferry.client.output.live_view import LiveView
+from runferry.model.protocol.reply import JobReport, Reply
 
 
 def test_a_crowded_table_keeps_the_failed_job_and_text_stays_text():

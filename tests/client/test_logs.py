@@ -5,14 +5,14 @@ import re
 
 import pytest
 
-from runferry.client import step
-from runferry.client.actions_view import ActionsView
-from runferry.client.out import OutFolder
-from runferry.client.relay import Relay
-from runferry.client.view import View
+from runferry.client.following.relay import Relay
+from runferry.client.output import step
+from runferry.client.output.actions_view import ActionsView
+from runferry.client.output.out import OutFolder
+from runferry.client.output.view import View
 from runferry.errors import InputError
-from runferry.model import outcome
-from runferry.model.reply import JobReport, Reply, Tail
+from runferry.model.data import outcome
+from runferry.model.protocol.reply import JobReport, Reply, Tail
 
 
 def job(name="a", conclusion=None, **fields):

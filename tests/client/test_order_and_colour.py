@@ -5,12 +5,12 @@ from io import StringIO
 import pytest
 from rich.console import Console
 
-from runferry.client.actions_view import ActionsView
-from runferry.client.live_view import LiveView
-from runferry.client.out import OutFolder
-from runferry.client.relay import Relay
-from runferry.client.view import View, verdict
-from runferry.model.reply import JobReport, Reply, Tail, decode_reply, encode_reply
+from runferry.client.following.relay import Relay
+from runferry.client.output.actions_view import ActionsView
+from runferry.client.output.live_view import LiveView
+from runferry.client.output.out import OutFolder
+from runferry.client.output.view import View, verdict
+from runferry.model.protocol.reply import JobReport, Reply, Tail, decode_reply, encode_reply
 from tests.support.replies import a_job, a_request
 
 RED = "\x1b[31mred\x1b[0m\n#\x1b[0m#[error]x\n"

@@ -8,7 +8,7 @@ import pytest
 
 from runferry.errors import InputError
 from runferry.github.limits import CONTENT_NOTICE
-from runferry.sandbox.wire import Response
+from runferry.sandbox.http.wire import Response
 from tests.support.played import now, played
 from tests.support.replies import a_job
 

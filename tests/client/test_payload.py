@@ -6,7 +6,7 @@ import json
 import pytest
 
 from runferry.errors import InputError
-from runferry.model.payload import read_payload, write_body, write_payload
+from runferry.model.protocol.payload import read_payload, write_body, write_payload
 from tests.support.replies import SUBMISSION, noise
 
 

@@ -7,8 +7,8 @@ import re
 
 import pytest
 
-from runferry.model.reply import JobReport, Reply
-from runferry.model.submission import Submission
+from runferry.model.data.submission import Submission
+from runferry.model.protocol.reply import JobReport, Reply
 from tests.support.lab import ROOT
 
 PAGE = (ROOT / "docs/protocol.md").read_text()

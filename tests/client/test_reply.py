@@ -3,10 +3,10 @@ import json
 import pytest
 
 from runferry.errors import InputError
-from runferry.model import outcome
-from runferry.model.packing import pack
-from runferry.model.reply import Tail, decode_reply, encode_reply, join_pages
-from runferry.model.sealing import PrivateKey
+from runferry.model.data import outcome
+from runferry.model.protocol.packing import pack
+from runferry.model.protocol.reply import Tail, decode_reply, encode_reply, join_pages
+from runferry.model.protocol.sealing import PrivateKey
 from tests.support.replies import SUBMISSION, a_job, a_request, noise
 
 

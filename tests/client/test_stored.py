@@ -4,9 +4,9 @@ from asyncio import sleep
 
 import pytest
 
-from runferry.client.feed import Lines
+from runferry.client.following.feed import Lines
 from runferry.errors import UnavailableError
-from runferry.model.state import LogState
+from runferry.model.data.state import LogState
 from tests.support.played import now, played
 from tests.support.replies import a_job
 
@@ -47,7 +47,7 @@ class Unreachable(Lagging):
 )
 @played
 async def test_the_log_is_as_whole_as_storage_allows(play, monkeypatch, feed, lines, note):
-    monkeypatch.setattr("runferry.client.stored.Feed", feed)
+    monkeypatch.setattr("runferry.client.following.stored.Feed", feed)
     client = play.client()
     submit = client.submit()
     daemon = await play.accept()

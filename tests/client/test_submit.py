@@ -7,7 +7,7 @@ from asyncio import sleep
 import pytest
 
 from runferry.errors import InputError, UnavailableError
-from runferry.model.sealing import PrivateKey, open_secrets
+from runferry.model.protocol.sealing import PrivateKey, open_secrets
 from runferry.sandbox.faults import Fault
 from runferry.sandbox.records import App
 from runferry.sandbox.world import Caller

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from runferry.targets.interface import Deferred, Refused
-from tests.simulation.world import simulated
+from tests.support.simulation.world import simulated
 
 FAILS = {"EXIT": 1}
 LONG = {"SECONDS": 1000}

@@ -6,16 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from runferry.daemon import intake, sources
-from runferry.daemon.looping import repeat
-from runferry.daemon.transitions import stop_job
+from runferry.daemon.attempts import staging
+from runferry.daemon.core.loops import repeat
+from runferry.daemon.core.transitions import stop_job
+from runferry.daemon.intake import polling
 from runferry.errors import UnavailableError
 from runferry.event_loop import end_tasks
-from runferry.model.outcome import Outcome
+from runferry.model.data.outcome import Outcome
 from runferry.store.record import Changes
 from runferry.store.spool import Spool
-from tests.simulation.cluster import Cluster, SimulatedTarget
-from tests.simulation.world import SECRET, simulated
+from tests.support.simulation.cluster import Cluster, SimulatedTarget
+from tests.support.simulation.world import SECRET, simulated
 
 
 def add_target(world, name):
@@ -84,7 +85,7 @@ async def test_a_bug_in_one_target_ends_no_daemon_and_is_logged_once(world):
 
 @simulated
 async def test_a_backlog_is_not_listed_again_while_it_is_worked_off(world, monkeypatch):
-    monkeypatch.setattr(intake, "IN_HAND", 4)
+    monkeypatch.setattr(polling, "IN_HAND", 4)
     for _ in range(6):
         await world.post({"a": {}})
 
@@ -301,9 +302,9 @@ async def test_one_repositorys_slow_downloads_hold_up_no_other(world):
     other = world.github.start_job(world.github.add_repository("sandbox/other"))
     world.github.faults.delay(f"/_codeload/{world.github.repo.id}/", seconds=1000, times=None)
     world.start()
-    for _ in range(sources.AT_ONCE):
+    for _ in range(staging.AT_ONCE):
         await world.post({"a": {}})
-    await world.until(lambda: len(world.logged("request.admitted")) == sources.AT_ONCE)
+    await world.until(lambda: len(world.logged("request.admitted")) == staging.AT_ONCE)
 
     posted = await world.post({"a": {}}, ci_job=other)
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from runferry.model.config_file import load_config
+from runferry.model.config.load import load_config
 from tests.support.slurm import slurm, ssh_settings
 from tests.support.waiting import until
 

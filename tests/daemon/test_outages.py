@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from runferry.daemon.health import troubles
+from runferry.daemon.process.status_report import troubles
 from runferry.errors import RunferryError
-from runferry.model.config import Config
+from runferry.model.config.sections import Config
 from runferry.targets.interface import make_mark
-from tests.simulation.cluster import Cluster
-from tests.simulation.world import simulated
+from tests.support.simulation.cluster import Cluster
+from tests.support.simulation.world import simulated
 
 
 @simulated
@@ -157,7 +157,7 @@ async def test_when_every_write_counts_as_content_tails_back_off_and_all_verdict
 
 @simulated
 async def test_a_reply_too_long_for_one_check_is_paged_before_the_summary_completes(world, monkeypatch):
-    monkeypatch.setattr("runferry.model.reply.RECORDS_ROOM", 100)
+    monkeypatch.setattr("runferry.model.protocol.reply.RECORDS_ROOM", 100)
 
     posted = await world.run({"a": {"matrix": {"n": [1, 2, 3]}}})
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from runferry.model.yaml import read_documents, to_data
+from runferry.model.common.yaml import read_documents, to_data
 from tests.support.kubernetes import IMAGE, LAB, item, only_the_lab
 from tests.support.lab import ROOT
 from tests.support.stack import stop

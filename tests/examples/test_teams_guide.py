@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from runferry.model.config_file import load_config
+from runferry.model.config.load import load_config
 from runferry.operator.doctor import policy
 from tests.support.lab import lab_env
 from tests.support.operating import blocks_of, run_command

@@ -10,13 +10,13 @@ import pytest
 from structlog.testing import capture_logs
 
 from runferry.errors import InputError, UnavailableError
-from runferry.github import mirrors, source
 from runferry.github.api import Api
-from runferry.github.source import SourceFetcher
+from runferry.github.source import fetcher, mirrors
+from runferry.github.source.fetcher import SourceFetcher
 from runferry.github.transport import open_transport
-from runferry.model.config import Config
-from runferry.model.origin import Origin, Repository
-from runferry.model.plan import Checkout
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import Origin, Repository
+from runferry.model.data.plan import Checkout
 from runferry.sandbox.commits import File
 from runferry.sandbox.folder import add_folder
 from tests.support.checkout import commit_all, git
@@ -65,7 +65,7 @@ class Site:
 
 @pytest.fixture
 async def site(github, tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr(fetcher, "PAUSES_SECONDS", (0, 0))
     github.repo.private = True
     async with open_transport() as transport:
         yield Site(github, transport, tmp_path / "state")
@@ -91,7 +91,7 @@ async def test_a_job_gets_every_file_in_a_repository_of_one_commit_with_no_crede
     assert git(work, "status", "--short", "--branch") == "## main...origin/main"
     assert git(work, "remote", "get-url", "origin") == f"{github.url}/sandbox/repo"
     stored = b"".join(path.read_bytes() for path in site.folder.rglob("*") if path.is_file())
-    secrets = [text for token in github.callers for text in (token, source.basic_login(token))]
+    secrets = [text for token in github.callers for text in (token, fetcher.basic_login(token))]
     assert not [text for text in (*secrets, str(site.mirrors)) if text.encode() in stored]
 
 
@@ -201,8 +201,8 @@ async def test_a_site_that_cannot_use_git_takes_the_tarball_unless_it_lacks_file
     elif obstacle == "Cannot reach":
         github.faults.lose_reply(GIT_SERVER, times=None)
     else:
-        monkeypatch.setattr(source, "ANSWER_SECONDS", 0.05)
-        monkeypatch.setattr(source, "SECOND_LOOK_SECONDS", 0.05)
+        monkeypatch.setattr(fetcher, "ANSWER_SECONDS", 0.05)
+        monkeypatch.setattr(fetcher, "SECOND_LOOK_SECONDS", 0.05)
         github.faults.delay(GIT_SERVER, seconds=600, times=None)
     assert obstacle in await site.fetcher.obstacle(site.origin().repository)
     assert [path.name for path in (await site.unpacked()).iterdir()] == ["README.md"]

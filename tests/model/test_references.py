@@ -10,11 +10,11 @@ import jsonschema
 import pytest
 from pydantic import BaseModel
 
-from runferry.model import config
-from runferry.model.config_file import load_config
+from runferry.model.common.yaml import read_documents, to_data
+from runferry.model.config import sections
+from runferry.model.config.load import load_config
 from runferry.model.runfile.context import PLACEHOLDERS
 from runferry.model.runfile.schema import schema_text
-from runferry.model.yaml import read_documents, to_data
 from tests.support.manual import names_in, rows_under
 from tests.support.run_files import plan_of, refusal, with_job
 
@@ -113,9 +113,9 @@ def documented_under(heading):
     return {key: default.strip("`") for keys, default in rows for key in re.findall(r"`(\w+)`", keys)}
 
 
-SECTIONS = [(config.Config, "Top level")] + [
+SECTIONS = [(sections.Config, "Top level")] + [
     (section, name)
-    for name, field in config.Config.model_fields.items()
+    for name, field in sections.Config.model_fields.items()
     for section in sections_in(field.annotation)
 ]
 
@@ -136,7 +136,7 @@ def test_every_key_of_the_config_is_documented_with_its_default(section, heading
 
 
 def test_every_allowance_is_documented():
-    allowances = (*config.PLAIN_ALLOWANCES, *config.NAMED_ALLOWANCES)
+    allowances = (*sections.PLAIN_ALLOWANCES, *sections.NAMED_ALLOWANCES)
     assert [word for word in allowances if f"`{word}`" not in CONFIG_PAGE] == []
 
 

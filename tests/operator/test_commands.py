@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from runferry.daemon import lease
-from runferry.model.config_file import load_config
+from runferry.daemon.coordination import leases
+from runferry.model.config.load import load_config
 from runferry.operator.targets import connected
 from runferry.store import database
 from runferry.store.control import Control
@@ -85,7 +85,7 @@ async def test_a_drain_outlasts_a_restart_and_a_sweep_spares_what_is_live(stack,
     assert "next start" in (await operate("drain")).output
     client = stack.submit("{name: long, jobs: {a: {run: sleep 600, checkout: false}}}")
     await stack.start()
-    holder = lease.holder(load_config(stack.config_file))
+    holder = leases.holder(load_config(stack.config_file))
     await until(lambda: "waiting: The operator is draining" in client.output)
     assert not stack.events("request.admitted")
     assert "No new request is admitted" in (await operate("status")).output

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runferry.model.acceptance import DaemonName
+from runferry.model.protocol.acceptance import DaemonName
 from runferry.operator.doctor import host, recording
 from runferry.operator.doctor.repositories import is_triggered
 from runferry.trust.exposure import own_user

@@ -2,7 +2,7 @@
 
 import pytest
 
-from runferry.model.config import Config
+from runferry.model.config.sections import Config
 from runferry.operator.doctor.policy import diagnose
 
 TARGETS = {

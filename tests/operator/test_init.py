@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from runferry.model.config_file import load_config
-from runferry.model.sealing import PrivateKey
+from runferry.model.config.load import load_config
+from runferry.model.protocol.sealing import PrivateKey
 from runferry.operator import places
 from runferry.operator.app import site_of
 from tests.support.lab import ROOT

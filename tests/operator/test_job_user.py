@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import pytest
 
-from runferry.model.config_file import load_config
+from runferry.model.config.load import load_config
 from tests.support.lab import LAB, lab_env
 from tests.support.operating import blocks_of, run_command
 from tests.support.stack import RUNFERRY, Daemon

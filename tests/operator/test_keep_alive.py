@@ -8,9 +8,9 @@ import sys
 import pytest
 import structlog
 
-from runferry.daemon import log_file
+from runferry.daemon.process import log_file
 from runferry.errors import InputError
-from runferry.model.config_file import load_config
+from runferry.model.config.load import load_config
 from runferry.operator import places
 from runferry.operator.doctor import host
 from tests.support.operating import run_command

@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
-from runferry.daemon import orders
+from runferry.daemon.intake import orders
 from runferry.errors import UnavailableError
-from runferry.model.submission import DRAIN_NOTICE
+from runferry.model.data.submission import DRAIN_NOTICE
 from runferry.store.control import DRAIN, Control, drain_order
-from tests.simulation.cluster import Cluster
-from tests.simulation.world import simulated
 from tests.support.played import now, played
+from tests.support.simulation.cluster import Cluster
+from tests.support.simulation.world import simulated
 from tests.support.stack import stop
 from tests.support.waiting import until
 

@@ -4,10 +4,10 @@ import pytest
 from rich.console import Console, Group
 
 from runferry.errors import InputError
-from runferry.model.config import Config
+from runferry.model.config.sections import Config
 from runferry.operator import status, status_view
 from runferry.operator.reading import open_reader
-from tests.simulation.world import simulated
+from tests.support.simulation.world import simulated
 
 LONG = {"SECONDS": 5000}
 

@@ -4,9 +4,9 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from runferry.model import outcome
-from runferry.model.outcome import Findings, Measurement, Outcome
-from runferry.model.state import Check, Demand, Step
+from runferry.model.data import outcome
+from runferry.model.data.outcome import Findings, Measurement, Outcome
+from runferry.model.data.state import Check, Demand, Step
 from runferry.results import markdown
 from runferry.results.check_text import job_output, summary_output
 from tests.support.replies import a_job, a_request, noise

@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from runferry.model.outcome import Findings, Outcome
+from runferry.model.data.outcome import Findings, Outcome
 from runferry.results.check_text import job_output, summary_output
 from runferry.results.failure import SEARCHED_BYTES, find_failure
 from runferry.trust.masking import Masker

@@ -6,7 +6,7 @@ import typer
 
 from runferry.cli.results import command
 from runferry.errors import InputError
-from runferry.model import plan
+from runferry.model.data import plan
 from runferry.results.reports import junit
 from runferry.results.reports.places import Sources
 from runferry.results.reports.reading import ReportFile, read_reports

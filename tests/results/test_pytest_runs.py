@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from runferry.model import plan
+from runferry.model.data import plan
 from runferry.results.reports.places import Sources
 from runferry.results.reports.reading import ReportFile, read_reports
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from runferry.model import plan
+from runferry.model.data import plan
 from runferry.results.reports.reading import ReportFile, read_reports
 
 START = "=========== test session starts ===========\n"

@@ -1,6 +1,6 @@
 import pytest
 
-from runferry.model.reply import JobReport
+from runferry.model.protocol.reply import JobReport
 from runferry.results import result_files
 
 PASSING = {"total": 9, "passed": 8, "skipped": 1}

@@ -12,7 +12,7 @@ import typer
 
 from runferry.cli.sandbox import command
 from runferry.errors import InputError
-from runferry.model.config_file import load_config
+from runferry.model.config.load import load_config
 from tests.support.waiting import until
 
 RUNFERRY = Path(sys.executable).with_name("runferry")

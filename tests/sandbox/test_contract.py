@@ -5,8 +5,8 @@ import json
 import graphql
 import pytest
 
+from runferry.sandbox.http.wire import Request, reply
 from runferry.sandbox.routes.graphql import schema
-from runferry.sandbox.wire import Request, reply
 from tests.support import descriptions
 from tests.support.contract import Contract
 from tests.support.github import NOT_VALIDATED, new_sandbox, validated

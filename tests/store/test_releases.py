@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from runferry.store import database
-from tests.simulation.world import simulate, simulated
+from tests.support.simulation.world import simulate, simulated
 
 RELEASES = Path(__file__).with_name("releases")
 JOBS = {

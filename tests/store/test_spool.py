@@ -1,6 +1,6 @@
 import pytest
 
-from runferry.model.state import LogState
+from runferry.model.data.state import LogState
 from runferry.store.spool import Spool, add_lines
 from tests.support.replies import a_job
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 from runferry.errors import UnavailableError
-from runferry.model.config import KubernetesConfig
-from runferry.model.state import Attempt
-from runferry.model.yaml import read_documents, to_data
+from runferry.model.common.yaml import read_documents, to_data
+from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.state import Attempt
 from runferry.targets.interface import Accepted, Handle, Launch, Observation, Site, make_mark
 from runferry.targets.kubernetes import kind
 from runferry.targets.kubernetes.workloads import EVENT, KUEUE_WORKLOADS, LEASE, RESOURCES, Resource

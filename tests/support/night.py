@@ -10,16 +10,16 @@ from datetime import UTC, datetime
 import pytest
 
 from runferry.daemon import followup
-from runferry.daemon.parts import Parts, Status
+from runferry.daemon.core.context import Parts, Status
+from runferry.followup.pinning import pin_images
 from runferry.github.api import Api
 from runferry.github.auth import load_app_key
 from runferry.github.transport import open_transport
-from runferry.model.config import Config
-from runferry.model.origin import Origin, Repository
-from runferry.model.outcome import Findings, Outcome
-from runferry.model.state import Deployment, Intent, Request
-from runferry.model.submission import Submission
-from runferry.nightly.pinning import pin_images
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import Origin, Repository
+from runferry.model.data.outcome import Findings, Outcome
+from runferry.model.data.state import Deployment, Intent, Request
+from runferry.model.data.submission import Submission
 from runferry.store.database import connect
 from runferry.store.record import Record
 from runferry.store.spool import Spool
@@ -152,7 +152,7 @@ class Night:
 @pytest.fixture
 async def night(github, tmp_path, monkeypatch):
     monkeypatch.setattr(followup, "LONGEST_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr("runferry.nightly.issue_tracker.LOOK_SECONDS", 0.05)
+    monkeypatch.setattr("runferry.followup.issue.tracker.LOOK_SECONDS", 0.05)
     async with open_transport() as transport:
         night = Night(github, tmp_path, transport)
         try:

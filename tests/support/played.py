@@ -10,14 +10,14 @@ import aiohttp
 
 from runferry.client.api import Api
 from runferry.client.caller import find_caller
-from runferry.client.compose import Order
-from runferry.client.out import OutFolder
+from runferry.client.output.out import OutFolder
+from runferry.client.output.view import View
+from runferry.client.request.compose import Order
 from runferry.client.session import Session, Surroundings
-from runferry.client.view import View
 from runferry.errors import UnavailableError
 from runferry.github.transport import API_HEADERS, Response
-from runferry.model.payload import read_payload
-from runferry.model.reply import Tail, encode_reply, page_name
+from runferry.model.protocol.payload import read_payload
+from runferry.model.protocol.reply import Tail, encode_reply, page_name
 from tests.support.github import app_jwt, new_sandbox
 from tests.support.replies import a_job, a_request
 

@@ -4,8 +4,8 @@ import json
 import secrets
 import urllib.request
 
-from runferry.model.payload import TASK, audience_of, write_body, write_payload
-from runferry.model.submission import Submission
+from runferry.model.data.submission import Submission
+from runferry.model.protocol.payload import TASK, audience_of, write_body, write_payload
 
 RUN_FILE = "ci.yml"
 

@@ -2,11 +2,11 @@
 
 import hashlib
 
-from runferry.model.origin import Origin, Repository
-from runferry.model.outcome import Outcome
-from runferry.model.plan import JobSpec, Settings
-from runferry.model.state import Attempt, Intent, Job, Request
-from runferry.model.submission import Submission
+from runferry.model.data.origin import Origin, Repository
+from runferry.model.data.outcome import Outcome
+from runferry.model.data.plan import JobSpec, Settings
+from runferry.model.data.state import Attempt, Intent, Job, Request
+from runferry.model.data.submission import Submission
 
 SUBMISSION = Submission(
     id="0123456789ab", queue="runferry", accept_by=2e9, file="ci.yml", files={"ci.yml": "jobs: {a: {run: é}}"}

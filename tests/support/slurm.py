@@ -16,9 +16,9 @@ from uuid import uuid4
 
 import pytest
 
-from runferry.model.config import LocalConfig, SlurmConfig
-from runferry.model.plan import JobSpec, TextFile
-from runferry.model.state import Attempt
+from runferry.model.config.sections import LocalConfig, SlurmConfig
+from runferry.model.data.plan import JobSpec, TextFile
+from runferry.model.data.state import Attempt
 from runferry.targets.batch import commands
 from runferry.targets.interface import Accepted, Handle, Launch, LogRead, Observation, Site, make_mark
 from runferry.targets.kinds import kind_of

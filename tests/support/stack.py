@@ -13,8 +13,8 @@ from textwrap import dedent
 import pytest
 import tomli_w
 
-from runferry.model.config_file import load_config
-from runferry.model.sealing import PrivateKey
+from runferry.model.config.load import load_config
+from runferry.model.protocol.sealing import PrivateKey
 from runferry.targets.interface import Site
 from runferry.targets.kinds import kind_of
 from tests.support.waiting import until

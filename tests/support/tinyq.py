@@ -9,9 +9,9 @@ from typing import Literal
 import pytest
 
 from runferry.errors import InputError
-from runferry.model.config import BatchConfig
-from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES
-from runferry.model.state import Demand
+from runferry.model.config.sections import BatchConfig
+from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES
+from runferry.model.data.state import Demand
 from runferry.targets import kinds
 from runferry.targets.batch.commands import Commands, clean_environment
 from runferry.targets.batch.scheduler import Forgotten, Listed, Submission

@@ -2,8 +2,8 @@ import pytest
 
 from runferry.github.api import Api
 from runferry.github.transport import open_transport
-from runferry.model.config import Config
-from runferry.model.origin import Repository
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import Repository
 from runferry.trust.admission import Admission
 from tests.support.forks import QUARANTINE
 from tests.support.posting import post, post_from, signed, submission, unsigned

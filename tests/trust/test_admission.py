@@ -6,8 +6,8 @@ import pytest
 from structlog.testing import CapturingLogger
 
 from runferry.errors import InputError, UnavailableError
-from runferry.model.config import GitHubConfig
-from runferry.model.sealing import PrivateKey, seal_secrets
+from runferry.model.config.sections import GitHubConfig
+from runferry.model.protocol.sealing import PrivateKey, seal_secrets
 from runferry.sandbox.world import generate_key
 from runferry.targets.interface import Login
 from runferry.trust.oidc import issuer_of

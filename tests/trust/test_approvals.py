@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from runferry.model.sealing import PrivateKey, seal_secrets
+from runferry.model.protocol.sealing import PrivateKey, seal_secrets
 from runferry.trust.refusal import Refusal
-from tests.simulation.world import simulated
 from tests.support.forks import FORK_RULE, admit_forks, approval, open_fork_pull, post_approval
 from tests.support.posting import RUN_FILE, post, signed, submission
+from tests.support.simulation.world import simulated
 
 SCRIPT = "#!/bin/bash\necho {}\n"
 MAINS_RULE = {"when": {"refs": ["main"]}, "max_gpus": 64, "secrets": ["TOKEN"], "issues": True}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.simulation.world import simulated
+from tests.support.simulation.world import simulated
 
 SLURM = {"kind": "slurm", "workspace": "/nfs"}
 

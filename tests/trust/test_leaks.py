@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from runferry.model.payload import read_payload
+from runferry.model.protocol.payload import read_payload
 from tests.support.kubernetes import IMAGE
 from tests.support.slurm import slurm, ssh_settings
 from tests.support.stack import stop

@@ -1,6 +1,6 @@
 import pytest
 
-from runferry.model.config import StorageConfig
+from runferry.model.config.sections import StorageConfig
 from runferry.trust.patterns import image_matches, is_under, reaches_storage
 
 DIGEST = "sha256:" + "a" * 64

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from runferry.model.config_file import load_config
-from runferry.model.payload import audience_of, write_body, write_payload
-from runferry.model.sealing import PrivateKey, seal_secrets
+from runferry.model.config.load import load_config
+from runferry.model.protocol.payload import audience_of, write_body, write_payload
+from runferry.model.protocol.sealing import PrivateKey, seal_secrets
 from runferry.sandbox.world import generate_key
 from tests.support.github import new_sandbox, running
 from tests.support.posting import post, post_from, signed, submission, unsigned

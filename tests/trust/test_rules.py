@@ -2,8 +2,8 @@
 
 import pytest
 
-from runferry.model.origin import TRUSTED_SCOPE
-from runferry.nightly.conditions import is_official
+from runferry.followup.conditions import is_official
+from runferry.model.data.origin import TRUSTED_SCOPE
 from runferry.trust.refusal import Refusal
 from runferry.trust.secrets import job_secrets
 from tests.support.forks import open_fork_pull

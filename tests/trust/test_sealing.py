@@ -3,8 +3,8 @@ from itertools import count
 import pytest
 
 from runferry.errors import InputError
-from runferry.model.sealing import PrivateKey, open_secrets, seal, seal_secrets
-from runferry.model.submission import Submission
+from runferry.model.data.submission import Submission
+from runferry.model.protocol.sealing import PrivateKey, open_secrets, seal, seal_secrets
 
 KEY, OLD_KEY = PrivateKey.generate(), PrivateKey.generate()
 SHA = "a" * 40

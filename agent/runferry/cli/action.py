@@ -5,12 +5,12 @@ import secrets
 from dataclasses import replace
 from pathlib import Path
 
-from runferry.client import step
 from runferry.client.action_inputs import Inputs, workflow_job_name
 from runferry.client.caller import Environment, find_root
-from runferry.client.compose import ACCEPT_SECONDS, QUEUE, Order, path_in
 from runferry.client.launch import choose_view, launch, open_session
-from runferry.client.out import OutFolder
+from runferry.client.output import step
+from runferry.client.output.out import OutFolder
+from runferry.client.request.compose import ACCEPT_SECONDS, QUEUE, Order, path_in
 from runferry.client.session import Surroundings
 from runferry.errors import InputError
 

@@ -6,9 +6,9 @@ import typer
 
 from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError
-from runferry.model.config import Config
-from runferry.model.nodes import NODE_NAME
-from runferry.model.wording import quoted, suggestion
+from runferry.model.common.wording import quoted, suggestion
+from runferry.model.config.sections import Config
+from runferry.model.rules.bad_nodes import NODE_NAME
 from runferry.operator.ordering import give, wait_until_taken
 from runferry.operator.places import load_own_config
 from runferry.store.control import Control, NodeOrder

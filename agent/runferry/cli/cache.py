@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from runferry.cli.options import OperatorConfig
-from runferry.daemon.logging import configure_logging
+from runferry.daemon.process.logging import configure_logging
 from runferry.errors import InputError, RunferryError
 from runferry.operator.places import load_own_config
 from runferry.results.tail import printable

@@ -7,7 +7,7 @@ import typer
 
 from runferry.cli.options import OperatorConfig, check_target
 from runferry.errors import InputError, UnavailableError
-from runferry.model.wording import quoted
+from runferry.model.common.wording import quoted
 from runferry.operator.ordering import give, wait_for
 from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import open_reader

@@ -12,7 +12,7 @@ import typer
 from typer import Option
 
 from runferry.cli.options import OperatorConfig
-from runferry.daemon.logging import configure_logging
+from runferry.daemon.process.logging import configure_logging
 from runferry.errors import InputError
 from runferry.operator.places import check_owner, find_config
 
@@ -35,7 +35,7 @@ def command(
 
     Example: GH_TOKEN=$(gh auth token) runferry doctor --live
     """
-    from runferry.client.view import View  # all too slow for --help
+    from runferry.client.output.view import View  # all too slow for --help
     from runferry.operator.doctor import examination
     from runferry.operator.doctor import live as round_trip
 

@@ -10,8 +10,8 @@ from typer import Option
 
 from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError
-from runferry.model.config_file import MAX_BYTES, load_config
-from runferry.model.text_files import read_text
+from runferry.model.common.text_files import read_text
+from runferry.model.config.load import MAX_BYTES, load_config
 from runferry.operator import places
 from runferry.operator.setup.keep_alive import Keeper
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from runferry.errors import InputError
-from runferry.model.wording import quoted, suggestion
+from runferry.model.common.wording import quoted, suggestion
 
 Vars = Annotated[
     list[str] | None,

@@ -9,7 +9,7 @@ import typer
 
 from runferry.cli.workflow_commands import disable_workflow_commands
 from runferry.errors import InputError
-from runferry.model.plan import TestsSpec
+from runferry.model.data.plan import TestsSpec
 from runferry.results import markdown, wording
 from runferry.results.reports.reading import Reading, ReportFile, read_reports
 

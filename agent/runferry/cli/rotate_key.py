@@ -3,7 +3,7 @@
 import os
 
 from runferry.cli.options import OperatorConfig
-from runferry.model.config_file import load_config
+from runferry.model.config.load import load_config
 from runferry.operator.ordering import reload_daemon
 from runferry.operator.places import find_config
 from runferry.operator.setup.sealing_keys import add_sealing_key

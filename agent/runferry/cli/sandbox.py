@@ -19,8 +19,8 @@ from runferry.cli import sandbox_config
 from runferry.cli.options import TargetsConfig
 from runferry.cli.sandbox_config import REPOSITORY, make_config, write_private
 from runferry.errors import InputError
-from runferry.model.config import Config
-from runferry.model.config_file import load_config
+from runferry.model.config.load import load_config
+from runferry.model.config.sections import Config
 from runferry.sandbox.core import Sandbox
 from runferry.sandbox.folder import add_folder
 from runferry.sandbox.options import Options

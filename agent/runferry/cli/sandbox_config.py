@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from runferry.model.config import Config, DestinationConfig, GitHubConfig, LocalConfig
-from runferry.model.policy import RepoConfig
-from runferry.model.sealing import PrivateKey
+from runferry.model.config.policy import RepoConfig
+from runferry.model.config.sections import Config, DestinationConfig, GitHubConfig, LocalConfig
+from runferry.model.protocol.sealing import PrivateKey
 from runferry.sandbox.core import Sandbox
 
 REPOSITORY = "sandbox/repo"

@@ -35,12 +35,12 @@ def command(
     os.environ.setdefault("FROZENLIST_NO_EXTENSIONS", "1")  # saves 1 MB that only aiohttp's hooks would use
     import structlog
 
-    from runferry.daemon.logging import configure_logging
+    from runferry.daemon.process.logging import configure_logging
 
     configure_logging(file=log_file)
     log = structlog.get_logger()
     try:
-        from runferry.daemon.service import serve
+        from runferry.daemon.process.service import serve
 
         load_own_config(config)  # one start with sudo would leave files that lock the real daemon out
         asyncio.run(serve(find_config(config), standby))

@@ -11,7 +11,7 @@ from rich.live import Live
 
 from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError
-from runferry.model.base import Json
+from runferry.model.common.base import Json
 from runferry.operator import status, status_flaky, status_view, usage_report
 from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import open_reader

@@ -7,8 +7,8 @@ import typer
 
 from runferry.cli.options import Only, Out, Queue, Repo, Secrets, Vars, parse_vars
 from runferry.client.caller import find_root
-from runferry.client.compose import ACCEPT_SECONDS, QUEUE, Order, path_in, read_secrets
 from runferry.client.launch import choose_view, launch, open_session
+from runferry.client.request.compose import ACCEPT_SECONDS, QUEUE, Order, path_in, read_secrets
 from runferry.client.session import Surroundings
 
 

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from runferry.cli.options import Only, Out, Queue, Secrets, TargetsConfig, Vars, parse_vars
-from runferry.client.compose import QUEUE, Order, path_in, read_secrets
 from runferry.client.launch import choose_view, launch
+from runferry.client.request.compose import QUEUE, Order, path_in, read_secrets
 from runferry.client.session import Surroundings
-from runferry.model.config_file import load_config
+from runferry.model.config.load import load_config
 
 EXAMPLE = Path(__file__).with_name("trial") / "example" / "example.yml"
 

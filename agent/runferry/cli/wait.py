@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from runferry.cli.options import Out, Queue, Repo
-from runferry.client.compose import QUEUE
 from runferry.client.launch import choose_view, launch, open_session
+from runferry.client.request.compose import QUEUE
 from runferry.client.session import Surroundings
 
 

@@ -16,7 +16,7 @@ from runferry.event_loop import loop_time
 from runferry.github import limits
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.transport import API_HEADERS, Response, Transport, send_following_rename
-from runferry.model.base import Clock
+from runferry.model.common.base import Clock
 from runferry.results.wording import duration
 
 DOUBTED_401S = 5  # one stray answer must not end a request that has run for hours

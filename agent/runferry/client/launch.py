@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 import aiohttp
 
-from runferry.client.actions_view import ActionsView
 from runferry.client.api import Api
 from runferry.client.caller import find_caller, in_workflow
-from runferry.client.out import OutFolder
+from runferry.client.output.actions_view import ActionsView
+from runferry.client.output.out import OutFolder
+from runferry.client.output.view import View
 from runferry.client.session import Session, Surroundings
-from runferry.client.view import View
 from runferry.errors import RunferryError
 from runferry.github.transport import open_transport
 
@@ -30,7 +30,7 @@ def choose_view() -> View:
     if in_workflow(os.environ):
         return ActionsView()
     if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
-        from runferry.client.live_view import LiveView  # the action does not install rich
+        from runferry.client.output.live_view import LiveView  # the action does not install rich
 
         return LiveView()
     return View()

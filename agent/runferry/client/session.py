@@ -9,23 +9,24 @@ from typing import Any
 
 import aiohttp
 
-from runferry.client import forks, keys, step
 from runferry.client.api import Api
 from runferry.client.caller import Environment, find_issuer
-from runferry.client.commit import find_commit
-from runferry.client.compose import Order, compose, expected_check_name
-from runferry.client.follow import Follower
-from runferry.client.out import OutFolder
-from runferry.client.pace import Pace
-from runferry.client.posting import SEARCHED_PAGES, Posted, Posting, find_request
-from runferry.client.stored import StorageReader
-from runferry.client.view import View
-from runferry.client.watch import RefusedError, WithdrawnError
+from runferry.client.following.follow import Follower
+from runferry.client.following.pace import Pace
+from runferry.client.following.stored import StorageReader
+from runferry.client.following.watch import RefusedError, WithdrawnError
+from runferry.client.output import step
+from runferry.client.output.out import OutFolder
+from runferry.client.output.view import View
+from runferry.client.request import forks, keys
+from runferry.client.request.commit import find_commit
+from runferry.client.request.compose import Order, compose, expected_check_name
+from runferry.client.request.posting import SEARCHED_PAGES, Posted, Posting, find_request
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks, loop_time
 from runferry.github.errors import RejectedError
-from runferry.model.reply import Reply
-from runferry.model.sealing import PrivateKey
+from runferry.model.protocol.reply import Reply
+from runferry.model.protocol.sealing import PrivateKey
 from runferry.results.wording import plural
 
 SIGNALLED = 130

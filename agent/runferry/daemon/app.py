@@ -6,31 +6,35 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 
-from runferry.daemon import allocations, cancel, dispatch, followup, lease, observe, sweep
-from runferry.daemon.admit import Admitter
-from runferry.daemon.caches import CacheKeeper
-from runferry.daemon.intake import Intake
-from runferry.daemon.logs import LogReader
-from runferry.daemon.looping import repeat
-from runferry.daemon.maskers import Maskers
-from runferry.daemon.orders import drained_until
-from runferry.daemon.outputs import OutputResolver
-from runferry.daemon.ownership import Ownership
-from runferry.daemon.parts import Parts, Status, TargetState
-from runferry.daemon.report.closing import Closer
+from runferry.daemon import followup
+from runferry.daemon.attempts import cancel, observe
+from runferry.daemon.attempts.logs import LogReader
+from runferry.daemon.attempts.staging import Sources
+from runferry.daemon.attempts.submit import Submitter
+from runferry.daemon.cleanup import sweep
+from runferry.daemon.cleanup.caches import CacheKeeper
+from runferry.daemon.coordination import leases
+from runferry.daemon.coordination.ownership import Ownership
+from runferry.daemon.core.context import Parts, Status, TargetState
+from runferry.daemon.core.loops import repeat
+from runferry.daemon.core.maskers import Maskers
+from runferry.daemon.intake.admission import Admitter
+from runferry.daemon.intake.cancel_watch import Watcher
+from runferry.daemon.intake.orders import drained_until
+from runferry.daemon.intake.polling import Intake
+from runferry.daemon.report.statuses import Closer
 from runferry.daemon.report.writer import CheckWriter
-from runferry.daemon.sources import Sources
-from runferry.daemon.submit import Submitter
+from runferry.daemon.scheduling import allocations, dispatch
+from runferry.daemon.scheduling.outputs import OutputResolver
 from runferry.daemon.upload.loop import keep_uploading
-from runferry.daemon.watch import Watcher
 from runferry.errors import RunferryError, UnavailableError
+from runferry.followup.pinning import pin_images
 from runferry.github.api import Api
 from runferry.github.auth import derive_key, load_app_key
-from runferry.github.source import SourceFetcher
+from runferry.github.source.fetcher import SourceFetcher
 from runferry.github.transport import Transport, open_transport
-from runferry.model.base import Clock
-from runferry.model.config import Config, TargetConfig
-from runferry.nightly.pinning import pin_images
+from runferry.model.common.base import Clock
+from runferry.model.config.sections import Config, TargetConfig
 from runferry.outage import Outage
 from runferry.store import database
 from runferry.store.lock import StateLock
@@ -100,7 +104,7 @@ async def run_daemon(
             finally:
                 with suppress(UnavailableError):
                     await parts.record.commit()
-                await asyncio.gather(*(lease.give_up(parts, target) for target in parts.targets.values()))
+                await asyncio.gather(*(leases.give_up(parts, target) for target in parts.targets.values()))
     except* RunferryError as errors:
         first: BaseException = errors
         while isinstance(first, BaseExceptionGroup):
@@ -119,7 +123,7 @@ async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admi
                  └────▶ sources ──────┘         watcher ─▶ cancel      └────▶ followup, upload
     """
     async with asyncio.TaskGroup() as tasks:
-        await lease.Leases(parts).start(tasks)
+        await leases.Leases(parts).start(tasks)
         sources, watcher, wrote_summary = Sources(parts, tasks), Watcher(parts), asyncio.Event()
         ownership = Ownership(parts, tasks)
         writer = CheckWriter(parts, ownership, wrote_summary)

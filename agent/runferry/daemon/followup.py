@@ -10,22 +10,22 @@ from functools import partial
 from http import HTTPStatus
 
 from runferry.backoff import backoff_seconds
-from runferry.daemon import looping
-from runferry.daemon.parts import Parts
+from runferry.daemon.core import loops
+from runferry.daemon.core.context import Parts
 from runferry.errors import InputError, UnavailableError, describe_bug
+from runferry.followup.bisect.reruns import stop_child
+from runferry.followup.bisect.run import bisect
+from runferry.followup.conditions import due_steps, is_cancelled, why_skipped
+from runferry.followup.context import Context, Ending
+from runferry.followup.issue.update import keep_issue
+from runferry.followup.promote import promote
+from runferry.followup.publish import publish
 from runferry.github.errors import RejectedError
-from runferry.model.config import Config
-from runferry.model.origin import Origin
-from runferry.model.outcome import Outcome
-from runferry.model.state import Job, Request, Step
-from runferry.model.submission import Submission
-from runferry.nightly.bisect import bisect
-from runferry.nightly.conditions import due_steps, is_cancelled, why_skipped
-from runferry.nightly.context import Context, Ending
-from runferry.nightly.issue import keep_issue
-from runferry.nightly.promote import promote
-from runferry.nightly.publish import publish
-from runferry.nightly.reruns import stop_child
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import Origin
+from runferry.model.data.outcome import Outcome
+from runferry.model.data.state import Job, Request, Step
+from runferry.model.data.submission import Submission
 from runferry.trust.planning import plan_checked
 from runferry.trust.secrets import SecretSource
 
@@ -75,7 +75,7 @@ def cancel_steps(parts: Parts, request: Request, reason: str) -> None:
 async def run(parts: Parts) -> None:
     async with asyncio.TaskGroup() as group:
         followup = Followup(parts, group)
-        await looping.repeat(parts, "followup", followup.step, wake=followup.changes.wake)
+        await loops.repeat(parts, "followup", followup.step, wake=followup.changes.wake)
 
 
 class Followup:

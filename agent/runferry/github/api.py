@@ -22,9 +22,9 @@ from runferry.github.auth import app_token
 from runferry.github.budget import Budget, Cost, Priority
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.transport import API_HEADERS, Response, Transport, send_following_rename
-from runferry.model.base import Clock
-from runferry.model.config import GitHubConfig
-from runferry.model.origin import Repository
+from runferry.model.common.base import Clock
+from runferry.model.config.sections import GitHubConfig
+from runferry.model.data.origin import Repository
 from runferry.outage import Outage
 
 log = structlog.get_logger()

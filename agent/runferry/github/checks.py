@@ -11,7 +11,7 @@ from runferry.github.api import Api
 from runferry.github.budget import Cost
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.limits import is_limit_error
-from runferry.model.origin import Repository
+from runferry.model.data.origin import Repository
 from runferry.results.check_text import Annotation, CheckOutput
 
 REJECTIONS = {"FORBIDDEN": 403, "NOT_FOUND": 404, "UNPROCESSABLE": 422, "VALIDATION": 422}

@@ -6,7 +6,7 @@ from typing import Any
 from runferry.errors import UnavailableError
 from runferry.github.api import Api
 from runferry.github.budget import Priority
-from runferry.model.origin import Repository
+from runferry.model.data.origin import Repository
 
 MAX_PAGES = 100
 

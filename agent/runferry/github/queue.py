@@ -7,8 +7,8 @@ from typing import Any
 from runferry.errors import UnavailableError
 from runferry.github.api import Api, Params, parse_time
 from runferry.github.budget import Cost, Priority
-from runferry.model.origin import Repository
-from runferry.model.payload import TASK
+from runferry.model.data.origin import Repository
+from runferry.model.protocol.payload import TASK
 
 PAGE_SIZE = 30  # a payload can take 60 KB
 MAX_PAGES = 30

@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from runferry.daemon.caches import remove_unless_used
+from runferry.daemon.cleanup.caches import remove_unless_used
 from runferry.errors import InputError, RunferryError
-from runferry.model.caches import caches_in_use, target_of
-from runferry.model.config import Config
+from runferry.model.config.sections import Config
+from runferry.model.rules.caches import caches_in_use, target_of
 from runferry.operator.reading import open_reader, require_record
 from runferry.operator.targets import connected
 from runferry.results.wording import duration

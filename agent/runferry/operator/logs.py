@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from runferry.errors import InputError
-from runferry.model.state import Job
+from runferry.model.data.state import Job
 from runferry.operator.reading import Found, Reader, listing
 from runferry.store.spool import Spool
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from runferry.errors import InputError
-from runferry.model.config import Config
-from runferry.model.config_file import MAX_BYTES, load_config
-from runferry.model.text_files import read_text
+from runferry.model.common.text_files import read_text
+from runferry.model.config.load import MAX_BYTES, load_config
+from runferry.model.config.sections import Config
 from runferry.results.tail import printable
 from runferry.store.control import Control
 

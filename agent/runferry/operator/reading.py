@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runferry.errors import InputError
-from runferry.model.history import Result
-from runferry.model.state import RERUN, Job, Request
-from runferry.model.wording import quoted
+from runferry.model.common.wording import quoted
+from runferry.model.data.state import RERUN, Job, Request
+from runferry.model.rules.flakiness import Result
 from runferry.results.markdown import one_line
 from runferry.store import database, history, queries, rows
 

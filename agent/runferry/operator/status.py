@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from runferry.model.base import Json
-from runferry.model.config import Config
-from runferry.model.nodes import NodeHistory, history_key
-from runferry.model.state import Job, Request
+from runferry.model.common.base import Json
+from runferry.model.config.sections import Config
+from runferry.model.data.state import Job, Request
+from runferry.model.rules.bad_nodes import NodeHistory, history_key
 from runferry.operator.reading import Found, Reader
 from runferry.results.wording import saved_gpu_hours, standing, tally
 from runferry.store import queries

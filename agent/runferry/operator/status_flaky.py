@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from runferry.model.base import Json
-from runferry.model.history import JOB, History, Result
+from runferry.model.common.base import Json
+from runferry.model.rules.flakiness import JOB, History, Result
 from runferry.operator.status import VERSION
 
 LISTED = 50  # jobs, and as many tests

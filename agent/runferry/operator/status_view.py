@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from runferry.model.base import Json
+from runferry.model.common.base import Json
 from runferry.results.markdown import one_line
 from runferry.results.wording import duration, plural
 

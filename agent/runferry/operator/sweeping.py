@@ -5,10 +5,10 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from runferry.daemon import lease
-from runferry.daemon.sweep import orphans, removable
+from runferry.daemon.cleanup.sweep import orphans, removable
+from runferry.daemon.coordination import leases
 from runferry.errors import RunferryError
-from runferry.model.config import Config
+from runferry.model.config.sections import Config
 from runferry.operator.reading import open_reader, require_record
 from runferry.operator.targets import connected
 from runferry.results.wording import duration, plural
@@ -83,8 +83,8 @@ async def _leased(config: Config, target: Target) -> AsyncIterator[None]:
     """
     control = Control(config.state_dir)
     daemon = control.running_daemon()
-    holder = daemon.lease_holder if daemon else lease.holder(config)
-    await target.hold_lease(holder, lease.LEASE_SECONDS)
+    holder = daemon.lease_holder if daemon else leases.holder(config)
+    await target.hold_lease(holder, leases.LEASE_SECONDS)
     try:
         yield
     finally:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from runferry.event_loop import end_tasks
-from runferry.model.config import Config
+from runferry.model.config.sections import Config
 from runferry.targets.interface import Site, Target
 from runferry.targets.kinds import kind_of
 

@@ -5,7 +5,7 @@ import io
 from collections import defaultdict
 from enum import StrEnum
 
-from runferry.model.base import Json
+from runferry.model.common.base import Json
 
 FIGURES = ("jobs", "node_hours", "gpu_hours", "saved_gpu_hours", "uncounted_jobs")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

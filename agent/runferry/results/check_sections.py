@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Iterable, Sequence
 
-from runferry.model.fingerprint import by_key
-from runferry.model.nodes import name_nodes
-from runferry.model.outcome import Mark, Measurement, TestCase, TestReport
-from runferry.model.progress import upstream_keys
-from runferry.model.state import Job, Request
+from runferry.model.data.outcome import Mark, Measurement, TestCase, TestReport
+from runferry.model.data.state import Job, Request
+from runferry.model.rules.bad_nodes import name_nodes
+from runferry.model.rules.fingerprint import by_key
+from runferry.model.rules.progress import upstream_keys
 from runferry.results import markdown, wording
 
 _BARS = "▁▂▃▄▅▆▇█"

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from runferry.model.history import rank
-from runferry.model.nodes import name_nodes
-from runferry.model.outcome import TestReport
-from runferry.model.progress import ran_nothing
-from runferry.model.state import Job, Request
+from runferry.model.data.outcome import TestReport
+from runferry.model.data.state import Job, Request
+from runferry.model.rules.bad_nodes import name_nodes
+from runferry.model.rules.flakiness import rank
+from runferry.model.rules.progress import ran_nothing
 from runferry.results import check_sections as sections
 from runferry.results import markdown, wording
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from runferry.model.outcome import Measurement
-from runferry.model.plan import Gate, MetricsSpec
+from runferry.model.data.outcome import Measurement
+from runferry.model.data.plan import Gate, MetricsSpec
 from runferry.results.metrics_files import Series, read_metrics
 from runferry.results.metrics_json import Place, find, numbers, parse_baseline
 

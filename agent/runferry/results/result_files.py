@@ -6,8 +6,8 @@ Those workflows build them with `jq --arg`, so their readers expect every value 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from runferry.model.outcome import TestCounts
-from runferry.model.reply import JobReport
+from runferry.model.data.outcome import TestCounts
+from runferry.model.protocol.reply import JobReport
 
 Document = dict[str, object]
 

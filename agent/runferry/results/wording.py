@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from runferry.model.history import rank
-from runferry.model.outcome import TestCounts, TestReport
-from runferry.model.state import Job
+from runferry.model.data.outcome import TestCounts, TestReport
+from runferry.model.data.state import Job
+from runferry.model.rules.flakiness import rank
 from runferry.results.markdown import one_line
 
 _STANDINGS = {  # the worst first

@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, AwareDatetime, Field, model_validator
 
+from runferry.sandbox.http.routing import Body
+from runferry.sandbox.http.wire import ApiError, not_found
 from runferry.sandbox.records import Check
 from runferry.sandbox.repository import Repository
-from runferry.sandbox.routing import Body
-from runferry.sandbox.wire import ApiError, not_found
 from runferry.sandbox.world import Caller, World
 
 TEXT_BYTES = 65_535

@@ -15,11 +15,11 @@ from urllib.parse import urlencode
 import runferry.sandbox.routes  # noqa: F401 (fills the routers)
 from runferry.errors import RunferryError
 from runferry.sandbox.actions import WorldWithActions
-from runferry.sandbox.auth import ANONYMOUS, authenticate, authorize, is_member
 from runferry.sandbox.faults import Fault, Faults
-from runferry.sandbox.limits import Limits, QuotaExceededError
-from runferry.sandbox.routing import API, SITE, Call, Offload, Route
-from runferry.sandbox.wire import ApiError, Request, Response, not_found, reply
+from runferry.sandbox.http.auth import ANONYMOUS, authenticate, authorize, is_member
+from runferry.sandbox.http.limits import Limits, QuotaExceededError
+from runferry.sandbox.http.routing import API, SITE, Call, Offload, Route
+from runferry.sandbox.http.wire import ApiError, Request, Response, not_found, reply
 
 API_VERSIONS = ("2022-11-28", "2026-03-10")
 LOG_ENTRIES = 100_000

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from runferry.sandbox.limits import SECONDARY, TRY_AGAIN
-from runferry.sandbox.wire import ApiError, Request
+from runferry.sandbox.http.limits import SECONDARY, TRY_AGAIN
+from runferry.sandbox.http.wire import ApiError, Request
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from runferry.sandbox.wire import Json
+from runferry.sandbox.http.wire import Json
 
 Permissions = dict[str, str]
 

@@ -8,9 +8,9 @@ from typing import Any
 import jwt
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from runferry.sandbox.http.wire import Json
 from runferry.sandbox.records import Account, Comment, Permissions
 from runferry.sandbox.repository import PullRequest, Repository
-from runferry.sandbox.wire import Json
 from runferry.sandbox.world import Caller, World
 
 JOB_PERMISSIONS = {"contents": "read", "deployments": "write", "id-token": "write", "checks": "read"}

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from runferry.model.origin import Origin
+from runferry.model.data.origin import Origin
 
 
 class Use(NamedTuple):

@@ -14,8 +14,8 @@ from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
 
-from runferry.model.base import Value
-from runferry.model.config import Config
+from runferry.model.common.base import Value
+from runferry.model.config.sections import Config
 
 HEARTBEAT_SECONDS = 10
 SILENT_SECONDS = 120  # NFS may show another host's write a minute late

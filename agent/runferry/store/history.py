@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 
-from runferry.model.history import Result
+from runferry.model.rules.flakiness import Result
 from runferry.store.rows import Statement
 
 RESULTS_A_JOB = 100

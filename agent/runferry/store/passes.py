@@ -4,7 +4,7 @@ import json
 import sqlite3
 from collections.abc import Mapping
 
-from runferry.model.state import Job
+from runferry.model.data.state import Job
 from runferry.store.rows import Statement
 
 

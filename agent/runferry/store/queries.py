@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from runferry.model.state import Job, Request
+from runferry.model.data.state import Job, Request
 from runferry.store import rows
 
 PAGE = 50

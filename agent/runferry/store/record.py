@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 
 from runferry.errors import DiskError, RecordError
 from runferry.event_loop import loop_time
-from runferry.model.base import Clock
-from runferry.model.state import Job, Request
+from runferry.model.common.base import Clock
+from runferry.model.data.state import Job, Request
 from runferry.outage import Outage
 from runferry.store import database, rows
 

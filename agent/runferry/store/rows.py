@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError
 
-from runferry.model.plan import JobSpec
-from runferry.model.state import Intent, Job, Request
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.state import Intent, Job, Request
 
 MAX_NOTES = 200
 MAX_NOTE_LENGTH = 2000

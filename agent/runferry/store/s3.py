@@ -19,7 +19,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from botocore.loaders import create_loader
 
 from runferry.errors import UnavailableError
-from runferry.model.config import StorageConfig
+from runferry.model.config.sections import StorageConfig
 from runferry.store.storage import BINARY, Link, Stored
 
 PART_BYTES = 5 << 20  # the least that S3 takes

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from runferry.model.plan import Checkout
-from runferry.model.state import Job, LogState
+from runferry.model.data.plan import Checkout
+from runferry.model.data.state import Job, LogState
 
 ENDING_BYTES = 256 * 1024  # of a log that is cut
 BEGINNING_BYTES = 64 * 1024  # of a log, kept even when the disk is nearly full

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from runferry.model.config import StorageConfig
+from runferry.model.config.sections import StorageConfig
 
 BINARY = "application/octet-stream"
 

@@ -6,7 +6,7 @@ from shlex import quote
 from uuid import uuid4
 
 from runferry.errors import UnavailableError
-from runferry.model.caches import NAME_PATTERN
+from runferry.model.rules.caches import NAME_PATTERN
 
 QUICK_SECONDS, SLOW_SECONDS = 45, 1800
 

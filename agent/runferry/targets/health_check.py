@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from shlex import join
 
-from runferry.model.config import TargetSection
-from runferry.model.nodes import name_nodes
+from runferry.model.config.sections import TargetSection
+from runferry.model.rules.bad_nodes import name_nodes
 from runferry.targets.interface import Observation
 
 EVIDENCE_CHARACTERS = 500

@@ -18,11 +18,11 @@ from typing import Literal, Protocol
 from pydantic import JsonValue
 
 from runferry.errors import UnavailableError
-from runferry.model.base import Clock
-from runferry.model.outcome import Outcome
-from runferry.model.plan import JobSpec
-from runferry.model.state import Attempt, Within
-from runferry.model.step_files import StepFiles
+from runferry.model.common.base import Clock
+from runferry.model.data.outcome import Outcome
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.state import Attempt, Within
+from runferry.model.data.step_files import StepFiles
 from runferry.targets.caches import CacheFolder
 
 Memo = dict[str, JsonValue]

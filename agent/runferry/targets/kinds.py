@@ -3,9 +3,9 @@
 import importlib
 from typing import Any, NamedTuple, Protocol, cast
 
-from runferry.model.config import TargetConfig
-from runferry.model.plan import JobSpec
-from runferry.model.state import Demand
+from runferry.model.config.sections import TargetConfig
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.state import Demand
 from runferry.targets.interface import Launch, Site, Target
 
 KINDS = {

@@ -2,7 +2,7 @@
 
 import re
 
-from runferry.model.plan import JobSpec
+from runferry.model.data.plan import JobSpec
 
 HINT = (
     "`run` is started once for each task, so an srun or mpirun in it finds no room. "

@@ -6,14 +6,14 @@ from typing import Any
 
 from runferry.errors import InputError
 from runferry.github.api import Api, parse_time
-from runferry.model.base import Clock
-from runferry.model.config import Config
-from runferry.model.origin import MANUAL, Origin, Repository
-from runferry.model.payload import read_payload
-from runferry.model.plan import Plan
-from runferry.model.sealing import seal
-from runferry.model.state import Deployment, Intent, Request
-from runferry.model.submission import LONGEST_WAIT_SECONDS, Submission, check_name
+from runferry.model.common.base import Clock
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import MANUAL, Origin, Repository
+from runferry.model.data.plan import Plan
+from runferry.model.data.state import Deployment, Intent, Request
+from runferry.model.data.submission import LONGEST_WAIT_SECONDS, Submission, check_name
+from runferry.model.protocol.payload import read_payload
+from runferry.model.protocol.sealing import seal
 from runferry.trust.approval import approved_origin
 from runferry.trust.approved_files import with_approved_scripts
 from runferry.trust.callers import check_caller

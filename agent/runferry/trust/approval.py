@@ -4,9 +4,9 @@ import asyncio
 
 from runferry.errors import InputError
 from runferry.github.api import Api
-from runferry.model.approval import COMMAND, approved_sha
-from runferry.model.base import Json
-from runferry.model.origin import Origin
+from runferry.model.common.base import Json
+from runferry.model.data.origin import Origin
+from runferry.model.protocol.approval import COMMAND, approved_sha
 from runferry.trust.lookups import can_write, look_up
 
 ISSUE_COMMENT = "issue_comment"

@@ -10,10 +10,10 @@ from urllib.parse import quote
 
 from runferry.errors import InputError
 from runferry.github.api import Api
-from runferry.model.origin import Origin, Repository
+from runferry.model.common.text_files import SAVE_AS_UTF8, clean_text
+from runferry.model.data.origin import Origin, Repository
+from runferry.model.data.submission import Submission
 from runferry.model.runfile.plan import make_plan
-from runferry.model.submission import Submission
-from runferry.model.text_files import SAVE_AS_UTF8, clean_text
 from runferry.trust.lookups import look_up
 
 MAX_LISTED_FILES = 3000  # GitHub lists no more of a pull request's files

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from runferry.model.origin import MANUAL, Origin
-from runferry.model.policy import (
+from runferry.model.config.policy import (
     Policy,
     RepoConfig,
     allows_actor,
@@ -11,6 +10,7 @@ from runferry.model.policy import (
     is_workflow_among,
     workflow_file_name,
 )
+from runferry.model.data.origin import MANUAL, Origin
 from runferry.trust.refusal import broken_rule
 
 WORKFLOW_RUN = "workflow_run"

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from runferry.model.config import BatchConfig, Config, KubernetesConfig, LocalConfig, SshConfig
+from runferry.model.config.sections import BatchConfig, Config, KubernetesConfig, LocalConfig, SshConfig
 
 OWN_USER_FIX = 'Give jobs a user of their own: see "Run jobs as another Unix user" in docs/security.md.'
 

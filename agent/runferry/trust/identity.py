@@ -9,10 +9,10 @@ from urllib.parse import quote
 from runferry.errors import InputError, UnavailableError
 from runferry.github.api import Api, parse_time
 from runferry.github.transport import API_HEADERS
-from runferry.model.base import Clock, Json
-from runferry.model.origin import ACTIONS_BOT, MANUAL, Origin, Repository
-from runferry.model.payload import Envelope
-from runferry.model.policy import RepoConfig
+from runferry.model.common.base import Clock, Json
+from runferry.model.config.policy import RepoConfig
+from runferry.model.data.origin import ACTIONS_BOT, MANUAL, Origin, Repository
+from runferry.model.protocol.payload import Envelope
 from runferry.trust.callers import WORKFLOW_RUN, Trigger, check_event
 from runferry.trust.lookups import can_write, look_up
 from runferry.trust.oidc import Claims, Verifier, issuer_of

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterable
 
-from runferry.model.config import Config
-from runferry.model.globs import S3
-from runferry.model.outputs import with_stand_ins
-from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
-from runferry.model.policy import Policy
-from runferry.model.state import Demand
+from runferry.model.common.globs import S3
+from runferry.model.config.policy import Policy
+from runferry.model.config.sections import Config
+from runferry.model.data.outputs import with_stand_ins
+from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
+from runferry.model.data.state import Demand
 from runferry.targets.kinds import kind_of
 from runferry.trust.exposure import targets_of_own_user
 from runferry.trust.patterns import image_matches, is_under, reaches_storage

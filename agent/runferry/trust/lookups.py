@@ -6,7 +6,7 @@ from urllib.parse import quote
 from runferry.errors import InputError
 from runferry.github.api import Api, Params
 from runferry.github.errors import RejectedError
-from runferry.model.origin import Repository
+from runferry.model.data.origin import Repository
 
 
 async def look_up(api: Api, repository: Repository, path: str, params: Params | None = None) -> Any:

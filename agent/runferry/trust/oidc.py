@@ -10,8 +10,8 @@ import jwt
 from pydantic import ValidationError
 
 from runferry.errors import InputError, UnavailableError
-from runferry.model.base import Clock, Value
-from runferry.model.config import GitHubConfig
+from runferry.model.common.base import Clock, Value
+from runferry.model.config.sections import GitHubConfig
 
 KEYS_LAST_SECONDS = 3600
 REFETCH_SECONDS = 5  # made-up key ids cost the issuer one request in this time

@@ -3,9 +3,9 @@
 import re
 from fnmatch import fnmatchcase
 
-from runferry.model.config import StorageConfig
-from runferry.model.globs import S3, fixed_start
-from runferry.model.images import is_file, normalise
+from runferry.model.common.globs import S3, fixed_start
+from runferry.model.common.images import is_file, normalise
+from runferry.model.config.sections import StorageConfig
 
 REFERENCE = re.compile(r"[a-z0-9.:-]+(/[a-z0-9][a-z0-9._-]*)+(:\w[\w.-]*)?(@\w+:[0-9a-f]+)?", re.ASCII)
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from runferry.errors import InputError
-from runferry.model import allocations
-from runferry.model.config import Config
-from runferry.model.fingerprint import images_of
-from runferry.model.origin import MANUAL, Origin
-from runferry.model.plan import Allocation, JobSpec, Plan, Settings
-from runferry.model.policy import Policy, RepoConfig
+from runferry.model.config.policy import Policy, RepoConfig
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import MANUAL, Origin
+from runferry.model.data.plan import Allocation, JobSpec, Plan, Settings
+from runferry.model.data.state import Choice, Demand, Job, Step
+from runferry.model.data.submission import Submission
+from runferry.model.rules import allocations
+from runferry.model.rules.fingerprint import images_of
 from runferry.model.runfile.plan import make_plan
 from runferry.model.runfile.targets import assign_targets
-from runferry.model.state import Choice, Demand, Job, Step
-from runferry.model.submission import Submission
 from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS
 from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN, check_caller
 from runferry.trust.limits import check_demand, check_job, check_s3, demand_of

@@ -1,7 +1,7 @@
 """A request that will not run. GitHub shows only 140 characters of the message, so it opens with the rule."""
 
 from runferry.errors import InputError
-from runferry.model.origin import Origin
+from runferry.model.data.origin import Origin
 
 
 class Refusal(InputError):

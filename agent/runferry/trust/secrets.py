@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runferry.errors import InputError
-from runferry.model.config import Config
-from runferry.model.images import DOCKER_HUB, registry_of
-from runferry.model.origin import Origin
-from runferry.model.plan import Credentials, JobSpec
-from runferry.model.sealing import PrivateKey, open_secrets
-from runferry.model.state import Job, Request
-from runferry.model.submission import Submission
+from runferry.model.common.images import DOCKER_HUB, registry_of
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import Origin
+from runferry.model.data.plan import Credentials, JobSpec
+from runferry.model.data.state import Job, Request
+from runferry.model.data.submission import Submission
+from runferry.model.protocol.sealing import PrivateKey, open_secrets
 from runferry.targets.interface import Login
 from runferry.trust.masking import Masker
 

@@ -9,7 +9,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from runferry.errors import RunferryError
-from runferry.model.config import RepoConfig
+from runferry.model.config.sections import RepoConfig
 from runferry.targets import kinds
 from runferry.targets.interface import Accepted, Deferred, Failed, Refused
 from runferry.trust.limits import check_job

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from runferry.errors import UnavailableError
-from runferry.model.config import SlurmConfig, SshConfig
+from runferry.model.config.sections import SlurmConfig, SshConfig
 from runferry.targets.hosts import open_host
 from runferry.targets.hosts.interface import HostKeyError, Span
 from tests.support.lab import LAB, lab_env
@@ -186,7 +186,7 @@ async def test_doctor_names_what_is_wrong_with_ssh(sshd, tmp_path, lines, change
 def test_asyncssh_is_imported_only_for_ssh_and_quietly():
     program = """
 import sys
-from runferry.model.config import SshConfig
+from runferry.model.config.sections import SshConfig
 from runferry.targets.slurm import kind
 from runferry.targets.hosts import open_host
 open_host(SshConfig())

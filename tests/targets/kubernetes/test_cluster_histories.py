@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from runferry.model.state import Attempt
+from runferry.model.data.state import Attempt
 from runferry.targets.interface import Handle, Launch
 from runferry.targets.kubernetes.objects import each
 from runferry.targets.kubernetes.rendering.render import render

@@ -4,8 +4,8 @@ import pytest
 from pydantic import ValidationError
 
 from runferry.errors import InputError
-from runferry.model.config import KubernetesConfig
-from runferry.model.plan import JobSpec
+from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.plan import JobSpec
 from runferry.targets.interface import Launch
 from runferry.targets.kubernetes.rendering.render import render
 

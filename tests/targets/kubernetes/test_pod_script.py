@@ -9,7 +9,7 @@ from importlib.resources import files
 import pytest
 
 from runferry.errors import UnavailableError
-from runferry.model.globs import Globs, as_expressions
+from runferry.model.common.globs import Globs, as_expressions
 from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
 from runferry.targets.kubernetes.logs.streams import _NOTE
 from runferry.trust.masking import Masker

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from runferry.errors import InputError, UnavailableError
-from runferry.model.config import LocalConfig
+from runferry.model.config.sections import LocalConfig
 from runferry.targets.local import kind
 from tests.support.slurm import make_spec
 from tests.support.waiting import is_gone, until

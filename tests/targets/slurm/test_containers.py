@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from runferry.model.plan import Mount
+from runferry.model.data.plan import Mount
 from runferry.targets.interface import Login
 from runferry.targets.workspace.files import read_step_files
 from tests.support.lab import lab_env

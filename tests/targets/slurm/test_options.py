@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from runferry.errors import InputError
-from runferry.model.config import SlurmConfig
-from runferry.model.plan import Mount, TextFile
+from runferry.model.config.sections import SlurmConfig
+from runferry.model.data.plan import Mount, TextFile
 from runferry.targets.interface import Launch, Login
 from runferry.targets.slurm import kind, options
 from runferry.targets.slurm.components import components_of, minutes_in

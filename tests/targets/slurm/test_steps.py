@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from runferry.model.plan import Allocation
-from runferry.model.state import Within
+from runferry.model.data.plan import Allocation
+from runferry.model.data.state import Within
 from runferry.targets.slurm import step_scripts
 from tests.support.slurm import resume_node, slurm
 from tests.support.waiting import until

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from runferry.errors import UnavailableError
-from runferry.model.outcome import Outcome
+from runferry.model.data.outcome import Outcome
 from runferry.targets.interface import Failed, Leftover
 from runferry.targets.workspace import folder, listing, logs
 from tests.support.file_faults import dead_folder, finds_in, make_many_files, small_disk

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from runferry.errors import UnavailableError
-from runferry.model.globs import Globs
+from runferry.model.common.globs import Globs
 from runferry.targets.interface import LeaseHeldError
 from tests.support.slurm import Driver
 from tests.support.waiting import until

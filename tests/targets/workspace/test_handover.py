@@ -3,9 +3,9 @@
 import subprocess
 from dataclasses import replace
 
-from runferry.daemon.collect.files import FetchResult
-from runferry.daemon.collect.handover import pack_artifacts
-from runferry.model.step_files import StepFiles
+from runferry.daemon.verdict.files import FetchResult
+from runferry.daemon.verdict.handover import pack_artifacts
+from runferry.model.data.step_files import StepFiles
 
 
 async def test_a_job_that_wrote_no_step_file_costs_no_call(local_target, monkeypatch):

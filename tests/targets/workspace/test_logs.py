@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from runferry.event_loop import end_tasks
-from runferry.model.outcome import Outcome
+from runferry.model.data.outcome import Outcome
 from runferry.targets.interface import LOG_END_BYTES
 from runferry.targets.workspace import logs
 from runferry.trust.masking import Masker

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from runferry.cli.sandbox_config import REPOSITORY, make_config
-from runferry.client.compose import Order
+from runferry.client.request.compose import Order
 from runferry.errors import InputError
-from runferry.model.config import Config
-from runferry.model.globs import S3
-from runferry.model.origin import Repository
-from runferry.model.plan import Plan
+from runferry.model.common.globs import S3
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import Repository
+from runferry.model.data.plan import Plan
+from runferry.model.data.state import Request, Step
 from runferry.model.runfile.context import github_context
 from runferry.model.runfile.files import draft_submission, read_files
 from runferry.model.runfile.plan import make_plan
 from runferry.model.runfile.targets import assign_targets
-from runferry.model.state import Request, Step
 from runferry.sandbox.core import Sandbox
 from runferry.sandbox.options import Options
 from runferry.trust.admission import Admission

@@ -13,14 +13,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from runferry.cli.sandbox_config import STATE, write_private
-from runferry.daemon import lease
 from runferry.daemon.app import open_parts
-from runferry.daemon.parts import Parts, TargetState
-from runferry.daemon.sweep import remove_all
+from runferry.daemon.cleanup.sweep import remove_all
+from runferry.daemon.coordination import leases
+from runferry.daemon.core.context import Parts, TargetState
 from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.event_loop import end_tasks
-from runferry.model.config import Config
-from runferry.model.state import Job
+from runferry.model.config.sections import Config
+from runferry.model.data.state import Job
 from runferry.store import rows
 from runferry.targets.workspace.target import WorkspaceTarget
 
@@ -116,7 +116,7 @@ async def _clear_target(parts: Parts, target: TargetState, kept: Sequence[Job], 
         elif leftovers := await backend.leftovers():
             await backend.remove(leftovers)
         target.leased_until = math.inf  # a killed trial never gave it up
-        await lease.give_up(parts, target)
+        await leases.give_up(parts, target)
         if not isinstance(backend, WorkspaceTarget):
             if kept:
                 say(f"nothing is kept on {target.name}, where a workspace ends with its pod. Use `artifacts`")

@@ -15,15 +15,15 @@ from structlog.typing import EventDict
 from runferry.cli.sandbox_config import REPOSITORY
 from runferry.cli.trial import folders
 from runferry.cli.trial.config import TrialAdmission, new_sandbox, read_plan, trial_config
-from runferry.client.compose import Order
-from runferry.client.keys import cache_folder
+from runferry.client.following.pace import Pace
 from runferry.client.launch import open_session
-from runferry.client.pace import Pace
+from runferry.client.request.compose import Order
+from runferry.client.request.keys import cache_folder
 from runferry.client.session import Surroundings
 from runferry.daemon.app import open_parts, run_daemon
-from runferry.daemon.logging import configure_logging
+from runferry.daemon.process.logging import configure_logging
 from runferry.event_loop import end_tasks
-from runferry.model.config import Config
+from runferry.model.config.sections import Config
 from runferry.sandbox.core import Sandbox
 from runferry.sandbox.folder import add_folder
 from runferry.sandbox.server import HOST, serve

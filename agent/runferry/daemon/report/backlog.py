@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from runferry.daemon.report.pending import PendingCheck
+from runferry.daemon.report.content import PendingCheck
 from runferry.github.budget import Budget, Cost, Priority
-from runferry.model import progress
+from runferry.model.rules import progress
 
 SUMMARIES_IN_A_BATCH = 4  # they are slow to render
 ROWS_IN_A_BATCH = 100  # past this many jobs in its summaries, those that have only new log lines wait

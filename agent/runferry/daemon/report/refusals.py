@@ -3,11 +3,11 @@
 Their names hold "(refused)", so none of them is the check that branch protection requires.
 """
 
-from runferry.daemon.parts import Parts
+from runferry.daemon.core.context import Parts
 from runferry.github import checks
 from runferry.github.errors import RejectedError
-from runferry.model.origin import MANUAL, Origin
-from runferry.model.state import Request
+from runferry.model.data.origin import MANUAL, Origin
+from runferry.model.data.state import Request
 
 KEY = "refusal-checks"
 REMEMBERED = 200

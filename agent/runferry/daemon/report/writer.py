@@ -4,19 +4,19 @@ import asyncio
 import hashlib
 from dataclasses import replace
 
-from runferry.daemon.looping import repeat
-from runferry.daemon.ownership import Ownership
-from runferry.daemon.parts import Parts
-from runferry.daemon.rate_limits import store_creations
+from runferry.daemon.coordination.ownership import Ownership
+from runferry.daemon.coordination.rate_limits import store_creations
+from runferry.daemon.core.context import Parts
+from runferry.daemon.core.loops import repeat
 from runferry.daemon.report.backlog import Backlog
-from runferry.daemon.report.pending import PendingCheck, Rendered, render
+from runferry.daemon.report.content import PendingCheck, Rendered, render
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import checks
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.retries import PERSISTENT
-from runferry.model.state import Check, Request
-from runferry.model.superseding import must_wait_for_older_check
+from runferry.model.data.state import Check, Request
+from runferry.model.rules.superseding import must_wait_for_older_check
 
 SPACING_SECONDS = 0.05
 TURN_SECONDS = 0.25  # between calls that are not urgent, over all installations

@@ -4,12 +4,12 @@ import asyncio
 import json
 import re
 
-from runferry.daemon.parts import Parts
-from runferry.daemon.upload.request_storage import JSON
-from runferry.model.outcome import TestCounts
-from runferry.model.plan import Badge
-from runferry.model.state import Job, Request, Step
-from runferry.nightly.conditions import is_cancelled, order_of, why_skipped
+from runferry.daemon.core.context import Parts
+from runferry.daemon.upload.objects import JSON
+from runferry.followup.conditions import is_cancelled, order_of, why_skipped
+from runferry.model.data.outcome import TestCounts
+from runferry.model.data.plan import Badge
+from runferry.model.data.state import Job, Request, Step
 from runferry.results import result_files
 from runferry.store.storage import Storage
 

@@ -6,12 +6,12 @@ from functools import partial
 
 import structlog
 
-from runferry.daemon.looping import repeat
-from runferry.daemon.parts import Parts
+from runferry.daemon.core.context import Parts
+from runferry.daemon.core.loops import repeat
+from runferry.daemon.upload.objects import REQUESTS, day_folder
 from runferry.daemon.upload.request import RequestUpload
-from runferry.daemon.upload.request_storage import REQUESTS, day_folder
-from runferry.model.config import StorageConfig
-from runferry.model.state import Request, Step
+from runferry.model.config.sections import StorageConfig
+from runferry.model.data.state import Request, Step
 from runferry.outage import Outage
 from runferry.store import queries
 from runferry.store.storage import Storage

@@ -5,13 +5,13 @@ import shutil
 from contextlib import suppress
 
 from runferry.backoff import Backoff
+from runferry.daemon.core.context import Parts
 from runferry.daemon.followup import holds_verdict
-from runferry.daemon.parts import Parts
 from runferry.daemon.upload.badge import publish_badge
-from runferry.daemon.upload.request_storage import SMALL_BYTES, RequestStorage
+from runferry.daemon.upload.objects import SMALL_BYTES, RequestStorage
 from runferry.errors import UnavailableError
-from runferry.model.feed import HEARTBEAT_SECONDS, FeedJob, Index
-from runferry.model.state import Job, Request
+from runferry.model.data.state import Job, Request
+from runferry.model.protocol.feed import HEARTBEAT_SECONDS, FeedJob, Index
 from runferry.outage import Outage
 from runferry.store.storage import Storage
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from runferry.errors import InputError
+from runferry.model.common.text_files import read_text
+from runferry.model.common.wording import quoted
+from runferry.model.common.yaml import MAX_BYTES, Located
+from runferry.model.data.submission import Submission
 from runferry.model.runfile.plan import plan_with
-from runferry.model.submission import Submission
-from runferry.model.text_files import read_text
-from runferry.model.wording import quoted
-from runferry.model.yaml import MAX_BYTES, Located
 
 
 def read_files(

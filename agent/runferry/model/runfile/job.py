@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from runferry.model.expressions import EXPRESSION, look_up
-from runferry.model.globs import is_s3
-from runferry.model.plan import JobSpec, Settings, TextFile
-from runferry.model.problems import Problems
-from runferry.model.runfile import matrix
-from runferry.model.runfile.defaults import with_defaults
-from runferry.model.runfile.environment import refuse_clashes
-from runferry.model.runfile.handover import Placeholders
-from runferry.model.runfile.job_keys import (
+from runferry.model.common.expressions import EXPRESSION, look_up
+from runferry.model.common.globs import is_s3
+from runferry.model.common.problems import Problems
+from runferry.model.common.wording import quoted
+from runferry.model.common.yaml import Located, Scalar, Table, to_data
+from runferry.model.data.plan import JobSpec, Settings, TextFile
+from runferry.model.runfile.keys import matrix
+from runferry.model.runfile.keys.defaults import with_defaults
+from runferry.model.runfile.keys.environment import refuse_clashes
+from runferry.model.runfile.keys.handover import Placeholders
+from runferry.model.runfile.keys.job import (
     BODIES,
     COMPANIONS,
     JOB,
@@ -21,10 +23,8 @@ from runferry.model.runfile.job_keys import (
     lacks_companion,
 )
 from runferry.model.runfile.outline import Outline
-from runferry.model.runfile.scope import VALUE_SIZE, Scope
-from runferry.model.runfile.shapes import BadValueError
-from runferry.model.wording import quoted
-from runferry.model.yaml import Located, Scalar, Table, to_data
+from runferry.model.runfile.syntax.scope import VALUE_SIZE, Scope
+from runferry.model.runfile.syntax.shapes import BadValueError
 
 
 def read_job(

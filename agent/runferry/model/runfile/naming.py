@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 
-from runferry.model.runfile.shapes import CONTROL_CHARACTER
+from runferry.model.runfile.syntax.shapes import CONTROL_CHARACTER
 
 MAX_NAME = 100
 MAX_SLUG = 64

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runferry.errors import InputError
-from runferry.model.expressions import OPENING
-from runferry.model.problems import Problems
-from runferry.model.runfile import matrix, naming
-from runferry.model.runfile.scope import Scope
-from runferry.model.runfile.shapes import LINE, listed, scalar_node, table_node
-from runferry.model.wording import quoted, suggestion
-from runferry.model.yaml import Node, Scalar, Table
+from runferry.model.common.expressions import OPENING
+from runferry.model.common.problems import Problems
+from runferry.model.common.wording import quoted, suggestion
+from runferry.model.common.yaml import Node, Scalar, Table
+from runferry.model.runfile import naming
+from runferry.model.runfile.keys import matrix
+from runferry.model.runfile.syntax.scope import Scope
+from runferry.model.runfile.syntax.shapes import LINE, listed, scalar_node, table_node
 
 KEY = re.compile(r"\w[\w-]{0,99}")
 

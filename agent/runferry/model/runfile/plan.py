@@ -6,23 +6,23 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from runferry.errors import InputError
-from runferry.model.plan import CACHE_PLACEHOLDER, JobSpec, Plan, Settings
-from runferry.model.problems import Problems
-from runferry.model.runfile.allocations import join_allocations, read_allocations
-from runferry.model.runfile.conditions import strip_left_out
-from runferry.model.runfile.defaults import DEFAULTS
-from runferry.model.runfile.environment import env_value, passed_name, request_environment
-from runferry.model.runfile.handover import mark_givers
+from runferry.model.common.problems import Problems
+from runferry.model.common.text_files import clean_text
+from runferry.model.common.wording import quoted, suggestion
+from runferry.model.common.yaml import MAX_BYTES, NOT_TEXT, Located, Table, read_documents
+from runferry.model.data.plan import CACHE_PLACEHOLDER, JobSpec, Plan, Settings
+from runferry.model.data.submission import Submission
 from runferry.model.runfile.job import read_job
+from runferry.model.runfile.keys.allocations import join_allocations, read_allocations
+from runferry.model.runfile.keys.conditions import strip_left_out
+from runferry.model.runfile.keys.defaults import DEFAULTS
+from runferry.model.runfile.keys.environment import env_value, passed_name, request_environment
+from runferry.model.runfile.keys.handover import mark_givers
+from runferry.model.runfile.keys.request import ANCHOR_KEY, MAX_NAME, RUN_FILE, VARS
 from runferry.model.runfile.naming import shortened, with_suffix
 from runferry.model.runfile.outline import Outline, outline_jobs, select
-from runferry.model.runfile.request_keys import ANCHOR_KEY, MAX_NAME, RUN_FILE, VARS
-from runferry.model.runfile.scope import Budget, FileReader, Scope
-from runferry.model.runfile.shapes import CONTROL_CHARACTER, BadValueError, only_keys, table_node
-from runferry.model.submission import Submission
-from runferry.model.text_files import clean_text
-from runferry.model.wording import quoted, suggestion
-from runferry.model.yaml import MAX_BYTES, NOT_TEXT, Located, Table, read_documents
+from runferry.model.runfile.syntax.scope import Budget, FileReader, Scope
+from runferry.model.runfile.syntax.shapes import CONTROL_CHARACTER, BadValueError, only_keys, table_node
 
 MAX_VARS = 200
 

@@ -5,7 +5,7 @@ python -m runferry.model.runfile.schema > agent/runferry/run-file.schema.json
 
 import json
 
-from runferry.model.runfile.request_keys import ANCHOR_KEY, RUN_FILE
+from runferry.model.runfile.keys.request import ANCHOR_KEY, RUN_FILE
 
 
 def schema_text() -> str:

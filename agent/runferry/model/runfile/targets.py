@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from runferry.errors import InputError
-from runferry.model.plan import JobSpec, Plan
-from runferry.model.problems import Problems
-from runferry.model.wording import quoted
+from runferry.model.common.problems import Problems
+from runferry.model.common.wording import quoted
+from runferry.model.data.plan import JobSpec, Plan
 
 
 def assign_targets(plan: Plan, allowed: Collection[str]) -> Plan:

@@ -8,7 +8,7 @@ from pathlib import Path
 from shlex import quote
 
 from runferry.errors import RunferryError
-from runferry.model.config import BatchConfig, Config
+from runferry.model.config.sections import BatchConfig, Config
 from runferry.operator.targets import connected
 from runferry.targets.hosts import open_host
 from runferry.targets.interface import Diagnosis

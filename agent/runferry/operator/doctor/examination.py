@@ -10,8 +10,8 @@ from textwrap import fill, indent
 import typer
 
 from runferry.errors import InputError
-from runferry.model.config import Config
-from runferry.model.config_file import load_config
+from runferry.model.config.load import load_config
+from runferry.model.config.sections import Config
 from runferry.operator.doctor import clusters, github, host, policy, stores
 from runferry.results.tail import printable
 from runferry.results.wording import plural

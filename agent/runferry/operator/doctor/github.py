@@ -11,7 +11,7 @@ from runferry.github.api import Api
 from runferry.github.auth import load_app_key
 from runferry.github.errors import RejectedError
 from runferry.github.transport import API_HEADERS, Response, Transport, open_transport, proxy_for
-from runferry.model.config import Config
+from runferry.model.config.sections import Config
 from runferry.operator.app import site_of
 from runferry.operator.doctor import repositories
 from runferry.targets.interface import Diagnosis

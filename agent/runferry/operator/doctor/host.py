@@ -10,8 +10,8 @@ from pathlib import Path
 from shlex import join
 
 from runferry.errors import InputError
-from runferry.model.config import Config
-from runferry.model.sealing import PrivateKey
+from runferry.model.config.sections import Config
+from runferry.model.protocol.sealing import PrivateKey
 from runferry.operator import places
 from runferry.operator.setup import keep_alive
 from runferry.store.control import Control

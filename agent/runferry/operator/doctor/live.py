@@ -16,21 +16,21 @@ import aiohttp
 
 from runferry.client.api import Api
 from runferry.client.caller import Caller, find_caller
-from runferry.client.compose import Order
+from runferry.client.output.view import View
+from runferry.client.request.compose import Order
 from runferry.client.session import Session, Surroundings
-from runferry.client.view import View
 from runferry.daemon.app import open_parts, run_daemon
-from runferry.daemon.parts import Parts
-from runferry.daemon.sweep import remove_all
-from runferry.daemon.transitions import stop_request
+from runferry.daemon.cleanup.sweep import remove_all
+from runferry.daemon.core.context import Parts
+from runferry.daemon.core.transitions import stop_request
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks, loop_time
 from runferry.github import checks
 from runferry.github.transport import API_HEADERS, Transport, open_transport
-from runferry.model.config import Config, KubernetesConfig
-from runferry.model.origin import MANUAL
-from runferry.model.policy import RepoConfig
-from runferry.model.state import Job, Request
+from runferry.model.config.policy import RepoConfig
+from runferry.model.config.sections import Config, KubernetesConfig
+from runferry.model.data.origin import MANUAL
+from runferry.model.data.state import Job, Request
 from runferry.operator.doctor.recording import Recorder
 from runferry.targets.interface import Diagnosis
 

@@ -13,12 +13,12 @@ from runferry.github import queue
 from runferry.github.api import Api, parse_time
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.installations import Installations
-from runferry.github.source import TARBALL_LACKS, SourceFetcher
-from runferry.model.acceptance import DaemonName
-from runferry.model.config import Config
-from runferry.model.origin import Repository
-from runferry.model.payload import TASK
-from runferry.model.yaml import read_documents, to_data
+from runferry.github.source.fetcher import TARBALL_LACKS, SourceFetcher
+from runferry.model.common.yaml import read_documents, to_data
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import Repository
+from runferry.model.protocol.acceptance import DaemonName
+from runferry.model.protocol.payload import TASK
 from runferry.operator.app import ISSUES, PERMISSIONS
 from runferry.results.wording import duration
 from runferry.store import database, queries

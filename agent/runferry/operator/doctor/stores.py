@@ -5,9 +5,9 @@ from shlex import quote
 from uuid import uuid4
 
 from runferry.errors import RunferryError, UnavailableError
-from runferry.model.config import Config, DestinationConfig, StorageConfig
-from runferry.model.globs import S3
-from runferry.nightly.registry import open_registry
+from runferry.model.common.globs import S3
+from runferry.model.config.sections import Config, DestinationConfig, StorageConfig
+from runferry.registry.client import open_registry
 from runferry.store.storage import bucket_config, open_storage
 from runferry.targets.hosts import open_host
 from runferry.targets.interface import Diagnosis

@@ -11,8 +11,8 @@ import typer
 
 from runferry.errors import InputError
 from runferry.github.auth import load_app_key
-from runferry.model.text_files import read_text
-from runferry.model.yaml import MAX_BYTES, read_documents, to_data
+from runferry.model.common.text_files import read_text
+from runferry.model.common.yaml import MAX_BYTES, read_documents, to_data
 from runferry.operator.app import registration_link
 
 

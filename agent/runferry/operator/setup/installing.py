@@ -14,9 +14,9 @@ import typer
 
 from runferry.errors import InputError
 from runferry.github.auth import load_app_key
-from runferry.model.config import Config, KubernetesConfig
-from runferry.model.config_file import load_config
-from runferry.model.sealing import PrivateKey
+from runferry.model.config.load import load_config
+from runferry.model.config.sections import Config, KubernetesConfig
+from runferry.model.protocol.sealing import PrivateKey
 from runferry.operator import places
 from runferry.operator.app import registration_link
 from runferry.operator.setup import keep_alive, texts

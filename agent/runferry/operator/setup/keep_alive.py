@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from runferry.errors import InputError
-from runferry.model.config import Config, SlurmConfig
+from runferry.model.config.sections import Config, SlurmConfig
 from runferry.operator.setup import texts
 
 SCRIPT = "keep-alive.sh"

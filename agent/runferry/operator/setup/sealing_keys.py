@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 from runferry.errors import InputError
-from runferry.model.config import Config
-from runferry.model.config_file import MAX_BYTES
-from runferry.model.sealing import PrivateKey
-from runferry.model.text_files import read_text
-from runferry.model.toml_lines import with_first_item
+from runferry.model.common.text_files import read_text
+from runferry.model.config.load import MAX_BYTES
+from runferry.model.config.sections import Config
+from runferry.model.config.toml_lines import with_first_item
+from runferry.model.protocol.sealing import PrivateKey
 
 
 def add_sealing_key(config_file: Path, config: Config) -> tuple[Path, PrivateKey]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from runferry.model.outcome import TestCase, TestReport
-from runferry.model.plan import TestsSpec
+from runferry.model.data.outcome import TestCase, TestReport
+from runferry.model.data.plan import TestsSpec
 from runferry.results import markdown, wording
 from runferry.results.reports.junit import read_junit
 from runferry.results.reports.places import Sources

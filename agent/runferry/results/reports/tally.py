@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from runferry.model.outcome import TestCounts
+from runferry.model.data.outcome import TestCounts
 
 Status = Literal["passed", "skipped", "failed", "errors"]
 STATUSES: tuple[Status, ...] = ("passed", "skipped", "failed", "errors")  # the later one wins

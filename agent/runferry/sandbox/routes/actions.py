@@ -1,8 +1,8 @@
 """Workflow runs and jobs, by which the daemon learns that nobody is waiting any more."""
 
-from runferry.sandbox.routing import API, Call
-from runferry.sandbox.shapes import identity, links, repo_page, repo_url, show_account, show_repository
-from runferry.sandbox.wire import ApiError, Json, Response, not_found, reply, timestamp
+from runferry.sandbox.http.routing import API, Call
+from runferry.sandbox.http.shapes import identity, links, repo_page, repo_url, show_account, show_repository
+from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply, timestamp
 from runferry.sandbox.workflows import Job, Run
 
 

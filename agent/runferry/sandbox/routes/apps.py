@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from runferry.sandbox.auth import grants, is_member
+from runferry.sandbox.http.auth import grants, is_member
+from runferry.sandbox.http.routing import API, Body, Call
+from runferry.sandbox.http.shapes import show_account, show_app, show_repository
+from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply, timestamp
 from runferry.sandbox.records import Installation
-from runferry.sandbox.routing import API, Body, Call
-from runferry.sandbox.shapes import show_account, show_app, show_repository
-from runferry.sandbox.wire import ApiError, Json, Response, not_found, reply, timestamp
 from runferry.sandbox.world import Caller, World
 
 # Installation tokens may be this long, and hold dots.

@@ -1,10 +1,10 @@
 """Check runs over REST."""
 
 from runferry.sandbox import checks
+from runferry.sandbox.http.routing import API, Call
+from runferry.sandbox.http.shapes import identity, repo_page, repo_url, show_app
+from runferry.sandbox.http.wire import ApiError, Json, Response, reply, timestamp
 from runferry.sandbox.records import Check
-from runferry.sandbox.routing import API, Call
-from runferry.sandbox.shapes import identity, repo_page, repo_url, show_app
-from runferry.sandbox.wire import ApiError, Json, Response, reply, timestamp
 
 
 @API.add("POST {repo}/check-runs", "checks:write", writes="check")

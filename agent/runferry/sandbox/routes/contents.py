@@ -6,9 +6,9 @@ from itertools import islice
 from urllib.parse import quote
 
 from runferry.sandbox.commits import SUBMODULE, SYMLINK, Commit, File, Files, children, store_tree
-from runferry.sandbox.routing import API, SITE, Call
-from runferry.sandbox.shapes import repo_url
-from runferry.sandbox.wire import ApiError, Json, Response, not_found, reply
+from runferry.sandbox.http.routing import API, SITE, Call
+from runferry.sandbox.http.shapes import repo_url
+from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply
 
 INLINE_BYTES = 1024 * 1024  # a larger file comes without content, unless it is asked for raw
 FOLDER_ENTRIES = 1000

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from runferry.sandbox.commits import Commit
+from runferry.sandbox.http.routing import API, Body, Call, DatedT
+from runferry.sandbox.http.shapes import identity, repo_url, show_account
+from runferry.sandbox.http.wire import ApiError, Json, Response, reply, timestamp
 from runferry.sandbox.records import Deployment, DeploymentStatus
-from runferry.sandbox.routing import API, Body, Call, DatedT
-from runferry.sandbox.shapes import identity, repo_url, show_account
-from runferry.sandbox.wire import ApiError, Json, Response, reply, timestamp
 
 FILTERS = ("sha", "ref", "task", "environment")
 

@@ -4,11 +4,11 @@ import hashlib
 import subprocess
 from collections.abc import Callable
 
-from runferry.sandbox.auth import ANONYMOUS, authenticate, authorize
+from runferry.sandbox.http.auth import ANONYMOUS, authenticate, authorize
+from runferry.sandbox.http.routing import SITE, Body, Call
+from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply
 from runferry.sandbox.programs import git
 from runferry.sandbox.repository import Repository
-from runferry.sandbox.routing import SITE, Body, Call
-from runferry.sandbox.wire import ApiError, Json, Response, not_found, reply
 
 CHALLENGE = {"www-authenticate": 'Basic realm="GitHub"'}
 SERVICE_LINE = b"001e# service=git-upload-pack\n0000"

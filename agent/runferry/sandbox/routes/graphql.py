@@ -10,12 +10,12 @@ import graphql as gql
 from pydantic.alias_generators import to_snake
 
 from runferry.sandbox import checks
-from runferry.sandbox.auth import authorize
+from runferry.sandbox.http.auth import authorize
+from runferry.sandbox.http.routing import API, Body, Call, parse_body
+from runferry.sandbox.http.shapes import repo_page
+from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply, timestamp
 from runferry.sandbox.records import Check
 from runferry.sandbox.repository import Repository
-from runferry.sandbox.routing import API, Body, Call, parse_body
-from runferry.sandbox.shapes import repo_page
-from runferry.sandbox.wire import ApiError, Json, Response, not_found, reply, timestamp
 
 MAX_NODES = 100
 ERROR_TYPES = {403: "FORBIDDEN", 404: "NOT_FOUND", 413: "RESOURCE_LIMITS_EXCEEDED"}

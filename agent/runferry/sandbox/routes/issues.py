@@ -5,11 +5,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from runferry.sandbox.auth import authorize
+from runferry.sandbox.http.auth import authorize
+from runferry.sandbox.http.routing import API, Body, Call
+from runferry.sandbox.http.shapes import identity, links, repo_page, repo_url, show_account
+from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply, timestamp
 from runferry.sandbox.records import Comment, Issue, Label
-from runferry.sandbox.routing import API, Body, Call
-from runferry.sandbox.shapes import identity, links, repo_page, repo_url, show_account
-from runferry.sandbox.wire import ApiError, Json, Response, not_found, reply, timestamp
 
 TITLE_CHARACTERS, BODY_CHARACTERS, LABEL_CHARACTERS = 256, 65_536, 50
 

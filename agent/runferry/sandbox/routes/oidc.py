@@ -2,8 +2,8 @@
 
 from jwt.algorithms import RSAAlgorithm
 
-from runferry.sandbox.routing import SITE, Call
-from runferry.sandbox.wire import ApiError, Response, reply
+from runferry.sandbox.http.routing import SITE, Call
+from runferry.sandbox.http.wire import ApiError, Response, reply
 from runferry.sandbox.workflows import OIDC_KEY_ID
 
 

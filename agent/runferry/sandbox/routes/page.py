@@ -5,10 +5,10 @@ from html import escape
 from importlib.resources import files
 from string import Template
 
+from runferry.sandbox.http.routing import SITE, Call
+from runferry.sandbox.http.wire import Json, Response, not_found
 from runferry.sandbox.markdown import render
 from runferry.sandbox.records import Check
-from runferry.sandbox.routing import SITE, Call
-from runferry.sandbox.wire import Json, Response, not_found
 
 POLICY = "default-src 'self'; style-src-attr 'unsafe-inline'; img-src data:; form-action 'none'"
 ASSETS = {"page.css": "text/css", "page.js": "text/javascript"}

@@ -3,10 +3,10 @@
 from urllib.parse import quote
 
 from runferry.sandbox.commits import AUTHOR
+from runferry.sandbox.http.routing import API, Call
+from runferry.sandbox.http.shapes import identity, links, repo_page, repo_url, show_account, show_repository
+from runferry.sandbox.http.wire import ApiError, Json, Response, reply, timestamp
 from runferry.sandbox.repository import Repository
-from runferry.sandbox.routing import API, Call
-from runferry.sandbox.shapes import identity, links, repo_page, repo_url, show_account, show_repository
-from runferry.sandbox.wire import ApiError, Json, Response, reply, timestamp
 
 BASE_PERMISSIONS = {"triage": "read", "maintain": "write"}
 MAX_PULL_FILES = 3000

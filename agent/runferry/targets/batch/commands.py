@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from shlex import join
 from typing import NamedTuple
 
-from runferry.model.config import BatchConfig
+from runferry.model.config.sections import BatchConfig
 from runferry.targets.hosts.interface import Host, Result
 from runferry.targets.workspace.script import exports
 

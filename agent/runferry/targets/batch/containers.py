@@ -5,8 +5,8 @@ from shlex import join, quote
 from typing import NamedTuple
 
 from runferry.errors import InputError
-from runferry.model.images import is_file, normalise
-from runferry.model.plan import JobSpec, Mount
+from runferry.model.common.images import is_file, normalise
+from runferry.model.data.plan import JobSpec, Mount
 from runferry.targets.batch.images import Runtime, curl_config, login_for, use_cached_image
 from runferry.targets.interface import Launch
 from runferry.targets.workspace.layout import Layout

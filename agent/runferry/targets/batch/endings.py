@@ -3,7 +3,7 @@
 import signal
 from typing import cast
 
-from runferry.model.outcome import Outcome
+from runferry.model.data.outcome import Outcome
 from runferry.targets.batch.scheduler import Forgotten
 from runferry.targets.interface import Handle, Observation
 from runferry.targets.workspace.markers import Markers

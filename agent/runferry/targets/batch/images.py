@@ -10,9 +10,9 @@ from pathlib import Path
 from shlex import join, quote
 from typing import NamedTuple
 
-from runferry.model.caches import is_trusted
-from runferry.model.images import DOCKER_HUB, HUB_REGISTRY, is_file, normalise, registry_of
-from runferry.model.origin import TRUSTED_SCOPE
+from runferry.model.common.images import DOCKER_HUB, HUB_REGISTRY, is_file, normalise, registry_of
+from runferry.model.data.origin import TRUSTED_SCOPE
+from runferry.model.rules.caches import is_trusted
 from runferry.targets.interface import Launch, Login
 from runferry.targets.workspace.layout import Layout
 

@@ -1,6 +1,6 @@
 """The pieces from which a scheduler makes its `Frame`. All of them are shell text."""
 
-from runferry.model.plan import JobSpec
+from runferry.model.data.plan import JobSpec
 from runferry.targets.batch.containers import Container
 
 LOGIN = """\

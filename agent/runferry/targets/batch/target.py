@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 from runferry.errors import InputError, UnavailableError
 from runferry.event_loop import paced
-from runferry.model.plan import JobSpec
+from runferry.model.data.plan import JobSpec
 from runferry.targets.batch.endings import judge_forgotten
 from runferry.targets.batch.faults import report_bug
 from runferry.targets.batch.scheduler import Forgotten, Scheduler, Submission

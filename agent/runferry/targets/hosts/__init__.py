@@ -2,7 +2,7 @@
 
 import warnings
 
-from runferry.model.config import SshConfig
+from runferry.model.config.sections import SshConfig
 from runferry.targets.hosts.interface import Host
 from runferry.targets.hosts.local import LocalHost
 

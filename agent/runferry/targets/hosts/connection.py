@@ -9,7 +9,7 @@ from urllib.parse import SplitResult, urlsplit
 import asyncssh
 
 from runferry.errors import UnavailableError
-from runferry.model.config import SshConfig
+from runferry.model.config.sections import SshConfig
 from runferry.targets.hosts.interface import HostError, HostKeyError
 
 CONNECT_SECONDS = 20

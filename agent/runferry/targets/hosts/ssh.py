@@ -12,7 +12,7 @@ import asyncssh
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
-from runferry.model.config import SshConfig
+from runferry.model.config.sections import SshConfig
 from runferry.targets.hosts.connection import as_unavailable, connect
 from runferry.targets.hosts.find import find_script, read_rows
 from runferry.targets.hosts.interface import (

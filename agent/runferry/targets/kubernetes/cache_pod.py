@@ -7,7 +7,7 @@ from functools import partial
 from uuid import uuid4
 
 from runferry.errors import UnavailableError
-from runferry.model.config import KubernetesConfig
+from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.caches import CacheFolder
 from runferry.targets.kubernetes.cluster.api import Api
 from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, execute

@@ -3,8 +3,8 @@
 import asyncio
 import dataclasses
 
-from runferry.model.outcome import Outcome
-from runferry.model.plan import JobSpec
+from runferry.model.data.outcome import Outcome
+from runferry.model.data.plan import JobSpec
 from runferry.targets.interface import TOO_LATE, Accepted, Deferred, Handle, Memo, Observation
 from runferry.targets.kubernetes.cluster.context import Cluster
 from runferry.targets.kubernetes.files.fetched import FetchedFiles

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
-from runferry.model.config import KubernetesConfig
-from runferry.model.plan import JobSpec
-from runferry.model.state import Demand
+from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.state import Demand
 from runferry.targets.interface import Launch, Site, Target, make_mark
 from runferry.targets.kinds import PolicyKeys
 from runferry.targets.kubernetes.objects import Object, containers_of, dig, each

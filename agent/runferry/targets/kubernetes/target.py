@@ -9,9 +9,9 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TypeVar
 
-from runferry.model.config import KubernetesConfig
-from runferry.model.plan import JobSpec
-from runferry.model.step_files import StepFiles
+from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.step_files import StepFiles
 from runferry.targets.caches import CacheFolder
 from runferry.targets.interface import (
     Accepted,

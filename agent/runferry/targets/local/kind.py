@@ -3,9 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-from runferry.model.config import LocalConfig
-from runferry.model.plan import JobSpec
-from runferry.model.state import Demand
+from runferry.model.config.sections import LocalConfig
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.state import Demand
 from runferry.targets.batch.target import BatchTarget
 from runferry.targets.hosts.local import LocalHost
 from runferry.targets.interface import Launch, Site, Target

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from pathlib import Path
 
 from runferry.errors import UnavailableError
-from runferry.model.config import LocalConfig
-from runferry.model.outcome import Outcome
+from runferry.model.config.sections import LocalConfig
+from runferry.model.data.outcome import Outcome
 from runferry.targets.batch.commands import Commands, Reply
 from runferry.targets.batch.endings import exit_reason, limit_reason
 from runferry.targets.batch.faults import report_bug

@@ -7,8 +7,8 @@ from shlex import join, quote
 from typing import NamedTuple
 
 from runferry.errors import InputError
-from runferry.model.config import LocalConfig
-from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
+from runferry.model.config.sections import LocalConfig
+from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.targets.batch.scheduler import Submission
 from runferry.targets.interface import Launch
 from runferry.targets.launching import HINT

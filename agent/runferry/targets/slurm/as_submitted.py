@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from shlex import join, quote
 from typing import NamedTuple
 
-from runferry.model.plan import JobSpec
+from runferry.model.data.plan import JobSpec
 from runferry.targets.slurm.options import Options
 from runferry.targets.workspace.script import exports
 

@@ -7,7 +7,7 @@ from shlex import join
 from typing import NamedTuple
 
 from runferry.errors import UnavailableError
-from runferry.model.config import SlurmConfig
+from runferry.model.config.sections import SlurmConfig
 from runferry.targets.batch.commands import COMMAND_SECONDS, Commands, clean_environment
 from runferry.targets.hosts.interface import Host
 from runferry.targets.slurm.options import cluster_in

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from runferry.errors import InputError
-from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
+from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.targets.slurm import hostlist
 from runferry.targets.slurm.options import Options, cluster_in, from_mapping, from_script
 

@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
-from runferry.model.plan import JobSpec
-from runferry.model.state import Demand
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.state import Demand
 from runferry.targets.slurm import hostlist
 from runferry.targets.slurm.components import array_size, is_gpu, minutes_in, whole
 from runferry.targets.slurm.options import Options

@@ -5,7 +5,7 @@ from shlex import join, quote
 from uuid import uuid4
 
 from runferry.errors import InputError, UnavailableError
-from runferry.model.config import SlurmConfig
+from runferry.model.config.sections import SlurmConfig
 from runferry.targets.batch.commands import DEFAULT_VARIABLES
 from runferry.targets.hosts.interface import Result
 from runferry.targets.interface import Diagnosis

@@ -1,9 +1,9 @@
 """The `slurm` kind of target."""
 
 from runferry.errors import InputError
-from runferry.model.config import SlurmConfig
-from runferry.model.plan import JobSpec
-from runferry.model.state import Demand
+from runferry.model.config.sections import SlurmConfig
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.state import Demand
 from runferry.targets.batch.containers import check_container
 from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys

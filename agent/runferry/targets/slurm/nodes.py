@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from shlex import quote
 
-from runferry.model.config import SlurmConfig
-from runferry.model.plan import JobSpec
+from runferry.model.config.sections import SlurmConfig
+from runferry.model.data.plan import JobSpec
 from runferry.targets.slurm import hostlist
 from runferry.targets.slurm.components import components_of
 from runferry.targets.slurm.options import Options

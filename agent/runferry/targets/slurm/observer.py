@@ -7,8 +7,8 @@ from typing import cast
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import paced
-from runferry.model.base import Clock
-from runferry.model.outcome import Outcome
+from runferry.model.common.base import Clock
+from runferry.model.data.outcome import Outcome
 from runferry.targets.batch.endings import (
     LOST_SECONDS,
     UNCLEAR_SINCE,

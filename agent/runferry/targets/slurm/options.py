@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from runferry.errors import InputError
-from runferry.model.plan import TextFile
+from runferry.model.data.plan import TextFile
 
 Options = dict[str, str | bool]  # True: a flag. False: takes back what a lower level set
 

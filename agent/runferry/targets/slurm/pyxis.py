@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from shlex import quote
 
 from runferry.errors import InputError
-from runferry.model.images import DOCKER_HUB, HUB_AUTH, HUB_REGISTRY, is_file, normalise, registry_of
+from runferry.model.common.images import DOCKER_HUB, HUB_AUTH, HUB_REGISTRY, is_file, normalise, registry_of
 from runferry.targets.batch.containers import (
     Container,
     lasting_folders,

@@ -3,8 +3,8 @@
 import re
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 
-from runferry.model.config import SlurmConfig
-from runferry.model.plan import JobSpec
+from runferry.model.config.sections import SlurmConfig
+from runferry.model.data.plan import JobSpec
 from runferry.targets.batch.commands import Reply
 from runferry.targets.batch.scheduler import Listed, Submission
 from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Refused, Site

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from shlex import quote
 
-from runferry.model.config import SlurmConfig
-from runferry.model.plan import JobSpec
+from runferry.model.config.sections import SlurmConfig
+from runferry.model.data.plan import JobSpec
 from runferry.targets.batch import containers
 from runferry.targets.batch.commands import DEFAULT_VARIABLES, JOB_PATH, JOB_VARIABLES
 from runferry.targets.batch.containers import Container

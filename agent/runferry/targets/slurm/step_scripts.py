@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from shlex import quote
 
-from runferry.model.plan import JobSpec
+from runferry.model.data.plan import JobSpec
 from runferry.targets.batch.scheduler import Submission
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import Bundle, Frame

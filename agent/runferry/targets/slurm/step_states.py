@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from runferry.model.allocations import passed_on
-from runferry.model.outcome import Outcome
+from runferry.model.data.outcome import Outcome
+from runferry.model.rules.allocations import passed_on
 from runferry.targets.batch.endings import exit_reason, limit_reason
 from runferry.targets.interface import Handle, Observation
 from runferry.targets.workspace.markers import End, Markers

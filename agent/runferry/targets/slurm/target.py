@@ -8,9 +8,9 @@ from functools import cached_property, partial
 from shlex import quote
 
 from runferry.errors import UnavailableError
-from runferry.model.config import SlurmConfig
-from runferry.model.nodes import NODE_NAME
-from runferry.model.state import Attempt, Within
+from runferry.model.config.sections import SlurmConfig
+from runferry.model.data.state import Attempt, Within
+from runferry.model.rules.bad_nodes import NODE_NAME
 from runferry.targets.batch.endings import UNCLEAR_SINCE
 from runferry.targets.batch.target import Answer, BatchTarget
 from runferry.targets.hosts import open_host

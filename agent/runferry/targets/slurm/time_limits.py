@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES
+from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES
 from runferry.targets.slurm.components import minutes_in
 from runferry.targets.slurm.options import Options
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from runferry.model.outcome import Cause, Conclusion, Outcome
+from runferry.model.data.outcome import Cause, Conclusion, Outcome
 from runferry.targets.batch.endings import exit_reason, limit_reason
 from runferry.targets.interface import Observation
 from runferry.targets.slurm.output import Row

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 
 from runferry.errors import UnavailableError
-from runferry.model.globs import Globs, fixed_parts
-from runferry.model.step_files import READ_BYTES
+from runferry.model.common.globs import Globs, fixed_parts
+from runferry.model.data.step_files import READ_BYTES
 from runferry.targets.hosts.interface import BULK_BYTES, Entry, Host, Root, Span, Unreadable
 from runferry.targets.interface import FileFacts, FileSink, Handle, Omission
 from runferry.targets.workspace import listing

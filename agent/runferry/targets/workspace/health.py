@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from shlex import quote
 
-from runferry.model.config import TargetSection
+from runferry.model.config.sections import TargetSection
 from runferry.targets.health_check import check_function
 
 _AROUND_JOB = Path(__file__).with_name("health.sh").read_text()

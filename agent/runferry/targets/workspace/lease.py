@@ -7,7 +7,7 @@ in it is not a possible lease is passed over.
 
 from shlex import quote
 
-from runferry.model.wording import escaped
+from runferry.model.common.wording import escaped
 from runferry.targets.interface import LeaseHeldError
 from runferry.targets.workspace.folder import Folder
 

@@ -10,8 +10,8 @@ from typing import NamedTuple, cast
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
-from runferry.model.globs import Globs
-from runferry.model.wording import escaped
+from runferry.model.common.globs import Globs
+from runferry.model.common.wording import escaped
 from runferry.targets.hosts.interface import Entry, Root, Span, Unreadable
 from runferry.targets.interface import (
     LOG_END_BYTES,

@@ -11,8 +11,8 @@ from pathlib import Path
 from shlex import join, quote
 
 from runferry.errors import InputError
-from runferry.model.caches import CACHE_VARIABLE, with_cache_at
-from runferry.model.plan import JobSpec
+from runferry.model.data.plan import JobSpec
+from runferry.model.rules.caches import CACHE_VARIABLE, with_cache_at
 from runferry.targets.interface import GO_AHEAD_SECONDS, Launch
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
 

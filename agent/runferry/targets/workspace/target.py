@@ -7,7 +7,7 @@ from pathlib import Path
 from shlex import quote
 
 from runferry.errors import UnavailableError
-from runferry.model.step_files import StepFiles, parse_step_files
+from runferry.model.data.step_files import StepFiles, parse_step_files
 from runferry.targets.caches import QUICK_SECONDS, CacheFolder
 from runferry.targets.hosts.interface import Host
 from runferry.targets.interface import Failed, FileSink, Handle, LogRead, Omission, Site

@@ -19,7 +19,7 @@ from multidict import CIMultiDict
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
-from runferry.model.config import KubernetesConfig
+from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.kubernetes.cluster.kubeconfig import Headers, Kubeconfig
 from runferry.targets.kubernetes.objects import Object, name_of, uid_of
 from runferry.targets.kubernetes.workloads import Resource, resource_of

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from runferry.model.config import KubernetesConfig
+from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.interface import Site
 from runferry.targets.kubernetes.cluster.api import Api
 from runferry.targets.kubernetes.cluster.tasks import Tasks

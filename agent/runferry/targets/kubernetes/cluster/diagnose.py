@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runferry.errors import UnavailableError
-from runferry.model.config import KubernetesConfig
+from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.interface import Diagnosis
 from runferry.targets.kubernetes.cluster.api import Api, ApiError, ignoring
 from runferry.targets.kubernetes.objects import dig

@@ -7,7 +7,7 @@ Whatever was made before it is taken back when it is refused, here or, after a c
 from collections.abc import Iterable
 
 from runferry.errors import UnavailableError
-from runferry.model.base import Clock
+from runferry.model.common.base import Clock
 from runferry.targets.interface import Accepted, Deferred, Handle, Refused, Untraceable
 from runferry.targets.kubernetes.cluster.api import CALL_SECONDS, METADATA_ONLY, Api, ApiError, ignoring
 from runferry.targets.kubernetes.objects import (

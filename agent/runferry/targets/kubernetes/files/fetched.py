@@ -17,9 +17,9 @@ from typing import IO
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
-from runferry.model.globs import Globs
-from runferry.model.plan import JobSpec
-from runferry.model.step_files import StepFiles, combine
+from runferry.model.common.globs import Globs
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.step_files import StepFiles, combine
 from runferry.targets.file_masking import FileMasking
 from runferry.targets.interface import FileFacts, FileSink, Masking, Omission
 from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs, roots_of

@@ -9,8 +9,8 @@ from pathlib import Path
 from runferry.backoff import Backoff
 from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
-from runferry.model.plan import JobSpec
-from runferry.model.step_files import READ_BYTES, StepFiles, parse_step_files
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.step_files import READ_BYTES, StepFiles, parse_step_files
 from runferry.targets.kubernetes.attempt_tasks import reason_of
 from runferry.targets.kubernetes.cluster.context import Cluster, spare_bytes
 from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive

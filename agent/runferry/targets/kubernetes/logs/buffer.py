@@ -13,7 +13,7 @@ from typing import IO
 from nacl.secret import SecretBox
 from pydantic import Field
 
-from runferry.model.base import Value
+from runferry.model.common.base import Value
 from runferry.targets.interface import LOG_END_BYTES, LogPiece, LogRead, Memo, Site
 from runferry.targets.kubernetes.cluster.context import spare_bytes
 

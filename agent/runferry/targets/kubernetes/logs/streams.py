@@ -8,7 +8,7 @@ from functools import partial
 
 from runferry.backoff import backoff_seconds
 from runferry.errors import UnavailableError
-from runferry.model.plan import JobSpec
+from runferry.model.data.plan import JobSpec
 from runferry.targets.interface import Handle, LogRead, Memo
 from runferry.targets.kubernetes.cluster.api import ApiError
 from runferry.targets.kubernetes.cluster.context import Cluster

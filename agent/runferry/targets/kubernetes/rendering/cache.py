@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from runferry.errors import InputError
-from runferry.model.caches import CACHE_VARIABLE, asks_for_cache, with_cache_at
-from runferry.model.config import KubernetesConfig
+from runferry.model.config.sections import KubernetesConfig
+from runferry.model.rules.caches import CACHE_VARIABLE, asks_for_cache, with_cache_at
 from runferry.targets.interface import Launch
 from runferry.targets.kubernetes.objects import Object, containers_of, each, instance_of
 from runferry.targets.kubernetes.rendering import policy

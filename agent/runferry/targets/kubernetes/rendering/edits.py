@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from runferry.errors import InputError
-from runferry.model.wording import quoted, suggestion
+from runferry.model.common.wording import quoted, suggestion
 from runferry.targets.kubernetes.objects import Object, name_of
 
 _OBJECT = re.compile(r"""(?P<kind>\w+)(?:/(?:"(?P<quoted>[^"]+)"|(?P<name>[^.\[]+)))?(?=[.\[])""")

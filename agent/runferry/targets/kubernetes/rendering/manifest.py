@@ -7,10 +7,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from runferry.errors import InputError
-from runferry.model.expressions import EXPRESSION, substitute
-from runferry.model.plan import JobSpec
-from runferry.model.wording import quoted
-from runferry.model.yaml import MAX_EXPANDED_CHARACTERS, Items, Node, Scalar, Table, read_documents, to_data
+from runferry.model.common.expressions import EXPRESSION, substitute
+from runferry.model.common.wording import quoted
+from runferry.model.common.yaml import (
+    MAX_EXPANDED_CHARACTERS,
+    Items,
+    Node,
+    Scalar,
+    Table,
+    read_documents,
+    to_data,
+)
+from runferry.model.data.plan import JobSpec
 from runferry.targets.interface import Launch
 from runferry.targets.kubernetes.objects import (
     LONGEST_LABEL,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from runferry.errors import InputError
-from runferry.model.config import KubernetesConfig
+from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.health_check import check_function
 from runferry.targets.kubernetes.objects import Object, containers_of, dig, ensure
 from runferry.targets.kubernetes.rendering.run_job import (

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runferry.errors import InputError
-from runferry.model.config import KubernetesConfig
-from runferry.model.images import DOCKER_HUB
-from runferry.model.plan import JobSpec
+from runferry.model.common.images import DOCKER_HUB
+from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.plan import JobSpec
 from runferry.targets.interface import Launch, Login
 from runferry.targets.kubernetes.objects import (
     CONTAINERS,

@@ -10,10 +10,10 @@ from importlib.resources import files
 from typing import Any
 
 from runferry.errors import InputError
-from runferry.model.config import KubernetesConfig
-from runferry.model.globs import WILDCARD, Globs, as_expressions, in_workspace
-from runferry.model.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec, Mount
-from runferry.model.step_files import VARIABLES
+from runferry.model.common.globs import WILDCARD, Globs, as_expressions, in_workspace
+from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec, Mount
+from runferry.model.data.step_files import VARIABLES
 from runferry.targets.interface import GO_AHEAD_SECONDS, Launch
 from runferry.targets.kubernetes.objects import MARK, Object, containers_of, dig, shorten
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from pydantic import AliasChoices, Field
 
-from runferry.model.base import Value
-from runferry.model.config import KubernetesConfig
-from runferry.model.outcome import Outcome
+from runferry.model.common.base import Value
+from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.outcome import Outcome
 from runferry.results.wording import duration
 from runferry.targets.health_check import blame_nodes
 from runferry.targets.interface import Handle, Observation

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from runferry.model.config import KubernetesConfig
-from runferry.model.outcome import Cause
-from runferry.model.plan import JobSpec
+from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.outcome import Cause
+from runferry.model.data.plan import JobSpec
 from runferry.targets.kubernetes.objects import (
     CONTAINERS,
     Object,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runferry.model.outcome import Cause, Outcome
+from runferry.model.data.outcome import Cause, Outcome
 from runferry.results.wording import duration
 from runferry.targets.kubernetes.objects import (
     Object,

@@ -1,0 +1,1 @@
+"""Follows a posted request to its verdict."""

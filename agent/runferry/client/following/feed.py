@@ -1,0 +1,208 @@
+"""Follows a request's complete logs in storage, then fetches all of its files."""
+
+import asyncio
+import secrets
+import sys
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+from typing import TypeVar
+
+import aiohttp
+from pydantic import ValidationError
+from yarl import URL
+
+from runferry.errors import UnavailableError
+from runferry.model.common.base import Value
+from runferry.model.common.paths import inside
+from runferry.model.protocol.feed import HEARTBEAT_SECONDS, VERSION, Block, Index, Listing
+from runferry.results.tail import LineBuffer, readable
+
+PATIENCE_SECONDS = 4 * HEARTBEAT_SECONDS
+_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=15, sock_read=60)
+_CHUNK_BYTES = 1 << 20
+_ROUND_BYTES = 64 << 20  # of one job in one round, so that a flood does not hide the others or the verdict
+_TRIES = 3
+_DOWNLOADS_AT_ONCE = 8
+
+Model = TypeVar("Model", bound=Value)
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Consecutive lines of one job's log, with the number of the first."""
+
+    slug: str
+    first_line: int  # counted from 0
+    lines: list[str]
+
+
+class _MissingError(UnavailableError):
+    """Storage does not have the object."""
+
+
+class _Position:
+    """How far one job's log has been read."""
+
+    def __init__(self) -> None:
+        self.offset = 0
+        self.line = 0
+        self.buffer = LineBuffer()
+
+
+class Feed:
+    """Reads one request's index in storage, and the logs and artifacts that it links to."""
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self.complete = False  # everything is in storage, and `follow` has yielded every line
+        self._session = session
+        self._index = Index(written_at=0)
+        self._etag = ""
+        self._positions: dict[str, _Position] = {}
+        self._heard_at = time.monotonic() - PATIENCE_SECONDS + HEARTBEAT_SECONDS  # less, for a first word
+
+    @property
+    def alive(self) -> bool:
+        """Whether the daemon is still uploading, so that waiting for `complete` makes sense."""
+        return time.monotonic() - self._heard_at < PATIENCE_SECONDS
+
+    async def follow(
+        self, link: str, must_wait: Callable[[str], bool] = lambda _: False
+    ) -> AsyncIterator[Lines]:
+        """One round: the whole lines that are new. After an UnavailableError the next round resumes.
+
+        The lines of a job whose slug `must_wait` are left for a later round.
+        """
+        with suppress(_MissingError):  # the index is not written yet, or blocks gave way to the whole log
+            await self._refresh(link)
+            async for lines in self._new_lines(must_wait):
+                yield lines
+
+    async def _new_lines(self, must_wait: Callable[[str], bool]) -> AsyncIterator[Lines]:
+        caught_up = True
+        for slug, job in self._index.jobs.items():
+            if must_wait(slug):
+                caught_up = False
+                continue
+            position = self._positions.setdefault(slug, _Position())
+            async for chunk in self._read(job.blocks, position.offset, position.offset + _ROUND_BYTES):
+                position.offset += len(chunk)
+                self._heard_at = time.monotonic()
+                for lines in _numbered(slug, position, position.buffer.feed(chunk)):
+                    yield lines
+            if position.offset < job.size:
+                caught_up = False
+            elif job.complete:
+                for lines in _numbered(slug, position, position.buffer.flush()):
+                    yield lines
+        self.complete = self._index.complete and caught_up
+
+    async def download(self, link: str, out: Path) -> list[str]:
+        """Write SLUG/log.txt and SLUG/artifacts/ of each job. Returns a note for whatever is missing."""
+        await self._refresh(link)
+        notes = []
+        files: dict[str, Sequence[Block]] = {}
+        for slug, job in self._index.jobs.items():
+            if not job.complete:
+                notes.append(f"{slug}: its log and artifacts are not all in storage yet")
+            files[f"{slug}/log.txt"] = job.blocks
+            listing = await self._load(job.artifacts, Listing) if job.artifacts else Listing()
+            for file in listing.files:
+                files[f"{slug}/artifacts/{file.path}"] = [Block(start=0, end=file.size, url=file.url)]
+        left = iter(files.items())
+
+        async def keep_saving() -> None:
+            for name, blocks in left:
+                notes.extend(await self._save(out, name, blocks))
+
+        await asyncio.gather(*(keep_saving() for _ in range(_DOWNLOADS_AT_ONCE)))
+        return notes
+
+    async def _refresh(self, link: str) -> None:
+        async with self._get(link, {"If-None-Match": self._etag} if self._etag else {}) as response:
+            if response.status == HTTPStatus.NOT_MODIFIED:
+                return
+            index = _parse(await response.read(), Index)
+        if index.version != VERSION:
+            raise UnavailableError(f"the logs in storage have version {index.version}: upgrade this client")
+        if index.written_at != self._index.written_at:
+            self._heard_at = time.monotonic()
+        self._index, self._etag = index, response.headers.get("ETag", "")
+
+    async def _load(self, url: str, model: type[Model]) -> Model:
+        async with self._get(url, {}) as response:
+            return _parse(await response.read(), model)
+
+    async def _read(self, blocks: Sequence[Block], offset: int, limit: int) -> AsyncIterator[bytes]:
+        for block in blocks:
+            end = min(block.end, limit)
+            if offset >= end:
+                continue
+            wanted = {"Range": f"bytes={offset - block.start}-{end - block.start - 1}"}
+            async with self._get(block.url, wanted) as response:
+                if response.status != HTTPStatus.PARTIAL_CONTENT and offset != block.start:
+                    raise UnavailableError("storage ignores requests for part of a file")
+                while offset < end:
+                    chunk = await response.content.read(min(_CHUNK_BYTES, end - offset))
+                    if not chunk:
+                        raise UnavailableError("a file in storage is shorter than its index says")
+                    offset += len(chunk)
+                    yield chunk
+
+    async def _save(self, out: Path, name: str, source: Sequence[Block]) -> list[str]:
+        path = inside(out, name)
+        if path is None:
+            return [f"{name!r} was not written: it would lead out of {out}"]
+        # A file cut short must not pass for the whole.
+        draft = path.with_name(f".{secrets.token_hex(8)}.part")
+        try:
+            await asyncio.to_thread(path.parent.mkdir, parents=True, exist_ok=True)
+            try:
+                await self._fill(draft, source)
+                await asyncio.to_thread(draft.replace, path)
+            finally:
+                await asyncio.to_thread(draft.unlink, missing_ok=True)
+        except (OSError, UnavailableError) as error:
+            return [f"{name!r} was not written: {error}"]
+        return []
+
+    async def _fill(self, path: Path, source: Sequence[Block]) -> None:
+        with await asyncio.to_thread(path.open, "xb") as file:
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    async for chunk in self._read(source, file.tell(), sys.maxsize):
+                        await asyncio.to_thread(file.write, chunk)
+                    return
+                except UnavailableError:
+                    if not tries_left:
+                        raise
+
+    @asynccontextmanager
+    async def _get(self, url: str, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Send a GET to storage. Errors leave out the address, since it opens the files and a CI log may be public."""
+        try:
+            signed = URL(url, encoded=True)  # normalising it would break the signature
+            async with self._session.get(signed, headers=headers, timeout=_TIMEOUT) as response:
+                if response.status >= HTTPStatus.BAD_REQUEST:
+                    kind = _MissingError if response.status == HTTPStatus.NOT_FOUND else UnavailableError
+                    raise kind(f"storage answered {response.status} {response.reason}")
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise UnavailableError(f"storage cannot be reached ({type(error).__name__})") from None
+
+
+def _numbered(slug: str, position: _Position, whole_lines: bytes) -> Iterator[Lines]:
+    if whole_lines:
+        lines = readable(whole_lines, keep_colour=True).split("\n")[:-1]
+        position.line += len(lines)
+        yield Lines(slug, position.line - len(lines), lines)
+
+
+def _parse(data: bytes, model: type[Model]) -> Model:
+    try:
+        return model.model_validate_json(data)
+    except ValidationError:
+        raise UnavailableError("storage holds an index that cannot be read") from None

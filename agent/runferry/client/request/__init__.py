@@ -1,0 +1,1 @@
+"""Puts a request together and posts it."""

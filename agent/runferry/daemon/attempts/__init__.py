@@ -1,0 +1,1 @@
+"""Attempts: gets the source to a target, and submits, observes, reads and cancels jobs there."""

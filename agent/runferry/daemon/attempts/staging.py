@@ -1,0 +1,187 @@
+"""Gets each request's source to its targets in the background, and clears it away when the request has ended.
+
+The download starts at admission, so that no job waits for GitHub later. A job is submitted once its source
+is on its target, so a large one delays only the jobs that need it. The artifacts that a job downloads
+from other jobs go the same way, once it is ready to start.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from runferry.backoff import Backoff
+from runferry.daemon.core.context import Parts, handle_of
+from runferry.daemon.core.loops import repeat
+from runferry.errors import InputError, UnavailableError
+from runferry.event_loop import end_tasks
+from runferry.github.errors import RejectedError
+from runferry.model.data.plan import Checkout
+from runferry.model.data.state import Job, Request
+from runferry.model.rules.fingerprint import by_key
+
+AT_ONCE = 8  # downloads
+AT_ONCE_A_REPOSITORY = 3  # downloads, and uploads to each target, so that a huge source holds up no other
+TRIES_WHEN_REJECTED = 5
+TRIM_TRIES = 5  # then the files are left to the sweep
+
+Work = Callable[[], Awaitable[None]]
+
+
+@dataclass
+class Transfer:
+    """The progress of one archive to the daemon's disk, or from there to a target."""
+
+    task: asyncio.Task[None] | None = None
+    is_done: bool = False
+    problem: str = ""  # why its last try failed
+    given_up: bool = False
+
+
+class Sources:
+    """The loop that starts transfers. Nothing of it is stored: after a restart, each finds its work done."""
+
+    def __init__(self, parts: Parts, tasks: asyncio.TaskGroup) -> None:
+        self._parts = parts
+        self._tasks = tasks
+        self._changes = parts.record.follow()
+        # By request, then by archive and target. A download has no target.
+        self._transfers: defaultdict[str, dict[tuple[Path, str | None], Transfer]] = defaultdict(dict)
+        self._groups: dict[str, dict[str, list[Job]]] = {}  # by request that downloads: its jobs by key
+        self._trimmed: set[str] = set()
+        self._downloads = asyncio.Semaphore(AT_ONCE)
+        self._slots: defaultdict[tuple[int, str | None], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(AT_ONCE_A_REPOSITORY)
+        )
+        self._trimming = {name: asyncio.Semaphore(2) for name in parts.targets}
+
+    def pending(self, job: Job, target: str) -> Transfer | None:
+        """The transfer that the job is waiting for, or None if the target has all that it needs."""
+        spool, checkout = self._parts.spool, job.spec.checkout
+        archives = [spool.source_path(job.request_id, checkout)] if checkout else []
+        archives += map(spool.handover_path, self.givers(job))
+        transfers = self._transfers.get(job.request_id, {})
+        steps = (transfers.get((each, place)) or Transfer() for place in (None, target) for each in archives)
+        return next((step for step in steps if not step.is_done), None)
+
+    def givers(self, job: Job) -> list[Job]:
+        """The jobs whose artifacts it downloads, in the order in which they are unpacked."""
+        if job.spec.download and job.request_id not in self._groups:
+            self._groups[job.request_id] = by_key(self._parts.record.request_of(job).jobs)
+        givers = []
+        for key in job.spec.download:
+            group = self._groups[job.request_id][key]
+            givers += [each for each in group if not each.spec.left_out] or group  # or the download fails
+        return givers
+
+    async def run(self) -> None:
+        await repeat(self._parts, "sources", self._step, self._changes.wake)
+
+    async def _step(self) -> None:
+        self._trimmed.intersection_update(self._parts.record.requests)
+        for request in self._changes.take_requests():
+            if request.outcome is None:
+                self._start_transfers(request)
+            elif request.id not in self._trimmed:
+                self._trimmed.add(request.id)
+                self._tasks.create_task(self._clear_away(request))
+
+    def _start_transfers(self, request: Request) -> None:
+        spool = self._parts.spool
+        waiting = [job for job in request.jobs if job.phase == "waiting" and not request.stop]
+        for checkout, targets in {(job.spec.checkout, job.spec.targets): None for job in waiting}:
+            if checkout:
+                archive = spool.source_path(request.id, checkout)
+                download = partial(self._download, request, checkout, archive)
+                self._deliver(request, archive, targets, "the source", download)
+        ready = (job for job in waiting if job.ready_at is not None)
+        for job in {(job.spec.download, job.spec.targets): job for job in ready}.values():
+            for giver in self.givers(job):
+                archive, what = spool.handover_path(giver), f"the artifacts of {giver.spec.name}"
+                self._deliver(request, archive, job.spec.targets, what, partial(_confirm, giver, archive))
+
+    def _deliver(
+        self, request: Request, archive: Path, targets: Sequence[str], what: str, fetch: Work
+    ) -> None:
+        """Start the step that is due: getting the archive to the daemon's disk, or from there to the targets."""
+        if self._start(request, archive, None, f"fetch {what}", fetch).is_done:
+            for target in (name for name in targets if name in self._parts.targets):
+                stage = partial(self._parts.targets[target].backend.stage, request.id, archive)
+                self._start(request, archive, target, f"copy {what} to {target}", stage)
+
+    def _start(self, request: Request, archive: Path, target: str | None, doing: str, work: Work) -> Transfer:
+        transfer = self._transfers[request.id].setdefault((archive, target), Transfer())
+        if transfer.task is None:
+            transfer.task = self._tasks.create_task(self._keep_trying(request, target, doing, work, transfer))
+        return transfer
+
+    async def _keep_trying(
+        self, request: Request, target: str | None, doing: str, work: Work, transfer: Transfer
+    ) -> None:
+        parts, backoff, rejections = self._parts, Backoff(), 0
+        while True:
+            try:
+                async with self._slots[request.origin.repository.id, target]:
+                    await work()
+                transfer.is_done = True
+            except Exception as error:  # one request's source must not end the daemon
+                rejections += isinstance(error, RejectedError)
+                may_pass = isinstance(error, UnavailableError | OSError) and rejections < TRIES_WHEN_REJECTED
+                transfer.problem, transfer.given_up = f"Cannot {doing}: {error}", not may_pass
+                if not isinstance(error, InputError | UnavailableError | OSError):
+                    parts.log(request).exception("loop.failed", loop="source")
+                elif not backoff.failures:
+                    parts.log(request).warning("source.delayed", error=transfer.problem)
+            if request.id in parts.record.requests:
+                parts.record.changed(request)
+            if transfer.is_done or transfer.given_up:
+                return
+            await backoff.wait()
+
+    async def _download(self, request: Request, checkout: Checkout, archive: Path) -> None:
+        parts = self._parts
+        policy = parts.config.policy(request.origin)
+        submodules = policy.submodules if policy else ()
+        async with self._downloads:
+            note = await parts.source_fetcher.fetch(request.origin, checkout, submodules, archive)
+        if note and note not in request.notes:
+            request.notes.append(note)
+
+    async def _clear_away(self, request: Request) -> None:
+        transfers = self._transfers.pop(request.id, {})
+        self._groups.pop(request.id, None)
+        await end_tasks(*(each.task for each in transfers.values() if each.task))
+        unpackers = (job for job in request.jobs if job.spec.checkout or job.spec.download)
+        used = {name for job in unpackers for name in job.spec.targets}
+        await asyncio.gather(
+            *(self._trim(request, target) for target in sorted(used & self._parts.targets.keys()))
+        )
+
+    async def _trim(self, request: Request, target: str) -> None:
+        parts, backoff = self._parts, Backoff()
+        passed = [
+            handle_of(job)
+            for job in (request.jobs if parts.trims_workspaces else ())
+            if job.target == target and job.attempts and job.outcome and job.outcome.conclusion == "success"
+        ]
+        while True:
+            try:
+                await parts.record.commit()  # so that no job needs the source again after a crash
+                async with self._trimming[target]:
+                    return await parts.targets[target].backend.trim(request.id, passed)
+            except Exception as error:
+                if backoff.failures + 1 == TRIM_TRIES:
+                    parts.log(request).warning("trim.abandoned", target=target, error=str(error))
+                    return None
+            await backoff.wait()
+
+
+async def _confirm(giver: Job, archive: Path) -> None:
+    """Raises InputError unless the archive holds all of this job's artifacts."""
+    if problem := giver.findings.handover_problem:
+        raise InputError(problem)
+    if not await asyncio.to_thread(archive.exists):
+        has_run = giver.attempts or giver.reused_from
+        raise InputError("the daemon no longer has them" if has_run else "that job did not run")

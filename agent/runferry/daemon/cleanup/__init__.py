@@ -1,0 +1,1 @@
+"""Clean-up: removes orphans, expired workspaces, unused caches and old state."""

@@ -1,0 +1,131 @@
+"""Keeps the state folder small, and stops admission while it has no room. Open requests are never touched."""
+
+import asyncio
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from runferry.daemon.core.context import Parts
+from runferry.daemon.core.loops import repeat
+from runferry.errors import DiskError
+from runferry.model.config.sections import HousekeepingConfig
+from runferry.store import history, queries
+from runferry.store.spool import is_request_folder
+
+log = structlog.get_logger()
+
+DAY = 86400
+DISK = "disk"
+DISK_SECONDS = 10
+FULL_DISK_SECONDS = 1
+EXPIRY_SECONDS = 600
+BATCH = 50  # requests to a transaction, so that the record is never kept waiting for long
+
+
+@dataclass(frozen=True, order=True)
+class Folder:
+    """A finished request's folder in the spool."""
+
+    written_at: float
+    size: int
+    path: Path
+
+
+async def run(parts: Parts) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(repeat(parts, "disk", partial(watch_disk, parts)))
+        tasks.create_task(repeat(parts, "expiry", Expiry(parts).step))
+
+
+async def watch_disk(parts: Parts) -> float:
+    """Hold admission while the disk is full. A quota does not show in the free space, so a failed write counts too."""
+    config = parts.config
+    free_mb = (await asyncio.to_thread(shutil.disk_usage, config.state_dir)).free >> 20
+    if parts.record.outage.error:
+        with suppress(DiskError):
+            await parts.record.commit()
+    problem = None if parts.record.taken_over.is_set() else parts.record.outage.error
+    if free_mb < config.housekeeping.min_free_mb:
+        problem = f"{config.state_dir} has less than {config.housekeeping.min_free_mb} MB free (min_free_mb)"
+    if problem and DISK not in parts.holds and parts.record.is_damaged:
+        log.error("record.damaged", reason=problem)
+    elif problem and DISK not in parts.holds:
+        log.error("disk.full", reason=problem, free_mb=free_mb)
+    if problem:
+        parts.holds[DISK] = problem
+    elif parts.holds.pop(DISK, None):
+        log.info("disk.recovered", free_mb=free_mb)
+    return FULL_DISK_SECONDS if problem else DISK_SECONDS
+
+
+def expired(
+    folders: list[Folder], keeping: HousekeepingConfig, now: float, shortfall: int = 0
+) -> list[Folder]:
+    """The folders to remove: those that are too old, then the oldest until the rest fit and `shortfall` bytes
+    are freed.
+    """
+    total, going = sum(folder.size for folder in folders), []
+    allowed = min(keeping.max_spool_mb << 20, total - shortfall)
+    for folder in sorted(folders):
+        if folder.written_at < now - keeping.log_days * DAY or total > allowed:
+            going.append(folder)
+            total -= folder.size
+    return going
+
+
+class Expiry:
+    """Removes finished requests' files and rows once they are too old, or take too much room."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._measured: dict[Path, Folder] = {}  # a finished request's files never change
+
+    async def step(self) -> float:
+        await self._expire_logs()  # first, since this needs no room
+        await self._parts.record.query(partial(history.expire, self._parts.clock()))
+        await self._expire_records()
+        await self._parts.source_fetcher.mirrors.tidy()
+        return EXPIRY_SECONDS
+
+    async def _expire_logs(self) -> None:
+        parts = self._parts
+        paths = await asyncio.to_thread(lambda: list(parts.spool.root.glob("*")))
+        finished = [path for path in paths if path.name not in parts.record.requests]
+        self._measured = await asyncio.to_thread(
+            lambda: {
+                path: self._measured.get(path) or _measure(path)
+                for path in finished
+                if path in self._measured or is_request_folder(path)
+            }
+        )
+        shortfall = await asyncio.to_thread(parts.spool.shortfall)
+        going = expired(list(self._measured.values()), parts.config.housekeeping, parts.clock(), shortfall)
+        for folder in going:
+            await asyncio.to_thread(shutil.rmtree, folder.path, ignore_errors=True)
+        if going:
+            log.info("logs.expired", requests=len(going), bytes=sum(folder.size for folder in going))
+
+    async def _expire_records(self) -> None:
+        parts, keeping = self._parts, self._parts.config.housekeeping
+        # The record is what refuses a repeated request for a day, and what keeps a workspace from the sweep.
+        needed_days, removed = max(1, keeping.workspace_hours / 24), 0
+        while True:
+            is_too_large = await parts.record.query(queries.used_bytes) > keeping.max_record_mb << 20
+            days = needed_days if is_too_large else max(keeping.record_days, needed_days)
+            count = await parts.record.query(
+                partial(queries.delete_oldest, parts.clock() - days * DAY, BATCH)
+            )
+            if not count:
+                break
+            removed += count
+        if removed:
+            log.info("records.expired", requests=removed)
+
+
+def _measure(path: Path) -> Folder:
+    stats = [each.lstat() for each in (path, *path.rglob("*"))]
+    return Folder(max(each.st_mtime for each in stats), sum(each.st_size for each in stats), path)

@@ -1,1 +1,0 @@
-"""Fetches and judges the files that an attempt left behind."""

@@ -1,0 +1,1 @@
+"""Shares targets and requests with other daemons, and GitHub's limits with other callers."""

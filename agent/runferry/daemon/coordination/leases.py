@@ -1,0 +1,98 @@
+"""Keeps a second daemon of the same App and queue off a target, where each would sweep the other's jobs.
+
+Without its lease a target gets no submit and no sweep, which is an outage of that target alone. Only a daemon
+that finds every target taken when it starts is surely a second one, and it ends.
+"""
+
+import asyncio
+import math
+import socket
+from contextlib import suppress
+
+from runferry.backoff import Backoff
+from runferry.daemon.core.context import Parts, TargetState
+from runferry.daemon.core.loops import report_failure, report_success
+from runferry.errors import RunferryError, UnavailableError
+from runferry.event_loop import loop_time
+from runferry.model.config.sections import Config
+from runferry.model.rules import progress
+from runferry.targets.interface import LeaseHeldError
+
+LEASE_SECONDS = 180
+RENEW_SECONDS = 60
+FIRST_ANSWER_SECONDS = 10  # the start waits for the leases, so that a second daemon takes no request
+GIVE_UP_SECONDS = 1.5  # a stop waits no longer for a target; the lease then runs out by itself
+
+
+class Leases:
+    """Takes and renews the lease of every target."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._tried = {name: asyncio.Event() for name in parts.targets}
+        has_live_jobs = any(job.phase in progress.ON_CLUSTER or job.candidates for job in parts.record.jobs())
+        self._is_first_daemon = parts.status.reloading or has_live_jobs  # as far as is known yet
+        self._has_started = False
+
+    async def start(self, tasks: asyncio.TaskGroup) -> None:
+        """Returns once each target has answered or had its time. Raises RunferryError in a second daemon."""
+        for target in self._parts.targets.values():
+            tasks.create_task(self._keep(target))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FIRST_ANSWER_SECONDS):
+                for tried in self._tried.values():
+                    await tried.wait()
+        self._has_started = True
+        self._end_if_second()
+
+    async def _keep(self, target: TargetState) -> None:
+        backoff = Backoff()
+        while True:
+            is_held = await self._take(target)
+            self._tried[target.name].set()
+            if self._has_started:
+                self._end_if_second()
+            if is_held:
+                backoff.worked()
+            await asyncio.sleep(RENEW_SECONDS if is_held else backoff.failed())
+
+    async def _take(self, target: TargetState) -> bool:
+        parts, name, asked_at = self._parts, f"lease:{target.name}", loop_time()
+        try:
+            if parts.status.predecessor and not target.leased:
+                with suppress(LeaseHeldError):  # then the lease is no longer the predecessor's
+                    await target.backend.hold_lease(parts.status.predecessor, 0)
+            await target.backend.hold_lease(holder(parts.config), LEASE_SECONDS)
+        except LeaseHeldError as error:
+            target.leased_until, target.other_holder = -math.inf, str(error)
+            target.outage.failed(_held(target), name)
+        except Exception as error:
+            report_failure(parts, name, error, target.outage)
+            target.outage.failed(error, name)  # also for a bug
+        else:
+            target.leased_until, target.other_holder = asked_at + LEASE_SECONDS, None
+            self._is_first_daemon = True
+            report_success(parts, name, target.outage)
+            return True
+        return False
+
+    def _end_if_second(self) -> None:
+        for target in self._parts.targets.values():
+            if target.other_holder and not self._is_first_daemon:
+                raise RunferryError(_held(target))
+
+
+def _held(target: TargetState) -> str:
+    return f"Another daemon of this App and queue holds {target.name}: {target.other_holder}"
+
+
+async def give_up(parts: Parts, target: TargetState) -> None:
+    with suppress(UnavailableError, OSError, LeaseHeldError):
+        async with asyncio.timeout(GIVE_UP_SECONDS):
+            if target.leased and not parts.status.reloading:
+                await target.backend.hold_lease(holder(parts.config), 0)
+
+
+def holder(config: Config) -> str:
+    """The daemon's name in a lease, which is the same after a restart. The state folder's lock keeps it unique."""
+    return f"{socket.gethostname()}:{config.state_dir}"

@@ -1,0 +1,92 @@
+"""Keeps the results of jobs on the default branch, and marks each failure by them. No verdict depends on a mark."""
+
+import posixpath
+from contextlib import suppress
+
+from runferry.daemon.core.context import Parts
+from runferry.errors import DiskError
+from runferry.followup.conditions import speaks_for_default_branch
+from runferry.model.data.outcome import Findings, Outcome, TestReport
+from runferry.model.data.state import Job, Request
+from runferry.model.rules import flakiness, progress
+from runferry.model.rules.fingerprint import definition, digest
+from runferry.model.rules.flakiness import JOB, History, Result, short_name
+from runferry.results.wording import failed_tests
+from runferry.store import history as stored
+from runferry.store.database import Connection
+
+
+async def with_marks(parts: Parts, job: Job, outcome: Outcome, findings: Findings) -> Findings:
+    """The findings of a job that is about to end, with its failures marked and the new ones first."""
+    if not progress.is_own_failure(progress.job_verdict(outcome, findings)):
+        return findings
+    request = parts.record.request_of(job)
+    now = _result(request, job, findings, has_failed=True)
+
+    def mark(connection: Connection) -> Findings:
+        results = stored.results(_series(request, job), 0, connection)
+        if speaks_for_default_branch(request):
+            # A slow run or a re-run is not judged by the commits that came after it.
+            results = [each for each in results if each.run <= now.run]
+        return flakiness.marked(findings, History(results), now, request.origin.repository.default_branch)
+
+    with suppress(DiskError):  # the record's outage is logged, and no verdict waits for its marks
+        found = await parts.record.query(mark)
+        if findings.problem and findings.tests and found.tests:  # it names the first failure
+            problem = findings.problem.replace(failed_tests(findings.tests), failed_tests(found.tests))
+            return found.model_copy(update={"problem": problem})
+        return found
+    return findings
+
+
+def remember(parts: Parts, job: Job) -> None:
+    """Store the result of a job that has just ended, in the commit that stores its verdict."""
+    if job.spec.is_allocation or not (job.outcome and (job.attempts or job.reused_from)):
+        return
+    request, has_failed = parts.record.request_of(job), progress.is_own_failure(job.outcome)
+    if speaks_for_default_branch(request) and (has_failed or job.outcome.conclusion == "success"):
+        result = _result(request, job, job.findings, has_failed)
+        parts.record.write(stored.add(_series(request, job), job.id, parts.clock(), result))
+
+
+def _series(request: Request, job: Job) -> str:
+    submission = request.intent.submission
+    file = posixpath.normpath(submission.file)
+    return digest([request.origin.repository.id, file, submission.name_suffix, job.spec.name])[:24]
+
+
+def _result(request: Request, job: Job, findings: Findings, has_failed: bool) -> Result:
+    origin, report = request.origin, findings.tests or TestReport()
+    marks = {JOB: findings.mark} | {short_name(case.name): case.mark for case in report.failures}
+    failed = {name: (mark and mark.since) or origin.sha[:12] for name, mark in marks.items() if has_failed}
+    retried = [short_name(case.name) for case in report.flaky if job.attempts]
+    if not has_failed and any(
+        each.outcome and progress.is_own_failure(each.outcome) for each in job.attempts
+    ):
+        retried.append(JOB)
+    are_all_named = report.counts.failed + report.counts.errors <= len(report.failures)
+    return Result(
+        repository=origin.repository.name,
+        file=posixpath.normpath(request.intent.submission.file),
+        job=job.spec.name,
+        run=origin.run_id or 0,
+        code=_code(request, job)[:16],
+        gpu_seconds=round((job.demand.gpus or 0) * job.run_seconds(0), 1),
+        failed=failed,
+        retried=tuple(name for name in retried if name not in failed),
+        tests=report.counts.total if are_all_named else 0,
+    )
+
+
+def _code(request: Request, job: Job) -> str:
+    """A digest that is equal for runs of the same code.
+
+    If an image is named by a tag, which may move, only re-runs share it.
+    """
+    if job.reuse_key:
+        return job.reuse_key
+    origin = request.origin
+    has_tag = any("@" not in image for image in job.demand.images)
+    firsts = {each.spec.key: each for each in reversed(request.jobs)} if job.spec.needs else {}
+    same_job = job.fingerprint or definition(job, [firsts[key] for key in job.spec.needs], origin)
+    return digest([origin.sha, same_job, has_tag and origin.run_id])

@@ -1,0 +1,85 @@
+"""How every loop runs: one step at a time, woken by an event, and never ended by an error."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import structlog
+
+from runferry.backoff import Backoff
+from runferry.daemon.core.context import Parts
+from runferry.errors import DiskError, UnavailableError
+from runferry.event_loop import loop_time
+from runferry.outage import Outage
+
+log = structlog.get_logger()
+
+Step = Callable[[], Awaitable[float | None]]
+"""Does what is due. Returns the seconds until it is due again, or None to wait for its event."""
+
+
+def scan_spacing(jobs: int) -> float:
+    """The seconds to pause after a pass over this many jobs, so that such passes take a fixed share of a core."""
+    return jobs * 5e-5
+
+
+async def rest(wake: asyncio.Event, seconds: float | None) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await wake.wait()
+
+
+async def repeat(
+    parts: Parts,
+    name: str,
+    step: Step,
+    wake: asyncio.Event | None = None,
+    outage: Outage | None = None,
+    spacing: float = 0,
+    endless: bool = False,
+) -> None:
+    """Run the step for ever, at least `spacing` seconds apart. `outage` hears whether it got its answers.
+
+    The watchdog takes a long step for a stuck one, unless it is meant to be `endless`.
+    """
+    wake, backoff = wake or asyncio.Event(), Backoff()
+    while True:
+        wake.clear()
+        if not endless:
+            parts.status.busy_since[name] = loop_time()
+        try:
+            seconds = await step()
+        except Exception as error:
+            report_failure(parts, name, error, outage)
+            pause, seconds = backoff.failed(), 0
+        else:
+            report_success(parts, name, outage)
+            backoff.worked()
+            pause = spacing
+        finally:
+            parts.status.busy_since.pop(name, None)
+        await asyncio.sleep(pause)
+        if seconds is None or seconds > pause:
+            await rest(wake, seconds and seconds - pause)
+
+
+def report_failure(parts: Parts, loop: str, error: Exception, outage: Outage | None = None) -> None:
+    """Log a loop's error, as an outage or as a line of its own, but only once for as long as it lasts."""
+    is_new = parts.status.loop_errors.get(loop) != repr(error)
+    parts.status.loop_errors[loop] = repr(error)
+    if isinstance(error, DiskError):  # no fault of the service that this loop talks to
+        parts.record.outage.failed(error, loop)
+    elif outage and isinstance(error, UnavailableError | OSError):
+        outage.failed(error, loop)
+    elif isinstance(error, UnavailableError):
+        if is_new and not parts.api.outage.error:
+            log.warning("loop.delayed", loop=loop, error=str(error))
+    elif is_new:
+        log.error("loop.failed", loop=loop, exc_info=error)
+
+
+def report_success(parts: Parts, loop: str, outage: Outage | None = None) -> None:
+    parts.status.loop_errors.pop(loop, None)
+    parts.record.outage.worked(loop)
+    if outage:
+        outage.worked(loop)

@@ -1,0 +1,140 @@
+"""Notices that nobody wants a request any more: it was withdrawn, its CI job ended, its pull request closed.
+
+Only a clear answer cancels. A failed lookup never does.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from runferry.daemon.core.context import Parts
+from runferry.daemon.core.loops import repeat
+from runferry.daemon.core.transitions import stop_request
+from runferry.daemon.followup import cancel_steps, has_steps_left
+from runferry.errors import UnavailableError
+from runferry.event_loop import loop_time
+from runferry.github import queue
+from runferry.github.budget import Priority
+from runferry.github.errors import RejectedError
+from runferry.github.retries import Retries
+from runferry.model.data.origin import ACTIONS_BOT
+from runferry.model.data.state import Request
+
+# At most 240 of GitHub's 900 points a minute. With many requests, each is asked about less often.
+SPACING_SECONDS = 0.25
+
+
+@dataclass
+class CancelProbe:
+    """One address on GitHub that is read every `seconds`, and whose answer can be a reason to cancel the request."""
+
+    request: Request
+    path: str
+    seconds: float
+    reason: Callable[[Any], str | None]
+    due: float = 0  # event loop time
+    etag: str | None = None
+    retries: Retries = field(default_factory=Retries)
+
+
+def _withdrawal(statuses: Any) -> str | None:
+    who = queue.withdrawn_by(statuses)
+    return who and ("Cancelled by its workflow" if who == ACTIONS_BOT else f"Cancelled by {who}")
+
+
+def _ended(what: str) -> Callable[[Any], str | None]:
+    return lambda run: f"Its {what} ended ({run['conclusion']})" if run["status"] == "completed" else None
+
+
+def _closed(pull: Any) -> str | None:
+    return f"Pull request {pull['number']} was closed" if pull["state"] == "closed" else None
+
+
+def _closed_or_pushed(approved_sha: str) -> Callable[[Any], str | None]:
+    pushed = "A new commit was pushed to the pull request, and needs a new approval"
+    return lambda pull: _closed(pull) or (pushed if pull["head"]["sha"] != approved_sha else None)
+
+
+def probes_of(request: Request) -> Iterator[CancelProbe]:
+    origin, deployment = request.origin, request.intent.deployment
+    if deployment is None:
+        return
+    # Admission has just read the statuses, and the acceptance is about to change them.
+    yield CancelProbe(request, queue.statuses_path(deployment.id), 2, _withdrawal, due=loop_time() + 1)
+    if origin.approval:
+        yield CancelProbe(request, f"/pulls/{origin.pull_request}", 4, _closed_or_pushed(origin.sha))
+    if request.intent.submission.detach:
+        if origin.pull_request and not origin.approval:
+            yield CancelProbe(request, f"/pulls/{origin.pull_request}", 10, _closed)
+    elif origin.workflow_job_id:
+        yield CancelProbe(request, f"/actions/jobs/{origin.workflow_job_id}", 4, _ended("workflow job"))
+    elif origin.run_id:
+        yield CancelProbe(
+            request, f"/actions/runs/{origin.run_id}/attempts/{origin.run_attempt}", 4, _ended("workflow run")
+        )
+
+
+class Watcher:
+    """The loop that reads the probes of all open requests, one at a time, the most overdue first."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._probes: dict[str, list[CancelProbe]] = {}
+        self._not_before = 0.0  # event loop time
+        self._wake = parts.record.wake_on_change()
+
+    def hurry(self, deployment_id: int) -> None:
+        """Read this deployment's statuses next."""
+        for probes in self._probes.values():
+            if probes and probes[0].path == queue.statuses_path(deployment_id):
+                probes[0].due = -math.inf
+                self._wake.set()
+
+    async def run(self) -> None:
+        await repeat(self._parts, "watch", self._step, self._wake, spacing=SPACING_SECONDS)
+
+    async def _step(self) -> float | None:
+        if (seconds := self._not_before - loop_time()) > 0:
+            return seconds
+        self._probes = {
+            request.id: self._probes.get(request.id) or list(probes_of(request))
+            for request in self._parts.record.requests.values()
+            if not request.stop and (not request.outcome or has_steps_left(request))
+        }
+        for probes in self._probes.values():
+            if probes and probes[0].request.outcome:
+                del probes[1:]  # after the verdict, only a withdrawal ends a bisection
+        probe = min(
+            (probe for probes in self._probes.values() for probe in probes), key=lambda s: s.due, default=None
+        )
+        now = loop_time()
+        if probe is None or probe.due > now:
+            return probe.due - now if probe else None
+        probe.due = now + probe.seconds
+        budget = self._parts.api.budget_of(probe.request.origin.repository)
+        self._not_before = now + budget.watch_seconds(now)
+        await self._read(probe)
+        return 0
+
+    async def _read(self, probe: CancelProbe) -> None:
+        parts, request = self._parts, probe.request
+        try:
+            response = await parts.api.read(
+                request.origin.repository, probe.path, None, probe.etag, Priority.POLL
+            )
+        except RejectedError as error:  # unlike a 304 it costs quota, which the queue poll needs too
+            probe.retries.failed(error)
+            probe.due = max(probe.due, probe.retries.not_before)
+            if probe.retries.is_newly_persistent:
+                parts.log(request).warning("watch.rejected", path=probe.path, error=str(error))
+            return
+        except UnavailableError:  # an outage or a rate limit, each of which is logged as such
+            return
+        probe.retries = Retries()
+        if response.status == 200:
+            probe.etag = response.headers.get("etag")
+            if reason := probe.reason(response.json()):
+                stop_request(parts, request, reason)
+                if probe.reason is _withdrawal:
+                    cancel_steps(parts, request, reason)

@@ -1,0 +1,227 @@
+"""Polls each repository's queue, and gives every new deployment a task that admits or refuses it.
+
+A poll with an ETag costs no quota, but it does cost GitHub's time. So where an installation has too many
+repositories for that, one GraphQL query says which of them have news, and the quiet ones are seldom polled.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import structlog
+
+from runferry.backoff import Backoff
+from runferry.daemon.coordination.rate_limits import NoRoomError, RateLimits
+from runferry.daemon.core.context import Parts
+from runferry.daemon.core.loops import repeat, rest
+from runferry.daemon.intake.admission import Admitter
+from runferry.daemon.intake.cancel_watch import Watcher
+from runferry.daemon.intake.repositories import Repositories
+from runferry.errors import UnavailableError
+from runferry.event_loop import loop_time
+from runferry.github.budget import POLL_SECONDS_A_MINUTE
+from runferry.github.errors import LimitedError, RejectedError
+from runferry.github.queue import REPOSITORIES_IN_A_QUERY, Cursor, Deployment, Queue, latest_deployments
+from runferry.github.retries import Retries
+from runferry.model.data.origin import Repository
+from runferry.outage import Outage
+
+log = structlog.get_logger()
+
+POLL_SECONDS = 0.75
+SECONDS_PER_REPOSITORY = 0.15  # 400 of GitHub's 900 points a minute, however many there are
+SCAN_SECONDS = 3  # between GraphQL queries, which are used when a round of polls would take longer
+SCAN_SECONDS_A_MINUTE = 20  # of response time
+QUIET_FACTOR = 4  # how much less often a repository is polled while the query answers for it
+LIST_LAG_SECONDS = 30  # for how long a deployment that the query showed is sought in the list
+DISCOVERY_SECONDS = 600
+DISCOVERY_SECONDS_WHILE_MISSING = 30
+HELD_SECONDS = 60  # between looks at a deployment that may not be admitted yet: each costs quota
+IN_HAND = 200  # deployments of one repository that are held in memory
+
+
+@dataclass
+class Inbox:
+    """One repository's queue, and how far the daemon has got with it."""
+
+    queue: Queue
+    cursor: Cursor
+    outage: Outage
+    in_hand: set[int] = field(default_factory=set)
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
+    updated: dict[int, str] = field(default_factory=dict)  # each deployment's last change, as polled
+    scanned: dict[int, str] | None = None  # the same from the GraphQL query, while that answers
+    scan_changed_at: float = 0  # event loop time
+    poll_now: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def is_new(self, deployment_id: int) -> bool:
+        return deployment_id not in self.cursor and deployment_id not in self.in_hand
+
+    def note_scan(self, latest: dict[int, str] | None) -> None:
+        """Ask for a poll if the query shows news."""
+        if latest != self.scanned:
+            self.scan_changed_at = loop_time()
+        has_changed = self.scanned is not None and latest is not None and latest != self.scanned
+        is_recent = loop_time() - self.scan_changed_at < LIST_LAG_SECONDS
+        if has_changed or (is_recent and any(map(self.is_new, latest or ()))):
+            self.poll_now.set()
+        self.scanned = latest
+
+
+class Intake:
+    """Finds the repositories to serve. It runs a polling loop for each, and a scan for each installation."""
+
+    def __init__(self, parts: Parts, tasks: asyncio.TaskGroup, admitter: Admitter, watcher: Watcher) -> None:
+        self._parts = parts
+        self._tasks = tasks
+        self._admitter = admitter
+        self._watcher = watcher
+        self._repositories = Repositories(parts)
+        self._inboxes: dict[int, Inbox] = {}  # kept for good, since deployments may still be in hand
+        self._polls: dict[int, asyncio.Task[None]] = {}
+        self._installations: dict[int, list[Inbox]] = {}  # of the repositories that are served now
+        self._limits = RateLimits(parts)
+        self._discover_now = asyncio.Event()
+
+    async def run(self) -> None:
+        self._tasks.create_task(self._limits.run())
+        outage = self._parts.status.new_outage("installations")
+        await repeat(self._parts, "discover", self._discover, self._discover_now, outage, spacing=10)
+
+    async def _discover(self) -> float:
+        served = {repository.id: repository for repository in await self._repositories.find()}
+        for gone in self._polls.keys() - served.keys():
+            self._polls.pop(gone).cancel()
+            self._parts.status.outages.pop(("queue", self._inboxes[gone].outage.name), None)
+        self._installations = {installation: [] for installation in self._installations}
+        for place, repository in enumerate(served.values()):
+            inbox = self._inboxes[repository.id] = self._inboxes.get(repository.id) or self._open(repository)
+            inbox.queue.repository = repository
+            if repository.installation not in self._installations:
+                self._tasks.create_task(self._scan_forever(repository.installation))
+            self._installations.setdefault(repository.installation, []).append(inbox)
+            if repository.id not in self._polls:
+                self._parts.status.outages["queue", inbox.outage.name] = inbox.outage
+                polling = self._poll_forever(inbox, place * SECONDS_PER_REPOSITORY)
+                self._polls[repository.id] = self._tasks.create_task(polling)
+        self._repositories.raise_if_incomplete()
+        return DISCOVERY_SECONDS_WHILE_MISSING if self._parts.status.missing else DISCOVERY_SECONDS
+
+    def _open(self, repository: Repository) -> Inbox:
+        stored = self._parts.record.get_value(f"cursor:{repository.id}")
+        cursor = Cursor(stored["floor"], set(stored["seen"])) if stored else Cursor()
+        outage = self._parts.status.new_outage("queue", repository=repository.name)
+        return Inbox(Queue(self._parts.api, repository), cursor, outage)
+
+    async def _poll_forever(self, inbox: Inbox, delay: float) -> None:
+        async def step() -> float:
+            began = loop_time()
+            try:
+                await self._poll(inbox)
+                inbox.outage.worked()
+            except RejectedError as error:  # this repository's trouble; GitHub's own is the Api's to report
+                inbox.outage.failed(error)
+                self._discover_now.set()
+                return DISCOVERY_SECONDS_WHILE_MISSING
+            except LimitedError:
+                pass  # RateLimits reports it. Asking the budget again costs nothing, so there is no back-off.
+            installation = inbox.queue.repository.installation
+            period = max(
+                POLL_SECONDS, len(self._polls) * SECONDS_PER_REPOSITORY, self._round_seconds(installation)
+            )
+            return max(0, began + period * (1 if inbox.scanned is None else QUIET_FACTOR) - loop_time())
+
+        await rest(inbox.poll_now, delay)
+        await repeat(self._parts, f"intake:{inbox.queue.repository.id}", step, inbox.poll_now)
+
+    def _round_seconds(self, installation: int) -> float:
+        """How long it takes to poll each of an installation's repositories once, within GitHub's limits."""
+        spacing = self._parts.api.budgets[installation].spacing("core", POLL_SECONDS_A_MINUTE)
+        return len(self._installations[installation]) * max(SECONDS_PER_REPOSITORY, spacing)
+
+    async def _scan_forever(self, installation: int) -> None:
+        api = self._parts.api
+
+        async def step() -> float:
+            began, inboxes = loop_time(), self._installations[installation]
+            is_needed = len(inboxes) > 1 and self._round_seconds(installation) > SCAN_SECONDS
+            starts = range(0, len(inboxes) if is_needed else 0, REPOSITORIES_IN_A_QUERY)
+            latest: dict[int, dict[int, str]] = {}
+            try:
+                for start in starts:
+                    some = inboxes[start : start + REPOSITORIES_IN_A_QUERY]
+                    latest |= await latest_deployments(api, [inbox.queue.repository for inbox in some])
+            finally:
+                for inbox in inboxes:
+                    inbox.note_scan(latest.get(inbox.queue.repository.id))
+            spacing = max(SCAN_SECONDS, api.budgets[installation].spacing("graphql", SCAN_SECONDS_A_MINUTE))
+            return max(0, began + spacing * max(1, len(starts)) - loop_time())
+
+        outage = self._parts.status.new_outage("scan", installation=str(installation))
+        await repeat(self._parts, f"scan:{installation}", step, outage=outage)
+
+    async def _poll(self, inbox: Inbox) -> None:
+        if len(inbox.in_hand) > IN_HAND // 2:  # listing a backlog again costs many pages
+            return
+        listed = await inbox.queue.poll(inbox.cursor.floor)
+        if listed is None:
+            return
+        for deployment in sorted(listed, key=lambda each: each["id"]):
+            number = deployment["id"]
+            if inbox.updated.get(number, deployment["updated_at"]) != deployment["updated_at"]:
+                self._watcher.hurry(number)  # it has a new status, which may be a withdrawal
+            if not inbox.is_new(number):
+                continue
+            if len(inbox.in_hand) >= IN_HAND:
+                inbox.queue.forget()
+                return
+            inbox.in_hand.add(number)
+            self._tasks.create_task(self._handle(inbox, deployment))
+        inbox.updated = {deployment["id"]: deployment["updated_at"] for deployment in listed}
+        inbox.cursor.advance(listed, self._parts.clock())
+
+    async def _handle(self, inbox: Inbox, deployment: Deployment) -> None:
+        await self._keep_offering(inbox, deployment)
+        cursor = inbox.cursor
+        cursor.seen.add(deployment["id"])
+        inbox.in_hand.discard(deployment["id"])
+        stored = {"floor": cursor.floor, "seen": sorted(cursor.seen)}
+        self._parts.record.set_value(f"cursor:{inbox.queue.repository.id}", stored)
+
+    async def _keep_offering(self, inbox: Inbox, deployment: Deployment) -> None:
+        named = {"repository": inbox.queue.repository.name, "deployment": deployment["id"]}
+        parts, retries = self._parts, Retries()
+        limited = Backoff(HELD_SECONDS)  # each try costs quota, even one that ends at a limit
+        while True:
+            try:
+                async with inbox.turns:
+                    await self._admitter.handle(inbox.queue.repository, deployment)
+                return
+            except NoRoomError as error:
+                await self._limits.wait_for_room(error.request)
+                continue
+            except LimitedError:
+                seconds = limited.failed()
+            except (UnavailableError, OSError) as error:
+                seconds = retries.failed(error)
+                if retries.is_hopeless:  # such as a deployment that was deleted meanwhile
+                    log.warning("request.refused", reason=str(error), **named)
+                    return
+                is_reported = (
+                    parts.status.other_daemons
+                    or parts.holds
+                    or parts.api.outage.error
+                    or parts.api.issuer_outage.error
+                )
+                if retries.is_newly_persistent and not retries.rejections and not is_reported:
+                    log.warning("request.delayed", error=str(error), **named)
+            except Exception:  # one deployment must not end the daemon
+                log.exception("loop.failed", loop="admit", **named)
+                return
+            await asyncio.sleep(seconds)
+            await self._wait_out_holds()
+
+    async def _wait_out_holds(self) -> None:
+        for _ in range(HELD_SECONDS):
+            if not self._parts.holds:
+                return
+            await asyncio.sleep(1)

@@ -1,0 +1,1 @@
+"""The daemon as a process: signals, reloads, its log, and what it tells operators of itself."""

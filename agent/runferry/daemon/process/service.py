@@ -1,0 +1,191 @@
+"""The daemon as a process: signals, reloads, and the loops that only `serve` runs."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, ExitStack, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import structlog
+
+from runferry.daemon.app import open_parts, run_daemon
+from runferry.daemon.cleanup import state_folder
+from runferry.daemon.core.context import Parts
+from runferry.daemon.core.loops import repeat
+from runferry.daemon.intake import orders
+from runferry.daemon.process import systemd
+from runferry.daemon.process.memory import MemoryReleaser
+from runferry.daemon.process.reload import Reloads, check_change, read_config
+from runferry.daemon.process.standby import stand_by
+from runferry.daemon.process.status_report import HealthReporter
+from runferry.errors import DiskError, RunferryError
+from runferry.event_loop import end_tasks
+from runferry.model.config.sections import Config
+from runferry.store.control import Control
+from runferry.store.lock import StateLock
+from runferry.trust.exposure import OWN_USER_FIX, own_user, targets_of_own_user
+
+log = structlog.get_logger()
+
+STOP_SECONDS = 4
+THREADS = 24  # so that a few slow files cannot keep the others waiting
+CONTROL_SECONDS = 1
+GC_THRESHOLD = 5000  # at 700, what each pass over all jobs holds for a moment brings on full collections
+SWITCH_SECONDS = 0.0005  # after each system call the loop waits this long for every thread that computes
+
+
+async def serve(config_file: Path, standby: bool = False) -> None:
+    """Run until SIGTERM or SIGINT. Jobs keep running."""
+    gc.collect()
+    gc.freeze()  # a full collection stalls the loop, and need not visit what was imported
+    gc.set_threshold(GC_THRESHOLD)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(THREADS))
+    service = Service(config_file)
+    running = asyncio.create_task(service.run(standby))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, _stop, running)
+    loop.add_signal_handler(signal.SIGHUP, service.reloads.asked.set)
+    await asyncio.wait([running])
+    if not running.cancelled():
+        running.result()
+
+
+def _stop(running: asyncio.Task[None]) -> None:
+    if running.cancelling():
+        return
+    systemd.notify("STOPPING=1")
+    log.info("daemon.stopping")
+    running.cancel()
+    deadline = threading.Timer(STOP_SECONDS, os._exit, [0])  # the record is safe at any moment
+    deadline.daemon = True
+    deadline.start()
+
+
+class Service:
+    """Runs the daemon with one config after another.
+
+    A reload restarts the loops within the process, which disturbs no job. The lock and the leases are kept
+    meanwhile, since a second daemon may be trying for them every few seconds.
+    """
+
+    def __init__(self, config_file: Path) -> None:
+        self.reloads = Reloads(config_file)
+        self._config_file = config_file
+        self._started_at = time.time()
+        self._proven: Config | None = None  # the last config with which the daemon became ready
+        self._ready = asyncio.Event()
+        self._lock: StateLock | None = None
+        self._predecessor: str | None = None
+        self._memory = MemoryReleaser()
+
+    async def run(self, standby: bool) -> None:
+        config = await asyncio.to_thread(read_config, self._config_file)
+        with ExitStack() as locks:
+            if not standby:
+                self._lock = await asyncio.to_thread(StateLock, config.state_dir)
+            elif taken := await stand_by(config.state_dir, locks):
+                self._lock, self._predecessor = taken
+                config = await asyncio.to_thread(read_config, self._config_file)  # weeks may have passed
+            else:
+                return
+            locks.callback(self._lock.close)
+            while True:
+                try:
+                    config = await self._run_with(config)
+                except RunferryError as error:
+                    if self._proven is None or self._proven is config:
+                        raise
+                    self.reloads.reject(error)
+                    config = self._proven
+
+    async def _run_with(self, config: Config) -> Config:
+        """Run the loops with this config until a reload is accepted, and return the new config."""
+        self._ready.clear()
+        async with AsyncExitStack() as stack:
+            parts = await stack.enter_async_context(open_parts(config, lock=self._lock))
+            parts.status.predecessor = self._predecessor
+            parts.status.reloading = self._proven is not None
+            if config.monitoring:
+                from runferry.daemon.process.metrics import serving
+
+                await stack.enter_async_context(serving(parts, config.monitoring))
+            control = Control(config.state_dir)
+            reporter = HealthReporter(parts, control, self._started_at)
+            reloading = asyncio.create_task(self._next_config(parts))
+            working = asyncio.create_task(self._work(parts, control, reporter))
+            try:
+                await asyncio.wait([reloading, working], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                await end_tasks(reloading, working)
+                if reloading.cancelled() and not parts.record.taken_over.is_set():
+                    with suppress(OSError):
+                        await reporter.report_stop()
+            if not working.cancelled():
+                working.result()  # it ends only with an error
+            return reloading.result()
+
+    async def _work(self, parts: Parts, control: Control, reporter: HealthReporter) -> None:
+        async def attend() -> float:
+            with suppress(DiskError):  # the order stays, and the report says why
+                await parts.record.commit()
+            if parts.record.taken_over.is_set():
+                return CONTROL_SECONDS
+            given = await asyncio.to_thread(control.orders)
+            with suppress(DiskError):
+                await orders.obey(parts, control, given)
+            answered = await self.reloads.attend(parts, control, given)
+            await reporter.report()
+            if answered:
+                await asyncio.to_thread(control.take_back, *answered)
+            await self._memory.release(parts.record.requests)
+            return CONTROL_SECONDS
+
+        await state_folder.watch_disk(parts)
+        with suppress(OSError):
+            await attend()  # before any loop starts, so that a drain or cancel holds from the first moment
+        chores = [repeat(parts, "control", attend), state_folder.run(parts), systemd.feed_watchdog(parts)]
+        tasks = [asyncio.create_task(chore) for chore in chores]
+        try:
+            await run_daemon(parts, lambda: self._announce(parts))
+        finally:
+            await end_tasks(*tasks)
+
+    def _announce(self, parts: Parts) -> None:
+        config = parts.config
+        if self._proven is None:
+            log.info(
+                "daemon.started", version=version("runferry"), instance=config.instance, queue=config.github.queue,
+                targets=list(config.targets), requests=len(parts.record.requests),
+            )  # fmt: skip
+        elif self._proven is not config:
+            log.info("config.reloaded", targets=list(config.targets), repositories=list(config.repos))
+        if self._proven is not config and (targets := targets_of_own_user(config)):
+            log.warning("keys.exposed", targets=targets, user=own_user(), fix=OWN_USER_FIX)
+        if self._proven is not config:
+            self.reloads.accept(config)
+        self._proven, parts.status.reloading = config, False
+        self._ready.set()
+        systemd.notify("READY=1")
+
+    async def _next_config(self, parts: Parts) -> Config:
+        await self._ready.wait()
+        while True:
+            await self.reloads.asked.wait()
+            self.reloads.begin()
+            systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+            try:
+                config = await asyncio.to_thread(read_config, self._config_file)
+                check_change(parts, config)
+                parts.status.reloading = True
+                return config
+            except Exception as error:  # whatever is wrong with the new one, the old one works
+                self.reloads.reject(error)
+                systemd.notify("READY=1")

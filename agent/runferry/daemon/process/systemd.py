@@ -1,0 +1,45 @@
+"""systemd's notify protocol. Outside systemd it does nothing."""
+
+import asyncio
+import os
+import socket
+from contextlib import suppress
+
+import structlog
+
+from runferry.daemon.core.context import Parts
+from runferry.event_loop import loop_time
+
+log = structlog.get_logger()
+
+STUCK_SECONDS = 1800  # longer than any call's own timeout
+
+
+def notify(*assignments: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with (
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as channel,
+            suppress(OSError),
+        ):
+            channel.sendto(
+                "\n".join(assignments).encode(), "\0" + address[1:] if address[0] == "@" else address
+            )
+
+
+def stuck_loops(parts: Parts) -> list[str]:
+    now = loop_time()
+    return [name for name, since in parts.status.busy_since.items() if now - since > STUCK_SECONDS]
+
+
+async def feed_watchdog(parts: Parts) -> None:
+    """Ping systemd's watchdog for as long as no loop is stuck, so that systemd restarts a daemon that hangs."""
+    microseconds = int(os.environ.get("WATCHDOG_USEC", 0))
+    was_stuck = False
+    while microseconds:
+        stuck = stuck_loops(parts)
+        if not stuck:
+            notify("WATCHDOG=1")
+        elif not was_stuck:
+            log.error("daemon.stuck", loops=stuck)
+        was_stuck = bool(stuck)
+        await asyncio.sleep(microseconds / 3e6)

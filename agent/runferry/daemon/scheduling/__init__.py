@@ -1,0 +1,1 @@
+"""Scheduling: decides which jobs of a request may go next, and when the request has its verdict."""

@@ -1,0 +1,128 @@
+"""Puts the outputs of its needs into a job that looks them up, and has the policy judge the result.
+
+`dispatch` holds such a job back until this is done. The values are stored with the job, so it is done once.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from runferry.daemon.core.context import Parts
+from runferry.daemon.core.loops import repeat
+from runferry.daemon.core.transitions import finish_job
+from runferry.daemon.reuse import keys
+from runferry.errors import InputError, describe_bug
+from runferry.model.common.images import registry_of
+from runferry.model.common.wording import quoted, suggestion
+from runferry.model.data.outcome import Outcome
+from runferry.model.data.outputs import split_lookup, why_left_out, with_outputs
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.state import Job, Request
+from runferry.model.rules import progress
+from runferry.model.rules.fingerprint import by_key, images_of, pinned_digest
+from runferry.model.runfile.keys.environment import env_value
+from runferry.model.runfile.syntax.shapes import BadValueError
+from runferry.model.runfile.syntax.values import IMAGE_NAME
+from runferry.trust.planning import check_with_outputs
+
+
+class OutputResolver:
+    """The loop that completes jobs. Each request has a task, since judging many manifests takes a while."""
+
+    def __init__(self, parts: Parts, tasks: asyncio.TaskGroup) -> None:
+        self._parts = parts
+        self._tasks = tasks
+        self._changes = parts.record.follow()
+        self._busy: set[str] = set()  # request ids
+
+    async def run(self) -> None:
+        await repeat(self._parts, "outputs", self._step, self._changes.wake)
+
+    async def _step(self) -> None:
+        for request in self._changes.take_requests():
+            if request.id not in self._busy and _due(request):
+                self._busy.add(request.id)
+                self._tasks.create_task(self._complete_all(request))
+
+    async def _complete_all(self, request: Request) -> None:
+        try:
+            groups = by_key(request.jobs)
+            while jobs := _due(request):
+                for job in jobs:
+                    await self._complete(request, job, groups)
+        finally:
+            self._busy.discard(request.id)
+
+    async def _complete(self, request: Request, job: Job, groups: Mapping[str, Sequence[Job]]) -> None:
+        parts = self._parts
+        try:
+            values, judged = await asyncio.to_thread(self._judged, request, job, groups)
+        except Exception as error:  # one odd job must not end the daemon
+            if not isinstance(error, InputError):
+                parts.log(job).exception("loop.failed", loop="outputs")
+            reason = str(error) if isinstance(error, InputError) else describe_bug(error)
+            if job.phase == "waiting":
+                finish_job(parts, job, Outcome(conclusion="failure", cause="job", reason=reason))
+            return
+        if job.phase != "waiting":  # it was cancelled meanwhile
+            return
+        # The job's fingerprints lack the digests of these images, and would not notice if their tags moved.
+        tagged = [image for image in set(images_of(judged)) - set(images_of(job)) if not pinned_digest(image)]
+        if tagged:
+            keys.take_keys_away(parts, request, job)
+        if any(registry_of(image) in parts.config.registries for image in tagged):
+            job.fingerprint = None
+        job.needed_outputs, job.spec = values, judged.spec
+        job.demand, job.choices = judged.demand, judged.choices
+        parts.record.changed(job)
+
+    def _judged(
+        self, request: Request, job: Job, groups: Mapping[str, Sequence[Job]]
+    ) -> tuple[dict[str, str], Job]:
+        """The values that the job looks up, and the job as the policy allows it with them. Raises InputError."""
+        spec = job.spec
+        if condition := spec.awaited_if:  # a job that is left out needs none of its other outputs
+            values = {condition.name: output_of(groups, condition.name)}
+            if why_left_out(spec, values):
+                return values, job.model_copy(update={"spec": with_outputs(spec, values)})
+        values = {lookup: output_of(groups, lookup) for lookup in spec.awaited.values()}
+        spec = with_outputs(spec, values)
+        _check_values(spec)
+        return values, check_with_outputs(self._parts.config, request.origin, job, spec)
+
+
+def _due(request: Request) -> list[Job]:
+    """The jobs that wait for nothing but their outputs."""
+    if not any(job.spec.awaited and job.phase == "waiting" for job in request.jobs):
+        return []
+    return [job for job, gate in progress.gates(request) if gate is None and job.spec.awaited]
+
+
+def output_of(groups: Mapping[str, Sequence[Job]], lookup: str) -> str:
+    """Any job of a matrix may write it, but all that do must agree. Raises InputError."""
+    key, name = split_lookup(lookup)
+    findings = [job.findings for job in groups[key]]
+    values = {each.outputs[name] for each in findings if name in each.outputs}
+    if any(name in each.refused_outputs for each in findings):
+        raise InputError(f"It needs the output {quoted(name)} of {key}, which was refused: it holds a secret")
+    if len(values) > 1:
+        raise InputError(
+            f"It needs the output {quoted(name)} of {key}, whose jobs wrote {len(values)} different values. "
+            "Let each job of a matrix write a name of its own"
+        )
+    if not values:
+        nearest = suggestion(name, {known for each in findings for known in each.outputs})
+        raise InputError(f"It needs the output {quoted(name)} of {key}, which is missing.{nearest}")
+    return values.pop()
+
+
+def _check_values(spec: JobSpec) -> None:
+    """What the run file's reader could not check while the values were unknown."""
+    if spec.image is not None and not IMAGE_NAME.fullmatch(spec.image):
+        raise InputError(
+            f"With the outputs that it needs, 'image' is {quoted(spec.image)}, which is no image"
+        )
+    for name, value in spec.env.items():
+        try:
+            env_value(value)
+        except BadValueError as problem:
+            raise InputError(f"With the outputs that it needs, {name} {problem}") from None

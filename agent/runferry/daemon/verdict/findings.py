@@ -1,0 +1,223 @@
+"""Reads what an ended attempt left behind, and says whether it allows a success."""
+
+import asyncio
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from runferry.daemon.core.context import Parts
+from runferry.daemon.verdict.files import Fetcher, FetchResult
+from runferry.daemon.verdict.handover import pack_artifacts
+from runferry.errors import UnavailableError
+from runferry.followup.trend import earlier_values, remember_values
+from runferry.model.common.wording import quoted
+from runferry.model.data.outcome import Findings, TestReport
+from runferry.model.data.plan import MetricsSpec, TestsSpec
+from runferry.model.data.state import Job, Request
+from runferry.model.data.step_files import MAX_SUMMARY_BYTES, StepFiles
+from runferry.model.rules import progress
+from runferry.results import wording
+from runferry.results.failure import Failure, find_failure
+from runferry.results.metrics import Judgement, judge_metrics
+from runferry.results.reports.places import Sources, sources_in
+from runferry.results.reports.reading import ReportFile, read_reports
+from runferry.targets.interface import Handle
+from runferry.trust.masking import Masker
+
+S3_PATIENCE_SECONDS = 120  # for reports in a bucket that gives no answer; then the job fails
+EXTRAS_PATIENCE_SECONDS = 600  # for other files on a target that gives none; then they are left there
+MAX_NOTES = 30
+_REPORT_SUFFIXES = (".xml", ".jsonl")
+
+
+async def gather_findings(parts: Parts, request: Request, job: Job, handle: Handle) -> Findings:
+    """Starts from scratch on every call. Raises UnavailableError to be called again.
+
+    It leaves the folders `artifacts` and `publish` in the job's folder, for the loops that send them on.
+    """
+    masker = await parts.maskers.of(job)
+    reader = _FindingsReader(parts, job, handle, masker)
+    spec, publish = job.spec, request.intent.settings.publish
+    step_files = await reader.step_files()
+    tests = await reader.tests(spec.tests) if spec.tests else None
+    judgement = await reader.metrics(spec.metrics) if spec.metrics else Judgement()
+    artifacts = await reader.artifacts(spec.artifacts) if spec.artifacts or spec.gives_artifacts else {}
+    unpublished = (await reader.extras("publish", publish.files)).gaps if publish else []
+
+    failure = await reader.failure(tests)
+    return Findings(
+        tests=tests,
+        measurements=judgement.measurements,
+        new_baseline=judgement.new_baseline,
+        error=failure.error,
+        failed_command=failure.command,
+        first_error=failure.excerpt,
+        artifacts=artifacts,
+        outputs=step_files.outputs,
+        refused_outputs=step_files.refused,
+        summary=step_files.summary,
+        handover_problem=reader.handover_problem and masker.mask_text(reader.handover_problem),
+        unpublished=masker.mask_text(unpublished[0]) if unpublished else None,
+        notes=tuple(masker.mask_text(note) for note in _few([*reader.notes, *reader.asides])),
+        problem=masker.mask_text("; ".join(reader.problems)) or None,
+    )
+
+
+def _few(notes: Sequence[str]) -> list[str]:
+    distinct = list(dict.fromkeys(notes))
+    more = len(distinct) - MAX_NOTES
+    return [*distinct[:MAX_NOTES], f"… and {more:,} more notes"] if more > 0 else distinct
+
+
+class _FindingsReader:
+    """Reads each kind of result of one attempt, and collects the notes and problems that turn up on the way."""
+
+    def __init__(self, parts: Parts, job: Job, handle: Handle, masker: Masker) -> None:
+        self.notes: list[str] = []
+        self.asides: list[str] = []  # notes that give way to the others
+        self.problems: list[str] = []
+        self.handover_problem: str | None = None
+        self._parts = parts
+        self._job = job
+        self._handle = handle
+        self._masker = masker
+
+    async def step_files(self) -> StepFiles:
+        try:
+            files = await self._parts.targets[self._job.target].backend.read_step_files(self._handle)
+        except UnavailableError as error:
+            # A job that failed or was cancelled gets its verdict at once, whatever it may have written.
+            outcome = self._handle.attempt.outcome
+            if outcome and outcome.conclusion == "success" and self._waited() < EXTRAS_PATIENCE_SECONDS:
+                raise
+            self.notes.append(f"Its outputs and summary could not be read: {error}")
+            self.handover_problem = self.notes[-1] if self._job.spec.gives_outputs else None
+            return StepFiles()
+        self.problems += filter(None, [files.problem])
+        self.notes += (f"The output {quoted(name)} was refused: it holds a secret" for name in files.refused)
+        if files.is_summary_cut:
+            self.notes.append(f"GITHUB_STEP_SUMMARY was cut to the limit of {MAX_SUMMARY_BYTES >> 10} KiB")
+        return files
+
+    async def tests(self, spec: TestsSpec) -> TestReport:
+        result = await self._evidence("tests", spec.files)
+        files = [
+            ReportFile(name, path, optional=name in result.unnamed and not name.endswith(_REPORT_SUFFIXES))
+            for name, path in result.paths.items()
+        ]
+        if spec.log:
+            files += self._own_log()
+        reading = await asyncio.to_thread(read_reports, files, spec, self._sources, self._masker.mask_text)
+        await _remove(result.folder)
+        self.problems += filter(None, [reading.problem])
+        self.notes += reading.unreadable[1:]
+        return reading.report
+
+    async def metrics(self, spec: MetricsSpec) -> Judgement:
+        result = await self._evidence("metrics", spec.files)
+        record, job = self._parts.record, self._job
+        request = record.request_of(job)
+        earlier = earlier_values(record, request, job)
+        judgement = await asyncio.to_thread(judge_metrics, spec, result.paths, earlier)
+        remember_values(record, request, job, spec.gates, judgement.measurements)
+        await _remove(result.folder)
+        self.problems += filter(None, [judgement.problem])
+        self.notes += judgement.notes
+        return judgement
+
+    async def artifacts(self, globs: Sequence[str]) -> dict[str, int]:
+        parts, spec = self._parts, self._job.spec
+        if parts.storage is None and not spec.gives_artifacts:
+            place = self._handle.attempt.location or self._job.target
+            self.notes.append(f"Artifacts were not copied, since no storage is configured. See {place}")
+            return {}
+        result = await self.extras("artifacts", globs)
+        if not (result.sizes or result.gaps):
+            self.notes.append(f"No artifact matches {', '.join(globs)}")
+        if spec.gives_artifacts:
+            archive, min_free = (
+                parts.spool.handover_path(self._job),
+                parts.config.housekeeping.min_free_mb << 20,
+            )
+            problem = await asyncio.to_thread(pack_artifacts, result, spec, archive, min_free)
+            self.handover_problem = self.handover_problem or problem
+        if parts.storage is None:
+            await _remove(result.folder)
+            return {}
+        return result.sizes
+
+    async def extras(self, purpose: str, globs: Sequence[str]) -> FetchResult:
+        """Fetch files that the verdict does not depend on.
+
+        It does not wait for S3, and a missing file is only a note.
+        """
+        try:
+            result = await self._fetch(purpose, globs, patient=False)
+        except UnavailableError as error:
+            if self._waited() < EXTRAS_PATIENCE_SECONDS:
+                raise
+            result = FetchResult(self._parts.spool.job_folder(self._job) / purpose, gaps=[str(error)])
+        self.notes += (f"{purpose}: {gap}" for gap in result.gaps)
+        return result
+
+    async def failure(self, tests: TestReport | None) -> Failure:
+        ended = progress.attempt_outcome(self._job).conclusion if self._handle.attempt.outcome else "failure"
+        if tests and tests.failures and ended in ("success", "failure"):
+            return Failure(wording.test_error(tests))
+        if ended in ("failure", "timed_out"):
+            return await asyncio.to_thread(self._failure_in_log, hung=ended == "timed_out")
+        if self.problems:  # these are its reason, though the log may show what led to them
+            return Failure(excerpt=(await asyncio.to_thread(self._failure_in_log, hung=False)).excerpt)
+        return Failure()
+
+    def _failure_in_log(self, hung: bool) -> Failure:
+        with suppress(FileNotFoundError), self._parts.spool.log_path(self._job).open("rb") as log:
+            log.seek(self._handle.attempt.log_start)
+            return find_failure(log, self._job.log.streams, self._masker.mask_text, hung)
+        return Failure()
+
+    async def _evidence(self, purpose: str, globs: Sequence[str]) -> FetchResult:
+        """Fetch files that decide the verdict.
+
+        A missing one fails the job, since it may be the one with the failure.
+        """
+        result = await self._fetch(purpose, globs, patient=self._waited() < S3_PATIENCE_SECONDS)
+        gaps = [f"{purpose}: {gap}" for gap in result.gaps]
+        self.problems += gaps[:1]
+        self.notes += gaps[1:]
+        return result
+
+    async def _fetch(self, purpose: str, globs: Sequence[str], patient: bool) -> FetchResult:
+        parts, job = self._parts, self._job
+        fetcher = Fetcher(parts, self._handle, self._masker, parts.spool.job_folder(job) / purpose, patient)
+        result = await fetcher.fetch(parts.targets[job.target].backend, globs)
+        self.asides += result.notes
+        return result
+
+    def _waited(self) -> float:
+        attempt = self._handle.attempt
+        return self._parts.clock() - (attempt.ended_at or attempt.submitted_at)
+
+    def _own_log(self) -> list[ReportFile]:
+        log = self._job.log
+        if log.cut:
+            self.problems.append(
+                f"Not all tests in the log can be read, since part of it is missing: {log.cut}"
+            )
+        path = self._parts.spool.log_path(self._job)
+        return (
+            [ReportFile("the job's log", path, log_start=self._handle.attempt.log_start)] if log.size else []
+        )
+
+    def _sources(self) -> Sources:
+        """The repository's file names, for annotations.
+
+        They come from any tarball of the request, since a job may have none.
+        """
+        tarballs = sorted(self._parts.spool.request_folder(self._job.request_id).glob("source*.tar.gz"))
+        return sources_in(tarballs[-1]) if tarballs else Sources()
+
+
+async def _remove(folder: Path) -> None:
+    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

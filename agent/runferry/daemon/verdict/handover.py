@@ -1,0 +1,44 @@
+"""Packs a job's artifacts into the archive that the jobs which `download` it unpack over their checkouts."""
+
+import os
+import shutil
+import tarfile
+from pathlib import Path, PurePosixPath
+
+from runferry.daemon.verdict.files import FetchResult
+from runferry.model.common.wording import escaped
+from runferry.model.data.plan import JobSpec
+
+TOP_FOLDER = "artifacts"
+LONG_AGO = 1_000_000_000  # the time of every entry, by which job.sh tells them from the checkout's files
+
+
+def pack_artifacts(result: FetchResult, spec: JobSpec, archive: Path, min_free_bytes: int) -> str | None:
+    """Write the archive, or return why the artifacts cannot be handed over whole. Blocks."""
+    archive.unlink(missing_ok=True)
+    if result.gaps:
+        return result.gaps[0]
+    if result.masked:
+        return f"{escaped(min(result.masked))} holds a secret, and masking would corrupt it"
+    if not result.sizes:
+        return f"no artifact matches {', '.join(spec.artifacts)}"
+    if shutil.disk_usage(result.folder).free - sum(result.sizes.values()) < min_free_bytes:
+        return "the daemon's disk is nearly full"
+    top = PurePosixPath(TOP_FOLDER, spec.slug if spec.matrix else "")
+    with archive.open("wb") as file:
+        with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
+            # With an entry of its own, a folder replaces a link in the checkout, which tar would else follow.
+            for folder in sorted({each for name in result.sizes for each in (top / name).parents[:-1]}):
+                tar.addfile(_entry(folder, 0o755, kind=tarfile.DIRTYPE))
+            for name, path in result.paths.items():
+                with path.open("rb") as content:
+                    tar.addfile(_entry(top / name, result.modes[name], result.sizes[name]), content)
+        file.flush()
+        os.fsync(file.fileno())  # the job's verdict, which is stored next, promises this file
+    return None
+
+
+def _entry(path: PurePosixPath, mode: int, size: int = 0, kind: bytes = tarfile.REGTYPE) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(str(path))
+    entry.mode, entry.size, entry.type, entry.mtime = mode & 0o777, size, kind, LONG_AGO
+    return entry

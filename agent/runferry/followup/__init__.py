@@ -1,0 +1,1 @@
+"""What follows a verdict: publishing, promotion, the failure issue and bisection."""

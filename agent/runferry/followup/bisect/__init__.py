@@ -1,0 +1,1 @@
+"""The search for the first image on which a job fails."""

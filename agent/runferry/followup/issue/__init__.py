@@ -1,0 +1,1 @@
+"""The issue that stays open while a run fails."""

@@ -1,0 +1,73 @@
+"""What the failure issue says. Pure."""
+
+from collections.abc import Iterator, Mapping
+
+from runferry.followup.conditions import failed_jobs
+from runferry.followup.issue.node_errors import NodeErrors
+from runferry.followup.issue.streak import Streak, run_url
+from runferry.model.data.state import Job, Request
+from runferry.model.rules.flakiness import rank
+from runferry.results import check_sections as sections
+from runferry.results import markdown, wording
+
+BODY_BYTES = 60_000  # leaves room for the marker
+EXPLAINED_JOBS = 10
+
+
+def failure_body(request: Request, streak: Streak, errors: Mapping[str, NodeErrors]) -> str:
+    """`errors` are by job id."""
+    jobs = failed_jobs(request)
+    explained = jobs[:EXPLAINED_JOBS]
+    others = (
+        f"{sections.linked_name(job)}: {markdown.text(sections.reason(job), 200)}"
+        for job in jobs[EXPLAINED_JOBS:]
+    )
+    parts = [
+        f"{_subject(request)} has been failing since {markdown.link(streak.since, streak.since_url)} "
+        f"({wording.plural(streak.failures, 'run')} in a row).",
+        f"Latest: {_run(request)}. Jobs: {wording.tally(request.jobs)}.",
+        "" if jobs or not request.outcome else markdown.text(request.outcome.reason),
+        sections.bullets("Failing tests", _failing_tests(jobs), 12_000),
+        *(_explanation(job, errors.get(job.id, {}), 40_000 // len(explained)) for job in explained),
+        sections.bullets("More failed jobs", others),
+        "runferry rewrites this text after each failure, and closes the issue when the run passes again.",
+    ]
+    return markdown.document(parts, BODY_BYTES)
+
+
+def passing_comment(request: Request) -> str:
+    return f"✅ {_subject(request)} passes again: {_run(request)}."
+
+
+def _subject(request: Request) -> str:
+    return f"{markdown.code(request.intent.submission.file)} on {markdown.code(request.origin.branch or '')}"
+
+
+def _run(request: Request) -> str:
+    origin = request.origin
+    commit = markdown.link(markdown.code(origin.sha[:7]), f"{origin.repository.html_url}/commit/{origin.sha}")
+    check = markdown.link(markdown.text(request.intent.check_name), request.check.url)
+    return f"{markdown.link('workflow run', run_url(request))} at {commit}, check {check}"
+
+
+def _failing_tests(jobs: list[Job]) -> Iterator[str]:
+    cases = [(job, case) for job in jobs if job.findings.tests for case in job.findings.tests.failures]
+    for job, case in sorted(cases, key=lambda pair: rank(pair[1].mark)):
+        yield sections.with_mark(
+            f"{markdown.code(case.name, 300)} in {markdown.text(job.spec.name, 100)}", case.mark
+        )
+
+
+def _explanation(job: Job, errors: NodeErrors, limit: int) -> str:
+    """No links into storage: an issue outlives them."""
+    gates = (sections.measurement_cells(each) for each in job.findings.measurements if each.problem)
+    parts = [
+        f"### {wording.icon(job)} {sections.linked_name(job)}",
+        f"{markdown.text(sections.reason(job))} {sections.fault(job)}".strip(),
+        markdown.table(sections.MEASUREMENT_HEADS, gates),
+        sections.evidence(job, limit // 2),
+    ]
+    share = max(500, limit // 2 // (len(errors) or 1) - 250)
+    for error, streams in errors.items():
+        parts.append(f"Error in {markdown.code(', '.join(streams), 200)}:\n\n{markdown.block(error, share)}")
+    return markdown.document(parts, limit)

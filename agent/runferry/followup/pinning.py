@@ -1,0 +1,82 @@
+"""Fixes the image that a request tests, so that a tag that moves meanwhile changes nothing."""
+
+from fnmatch import fnmatchcase
+
+from runferry.errors import InputError, UnavailableError
+from runferry.followup.conditions import fill_date, why_unmet
+from runferry.model.common.base import Clock
+from runferry.model.common.images import registry_of
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import Origin
+from runferry.model.data.plan import Bisect, Plan, Promote, Settings
+from runferry.model.data.state import Job, Request
+from runferry.model.data.submission import Submission
+from runferry.registry.client import open_registry
+from runferry.registry.reference import Reference
+
+LAST_TRY_SECONDS = 60  # before the client gives up, so that it hears the cause
+
+
+async def pin_images(
+    config: Config, clock: Clock, submission: Submission, plan: Plan, origin: Origin
+) -> dict[str, str]:
+    """The vars that `promote` and `bisect` name, as `repository@digest`. InputError is a refusal.
+
+    A step that its `when` rules out asks for no grant, so the same run file can try any image.
+    """
+    settings, pinned = plan.settings, {}
+    steps: list[Promote | Bisect | None] = [settings.promote, settings.bisect]
+    for step in filter(None, steps):
+        is_due = why_unmet(step.when, origin, settings) is None
+        if not is_due and registry_of(settings.vars[step.image]) not in config.registries:
+            continue
+        image = image_in(settings, step.image)
+        if is_due and isinstance(step, Promote):
+            promotion_targets(config, step, image, origin, clock())
+        if step.image not in pinned:
+            pinned[step.image] = await _resolve(config, image, submission.accept_by - clock())
+    return pinned
+
+
+async def _resolve(config: Config, image: Reference, seconds_left: float) -> str:
+    try:
+        async with open_registry(config, image.host) as registry:
+            resolved = await registry.resolve(image)
+    except UnavailableError as error:
+        if seconds_left > LAST_TRY_SECONDS:
+            raise
+        raise InputError(f"{image} could not be resolved to a digest. {error}") from None
+    if resolved is None:
+        raise InputError(f"The registry has no image {image}")
+    return str(resolved)
+
+
+def image_in(settings: Settings, var: str) -> Reference:
+    try:
+        return Reference.parse(settings.vars[var])
+    except InputError as error:
+        raise InputError(f"{var}: {error}") from None
+
+
+def jobs_given(request: Request, image: Reference) -> list[Job]:
+    """Jobs that name no image may start it themselves, from the environment: a script's `srun`, say."""
+    named = [(job, name) for job in request.jobs for name in job.demand.images if image.path in name]
+    if named:
+        return [job for job, name in named if image.version in name]
+    # The job that would have run the image may be left out, and then no other job's pass speaks for it.
+    left_out = [job for job in request.jobs if job.spec.left_out and (job.spec.image or job.spec.manifest)]
+    return left_out or [job for job in request.jobs if not job.demand.images]
+
+
+def promotion_targets(
+    config: Config, promote: Promote, image: Reference, origin: Origin, when: float
+) -> list[Reference]:
+    """The names that the image would get. Raises InputError unless the operator has granted them."""
+    target = image.beside(promote.repository)
+    policy = config.policy(origin)
+    granted = policy.promote if policy else ()
+    # The source too: the operator's login could otherwise copy someone's private image into the open.
+    for repository in (target.repository, image.repository):
+        if not any(fnmatchcase(repository, pattern) for pattern in granted):
+            raise InputError(f"promote: {repository} is not granted to {origin.repository.name}")
+    return [target.at(fill_date(tag, when, config.time_zone)) for tag in promote.tags]

@@ -1,0 +1,90 @@
+"""Copies the files that were collected for publishing to a destination that the operator has named."""
+
+import asyncio
+import hashlib
+import mimetypes
+import posixpath
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from shlex import quote as shell_word
+from urllib.parse import quote
+
+from runferry.errors import InputError
+from runferry.followup.conditions import fill_date
+from runferry.followup.context import Context, Ending
+from runferry.model.common.globs import S3
+from runferry.model.config.sections import Config, DestinationConfig
+from runferry.model.data.state import Request, Step
+from runferry.results import wording
+from runferry.store.spool import Spool
+from runferry.store.storage import BINARY, bucket_config, open_storage
+from runferry.targets.hosts import open_host
+
+
+async def publish(context: Context, request: Request, step: Step) -> Ending:
+    settings, config = request.intent.settings.publish, context.config
+    assert settings
+    policy = config.policy(request.origin)
+    granted = policy and any(fnmatchcase(settings.to, pattern) for pattern in policy.publish)
+    if not (granted and settings.to in config.destinations):
+        raise InputError(f"publish: the destination {settings.to} is not granted")
+    destination = config.destinations[settings.to]
+    folder = PurePosixPath(fill_date(settings.folder, request.intent.admitted_at, config.time_zone))
+    if folder.is_absolute() or ".." in folder.parts:
+        raise InputError(f"publish: the folder {folder} is outside the destination")
+    files = await asyncio.to_thread(_collected, context.spool, request, folder)
+    if not files:
+        nothing = f"No job left a file that matches {', '.join(settings.files)}"
+        return Ending("failed" if step.memo["passed"] else "skipped", nothing)
+    if destination.path.startswith(S3):
+        await _copy_to_bucket(config, destination, files)
+    else:
+        await _copy_to_host(destination, files, request.id)
+    url = destination.url and destination.url.replace("{folder}", quote(str(folder), safe=""))
+    summary = f"Copied {wording.plural(len(files), 'file')} to {settings.to}: {folder}"
+    if gap := next(filter(None, (job.findings.unpublished for job in request.jobs)), None):
+        return Ending("failed", f"{summary}, but not all ({gap})", url)
+    return Ending("done", summary, url)
+
+
+def _collected(spool: Spool, request: Request, folder: PurePosixPath) -> dict[str, Path]:
+    """By their paths in the destination. Each job has a folder there, since a matrix's files share names."""
+    files = {}
+    for job in request.jobs:
+        top = spool.job_folder(job) / "publish"
+        for path in sorted(top.rglob("*")):
+            if path.is_file():
+                files[str(folder / job.spec.slug / path.relative_to(top))] = path
+    return files
+
+
+async def _copy_to_bucket(config: Config, destination: DestinationConfig, files: Mapping[str, Path]) -> None:
+    bucket, _, prefix = destination.path.removeprefix(S3).partition("/")
+    async with open_storage(bucket_config(bucket, config.storage)) as storage:
+        for name, path in files.items():
+            await storage.put_file(
+                posixpath.join(prefix, name), path, mimetypes.guess_type(name)[0] or BINARY
+            )
+
+
+async def _copy_to_host(destination: DestinationConfig, files: Mapping[str, Path], request_id: str) -> None:
+    """Files appear whole, and can be read by whoever can enter the destination."""
+    finals = {posixpath.join(destination.path, name): path for name, path in files.items()}
+    folders = sorted({posixpath.dirname(final) for final in finals})
+    moves = ["set -e"]
+    host = open_host(destination)
+    try:
+        making = ["set -e", "umask 022", *(f"mkdir -p -- {shell_word(folder)}" for folder in folders)]
+        (await host.run("\n".join(making))).checked("create the folders")
+        for final, path in finals.items():
+            mark = hashlib.sha256(f"{request_id} {final}".encode(errors="replace")).hexdigest()[:16]
+            draft = posixpath.join(posixpath.dirname(final), f".runferry-{mark}")
+            await host.put(path, draft)
+            moves += [
+                f"chmod 644 -- {shell_word(draft)}",
+                f"mv -fT -- {shell_word(draft)} {shell_word(final)}",
+            ]
+        (await host.run("\n".join(moves), timeout=600)).checked("put the files in place")
+    finally:
+        await host.close()

@@ -1,0 +1,1 @@
+"""Gets a commit's files from GitHub."""

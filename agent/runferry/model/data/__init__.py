@@ -1,0 +1,1 @@
+"""What a request is made of, from its submission to its outcome."""

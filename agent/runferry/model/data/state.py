@@ -1,0 +1,239 @@
+"""The record's rows: everything the daemon knows of a request and its jobs.
+
+These are stored as JSON, so a new field needs a default, and a changed one a migration.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field, JsonValue
+
+from runferry.model.common.base import Value
+from runferry.model.data.origin import Origin
+from runferry.model.data.outcome import Findings, Outcome
+from runferry.model.data.outputs import with_outputs
+from runferry.model.data.plan import JobSpec, Settings
+from runferry.model.data.submission import Submission
+
+Phase = Literal[
+    "waiting",  # inside runferry: for its needs, a free slot, the source
+    "submitting",  # the intent is stored; the scheduler may or may not have the job
+    "queued",
+    "running",
+    "ending",  # the scheduler is done with it; its log and files are being read
+    "done",
+]
+
+
+class Demand(Value):
+    """What a job asks of a cluster, over all its parts. `None` means that it cannot be counted."""
+
+    nodes: int | None = 1
+    gpus: int | None = 0
+    minutes: float | None = None
+    images: tuple[str, ...] = ()
+    partitions: tuple[str, ...] = ()
+    accounts: tuple[str, ...] = ()
+    qos: tuple[str, ...] = ()
+    exclusive: bool = False  # it keeps others off its nodes, however few GPUs it names
+    uncountable: str = ""  # why a figure is None, naming the option
+    notes: tuple[str, ...] = ()  # for the check, such as an overridden namespace
+
+
+class Within(Value):
+    """The attempt of an allocation in which a step runs."""
+
+    mark: str
+    native_id: str
+
+
+class Attempt(BaseModel):
+    mark: str  # unique to this attempt; how it is recognised on the cluster
+    target: str = ""  # always set; a record of 0.1.0 lacks it
+    submitted_at: float
+    within: Within | None = None  # set for a step
+    native_id: str | None = None
+    state: str | None = None
+    location: str = ""  # where its files lie on the cluster
+    started_at: float | None = None
+    requeued_at: float | None = None  # the scheduler took it back, and it has not started again
+    requeued_seconds: float = 0  # of such waits that are over
+    ended_at: float | None = None
+    outcome: Outcome | None = None  # the target's word, before tests and retries
+    nodes: tuple[str, ...] = ()  # where it ran, once it has ended
+    unhealthy: dict[str, str] = {}  # those that failed the target's health check, each with the evidence
+    memo: dict[str, JsonValue] = {}  # the target's own notes, handed back to it
+    log_cursor: dict[str, JsonValue] = {}  # how far the target's logs are in the spool
+    log_start: int = 0  # where in the job's log its output begins
+    released: bool = False  # the target has cleaned up after it
+    withdrawn: bool = False  # a candidate that is no longer wanted, and is being cancelled
+
+    def run_seconds(self, now: float) -> float:
+        if self.started_at is None:
+            return 0
+        return max(0, (self.requeued_at or self.ended_at or now) - self.started_at - self.requeued_seconds)
+
+
+class Choice(BaseModel):
+    """One of the targets of a job that lists several. See model/rules/overflow.py."""
+
+    demand: Demand
+    waiting_for: str = ""
+    not_before: float = 0
+    misses: int = 0  # candidates that ended there without a go-ahead
+    refusal: str | None = None  # why the job no longer queues there
+
+
+class LogState(BaseModel):
+    """The durable end of a job's spool. Bytes past `size` were written before a crash and are dropped."""
+
+    size: int = 0
+    lines: int = 0
+    streams: list[str] = []  # the names that its lines carry, up to a limit
+    dropped: int = 0  # bytes since it was cut, of which only the last are kept
+    cut: str | None = None  # why a part of it is missing
+    unfinished: str | None = None  # the stream whose line has no LF yet
+    # stream -> (secret's index, length): it ended as that secret begins
+    held: dict[str, tuple[int, int]] = {}
+
+
+class Check(BaseModel):
+    """What GitHub has of one check."""
+
+    creating: bool = False  # a create was sent and not answered: look before sending another
+    doubted: bool = False  # it was created again after such a look, so a twin may turn up
+    id: int | None = None
+    node_id: str | None = None
+    url: str | None = None
+    shown: str = ""  # a digest of what was last written
+    annotated: bool = False  # annotations append, so they are sent at most once
+    closed: bool = False  # the verdict is on GitHub, or this check was given up
+
+
+class Pass(Value):
+    """An earlier job's success, which stands in for a run of the same job."""
+
+    request_id: str
+    job_id: str  # what `needs.KEY.id` gives the carried job's dependents
+    run_attempt: int | None = None
+    url: str | None = None  # of the check that shows it
+    native_id: str | None = None
+    location: str = ""  # where its files lie on the cluster
+    run_seconds: float = 0
+    artifacts_folder: str | None = None  # in storage; None if the carried job uploads them itself
+
+
+class Job(BaseModel):
+    request_id: str
+    spec: JobSpec = Field(exclude=True)  # stored once, beside the row
+    target: str = ""  # where its latest attempt is, or its next one will go
+    demand: Demand = Demand()
+    phase: Phase = "waiting"
+    waiting_for: str = ""  # why it is not running yet, in plain words
+    ready_at: float | None = None  # its needs were met: the queue timeout counts from here
+    not_before: float = 0  # after the scheduler said "later"
+    submits: int = 0  # deferred ones too, which leave no attempt
+    attempts: list[Attempt] = []
+    choices: dict[str, Choice] = {}  # by target, in order of preference; empty if it has only one
+    candidates: list[Attempt] = []  # attempts without a go-ahead, until they are released
+    stop: Outcome | None = None  # it is being cancelled, and will end with this
+    outcome: Outcome | None = None
+    ended_at: float | None = None
+    needed_outputs: dict[str, str] = {}  # by lookup, the values that have been put into `spec`
+    findings: Findings = Findings()
+    log: LogState = Field(default_factory=LogState)
+    check: Check = Field(default_factory=Check)
+    links: dict[str, str] = {}  # label -> presigned address, where the check may show them openly
+    uploaded: bool = False  # its log and artifacts are in storage
+    fingerprint: str | None = (
+        None  # see model/rules/fingerprint.py; without one, its pass is never carried over
+    )
+    reuse_key: str | None = None  # the same for `reuse`, by which other workflow runs find its pass
+    tag_digests: dict[str, str] = {}  # by image, what its tag meant when a reuse key was made from it
+    reused_from: Pass | None = None  # set if it was carried over, and so has no attempts
+
+    def model_post_init(self, _: object) -> None:
+        if self.needed_outputs:  # the stored spec is the one that was planned
+            self.spec = with_outputs(self.spec, self.needed_outputs)
+        self.target = self.target or self.spec.target or ""
+        for attempt in self.attempts:
+            attempt.target = attempt.target or self.target
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+    def run_seconds(self, now: float) -> float:
+        return sum(attempt.run_seconds(now) for attempt in self.attempts)
+
+    def queued_seconds(self, now: float) -> float:
+        if self.ready_at is None:
+            return 0
+        return max(0, (self.ended_at or now) - self.ready_at - self.run_seconds(now))
+
+
+RERUN = "rerun"  # in a step's memo: the id of the request that it waits for
+
+
+class Step(BaseModel):
+    """Something done after the verdict: issue, publish, promote, bisect, badge."""
+
+    status: Literal["pending", "done", "failed", "skipped"] = "pending"
+    summary: str = ""  # one line of plain text for the summary check
+    url: str | None = None
+    memo: dict[str, JsonValue] = {}
+
+
+class Deployment(Value):
+    id: int
+    created_at: float
+
+
+class Intent(Value):
+    """The part of a request that is fixed at admission."""
+
+    submission: Submission
+    origin: Origin
+    settings: Settings
+    check_name: str
+    deployment: Deployment | None  # None for a request that the daemon made itself, which GitHub does not see
+    admitted_at: float
+
+
+class Request(BaseModel):
+    intent: Intent = Field(exclude=True)  # stored once, beside the row
+    jobs: list[Job] = Field(default=[], exclude=True)
+    allocations: list[Job] = Field(default=[], exclude=True)  # one for each time that one was requested
+    stop: str | None = None  # why it is being cancelled
+    stopped_at: float | None = None  # when that began, if before its verdict
+    outcome: Outcome | None = None
+    ended_at: float | None = None
+    steps: dict[str, Step] = {}
+    inherits_from: list[
+        str
+    ] = []  # earlier requests whose files its jobs use, which are kept as long as its own
+    notes: list[str] = []  # for the summary check and the client
+    link: str | None = None  # presigned, to the index of its files in storage
+    check: Check = Field(default_factory=Check)
+    pages: list[Check] = []  # further checks, for a reply too long for one
+    status: str | None = None  # the last deployment status written
+    given_secrets: str | None = None  # the values that its jobs got, encrypted, so that they stay masked
+    may_be_contested: bool = False  # it is accepted, but another daemon may have accepted it first
+    given_up: str | None = None  # why it is no longer this daemon's to run or to write
+    closed_at: float | None = None  # nothing is left to do for it
+
+    @property
+    def id(self) -> str:
+        return self.intent.submission.id
+
+    @property
+    def origin(self) -> Origin:
+        return self.intent.origin
+
+    @property
+    def jobs_and_allocations(self) -> list[Job]:
+        return self.jobs + self.allocations
+
+    @property
+    def counted_jobs(self) -> list[Job]:
+        """What limits and usage count: each allocation in place of its steps."""
+        return [job for job in self.jobs_and_allocations if not job.spec.allocation]

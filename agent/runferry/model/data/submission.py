@@ -1,0 +1,39 @@
+"""What a client asks for: the content of a request, before anything in it is trusted."""
+
+from pydantic import Field
+
+from runferry.model.common.base import Value
+
+QUEUE_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,39}$"
+MAX_NAME_SUFFIX = 200
+LONGEST_WAIT_SECONDS = 24 * 3600  # until a request is accepted, whatever `accept_by` says
+# The description of the `queued` status during a drain. Daemons that do not know `waits_for_drain` use other words.
+DRAIN_NOTICE = "The operator is draining the daemon, so it takes no new request until the drain is lifted"
+
+
+class Submission(Value):
+    """The run file and its files, with the options of `submit`."""
+
+    id: str = Field(pattern=r"^[a-z0-9][a-z0-9-]{7,39}$")
+    queue: str
+    accept_by: float = Field(allow_inf_nan=False)  # seconds since the epoch
+    waits_for_drain: bool = False  # the time until `accept_by` starts again when a drain ends
+    file: str  # the run file's path, a key of `files`
+    files: dict[str, str]  # the run file and the files it names
+    vars: dict[str, str] = {}
+    only: tuple[str, ...] = ()
+    name_suffix: str = Field(default="", max_length=MAX_NAME_SUFFIX)  # tells two uses of a run file apart
+    detach: bool = False
+    reply_key: str | None = None  # the client's public key, to which links into storage are sealed
+    sealed_secrets: str | None = None
+    triggering_run_id: int | None = None  # for `workflow_run`; the daemon asks GitHub about that run
+    approval_comment_id: int | None = None  # for `issue_comment`; the daemon asks GitHub about that comment
+
+
+def check_name(queue: str, submission: Submission, name: str, is_manual: bool = False) -> str:
+    """The name of the summary check.
+
+    Only a workflow's whole request gets the one that branch protection can require.
+    """
+    kind = " (manual)" if is_manual else " (partial)" if submission.only else ""
+    return f"{queue}{kind}: {name}"

@@ -1,0 +1,1 @@
+"""The daemon's decisions, as pure functions of the record."""

@@ -1,0 +1,121 @@
+"""When a shared allocation is requested and given back, and what its end means for its jobs. Pure decisions.
+
+An allocation is a job of its request that no check shows. Its **steps** are the jobs that name it. They are
+submitted into it, and the scheduler packs them. Each time that it is requested, it is a new such job.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from runferry.model.data.outcome import Outcome
+from runferry.model.data.plan import JobSpec
+from runferry.model.data.state import Job, Request, Within
+from runferry.model.rules.fingerprint import by_key
+from runferry.model.rules.progress import ON_CLUSTER
+from runferry.model.rules.retries import may_retry_on
+from runferry.model.runfile.naming import job_id
+
+GIVEN_BACK = Outcome(conclusion="skipped", reason="None of its jobs can start now")
+MAX_FAULTS = 2  # after which it is requested again, unless one of its jobs allows more `retries`
+
+
+def spec_of(step: JobSpec, request_id: str, number: int = 1) -> JobSpec:
+    """The job that holds the nodes for this step and its like."""
+    allocation = step.allocation
+    assert allocation is not None
+    own_id = job_id(f"{request_id} allocation {number}", allocation.name)
+    return JobSpec(
+        id=own_id,
+        key=allocation.name,
+        name=f"allocation {allocation.name}",
+        slug=own_id,
+        where=step.where,
+        target=step.target,
+        is_allocation=True,
+        run="",
+        retries=0,
+        queue_timeout_minutes=1e9,  # its steps have limits of their own, and it goes when they do
+        checkout=step.checkout,  # so that it holds no nodes while the source is on its way
+        **allocation.model_dump(exclude={"name"}),
+    )
+
+
+def steps_by_allocation(request: Request) -> dict[str, list[Job]]:
+    steps = defaultdict(list)
+    for job in request.jobs:
+        if job.spec.allocation:
+            steps[job.spec.allocation.name].append(job)
+    return steps
+
+
+def requested(request: Request, name: str) -> list[Job]:
+    """Each time that the allocation was requested, oldest first."""
+    return [each for each in request.allocations if each.spec.key == name]
+
+
+def place_for(request: Request, step: Job) -> Within | None:
+    """Its allocation, if the scheduler has that. A step may be submitted while the allocation still queues."""
+    for each in requested(request, step.spec.allocation.name)[-1:] if step.spec.allocation else ():
+        if each.phase in ("queued", "running") and not each.stop and not has_unhealthy_node(each):
+            return Within(mark=each.attempts[-1].mark, native_id=each.attempts[-1].native_id or "")
+    return None
+
+
+def has_unhealthy_node(allocation: Job) -> bool:
+    """Such an allocation gets no further step, and is replaced when those that it has are done."""
+    return any(attempt.unhealthy for attempt in allocation.attempts)
+
+
+def is_ready(job: Job) -> bool:
+    return job.phase == "waiting" and job.ready_at is not None
+
+
+def is_needed(
+    request: Request, allocation: Job, steps: Sequence[Job], waits_for_lock: Callable[[Job], bool]
+) -> bool:
+    """Whether one of the steps is under way, or can become ready without waiting for anything else."""
+    if request.stop:
+        return False
+    if any(job.phase in ON_CLUSTER for job in steps):
+        return True
+    if has_unhealthy_node(allocation):
+        return False
+    if any(is_ready(job) or _may_be_retried(job) for job in steps):
+        return True
+    inside = {job.id for job in steps}
+    own_locks = {job.spec.lock for job in steps if job.phase == "ending"}
+    outside: set[str] = set()  # the keys whose end depends on something else
+    for key, jobs in by_key(request.jobs).items():
+        if outside.intersection(jobs[0].spec.needs):  # also if these are done, as reused jobs are early
+            outside.add(key)
+            continue
+        for job in (job for job in jobs if job.phase != "done"):
+            if not (job.id in inside or job.spec.left_out):
+                outside.add(key)
+            elif job.phase == "waiting" and job.id in inside:
+                if not job.spec.lock or job.spec.lock in own_locks or not waits_for_lock(job):
+                    return True
+                outside.add(key)
+    return False
+
+
+def _may_be_retried(job: Job) -> bool:
+    outcome = job.attempts[-1].outcome if job.phase == "ending" and job.spec.retry_on else None
+    return outcome is not None and may_retry_on(job, outcome)
+
+
+def outcome_without_retry(ended: Sequence[Job], steps: Sequence[Job]) -> Outcome | None:
+    """How the remaining steps end, if the allocation must not be requested again."""
+    faults = [each.outcome for each in ended if each.outcome and each.outcome.cause in ("cluster", "lost")]
+    last = ended[-1].outcome if ended else None
+    if last is None or last.conclusion in ("success", "skipped"):
+        return None
+    if last in faults and len(faults) <= max(MAX_FAULTS, *(job.spec.retries for job in steps)):
+        return None
+    return passed_on(last, ended[-1].spec.key)
+
+
+def passed_on(outcome: Outcome, name: str) -> Outcome:
+    """An allocation's outcome, as that of a step which it took with it."""
+    reason = f"Its allocation {name} ended: {outcome.reason}"
+    return outcome.model_copy(update={"reason": reason, "exitcode": None})

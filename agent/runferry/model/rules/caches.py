@@ -1,0 +1,55 @@
+"""Which cache a job gets, and how its path reaches `${{ job.cache }}`.
+
+A plan holds a placeholder for the path, and the target that runs the job puts in its own. So a job with a list of
+targets has one definition, and its fingerprint does not depend on where a cache lies.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+from runferry.model.data.origin import TRUSTED_SCOPE, Origin
+from runferry.model.data.plan import CACHE_PLACEHOLDER, JobSpec
+from runferry.model.data.state import Request
+
+CACHE_VARIABLE = "RUNFERRY_CACHE"
+NAME_PATTERN = r"[\w.-]+\.\d+\.[a-z0-9-]+"
+
+
+def cache_name(target: str, origin: Origin) -> str:
+    """TARGET.REPOSITORY_ID.SCOPE. It has the id, since a repository's name can pass to another repository."""
+    kind, _, rest = origin.trust_scope.partition(":")
+    if kind == "ref":  # a ref may be long, and may hold any character
+        rest = hashlib.sha256(rest.encode()).hexdigest()[:32]
+    return f"{target}.{origin.repository.id}.{kind}" + (f"-{rest}" if rest else "")
+
+
+def target_of(name: str) -> str:
+    return name.rsplit(".", 2)[0]
+
+
+def is_trusted(name: str) -> bool:
+    return name.endswith(f".{TRUSTED_SCOPE}")
+
+
+def caches_in_use(requests: Iterable[Request]) -> set[str]:
+    """The caches of all jobs that a target has, or may have."""
+    used = set()
+    for request in requests:
+        targets = {job.target for job in request.jobs if job.phase not in ("waiting", "done")}
+        targets |= {candidate.target for job in request.jobs for candidate in job.candidates}
+        used |= {cache_name(target, request.origin) for target in targets}
+    return used
+
+
+def asks_for_cache(spec: JobSpec) -> bool:
+    """Whether its definition names the cache. A program that it calls may still read the variable."""
+    text = spec.model_dump_json()
+    return CACHE_PLACEHOLDER in text or CACHE_VARIABLE in text
+
+
+def with_cache_at(spec: JobSpec, path: str) -> JobSpec:
+    text = spec.model_dump_json()
+    if CACHE_PLACEHOLDER not in text:
+        return spec
+    return JobSpec.model_validate_json(text.replace(CACHE_PLACEHOLDER, json.dumps(path)[1:-1]))

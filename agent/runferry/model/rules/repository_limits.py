@@ -1,0 +1,96 @@
+"""What a repository may hold at once, over all targets: `max_jobs` and `max_total_gpus`.
+
+Counts come from the record each time, never from a counter beside it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from runferry.model.config.policy import RepoConfig
+from runferry.model.data.state import Job, Request
+from runferry.model.rules.overflow import live_candidates
+from runferry.model.rules.progress import ON_CLUSTER
+
+MAX_JOBS = "max_jobs"
+KEYS = (MAX_JOBS, "max_total_gpus")
+
+
+@dataclass
+class _Limit:
+    """One key of the section or of a rule, with what the jobs under it hold."""
+
+    key: str
+    most: int
+    held: float = 0  # by jobs that clusters have
+    promised: float = 0  # to waiting jobs that were let through
+    is_reached: bool = False  # a job waits for it, so later ones do too, or small jobs would starve it
+
+    def cost(self, job: Job) -> float:
+        """What the job takes of this limit.
+
+        GPUs that cannot be counted, in a job from before the limit, are over any limit.
+        """
+        if self.key == MAX_JOBS:
+            return 1
+        return math.inf if job.demand.gpus is None else job.demand.gpus
+
+    def reason(self, repository: str) -> str:
+        if self.key == MAX_JOBS:
+            return f"{repository} has as many jobs running as its max_jobs allows"
+        return f"{repository} may hold {self.most} GPUs at once (max_total_gpus), and earlier jobs have them"
+
+
+def apply_limits(
+    section: RepoConfig | None, requests: Sequence[Request], ready: Sequence[Job]
+) -> tuple[list[Job], dict[str, str]]:
+    """Of one repository's ready jobs, in order: those that fit, and by id, why others must wait.
+
+    `requests` are its open ones. A job that only waits behind those that fit is in neither.
+    """
+    if section is None or not any(
+        getattr(each, key) is not None for each in (section, *section.rules) for key in KEYS
+    ):
+        return list(ready), {}
+    limits = _limits_by_request(section, requests)
+    fitting, waiting = [], {}
+    for job in ready:
+        costs = [
+            (limit, cost) for limit in limits[job.request_id] if (cost := limit.cost(job)) and not _holds(job)
+        ]
+        reached = next(
+            (limit for limit, cost in costs if limit.is_reached or limit.held + cost > limit.most), None
+        )
+        if reached:
+            reached.is_reached = True
+            waiting[job.id] = reached.reason(requests[0].origin.repository.name)
+            continue
+        if all(limit.held + limit.promised + cost <= limit.most for limit, cost in costs):
+            fitting.append(job)
+        for limit, cost in costs:  # also if it does not fit, so that it keeps its place
+            limit.promised += cost
+    return fitting, waiting
+
+
+def _holds(job: Job) -> bool:
+    """Whether the job counts against the limits.
+
+    It counts once however many candidates it has, since only one will run.
+    """
+    return job.phase in ON_CLUSTER or bool(live_candidates(job))
+
+
+def _limits_by_request(section: RepoConfig, requests: Iterable[Request]) -> dict[str, list[_Limit]]:
+    """Requests share a limit if the same table gives it: their rule, or else the section."""
+    shared: dict[tuple[str, int], _Limit] = {}
+    limits = defaultdict(list)
+    for request in requests:
+        rule = section.rule_for(request.origin)
+        for key in KEYS:
+            table = rule if rule and rule.gives(key) else section
+            if (most := getattr(table, key)) is not None:
+                limit = shared.setdefault((key, id(table)), _Limit(key, most))
+                limit.held += sum(limit.cost(job) for job in request.counted_jobs if _holds(job))
+                limits[request.id].append(limit)
+    return limits

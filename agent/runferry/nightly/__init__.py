@@ -1,1 +1,0 @@
-"""What follows a verdict: issue, publishing, promotion, bisection."""

@@ -1,0 +1,1 @@
+"""What every call goes through on its way to a route."""

@@ -1,0 +1,180 @@
+"""What expires, and what a full disk does."""
+
+import asyncio
+import os
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from runferry.daemon.cleanup.state_folder import DAY, Expiry, Folder, expired, watch_disk
+from runferry.errors import RecordError
+from runferry.model.config.sections import HousekeepingConfig
+from tests.support.simulation.world import simulated
+from tests.support.waiting import until
+
+
+@pytest.mark.parametrize(
+    ("days_and_mb", "going"),
+    [([(1, 4), (6, 4)], []), ([(1, 1), (8, 1)], [1]), ([(1, 4), (3, 4), (2, 4)], [1]), ([(1, 11)], [0])],
+)
+def test_logs_go_by_age_and_then_oldest_first(days_and_mb, going):
+    folders = [Folder(-days * DAY, mb << 20, Path(str(n))) for n, (days, mb) in enumerate(days_and_mb)]
+
+    assert expired(folders, HousekeepingConfig(max_spool_mb=10), 0) == [folders[n] for n in going]
+
+
+@simulated
+async def test_finished_requests_expire_and_open_ones_never(world):
+    done = await world.run({"a": {"LINES": 3}})
+    live = await world.post({"a": {"LINES": 1000, "SECONDS": 1000}})
+    parts = world.life.parts
+    await world.until(
+        lambda: parts.spool.request_folder(live.id).exists() and len(parts.record.requests) == 1
+    )
+    for path in parts.spool.root.rglob("*"):
+        os.utime(path, (world.now(), world.now()))
+
+    async def after(days):
+        world.skew = days * DAY
+        await Expiry(parts).step()
+        return sorted(path.name for path in parts.spool.root.iterdir()), [each.id for each in world.stored()]
+
+    assert await after(6) == ([done.id, live.id], [done.id, live.id])
+    assert await after(8) == ([live.id], [done.id, live.id])
+    assert await after(91) == ([live.id], [live.id])
+    notes = await parts.record.query(lambda sql: sql.execute("SELECT DISTINCT job FROM timeline").fetchall())
+    assert len(notes) == 1
+
+
+@simulated
+async def test_what_is_not_the_daemons_never_expires(world):
+    done = await world.run({"a": {"LINES": 3}})
+    root = world.life.parts.spool.root
+    await world.until(lambda: not world.life.parts.record.requests)
+    (root / "docs").mkdir()
+    (root / "docs/index.rst").write_text("state_dir is a folder that had a `requests` of its own")
+
+    world.skew = (8 * DAY) + max(0, time.time() - world.now())
+    await Expiry(world.life.parts).step()
+
+    assert (root / "docs/index.rst").exists() and not (root / done.id).exists()
+
+
+@simulated
+async def test_a_quota_holds_admission_though_the_disk_has_room(world):
+    await world.run({"a": {}})
+    parts = world.life.parts
+    await parts.record.query(lambda sql: sql.execute("PRAGMA max_page_count = 1"))
+    parts.record.set_value("large", "x" * 100_000)
+    await world.until(lambda: parts.record.outage.error)
+    await watch_disk(parts)
+    assert "full" in parts.holds["disk"]
+    posted = await world.post({"a": {}})
+    await asyncio.sleep(60)
+    assert "disk is full" in posted.answer.description and not parts.targets["dgx"].outage.error
+
+    parts.record._connection.execute("PRAGMA max_page_count = 100000")
+    await world.until(lambda: not parts.record.outage.error)
+    await watch_disk(parts)
+
+    assert (await posted.ended()).summary.conclusion == "success"
+    assert [len(world.logged(event)) for event in ("disk.full", "disk.recovered")] == [1, 1]
+
+
+@simulated
+async def test_a_deleted_record_is_named_with_its_remedy(world):
+    await world.run({"a": {}})
+    parts = world.life.parts
+    (world.folder / "state/record.sqlite").unlink()
+    parts.record.set_value("any", 1)
+    await world.until(lambda: parts.record.outage.error)
+
+    await watch_disk(parts)
+
+    [line] = world.logged("record.damaged")
+    assert "was deleted or moved" in line["reason"] and "restart the daemon" in line["reason"]
+    assert not world.logged("disk.full")
+
+
+@pytest.mark.parametrize("damage", ["header", "pages", "row"])
+@simulated
+async def test_a_corrupt_record_is_named_with_its_remedy(world, damage):
+    world.start()
+    await world.post({"a": {"SECONDS": 100}})
+    await world.until(lambda: world.logged("job.started"))
+    await world.stop()
+    path = world.folder / "state/record.sqlite"
+    data = path.read_bytes()
+    damaged = {
+        "header": b"x" * 100 + data[100:],
+        "pages": data[:4096].ljust(len(data), b"x"),
+        "row": data.replace(b'"phase":', b'"phase"!'),
+    }
+    path.write_bytes(damaged[damage])
+    world.start()
+
+    with pytest.raises(RecordError, match=r"is corrupt\. Restore a backup"):
+        await world.until(lambda: False, 5)
+
+
+@simulated
+async def test_a_record_past_its_size_loses_its_oldest_requests_but_none_of_the_last_day(world):
+    world.config["housekeeping"]["max_record_mb"] = 1
+    await world.run({"a": {}})
+    parts = world.life.parts
+    await world.until(lambda: not parts.record.requests)
+    parts.record.set_value("large", "x" * (1 << 20))
+    await Expiry(parts).step()
+    assert world.stored()
+
+    world.skew = 2 * DAY
+    await Expiry(parts).step()
+
+    assert not world.stored()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("cannot mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.slow
+async def test_a_full_disk_stops_admission_and_loses_nothing(small_disk, stack, operate, tmp_path):
+    stack.config |= {"state_dir": str(small_disk / "state"), "housekeeping": {"min_free_mb": 1}}
+    stack.use(local={"kind": "local", "workspace": str(tmp_path / "work")})
+    gate, ended = tmp_path / "gate", tmp_path / "ended"
+    script = f"echo 0; until [ -e {gate} ]; do sleep 0.2; done; seq 20000; touch {ended}"
+    running = stack.submit(f"{{name: one, jobs: {{a: {{run: '{script}'}}, b: {{needs: a, run: echo b}}}}}}")
+    await stack.start()
+    await stack.daemon.event("job.started")
+    with suppress(OSError):
+        (small_disk / "filler").write_bytes(bytes(4 << 20))
+    gate.touch()
+    await stack.daemon.event("disk.full")
+    waiting = stack.submit("{name: two, jobs: {c: {run: echo c}}}", name="two.yml")
+    await until(lambda: ended.exists() and len(stack.github.deployments(stack.github.repo)) == 2)
+
+    async def says_so():
+        return "No new request is admitted" in (await operate("status")).output
+
+    await until(says_so)
+    await (await stack.crash()).event("disk.full")
+    await until(says_so)
+    assert len(stack.events("request.admitted")) == 1
+
+    (small_disk / "filler").unlink()
+
+    assert ((await running.ended()).code, (await waiting.ended()).code) == (0, 0)
+    assert (await operate("logs", "a")).stdout == "".join(f"{number}\n" for number in range(20001))
+    assert [len(stack.events(name)) for name in ("job.submitted", "disk.full", "disk.recovered")] == [3, 2, 1]
+    assert {line["service"] for line in stack.events("outage.started")} == {"record"}

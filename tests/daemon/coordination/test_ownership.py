@@ -1,0 +1,146 @@
+"""Neither a second daemon nor a restored record runs a job twice, or takes back GitHub's word."""
+
+import asyncio
+from collections import Counter
+from random import Random
+
+import pytest
+
+from runferry.daemon.coordination import ownership
+from runferry.event_loop import end_tasks
+from runferry.targets.interface import job_id_of
+from tests.support.simulation import duplicates
+from tests.support.simulation.storm import RATES, github_fault
+from tests.support.simulation.world import simulate, simulated
+
+CHAIN = {"a": {"SECONDS": 5}, "b": {"needs": "a", "SECONDS": 5}, "c": {"needs": "b", "SECONDS": 20}}
+
+
+def most_runs(world):
+    runs = [run for cluster in world.clusters.values() for run in cluster.runs if run.fate != "node-fail"]
+    return max(Counter(job_id_of(run.mark) for run in runs).values(), default=0)
+
+
+def latest_summary(posted):
+    return [check for check in posted.checks if check.name.startswith("runferry: ")][-1]
+
+
+async def two_daemons(world, requests):
+    world.start()
+    await asyncio.sleep(0.75 * 4)  # so that both poll at the same moment
+    second = asyncio.create_task(duplicates.keep_second_daemon(world))
+    await asyncio.sleep(3)
+    for _ in range(requests):
+        await world.post({"a": {}})
+        await asyncio.sleep(4.1)
+    return second
+
+
+@simulated
+async def test_of_two_daemons_one_stands_back_and_takes_over_when_the_other_is_gone(world):
+    second = await two_daemons(world, 9)
+    for posted in world.posted:
+        assert (await posted.ended()).answer.state == "success"
+        assert latest_summary(posted).conclusion == "success"
+    assert most_runs(world) == 1 and len(world.clusters["second"].runs) == 9
+    [line] = world.logged("outage.started")
+    winner = world.posted[0].deployment.statuses[0].description.partition(" by daemon ")[2]
+    assert f"Daemon {winner} serves this queue too" in line["error"]
+    assert all(check.status == "completed" for check in world.github.checks(world.github.repo))
+
+    await end_tasks(second)
+    assert (await (await world.post({"a": {}})).ended(60)).answer.state == "success"
+    assert world.logged("outage.ended")
+
+
+@simulated
+async def test_without_the_look_at_the_first_status_a_job_would_run_twice(world, monkeypatch):
+    monkeypatch.setattr(ownership.Ownership, "_ask", lambda *_: asyncio.sleep(0))
+    second = await two_daemons(world, 2)
+    await end_tasks(second)
+    assert most_runs(world) == 2
+
+
+async def back_up_and_go_on(world, finished):
+    world.start()
+    posted = await world.post(CHAIN)
+    await world.until(lambda: world.logged("job.started"))
+    duplicates.back_up(world)
+    await world.until(lambda: len(world.logged("job.finished")) == finished)
+    await asyncio.sleep(5)
+    return posted
+
+
+@simulated
+async def test_githubs_verdict_stands_after_a_restore(world):
+    posted = await (await back_up_and_go_on(world, finished=3)).ended()
+    shown = [(check.name, check.conclusion, check.summary) for check in posted.checks]
+
+    await duplicates.restore(world)
+    await world.until(lambda: world.logged("request.given_up") and not world.life.parts.record.requests)
+
+    assert [(check.name, check.conclusion, check.summary) for check in posted.checks] == shown
+    assert (len(world.cluster.runs), posted.answer.state) == (3, "success")
+
+
+@pytest.mark.parametrize("witness", ["GitHub", "the target"])
+@simulated
+async def test_an_open_request_goes_on_after_a_restore_and_nothing_runs_again(world, witness):
+    world.cluster.keeps_workspaces = witness == "the target"
+    posted = await back_up_and_go_on(world, finished=2)
+
+    if witness == "GitHub":
+        await duplicates.restore(world)
+    else:
+        with world.github.faults.outage("GET .*/statuses", status=502):
+            await duplicates.restore(world)
+            await asyncio.sleep(60)
+
+    assert (await posted.ended()).summary.conclusion == "success"
+    assert len(world.cluster.runs) == 3
+    assert max(Counter(check.name for check in posted.checks).values()) == 1
+
+
+@simulated
+async def test_a_daemon_that_wakes_from_a_long_stop_asks_github_before_it_writes(world):
+    world.start()
+    posted = await world.post({"a": {"SECONDS": 100}})
+    await world.until(lambda: world.logged("job.started"))
+    parts = world.life.parts
+    repository = parts.record.requests[posted.id].origin.repository
+    await ownership.queue.post_status(parts.api, repository, posted.deployment.id, "error", "Lost")
+
+    asyncio.get_running_loop()._skipping.time += 300
+    await world.until(lambda: not parts.record.requests)
+
+    assert posted.answer.state == "error" and posted.summary.conclusion is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("story", ["second daemon", "restore"])
+@pytest.mark.parametrize("seed", range(6))
+def test_no_job_runs_twice_in_a_storm(story, seed):
+    async def storm(world):
+        random = world.random
+        world.rates = {name: rate * random.random() for name, rate in RATES.items() if random.random() < 0.5}
+        world.github.faults.choose = lambda request: github_fault(world, request)
+        world.github.options.list_lag_seconds = random.choice([0, 2])
+        world.cluster.keeps_workspaces = True
+        if story == "restore":
+            world.start()
+            await world.post(CHAIN)
+            await asyncio.sleep(random.uniform(2, 12))
+            duplicates.back_up(world)
+            await asyncio.sleep(random.uniform(5, 40))
+            await duplicates.restore(world)
+            others = []
+        else:
+            others = [await two_daemons(world, 4)]
+        await asyncio.sleep(20)
+        world.rates = {}
+        for posted in world.posted:
+            await posted.ended(900)
+        await end_tasks(*others)
+        assert most_runs(world) <= 1
+
+    simulate(storm, seed, Random(seed))

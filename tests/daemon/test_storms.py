@@ -1,0 +1,179 @@
+"""The guarantees hold in seeded storms, and a storm notices when one's mechanism is taken out."""
+
+import pytest
+
+from runferry.daemon.attempts import logs, staging, submit
+from runferry.daemon.cleanup import sweep
+from runferry.daemon.core import transitions
+from runferry.daemon.report import writer
+from runferry.daemon.scheduling import dispatch
+from runferry.model.data.tree import Tree
+from runferry.model.rules import allocations, carrying, fingerprint, locks, progress
+from runferry.store import record
+from runferry.targets.interface import Deferred
+from runferry.trust import approval
+from runferry.trust.masking import Masker
+from tests.support.simulation.allocations import has_allocations
+from tests.support.simulation.guarantees import BrokenError
+from tests.support.simulation.locks import has_locks
+from tests.support.simulation.reruns import has_reruns
+from tests.support.simulation.reuse import has_reuse
+from tests.support.simulation.storm import has_fork, has_race, run_seed
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_guarantees_hold(seed):
+    assert run_seed(seed), "no fault struck"
+
+
+def test_a_step_that_is_lost_on_an_unhealthy_node_does_not_run_again():
+    log = []
+    run_seed(7157, log)
+    assert ("failure", "lost") in [
+        (line["conclusion"], line["cause"])
+        for line in log
+        if line["event"] == "job.finished" and line["job"].startswith("build-")
+    ]
+
+
+def test_a_seed_replays_exactly():
+    first, second = [], []
+    assert run_seed(3, first) == run_seed(3, second)
+    assert first == second
+
+
+async def _assume_never_submitted(self, unsettled):
+    for job, handle in unsettled:
+        await self._take(job, handle.attempt, Deferred("?"))
+
+
+async def _assume_no_doubt(self, sheet):
+    return True
+
+
+def _forget_the_cursor(original):
+    def load(self, *arguments):
+        original(self, *arguments)
+        for job in self.jobs():
+            for attempt in job.attempts:
+                attempt.log_cursor = {}
+
+    return load
+
+
+async def _yes(*_):
+    return True
+
+
+async def _never(*_):
+    pass
+
+
+def _done_at_once(parts, job, outcome):
+    job.outcome, job.phase, job.ended_at = outcome, "done", parts.clock()
+    parts.record.changed(job)
+
+
+def _unmasked(original):
+    return lambda spool, job, read, masker: original(spool, job, read, Masker([]))
+
+
+MUTATIONS = {
+    "no look for the mark": ("once", submit.Submitter, "_find", _assume_never_submitted),
+    "no look for a lost check": ("once", writer.CheckWriter, "_settle_doubt", _assume_no_doubt),
+    "tests are ignored": ("no false green", progress, "job_verdict", lambda outcome, findings: outcome),
+    "a failed write is dropped": ("a verdict always arrives", writer.CheckWriter, "_retry", lambda *_: None),
+    "no sweep": ("nothing outlives its run", sweep, "run", _never),
+    "the sweep ignores the record": ("nothing outlives its run", sweep, "_is_accounted_for", lambda *_: False),
+    "a cancel is not confirmed": ("nothing outlives its run", dispatch, "stop_job", _done_at_once),
+    "the cursor is not stored": (
+        "a restart disturbs nothing", record.Record, "__init__", _forget_the_cursor(record.Record.__init__),
+    ),
+    "no masking": ("only its own", logs, "_append", _unmasked(logs._append)),
+}  # fmt: skip
+APPROVAL_MUTATIONS = {
+    "anyone may approve": ("no unapproved commit runs", approval, "can_write", _yes),
+    "an edit is overlooked": (
+        "no unapproved commit runs", approval, "_commit_approved_by", lambda comment, _: comment["body"].split()[-1],
+    ),
+}  # fmt: skip
+
+
+def _broken_guarantees(seeds=(0, 9, 8, *range(10, 60))):  # the first few catch most, which keeps this quick
+    for seed in seeds:
+        try:
+            run_seed(seed)
+        except BrokenError as error:
+            yield error.guarantee
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", MUTATIONS)
+def test_a_missing_mechanism_is_caught(mutation, monkeypatch):
+    guarantee, *patch = MUTATIONS[mutation]
+    monkeypatch.setattr(*patch)
+    assert guarantee in _broken_guarantees()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", APPROVAL_MUTATIONS)
+def test_a_missing_check_of_an_approval_is_caught(mutation, monkeypatch):
+    guarantee, *patch = APPROVAL_MUTATIONS[mutation]
+    monkeypatch.setattr(*patch)
+    assert guarantee in _broken_guarantees(filter(has_fork, range(150)))
+
+
+RERUN_MUTATIONS = {
+    "all jobs have one fingerprint": (fingerprint, "digest", lambda value: "same"),
+    "a pass outlives a new run upstream": (
+        carrying, "carriable", lambda jobs, with_pass: [job for job in jobs if job.id in with_pass],
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", RERUN_MUTATIONS)
+def test_a_pass_that_is_carried_to_other_code_is_caught(mutation, monkeypatch):
+    monkeypatch.setattr(*RERUN_MUTATIONS[mutation])
+    assert "no pass is carried to other code" in _broken_guarantees(filter(has_reruns, range(150)))
+
+
+@pytest.mark.slow
+def test_a_pass_that_is_reused_on_other_files_is_caught(monkeypatch):
+    monkeypatch.setattr(Tree, "covering", lambda tree, globs: ["the same"])
+    assert "no pass is carried to other code" in _broken_guarantees(filter(has_reuse, range(150)))
+
+
+@pytest.mark.slow
+def test_a_job_that_starts_without_its_download_is_caught(monkeypatch):
+    monkeypatch.setattr(staging.Sources, "givers", lambda self, job: [])
+    assert "a job gets what its needs made" in _broken_guarantees(filter(has_reruns, range(40)))
+
+
+@pytest.mark.slow
+def test_a_lock_that_forgets_its_holder_is_caught(monkeypatch):
+    hand_out = locks.hand_out
+    monkeypatch.setattr(locks, "hand_out", lambda wanting, requests: hand_out(wanting, []))
+    assert "one holder of a lock" in _broken_guarantees(filter(has_locks, range(40)))
+
+
+@pytest.mark.slow
+def test_a_second_go_ahead_is_caught(monkeypatch):
+    monkeypatch.setattr(transitions, "_withdraw_candidates", lambda job: None)
+    assert "once" in _broken_guarantees(filter(has_race, range(150)))
+
+
+ALLOCATION_MUTATIONS = {
+    "it is never given back": ("nothing outlives its run", lambda *_: True),
+    "it is given back under its steps": (
+        "a verdict always arrives", lambda request, steps, _: not any(job.phase == "running" for job in steps),
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", ALLOCATION_MUTATIONS)
+def test_an_allocation_that_is_held_too_long_or_too_briefly_is_caught(mutation, monkeypatch):
+    guarantee, is_needed = ALLOCATION_MUTATIONS[mutation]
+    monkeypatch.setattr(allocations, "is_needed", is_needed)
+    assert guarantee in _broken_guarantees(filter(has_allocations, range(60)))

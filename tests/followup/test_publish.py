@@ -1,0 +1,93 @@
+import secrets
+from pathlib import Path
+
+import pytest
+
+from runferry.model.data.outcome import Findings
+from runferry.store.storage import bucket_config, open_storage
+from tests.support.lab import lab_env
+from tests.support.night import FAILED, PASSED
+from tests.support.slurm import ssh_settings
+
+TOP = {"publish": {"files": "tb/**", "to": "board", "folder": "${{ date }}/PAX $(x)"}}
+ODD_NAME = "tb/it's; -é *"
+EXPECTED = {
+    f"2026-03-01/PAX $(x)/test-{number}/{name}": f"test-{number}".encode()
+    for number in (1, 2)
+    for name in ("tb/train/events", ODD_NAME)
+}
+
+
+async def publish(night, destination, end=PASSED, names=("tb/train/events", ODD_NAME), gap=None, top=TOP):
+    night.policy["publish"] = ["b*"]
+    night.sections["destinations"] = {"board": destination}
+    request = await night.admit(top, job={"matrix": {"n": [1, 2]}})
+    for job in request.jobs:
+        for name in names:
+            path = night.parts.spool.job_folder(job) / "publish" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(job.spec.slug)
+    return await night.finish(request, end, Findings(unpublished=gap))
+
+
+def content_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("end", [PASSED, FAILED])
+async def test_to_a_path_after_a_failure_too(night, tmp_path, end):
+    destination = {
+        "path": str(tmp_path / "board"),
+        "url": "https://board.example/#scalars&regexInput={folder}",
+    }
+    request = await publish(night, destination, end)
+    assert content_of(tmp_path / "board") == EXPECTED
+    assert request.steps["publish"].url.endswith("&regexInput=2026-03-01%2FPAX%20%24%28x%29")
+    assert request.outcome == end
+
+
+@pytest.mark.slurm
+async def test_over_ssh(night, cluster_folder):
+    await publish(night, {"path": str(cluster_folder), **ssh_settings()})
+    assert content_of(cluster_folder) == EXPECTED
+    assert {Path(cluster_folder, name).owner() for name in EXPECTED} == {lab_env("slurm")["LAB_USER"]}
+
+
+@pytest.mark.s3
+async def test_to_a_bucket(night, monkeypatch):
+    import aioboto3
+
+    for name, value in lab_env("s3").items():
+        monkeypatch.setenv(name, value)
+    bucket = f"board-{secrets.token_hex(4)}"
+    async with aioboto3.Session().client("s3") as client:
+        await client.create_bucket(Bucket=bucket)
+    await publish(night, {"path": f"s3://{bucket}/logs"})
+    async with open_storage(bucket_config(bucket, None)) as storage:
+        keys = [each.key async for each in storage.list("")]
+        found = {key: b"".join([part async for part in storage.read(key)]) for key in keys}
+    assert found == {f"logs/{name}": content for name, content in EXPECTED.items()}
+
+
+async def test_a_destination_that_cannot_be_written_turns_the_verdict_red(night, tmp_path):
+    (tmp_path / "board").touch()
+    request = await publish(night, {"path": str(tmp_path / "board")})
+    assert request.outcome.conclusion == "failure"
+    assert "publish failed: Could not create the folders" in request.outcome.reason
+
+
+async def test_a_file_that_could_not_be_collected_fails_the_step(night, tmp_path):
+    step = (await publish(night, {"path": str(tmp_path)}, gap="tb/x is a FIFO")).steps["publish"]
+    assert (step.status, step.summary.partition(", but ")[2]) == ("failed", "not all (tb/x is a FIFO)")
+
+
+@pytest.mark.parametrize(("end", "status"), [(PASSED, "failed"), (FAILED, "skipped")])
+async def test_nothing_to_publish(night, tmp_path, end, status):
+    step = (await publish(night, {"path": str(tmp_path)}, end, names=())).steps["publish"]
+    assert (step.status, step.summary) == (status, "No job left a file that matches tb/**")
+
+
+@pytest.mark.parametrize(("end", "status"), [(PASSED, "done"), (FAILED, "skipped")])
+async def test_under_on_success_a_failure_is_not_published(night, tmp_path, end, status):
+    request = await publish(night, {"path": str(tmp_path / "board")}, end, top={"on-success": TOP})
+    assert (request.steps["publish"].status, (tmp_path / "board").exists()) == (status, end is PASSED)
