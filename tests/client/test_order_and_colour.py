@@ -62,7 +62,6 @@ def test_an_unfinished_line_is_shown_once_it_stalls_and_at_most_once_a_minute(ca
 def test_colour_reaches_the_terminal_and_the_workflow_log_but_no_file(place, capsys, tmp_path):
     ended = a_job("a", "success")
     reply = decode_reply(encode_reply(a_request([ended], "success"), {ended.id: Tail(0, RED)}, 200)[0])
-    assert reply.tails["a"].text == "red\n##[error]x\n"  # what an older client reads
     screen = StringIO()
     console = Console(file=screen, force_terminal=True, color_system="standard", no_color=False)
     view = {"pipe": View, "terminal": lambda: LiveView(console), "workflow": ActionsView}[place]()

@@ -27,6 +27,11 @@ def test_a_payload_reads_back(as_github_returns_it, token):
     assert envelope.audience == "runferry:" + hashlib.sha256(body.encode()).hexdigest()
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_payload_of_an_older_client_is_read(version):
+    assert read_payload(with_fields() | {"version": version}).submission == SUBMISSION
+
+
 def test_fields_of_a_newer_client_are_ignored():
     assert read_payload(with_fields(new=1) | {"newer": 2}).submission == SUBMISSION
 
@@ -39,7 +44,7 @@ BAD = {
     "deep": ("[" * 50_000, "Invalid JSON"),
     "no version": ({}, "version: Field required"),
     "version true": ({"version": True}, "version"),
-    "a newer version": ({"version": 3, "other": 1}, "version 3"),
+    "a newer version": ({"version": 4, "other": 1}, "version 4"),
     "no body": ({"version": 1}, "body: Field required"),
     "a token that is no text": (with_fields() | {"token": 5}, "token"),
     "not base64": ({"version": 1, "body": "é"}, "not gzip"),

@@ -1,8 +1,7 @@
-"""A client and a daemon are upgraded apart, so each must work with the other's last release."""
+"""The daemon is upgraded first. It serves released clients, and a released daemon refuses this client."""
 
 import pytest
 
-from tests.support.stack import RUNFERRY
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -20,10 +19,9 @@ jobs:
 """
 
 
-@pytest.mark.parametrize("released", ["client", "daemon"])
-async def test_a_verdict_a_wait_and_a_cancel_cross_releases(stack, release, released):
-    stack.client_program = release if released == "client" else RUNFERRY
-    await stack.start(release if released == "daemon" else RUNFERRY)
+async def test_a_released_client_gets_a_verdict_waits_and_cancels(stack, release):
+    stack.client_program = release
+    await stack.start()
 
     client = await stack.run(RUN_FILE, "--var=WORD=hello", "--secret=TOKEN", env={"TOKEN": "sealed-value"})
     assert client.code == 1, client.output
@@ -43,27 +41,11 @@ async def test_a_verdict_a_wait_and_a_cancel_cross_releases(stack, release, rele
     assert (await stack.completed("runferry: endless")).conclusion == "cancelled"
 
 
-async def test_a_released_daemon_refuses_what_it_lacks_and_the_client_says_why(stack, release):
+async def test_a_released_daemon_refuses_a_request_that_it_would_misread(stack, release):
     await stack.start(release)
-    suffixed = await stack.run("jobs: {a: {run: echo}}", "--name-suffix=cuda12")
-    with_rerun = await stack.run("{rerun: failed, jobs: {a: {run: echo}}}")
-
-    for client, lacking in ((suffixed, "leave --name-suffix out"), (with_rerun, "unknown key 'rerun'")):
-        assert client.code == 2
-        assert "The daemon is older than this client" in client.stderr
-        assert lacking in client.stderr
-    assert not stack.events("request.admitted")
-
-
-async def test_a_released_client_follows_a_rerun_with_carried_jobs(stack, release, tmp_path):
-    run_file = (
-        f"{{rerun: failed, jobs: {{good: {{run: echo once}}, flaky: {{run: test -e {tmp_path}/fixed}}}}}}"
+    client = await stack.run(
+        """{vars: {SUITES: '["a", "b"]'}, jobs: {test: {matrix: {suite: "${{ vars.SUITES }}"}, run: echo}}}"""
     )
-    first = await stack.run(run_file)
-    (tmp_path / "fixed").touch()
-    second = await stack.run(run_file, "--detach", job=first.ci_job.run.rerun())
 
-    stack.client_program = release
-    waiting = await stack.client("wait", second.result["request"]).ended()
-    assert (waiting.code, waiting.log("good")) == (0, "once\n"), waiting.output
-    assert "Carried over from attempt 1" in waiting.jobs["good"]["reason"]
+    assert client.code == 2 and "the payload has version 3" in client.stderr
+    assert not stack.events("request.admitted")

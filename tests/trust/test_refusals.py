@@ -149,7 +149,7 @@ UNPROVEN = {
     "another queue's": Row(workflow(queue="staging"), "queue: the request was made for another queue"),
     "late": Row(workflow(accept_by=1), "accept-by: the daemon saw the request"),
     "not a request": Row(payload("deploy it"), "the payload"),
-    "newer payload": Row(payload({"version": 3}), "the payload has version 3"),
+    "newer payload": Row(payload({"version": 4}), "the payload has version 4"),
     "person": Row(person("write"), "events: a person's request (the event manual) is not allowed"),
     "person who may only read": Row(person("read"), "has no write permission", {"events": ["manual"]}),
     "trigger not named": Row(

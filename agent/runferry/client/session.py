@@ -1,7 +1,6 @@
 """One `submit` or `wait`, from the first call to the exit code, however it ends."""
 
 import asyncio
-import re
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -32,8 +31,6 @@ from runferry.results.wording import plural
 SIGNALLED = 130
 WITHDRAW_SECONDS = 5  # the runner sends its next signal after 7.5
 LOOKUP_SECONDS = 60
-# This client has checked the request, so a daemon that refuses it in these words is of an older release.
-_UNKNOWN_TO_DAEMON = re.compile(r"unknown key '|the payload has version \d")
 
 
 @dataclass(frozen=True)
@@ -86,10 +83,7 @@ class Session:
         self._view.say(f"posted request {submission.id} to the queue {order.queue}")
         if order.detach:
             keys.save_key(keys.key_folder(env), submission.id, key)
-        try:
-            follower = await self._accepted(posted, key)
-        except RefusedError as error:
-            raise RefusedError(f"{error}{_upgrade_hint(error, order)}") from None
+        follower = await self._accepted(posted, key)
         if not order.detach:
             return await self._verdict(follower)
         self._posting = None  # it is meant to outlive this command
@@ -222,10 +216,3 @@ class Session:
         if reply != self._recorded:  # a step's summary is appended to
             step.report(env, reply, check["html_url"] if check else None, out.result_file if out else None)
         self._recorded = reply
-
-
-def _upgrade_hint(refusal: RefusedError, order: Order) -> str:
-    if not _UNKNOWN_TO_DAEMON.search(str(refusal)):
-        return ""
-    lacking = "--name-suffix" if order.name_suffix and "payload" in str(refusal) else "that"
-    return f"\nThe daemon is older than this client. Ask its operator to upgrade it, or leave {lacking} out."

@@ -124,10 +124,7 @@ class Control:
         self._folder.mkdir(mode=0o700, exist_ok=True)
 
     def orders(self) -> set[str]:
-        """The names of the waiting orders.
-
-        Unknown ones are left out, so that they stay for a version that knows them.
-        """
+        """The names of the waiting orders. The folder holds other files too."""
         names = (path.name for path in self._folder.glob("*"))
         return {
             name for name in names if name == DRAIN or name.startswith((DRAIN_TARGET, CANCEL, NODE, RELOAD))

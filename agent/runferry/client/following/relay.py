@@ -95,7 +95,7 @@ class Relay:
         if not job.done:
             self._view.job_moved(job)
         if tail and (tail.first_line <= self._shown[slug] or not self.from_storage):
-            *lines, unfinished = coloured(tail.in_colour()).split("\n")
+            *lines, unfinished = coloured(tail.text).split("\n")
             plain = printable(unfinished)
             self.take_lines(slug, tail.first_line, [*lines, unfinished] if job.done and plain else lines)
             if not job.done and self._shown[slug] == tail.first_line + len(lines):

@@ -11,14 +11,7 @@ from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.event_loop import end_tasks
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.model.data.submission import Submission
-from runferry.model.protocol.payload import (
-    TASK,
-    audience_of,
-    read_payload,
-    version_needed,
-    write_body,
-    write_payload,
-)
+from runferry.model.protocol.payload import TASK, audience_of, read_payload, write_body, write_payload
 
 LOOKS = 3  # for a create that was not answered, since a list may lag
 SEARCHED_PAGES = 10
@@ -123,7 +116,7 @@ class Posting:
             "auto_merge": False,
             "required_contexts": [],
             "production_environment": False,
-            "payload": write_payload(body, token, version_needed(submission)),
+            "payload": write_payload(body, token),
         }
         self._unanswered += 1
         # A signal must not cut the call short, since its answer names what there is to withdraw.

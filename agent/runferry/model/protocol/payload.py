@@ -11,7 +11,9 @@ from runferry.model.common.base import Value
 from runferry.model.data.submission import Submission
 from runferry.model.protocol.packing import pack, parse, unpack
 
-VERSION = 2  # the newest; every older one is read too
+# Raise it when a submission gets a field that must not be ignored, or a run file changes its meaning.
+# An older daemon then refuses the request and cannot misread it. Every older version is still read.
+VERSION = 3
 TASK = "runferry"  # of the deployment
 MAX_BYTES = 60_000
 MAX_INFLATED_BYTES = 2_000_000
@@ -53,16 +55,8 @@ def audience_of(body: str) -> str:
     return f"runferry:{hashlib.sha256(body.encode()).hexdigest()}"
 
 
-def version_needed(submission: Submission) -> int:
-    """The oldest payload version that carries this submission.
-
-    An older daemon then refuses it, rather than ignore a field.
-    """
-    return 2 if submission.name_suffix or submission.approval_comment_id is not None else 1
-
-
-def write_payload(body: str, token: str | None = None, version: int = 1) -> dict[str, JsonValue]:
-    payload: dict[str, JsonValue] = {"version": version, "body": body}
+def write_payload(body: str, token: str | None = None) -> dict[str, JsonValue]:
+    payload: dict[str, JsonValue] = {"version": VERSION, "body": body}
     if token is not None:
         payload["token"] = token
     _check_size(_as_text(payload))

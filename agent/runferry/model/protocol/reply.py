@@ -273,16 +273,12 @@ def _pieces(packed: str) -> Iterator[str]:
     return (packed[start : start + PAGE_ROOM] for start in range(0, len(packed), PAGE_ROOM))
 
 
-def _tail_fields(tail: Tail) -> Json:
-    return {name: value for name, value in vars(tail.without_colour()).items() if value != ()}
-
-
 def _fill_with_tails(head: Json, room: int, jobs: Sequence[Job], tails: Mapping[str, Tail]) -> str:
     wanted = {job.spec.slug: (_weight(job), tails[job.id]) for job in jobs if job.id in tails}
     characters = room * 4  # a guess at how well logs compress; corrected below
     while True:
         kept = share_out(wanted, characters)
-        packed = _pack(head | {"tails": {slug: _tail_fields(tail) for slug, tail in kept.items()}})
+        packed = _pack(head | {"tails": {slug: vars(tail) for slug, tail in kept.items()}})
         if len(packed) <= PAGE_ROOM or not kept:
             return packed
         used = sum(len(tail.text) for tail in kept.values())

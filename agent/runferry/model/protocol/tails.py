@@ -1,12 +1,9 @@
 """Shares the room in a reply among the ends of many logs."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 SMALLEST_SHARE = 500  # characters; less would show nothing useful
-
-_COLOUR = re.compile(r"\x1b\[([0-9;]*)m")
 
 
 @dataclass(frozen=True)
@@ -14,21 +11,7 @@ class Tail:
     """The last lines of one job's log."""
 
     first_line: int  # the number of the text's first line in the whole log, from 0
-    text: str  # already readable; its last line may be unfinished
-    colours: tuple[tuple[int, str], ...] = ()  # (characters since the last code, the code's parameters)
-
-    def without_colour(self) -> "Tail":
-        """Move the colour codes out of the text, since a client of release 0.1.0 expects none in it."""
-        parts = _COLOUR.split(self.text)
-        colours = zip(map(len, parts[:-1:2]), parts[1::2], strict=True)
-        return Tail(self.first_line, "".join(parts[::2]), tuple(colours))
-
-    def in_colour(self) -> str:
-        parts, start = [], 0
-        for length, code in self.colours:
-            parts += [self.text[start : start + length], f"\x1b[{code}m"]
-            start += length
-        return "".join(parts) + self.text[start:]
+    text: str  # already readable, with its colour codes; its last line may be unfinished
 
     def cut_to(self, characters: int) -> "Tail":
         """Keep the last whole lines that fit, or else the end of the last line."""
