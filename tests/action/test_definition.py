@@ -96,7 +96,13 @@ def test_a_single_job_keeps_every_value_as_it_was_typed():
     plan = make_plan(draft_submission("job.yml", {"job.yml": text}, {}, ()), github_context({}))
     (job,) = plan.jobs
     assert plan.settings.name == "gpu (8, unit)"
-    assert (job.run, job.nodes, job.timeout_minutes, job.checkout, job.target) == (script, 2, 0.5, None, None)
+    assert (job.run.text, job.nodes, job.timeout_minutes, job.checkout, job.target) == (
+        script,
+        2,
+        0.5,
+        None,
+        None,
+    )
     assert (job.env["A"], job.env["B"], job.artifacts) == ("3.10", "x=y", ("*.txt", "out/**"))
     assert job.slurm == {"exclusive": True, "partition": "batch"}
     assert (job.secrets, job.credentials.password_secret) == (("HF",), "PULL")

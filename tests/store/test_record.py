@@ -9,7 +9,7 @@ import pytest
 
 from runferry.errors import InputError, UnavailableError
 from runferry.event_loop import end_tasks
-from runferry.store import database
+from runferry.store import database, migrations
 from runferry.store.record import Record
 from tests.support.replies import a_job, a_request
 
@@ -52,16 +52,38 @@ async def test_a_commit_waits_for_no_slow_file_and_is_not_overtaken_by_a_cancell
 
 
 def test_a_migration_is_applied_once_and_whole_or_not_at_all(tmp_path, monkeypatch):
+    def create(connection):
+        connection.execute("CREATE TABLE new (a)")
+
     database.connect(tmp_path).close()
-    released = database.MIGRATIONS
-    monkeypatch.setattr(database, "MIGRATIONS", (*released, "CREATE TABLE new (a); SELECT nonsense;"))
+    released = migrations.MIGRATIONS
+    monkeypatch.setattr(
+        migrations, "MIGRATIONS", (*released, create, lambda db: db.execute("SELECT nonsense"))
+    )
     with pytest.raises(Exception, match="nonsense"):
         database.connect(tmp_path)
 
-    monkeypatch.setattr(database, "MIGRATIONS", (*released, "CREATE TABLE new (a);"))
+    monkeypatch.setattr(migrations, "MIGRATIONS", (*released, create))
     database.connect(tmp_path).close()
 
     assert database.connect(tmp_path).execute("PRAGMA user_version").fetchone() == (len(released) + 1,)
+
+
+def test_an_older_record_is_read_untouched_and_is_copied_before_its_migration(tmp_path, monkeypatch):
+    def version_of(name):
+        return sqlite3.connect(tmp_path / name).execute("PRAGMA user_version").fetchone()[0]
+
+    with monkeypatch.context() as older:
+        older.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:1])
+        database.connect(tmp_path).close()
+
+    with database.reading(tmp_path) as connection:
+        assert connection.execute("SELECT * FROM history").fetchall() == []
+    assert version_of(database.FILE_NAME) == 1
+
+    database.connect(tmp_path).close()
+    assert version_of(database.FILE_NAME) == len(migrations.MIGRATIONS)
+    assert version_of("record-format-1.sqlite") == 1
 
 
 def test_a_newer_record_is_refused_untouched(tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from runferry.store import database
+from runferry.store import database, migrations
 from tests.support.simulation.world import simulate, simulated
 
 RELEASES = Path(__file__).with_name("releases")
@@ -39,6 +39,14 @@ def contains(now, then):
     return now == then
 
 
+def flattened(spec):
+    """A `run` job as the releases stored it, with the fields of every kind side by side."""
+    others = {"script": None, "manifest": None, "main_container": None, "is_allocation": False, "args": []}
+    return (
+        spec | spec["body"] | others | {"run": spec["body"]["text"], "replace": {}, "set": {}, "lookups": {}}
+    )
+
+
 @pytest.mark.parametrize("dump", sorted(RELEASES.glob("*.sql")), ids=lambda path: path.stem)
 @simulated
 async def test_a_stored_record_opens_whole_and_its_jobs_are_followed(world, dump):
@@ -55,7 +63,9 @@ async def test_a_stored_record_opens_whole_and_its_jobs_are_followed(world, dump
 
     [request] = world.stored()
     rows = {"intent": [request.intent], "spec": [job.spec for job in request.jobs], "state": request.jobs}
-    assert contains({name: [row.model_dump(mode="json") for row in rows[name]] for name in rows}, stored)
+    now = {name: [row.model_dump(mode="json") for row in rows[name]] for name in rows}
+    now["spec"] = list(map(flattened, now["spec"]))
+    assert contains(now, stored)
     world.start()
     await posted.ended()
     assert [job.conclusion for job in posted.jobs.values()] == ["success"] * 3
@@ -66,7 +76,7 @@ async def test_a_stored_record_opens_whole_and_its_jobs_are_followed(world, dump
 async def _write_dump(world):
     _, path = await stop_midway(world)
     with closing(sqlite3.connect(path)) as connection:
-        lines = [*connection.iterdump(), f"PRAGMA user_version = {len(database.MIGRATIONS)};"]
+        lines = [*connection.iterdump(), f"PRAGMA user_version = {len(migrations.MIGRATIONS)};"]
     (RELEASES / f"{version('runferry')}.sql").write_text("\n".join(lines) + "\n")
 
 

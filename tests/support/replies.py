@@ -4,7 +4,7 @@ import hashlib
 
 from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.outcome import Outcome
-from runferry.model.data.plan import JobSpec, Settings
+from runferry.model.data.plan import JobSpec, RunBody, Settings
 from runferry.model.data.state import Attempt, Intent, Job, Request
 from runferry.model.data.submission import Submission
 
@@ -20,7 +20,13 @@ def noise(seed, length=64):
 
 def a_job(name, conclusion=None, **fields):
     spec = JobSpec(
-        id=f"id-{name}", key=name, name=name, slug=name, where="ci.yml:1", target="dgx", run="true"
+        id=f"id-{name}",
+        key=name,
+        name=name,
+        slug=name,
+        where="ci.yml:1",
+        target="dgx",
+        body=RunBody(text="true"),
     )
     return Job(
         request_id=SUBMISSION.id,

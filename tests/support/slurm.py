@@ -17,7 +17,7 @@ from uuid import uuid4
 import pytest
 
 from runferry.model.config.sections import LocalConfig, SlurmConfig
-from runferry.model.data.plan import JobSpec, TextFile
+from runferry.model.data.plan import JobSpec, RunBody, ScriptBody
 from runferry.model.data.state import Attempt
 from runferry.targets.batch import commands
 from runferry.targets.interface import Accepted, Handle, Launch, LogRead, Observation, Site, make_mark
@@ -28,10 +28,8 @@ from tests.support.waiting import until
 
 
 def make_spec(run=None, script=None, **keys):
-    script = script and TextFile(path="ci/job.sub", text=script)
-    return JobSpec(
-        id="job", key="job", name="job", slug="job", where="ci.yml:3", run=run, script=script, **keys
-    )
+    body = ScriptBody(path="ci/job.sub", text=script, **keys) if script else RunBody(text=run or "", **keys)
+    return JobSpec(id="job", key="job", name="job", slug="job", where="ci.yml:3", **{"body": body} | keys)
 
 
 def pack(path, files):

@@ -1,4 +1,4 @@
-"""The SQLite file: its schema, its migrations, and what its errors mean."""
+"""The SQLite file: how it is opened, and what its errors mean."""
 
 import json
 import sqlite3
@@ -9,62 +9,25 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from runferry.errors import DiskError, InputError, RecordError
+from runferry.store import migrations
 
 FILE_NAME = "record.sqlite"
 
 Connection = sqlite3.Connection
 
-# The schema version is the number of migrations applied. Append only: released ones never change.
-MIGRATIONS = (
-    """
-    CREATE TABLE requests (
-        id TEXT PRIMARY KEY, repository TEXT NOT NULL, deployment INTEGER, run INTEGER, run_attempt INTEGER,
-        check_name TEXT NOT NULL, admitted_at REAL NOT NULL, closed_at REAL, state TEXT NOT NULL
-    );
-    CREATE INDEX requests_by_deployment ON requests (deployment);
-    CREATE INDEX requests_by_run ON requests (run);
-    CREATE INDEX requests_by_closing ON requests (closed_at);
-    CREATE TABLE intents (
-        request TEXT PRIMARY KEY REFERENCES requests ON DELETE CASCADE, intent TEXT NOT NULL
-    );
-    CREATE TABLE jobs (
-        id TEXT PRIMARY KEY, request TEXT NOT NULL REFERENCES requests ON DELETE CASCADE, state TEXT NOT NULL
-    );
-    CREATE INDEX jobs_by_request ON jobs (request);
-    CREATE TABLE specs (
-        job TEXT PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, position INTEGER NOT NULL, spec TEXT NOT NULL
-    );
-    CREATE TABLE timeline (
-        job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE, at REAL NOT NULL, text TEXT NOT NULL,
-        UNIQUE (job, at, text)
-    );
-    CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
-    """,
-    """
-    CREATE TABLE passes (
-        key TEXT PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE, passed_at REAL NOT NULL
-    );
-    CREATE INDEX passes_by_job ON passes (job);
-    CREATE TABLE history (
-        job TEXT PRIMARY KEY, series TEXT NOT NULL, run INTEGER NOT NULL, ended_at REAL NOT NULL,
-        result BLOB NOT NULL
-    );
-    CREATE INDEX history_by_series ON history (series, run, ended_at);
-    """,
-)
-
 
 def connect(state_dir: Path) -> sqlite3.Connection:
-    """Open the record for writing, and bring its schema up to date."""
+    """Open the record for writing, and bring it up to date. The earlier release can go back to a copy."""
     path = state_dir / FILE_NAME
     try:
         connection = sqlite3.connect(path, timeout=30, check_same_thread=False)
         connection.execute("PRAGMA journal_mode = TRUNCATE")  # never WAL: state folders are often on NFS
         connection.execute("PRAGMA foreign_keys = ON")
         version = _version(connection, path)
-        for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
-            with connection:
-                connection.executescript(f"BEGIN; {script} PRAGMA user_version = {number};")
+        if 0 < version < len(migrations.MIGRATIONS):
+            with closing(sqlite3.connect(path.with_name(f"record-format-{version}.sqlite"))) as copy:
+                connection.backup(copy)
+        migrations.migrate(connection, version)
     except sqlite3.Error as error:
         raise explain(error, path, "open") from None
     return connection
@@ -76,8 +39,12 @@ def connect_to_read(state_dir: Path) -> sqlite3.Connection:
     try:
         # Not `mode=ro`: after a crash, the first reader has to roll the journal back.
         connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True, timeout=30)
+        version = _version(connection, path)
+        if version < len(migrations.MIGRATIONS):  # an older daemon may still use it, so a copy is migrated
+            with closing(connection) as stored:
+                stored.backup(connection := sqlite3.connect(""))
+            migrations.migrate(connection, version)
         connection.execute("PRAGMA query_only = ON")
-        _version(connection, path)
     except sqlite3.Error as error:
         raise explain(error, path, "read") from None
     return connection
@@ -91,7 +58,7 @@ def reading(state_dir: Path) -> Iterator[sqlite3.Connection]:
         connection = connect_to_read(state_dir)
     else:
         connection = sqlite3.connect(":memory:")
-        connection.executescript("".join(MIGRATIONS))
+        migrations.migrate(connection, 0)
     try:
         with closing(connection):
             yield connection
@@ -118,6 +85,6 @@ def path_of(connection: sqlite3.Connection) -> Path:
 
 def _version(connection: sqlite3.Connection, path: Path) -> int:
     version: int = connection.execute("PRAGMA user_version").fetchone()[0]
-    if version > len(MIGRATIONS):
+    if version > len(migrations.MIGRATIONS):
         raise InputError(f"{path} was written by a newer runferry (schema {version}). Upgrade this one.")
     return version

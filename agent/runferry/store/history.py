@@ -32,10 +32,9 @@ def results(series: str, since: float, connection: sqlite3.Connection) -> list[R
 
 
 def all_results(since: float, connection: sqlite3.Connection) -> Iterator[list[Result]]:
-    """Job by job. A record that only an older daemon has written has none."""
-    if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'history'").fetchone():
-        for (series,) in connection.execute("SELECT DISTINCT series FROM history").fetchall():
-            yield results(series, since, connection)
+    """Job by job."""
+    for (series,) in connection.execute("SELECT DISTINCT series FROM history").fetchall():
+        yield results(series, since, connection)
 
 
 def expire(now: float, connection: sqlite3.Connection) -> None:

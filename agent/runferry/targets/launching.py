@@ -14,9 +14,9 @@ _LAUNCHER = re.compile(r"^[^#\n]*?(?<![\w.-])(srun|mpirun|mpiexec) (?!.*--overla
 
 def has_several_tasks(spec: JobSpec) -> bool:
     """Whether its keys ask for `run` to be started more than once."""
-    return spec.launch != "once" and (spec.nodes or 1) * (spec.tasks_per_node or 1) > 1
+    return not spec.launches_once and (spec.nodes or 1) * (spec.tasks_per_node or 1) > 1
 
 
 def launch_notes(spec: JobSpec) -> tuple[str, ...]:
     """Only a note, since the call may be in a branch that is never taken."""
-    return (HINT,) if has_several_tasks(spec) and _LAUNCHER.search(spec.run or "") else ()
+    return (HINT,) if has_several_tasks(spec) and spec.run and _LAUNCHER.search(spec.run.text) else ()

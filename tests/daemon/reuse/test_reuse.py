@@ -10,7 +10,7 @@ from runferry.daemon.reuse import keys as reuse
 from runferry.daemon.reuse import passes
 from runferry.errors import InputError
 from runferry.model.data.origin import MANUAL
-from runferry.model.data.plan import JobSpec, Promote, Reuse, TextFile, When
+from runferry.model.data.plan import JobSpec, Promote, Reuse, RunBody, ScriptBody, When
 from runferry.model.data.state import Choice, Demand
 from runferry.model.data.tree import Entry, Tree
 from runferry.operator import status
@@ -240,15 +240,15 @@ OTHER_JOBS = {
     "repository": {"origin": {"repository": a_request([]).origin.repository.model_copy(update={"id": 999})}},
     "trust": {"origin": {"trusted": False}},
     "vars": {"settings": {"vars": {"A": "1"}}},
-    "definition": {"job": {"run": "other"}},
-    "sent file that it uses": {"job": {"script": TextFile(path="job.sub", text="other")}},
+    "definition": {"job": {"body": RunBody(text="other")}},
+    "sent file that it uses": {"job": {"body": ScriptBody(path="job.sub", text="other")}},
     "target": {"job": {"target": "other"}},
     "further target": {"job": {"other_targets": ("other",)}},
     "file": {"files": {"tests/a.py": "644 blob 2"}},
     "file's mode": {"files": {"tests/a.py": "755 blob 1"}},
     "file's name": {"files": {"tests/a.py": None, "tests/b.py": "644 blob 1"}},
     "submodule": {"files": {"lib": "160000 commit 2"}},
-    "definition upstream": {"upstream": {"run": "other"}},
+    "definition upstream": {"upstream": {"body": RunBody(text="other")}},
     "file upstream": {"files": {"src/a.c": "644 blob 2"}},
     "image": {"digests": {"own": "sha256:2"}},
     "image on a further target": {"digests": {"elsewhere": "sha256:2"}},

@@ -1,6 +1,5 @@
 """Every failure is marked by the default branch's history, which is bounded and changes no verdict."""
 
-import sqlite3
 from contextlib import closing
 
 import pytest
@@ -125,9 +124,3 @@ def test_the_history_is_bounded_for_a_job_and_in_bytes_and_age(tmp_path, monkeyp
         monkeypatch.setattr(stored, "MAX_BYTES", 3500)
         stored.expire(0, connection)
         assert runs() == list(range(111, 121))
-
-
-def test_a_record_from_before_the_history_reads_as_having_none():
-    with closing(sqlite3.connect(":memory:")) as connection:
-        connection.executescript(database.MIGRATIONS[0])
-        assert not list(stored.all_results(0, connection))

@@ -25,7 +25,11 @@ def job(condition, value):
 )
 def test_a_lookup_decides_whether_the_job_runs(condition, value, left_out):
     spec = job(condition, value)
-    assert (spec.left_out, spec.condition, spec.run) == (left_out, "success", None if left_out else "make")
+    assert (spec.left_out, spec.condition, spec.run and spec.run.text) == (
+        left_out,
+        "success",
+        None if left_out else "make",
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,7 +69,7 @@ def test_what_needs_a_success_downstream_is_left_out_too():
     """
     last, tidy, _ = plan_of(text).jobs
     assert (last.left_out, last.secrets, last.checkout) == ("It needs soak, which is skipped", (), None)
-    assert (tidy.left_out, tidy.run) == (None, "x")
+    assert (tidy.left_out, tidy.run.text) == (None, "x")
 
 
 def test_a_job_that_is_left_out_is_still_checked():

@@ -53,10 +53,10 @@ def test_a_default_that_does_not_apply_to_a_job_does_no_harm():
         script="script: a.sub",
         manifest="manifest: m.yml",
     )
-    assert (run.args, run.set, run.max_parallel, run.artifacts) == ((), {}, None, ("out", "s3://bucket/out"))
-    assert (script.args, script.shm_bytes, script.nodes) == (("a",), None, 2)
+    assert (run.max_parallel, run.artifacts) == (None, ("out", "s3://bucket/out"))
+    assert (script.body.args, script.nodes) == (("a",), 2)
     assert (manifest.image, manifest.entrypoint, manifest.nodes) == (None, False, None)
-    assert (manifest.set, manifest.artifacts) == ({"Job.a": 1}, ("s3://bucket/out",))
+    assert (manifest.body.set, manifest.artifacts) == ({"Job.a": 1}, ("s3://bucket/out",))
 
 
 @pytest.mark.parametrize(
@@ -82,4 +82,4 @@ def test_keys_that_start_with_a_dot_or_x_hold_anchors():
         jobs: {a: {<<: *big, run: *command}}
     """
     [spec] = plan_of(text).jobs
-    assert (spec.nodes, spec.run) == (8, "make")
+    assert (spec.nodes, spec.run.text) == (8, "make")

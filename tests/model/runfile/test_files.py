@@ -52,7 +52,7 @@ def planned(root, run_file, script):
 @pytest.mark.parametrize("save", AS_SAVED.values(), ids=AS_SAVED)
 def test_how_an_editor_saves_a_file_changes_nothing(tmp_path, save):
     plan = planned(tmp_path, save(RUN_FILE), save(SCRIPT))
-    assert (plan.settings.name, plan.jobs[0].script.text, plan.jobs[1].run) == (
+    assert (plan.settings.name, plan.jobs[0].script.text, plan.jobs[1].run.text) == (
         "Café",
         SCRIPT,
         "echo naïve\n",

@@ -19,13 +19,21 @@ def test_a_value_goes_into_every_key_that_takes_one_and_is_not_read_again():
     assert (giver.gives_outputs, giver.gives_artifacts, job.gives_outputs) == (True, False, False)
     value = f"{next(iter(job.awaited))} ${{{{ github.sha }}}} \\1"
     filled = with_outputs(job, {"needs.a.outputs.x": value})
-    assert (filled.args, filled.image, filled.env["A"]) == ((value,), f"jax:{value}", f"{value}-{value}")
+    assert (filled.script.args, filled.image, filled.env["A"]) == (
+        (value,),
+        f"jax:{value}",
+        f"{value}-{value}",
+    )
 
     manifest = (
         f"needs: a, manifest: m.yml, replace: {{WORD: '{OUT}'}}, set: {{Job.spec: {{n: ['{OUT}', 1]}}}}"
     )
     filled = with_outputs(plan_of(two_jobs(manifest)).jobs[1], {"needs.a.outputs.x": "2"})
-    assert (filled.replace, filled.set, filled.awaited) == ({"WORD": "2"}, {"Job.spec": {"n": ["2", 1]}}, {})
+    assert (filled.manifest.replace, filled.manifest.set, filled.awaited) == (
+        {"WORD": "2"},
+        {"Job.spec": {"n": ["2", 1]}},
+        {},
+    )
 
 
 @pytest.mark.parametrize(

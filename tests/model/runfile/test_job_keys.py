@@ -1,7 +1,7 @@
 import pytest
 
 from runferry.model.data import plan
-from runferry.model.data.plan import Checkout, Credentials, Gate, Mount, TextFile
+from runferry.model.data.plan import Checkout, Credentials, Gate, Mount, ScriptBody, TextFile
 from tests.support.run_files import FILES, plan_of, refusal, with_job
 
 RUN = "run: make\n"
@@ -18,9 +18,9 @@ def job(keys, **options):
 @pytest.mark.parametrize(
     ("keys", "field", "value"),
     [
-        ("run: true", "run", "true"),
-        ("run: echo $A $(b) {{ .C }}", "run", "echo $A $(b) {{ .C }}"),
-        ("script: ./a.sub", "script", TextFile(path="a.sub", text=FILES["a.sub"])),
+        ("run: true", "text", "true"),
+        ("run: echo $A $(b) {{ .C }}", "text", "echo $A $(b) {{ .C }}"),
+        ("script: ./a.sub", "body", ScriptBody(path="a.sub", text=FILES["a.sub"])),
         ("script: a.sub\nargs: [3.10, '', ' a b ']", "args", ("3.10", "", " a b ")),
         ("script: a.sub\nargs: one two", "args", ("one two",)),
         (RUN + "nodes: 2", "nodes", 2),
@@ -66,7 +66,8 @@ def job(keys, **options):
     ],
 )
 def test_a_key_is_read(keys, field, value):
-    assert getattr(job(keys), field) == value
+    spec = job(keys)
+    assert (dict(spec) | dict(spec.body))[field] == value
 
 
 @pytest.mark.parametrize(
@@ -192,7 +193,10 @@ def test_a_script_is_taken_as_it_is():
 
 def test_a_manifest_gets_only_the_lookups_that_it_uses():
     text = "a: ${{ job.name }}\n# b: ${{ vars.GONE }}\nc: ${{ github.ref }}\n"
-    assert job(MANIFEST, files={"m.yml": text}).lookups == {"job.name": "a", "github.ref": "refs/heads/dev"}
+    assert job(MANIFEST, files={"m.yml": text}).manifest.lookups == {
+        "job.name": "a",
+        "github.ref": "refs/heads/dev",
+    }
 
 
 def test_an_unknown_name_in_a_manifest_is_refused_at_its_own_line():

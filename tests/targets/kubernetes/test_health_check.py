@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from runferry.errors import InputError
 from runferry.model.config.sections import KubernetesConfig
-from runferry.model.data.plan import JobSpec
+from runferry.model.data.plan import JobSpec, RunBody
 from runferry.targets.interface import Launch
 from runferry.targets.kubernetes.rendering.render import render
 
@@ -14,7 +14,14 @@ CHECKED = {"kind": "kubernetes", "namespace": "ci", "health_check": ["nvidia-smi
 
 def pod_of(avoid=(), **keys):
     spec = JobSpec(
-        id="a-1", key="a", name="a", slug="a", where="ci.yml:2", run="true", image="theirs", **keys
+        id="a-1",
+        key="a",
+        name="a",
+        slug="a",
+        where="ci.yml:2",
+        body=RunBody(text="true"),
+        image="theirs",
+        **keys,
     )
     launch = Launch("request", spec, "rf-0123abcd-a-1-1", secrets={"TOKEN": "x"}, avoid=avoid)
     return render(KubernetesConfig(**CHECKED), launch).workload["spec"]["template"]["spec"]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from runferry.model.data.plan import Allocation
+from runferry.model.data.plan import Allocation, AllocationBody
 from runferry.model.data.state import Within
 from runferry.targets.slurm import step_scripts
 from tests.support.slurm import resume_node, slurm
@@ -17,7 +17,7 @@ FOREVER = "echo up; exec sleep 600"
 
 
 async def allocate(driver, **keys):
-    return await driver.start("", is_allocation=True, **{"gpus_per_node": 1, "cpus_per_node": 4} | keys)
+    return await driver.start("", body=AllocationBody(), **{"gpus_per_node": 1, "cpus_per_node": 4} | keys)
 
 
 async def steps(driver, allocation, *jobs):

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from runferry.errors import InputError
+from runferry.model.common.base import Value
 from runferry.model.common.expressions import MAX_RESULT
 from runferry.model.data.plan import JobSpec
 
@@ -64,5 +65,8 @@ def _filled(spec: JobSpec, values: Mapping[str, str]) -> JobSpec:
             return type(data)(map(fill, data))
         return placeholders.sub(value_of, data) if isinstance(data, str) else data
 
-    fields = {field: fill(getattr(spec, field)) for field in FIELDS}
-    return spec.model_copy(update={**fields, "awaited": {}, "awaited_if": None})
+    def filled(model: Value) -> dict[str, Any]:
+        return {name: fill(value) for name, value in model if name in FIELDS}
+
+    body = spec.body and spec.body.model_copy(update=filled(spec.body))
+    return spec.model_copy(update={**filled(spec), "body": body, "awaited": {}, "awaited_if": None})

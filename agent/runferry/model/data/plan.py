@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from runferry.model.common.base import Value
 from runferry.model.common.wording import quoted
@@ -121,8 +121,43 @@ class RetryOn(Value):
     patterns: tuple[str, ...] = ()  # plain text, anywhere in the attempt's log
 
 
+class RunBody(Value):
+    """The body of a `run` job: shell text."""
+
+    kind: Literal["run"] = "run"
+    text: str
+    launch: Literal["each", "once"] = "each"  # whether it is started for each task, or one time
+    shm_bytes: int | None = None
+
+
+class ScriptBody(TextFile):
+    """The body of a `script` job: an sbatch file."""
+
+    kind: Literal["script"] = "script"
+    args: tuple[str, ...] = ()
+
+
+class ManifestBody(TextFile):
+    """The body of a `manifest` job: Kubernetes objects, and the edits to make to them."""
+
+    kind: Literal["manifest"] = "manifest"
+    replace: dict[str, str] = {}  # `{file: ...}` is already its text
+    set: dict[str, JsonValue] = {}
+    main_container: str | None = None
+    lookups: dict[str, str] = {}  # for its `${{ }}`: "vars.IMAGE" -> value
+
+
+class AllocationBody(Value):
+    """The body of a shared allocation, which runs nothing of its own and holds nodes for steps."""
+
+    kind: Literal["allocation"] = "allocation"
+
+
 class JobSpec(Value):
-    """One job. Exactly one of `run`, `script` and `manifest` is set; `None` means that the key was left out."""
+    """One job: what every kind has, and a body that says what it runs. `None` means that a key was left out."""
+
+    # A job that is left out keeps only a manifest, since that may name an image.
+    body: RunBody | ScriptBody | ManifestBody | AllocationBody | None = Field(None, discriminator="kind")
 
     id: str  # `${{ job.id }}`: unique across requests, a DNS label of at most 36 characters
     key: str  # its key under `jobs:`, shared by the jobs of a matrix
@@ -134,7 +169,6 @@ class JobSpec(Value):
     other_targets: tuple[str, ...] = ()  # where it may overflow to, in order
     overflow_minutes: float = 2
     allocation: Allocation | None = None  # it is a step of this; dropped at admission where there are none
-    is_allocation: bool = False  # it runs nothing of its own, and holds nodes for steps
 
     needs: tuple[str, ...] = ()  # keys
     condition: Condition = "success"
@@ -154,15 +188,6 @@ class JobSpec(Value):
     timeout_minutes: float | None = None  # a script's own `--time` applies, else DEFAULT_TIMEOUT_MINUTES
     queue_timeout_minutes: float = 1440
 
-    run: str | None = None
-    script: TextFile | None = None
-    args: tuple[str, ...] = ()
-    manifest: TextFile | None = None
-    replace: dict[str, str] = {}  # `{file: ...}` is already its text
-    set: dict[str, JsonValue] = {}
-    main_container: str | None = None
-    lookups: dict[str, str] = {}  # for a manifest's `${{ }}`: "vars.IMAGE" -> value
-
     image: str | None = None
     credentials: Credentials | None = None
     entrypoint: bool = False  # go through the image's entrypoint
@@ -171,10 +196,8 @@ class JobSpec(Value):
     nodes: int | None = None
     gpus_per_node: int | None = None
     tasks_per_node: int | None = None
-    launch: Literal["each", "once"] = "each"  # whether `run` is started for each task, or one time
     cpus_per_node: int | None = None
     memory_bytes: int | None = None
-    shm_bytes: int | None = None
     slurm: dict[str, str | bool] = {}
     kubernetes: dict[str, JsonValue] = {}
 
@@ -189,6 +212,26 @@ class JobSpec(Value):
     artifacts: tuple[str, ...] = ()
     published: tuple[str, ...] = ()  # `publish.files`, for a target that must keep files before the job ends
     metrics: MetricsSpec | None = None
+
+    @property
+    def run(self) -> RunBody | None:
+        return self.body if isinstance(self.body, RunBody) else None
+
+    @property
+    def script(self) -> ScriptBody | None:
+        return self.body if isinstance(self.body, ScriptBody) else None
+
+    @property
+    def manifest(self) -> ManifestBody | None:
+        return self.body if isinstance(self.body, ManifestBody) else None
+
+    @property
+    def is_allocation(self) -> bool:
+        return isinstance(self.body, AllocationBody)
+
+    @property
+    def launches_once(self) -> bool:
+        return isinstance(self.body, RunBody) and self.body.launch == "once"
 
     @property
     def targets(self) -> tuple[str, ...]:

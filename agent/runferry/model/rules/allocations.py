@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from runferry.model.data.outcome import Outcome
-from runferry.model.data.plan import JobSpec
+from runferry.model.data.plan import AllocationBody, JobSpec
 from runferry.model.data.state import Job, Request, Within
 from runferry.model.rules.fingerprint import by_key
 from runferry.model.rules.progress import ON_CLUSTER
@@ -31,8 +31,7 @@ def spec_of(step: JobSpec, request_id: str, number: int = 1) -> JobSpec:
         slug=own_id,
         where=step.where,
         target=step.target,
-        is_allocation=True,
-        run="",
+        body=AllocationBody(),
         retries=0,
         queue_timeout_minutes=1e9,  # its steps have limits of their own, and it goes when they do
         checkout=step.checkout,  # so that it holds no nodes while the source is on its way

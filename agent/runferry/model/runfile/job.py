@@ -9,7 +9,7 @@ from runferry.model.common.globs import is_s3
 from runferry.model.common.problems import Problems
 from runferry.model.common.wording import quoted
 from runferry.model.common.yaml import Located, Scalar, Table, to_data
-from runferry.model.data.plan import JobSpec, Settings, TextFile
+from runferry.model.data.plan import JobSpec, ManifestBody, RunBody, ScriptBody, Settings, TextFile
 from runferry.model.runfile.keys import matrix
 from runferry.model.runfile.keys.defaults import with_defaults
 from runferry.model.runfile.keys.environment import refuse_clashes
@@ -55,9 +55,10 @@ def read_job(
     }
     if targets := list(dict.fromkeys(fields.pop("target", ()))):
         fields |= {"target": targets[0], "other_targets": targets[1:]}
-    if manifest := fields.get("manifest"):
-        fields |= {"checkout": None, "lookups": _manifest_lookups(manifest, scope)}
+    if fields.get("manifest"):
+        fields["checkout"] = None
     try:
+        fields["body"] = _body(fields, scope)
         fields["env"] = _environment(fields, scope, environment)
         spec = JobSpec(**fields)
         _check_values(spec)
@@ -88,6 +89,17 @@ def _check_combination(table: Table, at: Scalar) -> None:
     problems.raise_any()
 
 
+def _body(fields: dict[str, Any], scope: Scope) -> RunBody | ScriptBody | ManifestBody:
+    """Each model takes its own fields, and ignores the others."""
+    if text := fields.get("run"):
+        return RunBody(text=text, **fields)
+    if file := fields.get("script"):
+        return ScriptBody(**dict(file), **fields)
+    if file := fields.get("manifest"):
+        return ManifestBody(**dict(file), **fields, lookups=_manifest_lookups(file, scope))
+    raise BadValueError("has nothing to run: its matrix values name no file")
+
+
 def _environment(fields: dict[str, Any], scope: Scope, shared: Mapping[str, str]) -> dict[str, str]:
     own = {**shared, **fields.get("env", {})}
     of_matrix = matrix.variables(scope.matrix)
@@ -96,8 +108,6 @@ def _environment(fields: dict[str, Any], scope: Scope, shared: Mapping[str, str]
 
 
 def _check_values(spec: JobSpec) -> None:
-    if not (spec.run or spec.script or spec.manifest):
-        raise BadValueError("has nothing to run: its matrix values name no file")
     if spec.condition == "failure" and not spec.needs:
         raise BadValueError("has 'if: failure' but no 'needs', so it would never run")
     if spec.manifest and spec.other_targets:

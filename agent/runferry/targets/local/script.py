@@ -58,7 +58,7 @@ def make_submission(config: LocalConfig, layout: Layout, launch: Launch) -> Subm
     command = 'bash "$rf_dir/job/task.sh"'
     prepare = f"unset RUNFERRY_CLAIM\nexport RUNFERRY_NODES={nodes} RUNFERRY_HEAD=127.0.0.1\n"
     stand_ins = ""  # after `setup`, which may put Slurm on the PATH
-    if launch.spec.script or launch.spec.launch == "once":
+    if launch.spec.script or launch.spec.launches_once:
         allocation = {
             "SLURM_JOB_NUM_NODES": str(nodes),
             "SLURM_NNODES": str(nodes),

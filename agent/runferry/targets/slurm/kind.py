@@ -28,7 +28,7 @@ def inspect(config: SlurmConfig, spec: JobSpec) -> Demand:
     if spec.is_allocation and "array" in components[0]:
         raise InputError(f"{spec.where}: {spec.name} cannot be an array")
     demand = demand_of(spec, components)
-    if spec.launch == "once" and spec.image and demand.nodes != 1:
+    if spec.launches_once and spec.image and demand.nodes != 1:
         raise InputError(
             f"{spec.where}: `launch: once` cannot reach other nodes from inside an `image`. Leave `image` out, "
             "and start it in `run`, with `srun --container-image=IMAGE` or `srun apptainer exec IMAGE`"

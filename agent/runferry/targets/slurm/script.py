@@ -176,7 +176,7 @@ def _container(config: SlurmConfig, layout: Layout, launch: Launch, has_gpus: bo
 def _has_ranks(spec: JobSpec, options: Options) -> bool:
     """Whether srun starts `run` once for each task."""
     is_alone = options.get("nodes") == options.get("ntasks-per-node") == "1" and "ntasks" not in options
-    return not spec.script and spec.launch != "once" and not is_alone
+    return not spec.script and not spec.launches_once and not is_alone
 
 
 def _start(spec: JobSpec, options: Options, container: Container | None, is_pyxis: bool) -> str:
@@ -188,8 +188,8 @@ def _start(spec: JobSpec, options: Options, container: Container | None, is_pyxi
     elif spec.allocation:
         launcher = _srun(spec, options, has_ranks=False)
     elif container and is_pyxis:
-        launcher = _WHOLE_NODE if spec.launch == "once" else _srun(spec, options, has_ranks=False)
-    elif spec.launch == "once" and "cpus-per-task" in options:  # Slurm 22.05 to 23.02 do not hand it on
+        launcher = _WHOLE_NODE if spec.launches_once else _srun(spec, options, has_ranks=False)
+    elif spec.launches_once and "cpus-per-task" in options:  # Slurm 22.05 to 23.02 do not hand it on
         before = exports({"SRUN_CPUS_PER_TASK": str(options["cpus-per-task"])})
     return before + start_task(spec, container, launcher, redirections(options))
 

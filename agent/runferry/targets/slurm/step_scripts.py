@@ -56,7 +56,7 @@ def srun_options(spec: JobSpec) -> list[str]:
     """Shell words that ask for the step's share. One that names no CPUs gets those that go with its GPUs."""
     assert spec.allocation is not None
     nodes, gpus, minutes = spec.nodes or 1, spec.gpus_per_node, spec.timeout_minutes
-    tasks = 1 if spec.launch == "once" else spec.tasks_per_node or 1
+    tasks = 1 if spec.launches_once else spec.tasks_per_node or 1
     if spec.cpus_per_node or not gpus:
         cpus = str(max(1, (spec.cpus_per_node or spec.tasks_per_node or 1) // tasks))
     else:

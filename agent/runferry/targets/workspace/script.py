@@ -59,19 +59,22 @@ def check_text(spec: JobSpec) -> None:
     for name in (*spec.env, *spec.secrets):
         if not (name.isascii() and name.isidentifier()):
             raise InputError(f"{spec.where}: {name!r} cannot be the name of an environment variable")
-    texts = (
-        spec.run,
-        spec.script and spec.script.text,
-        spec.working_directory,
-        *spec.args,
-        *spec.env.values(),
-    )
+    texts = (_commands(spec), spec.working_directory, *_arguments(spec), *spec.env.values())
     if any("\0" in text for text in texts if text):
         raise InputError(f"{spec.where}: the job's script, arguments or variables hold a NUL character")
     if spec.manifest:
         raise InputError(f"{spec.where}: a `manifest` job needs a Kubernetes target")
     if spec.script and not spec.script.text.startswith("#!"):
         raise InputError(f"{spec.script.path}:1: a batch script must start with #!, as in #!/bin/bash")
+
+
+def _commands(spec: JobSpec) -> str:
+    body = spec.run or spec.script
+    return body.text if body else ""
+
+
+def _arguments(spec: JobSpec) -> tuple[str, ...]:
+    return spec.script.args if spec.script else ()
 
 
 def with_cache_path(layout: Layout, launch: Launch) -> Launch:
@@ -93,7 +96,7 @@ def make_bundle(
         "batch.sh": _outer_script(layout, launch, setup, frame),
         "task.sh": _task_script(layout, launch, frame),
         **({} if spec.script else {"on_error.sh": _ON_ERROR}),
-        "script": spec.script.text if spec.script else spec.run or "",
+        "script": _commands(spec),
     }
     secrets = {"secrets": exports(launch.secrets)} if launch.secrets else {}
     return Bundle(launch, scripts, {**secrets, **private})
@@ -139,7 +142,7 @@ def _task_script(layout: Layout, launch: Launch, frame: Frame) -> str:
         text += f". {quote(layout.private(launch.mark))}/secrets || exit\n"
     if spec.working_directory:
         text += f"cd -- {quote(spec.working_directory)} || exit\n"
-    command = join([script, *spec.args])
+    command = join([script, *_arguments(spec)])
     if spec.script:
         return f"{text}exec {command}\n"
     on_error = quote(f"{layout.attempt(launch.mark)}/job/on_error.sh")

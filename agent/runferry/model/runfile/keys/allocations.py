@@ -89,7 +89,7 @@ def _with_enough_cpus(allocation: Allocation, jobs: Sequence[JobSpec]) -> Alloca
 
 
 def _check_fit(job: JobSpec, allocation: Allocation) -> None:
-    if job.launch == "once" and (job.nodes or 1) > 1:
+    if job.launches_once and (job.nodes or 1) > 1:
         raise InputError(
             f"{job.where}: the job {quoted(job.name)} has 'launch: once' on several nodes. Its own srun could "
             "take the GPUs of other jobs, so it cannot share an allocation."

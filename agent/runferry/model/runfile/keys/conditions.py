@@ -15,7 +15,7 @@ _OUTCOMES = {
     "!cancelled()": "always",  # nothing starts after a cancel
 }
 # All that remains of a job that is left out. Promotion must know whether it would have run an image.
-_KEPT = ("id", "key", "name", "slug", "where", "matrix", "needs", "condition", "image", "manifest")
+_KEPT = ("id", "key", "name", "slug", "where", "matrix", "needs", "condition", "image")
 
 
 def _literal(text: str) -> dict[str, Any]:
@@ -75,6 +75,7 @@ def strip_left_out(jobs: Sequence[JobSpec]) -> tuple[JobSpec, ...]:
             reason = f"It needs {upstream[job.key]}, which is skipped"
         if not reason:
             return job
-        return JobSpec(**{field: getattr(job, field) for field in _KEPT}, checkout=None, left_out=reason)
+        kept = {field: getattr(job, field) for field in _KEPT}
+        return JobSpec(**kept, body=job.manifest, checkout=None, left_out=reason)
 
     return tuple(map(stripped, jobs))

@@ -18,7 +18,7 @@ from runferry.model.common.yaml import (
     read_documents,
     to_data,
 )
-from runferry.model.data.plan import JobSpec
+from runferry.model.data.plan import ManifestBody
 from runferry.targets.interface import Launch
 from runferry.targets.kubernetes.objects import (
     LONGEST_LABEL,
@@ -57,32 +57,32 @@ _HOLD_LABELS = {"labels", "selector", "labelSelector"}
 
 def manifest_objects(launch: Launch) -> tuple[list[Object], list[str]]:
     """The objects, and notes for the check."""
-    spec = launch.spec
-    assert spec.manifest
-    values = _Values(spec)
-    tables = list(_tables(read_documents(spec.manifest.text, spec.manifest.path)))
+    manifest = launch.spec.manifest
+    assert manifest
+    values = _Values(manifest)
+    tables = list(_tables(read_documents(manifest.text, manifest.path)))
     if len(tables) > MAX_OBJECTS:
-        raise InputError(f"{spec.manifest.path} has more objects than the limit of {MAX_OBJECTS}")
+        raise InputError(f"{manifest.path} has more objects than the limit of {MAX_OBJECTS}")
     objects: list[Any] = [to_data(table, values.of) for table in tables]
-    if unused := [word for word in spec.replace if word not in values.replaced]:
+    if unused := [word for word in manifest.replace if word not in values.replaced]:
         raise InputError(
-            f"`replace` word {quoted(unused[0])} matches nothing in the values of {spec.manifest.path}"
+            f"`replace` word {quoted(unused[0])} matches nothing in the values of {manifest.path}"
         )
-    apply_set(objects, spec.set)
+    apply_set(objects, manifest.set)
     objects = [_checked(item, table, launch.mark) for item, table in zip(objects, tables, strict=True)]
     if twice := [title for title, count in Counter(map(title_of, objects)).items() if count > 1]:
-        raise InputError(f"{spec.manifest.path} has {twice[0]} twice")
+        raise InputError(f"{manifest.path} has {twice[0]} twice")
     return with_short_names(objects)
 
 
 class _Values:
     """Looks up expressions and replaces words in one pass, so that nothing that is put in is read again."""
 
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, manifest: ManifestBody) -> None:
         self.replaced: set[str] = set()
-        self._spec = spec
+        self._manifest = manifest
         self._added = 0
-        words = "|".join(map(re.escape, sorted(spec.replace, key=len, reverse=True))) or "(?!)"
+        words = "|".join(map(re.escape, sorted(manifest.replace, key=len, reverse=True))) or "(?!)"
         self._pattern = re.compile(
             rf"{EXPRESSION.pattern}|(?<![\w$])(?<!\$\{{)(?P<word>{words})(?!\w)", re.DOTALL
         )
@@ -92,7 +92,9 @@ class _Values:
             if word := match["word"]:
                 self.replaced.add(word)
             value = (
-                self._spec.replace[word] if word else substitute(match[0], self._spec.lookups, scalar.where)
+                self._manifest.replace[word]
+                if word
+                else substitute(match[0], self._manifest.lookups, scalar.where)
             )
             self._added += len(value)
             if self._added > MAX_EXPANDED_CHARACTERS:

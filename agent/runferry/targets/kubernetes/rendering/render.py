@@ -146,10 +146,9 @@ def _bundle_of(config: KubernetesConfig, launch: Launch) -> ObjectBundle:
     if runs_nothing(workload):
         raise InputError(f"{title_of(workload)} would run no pod: a count in it is 0")
     names = [str(name) for name in each(templates, "*.spec.containers.*.name")]
-    if launch.spec.main_container and launch.spec.main_container not in names:
-        raise InputError(
-            f"`main-container` is {launch.spec.main_container}, but there are only {', '.join(names)}"
-        )
+    main = launch.spec.manifest and launch.spec.manifest.main_container
+    if main and main not in names:
+        raise InputError(f"`main-container` is {main}, but there are only {', '.join(names)}")
     return ObjectBundle(workload, [item for item in objects if item is not workload], notes)
 
 

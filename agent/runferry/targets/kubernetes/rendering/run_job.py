@@ -31,10 +31,11 @@ FETCH_SECONDS = 300  # how long a pod that is being deleted may stay for its fil
 
 def run_objects(config: KubernetesConfig, launch: Launch) -> list[Object]:
     spec, name = launch.spec, shorten(launch.mark)
+    assert spec.run
     nodes = spec.nodes or 1
     if "restartPolicy" in spec.kubernetes:
         raise InputError("`kubernetes` may not set `restartPolicy` in a `run` job. Use `retries`.")
-    if spec.launch == "once" and nodes > 1:
+    if spec.launches_once and nodes > 1:
         raise InputError(
             "`launch: once` on several nodes needs Slurm: on Kubernetes one pod cannot start programs in another. "
             "Leave it out and use torchrun, or use a `manifest` with an MPIJob."
@@ -43,7 +44,7 @@ def run_objects(config: KubernetesConfig, launch: Launch) -> list[Object]:
     job_spec = {**job, "template": {"spec": _pod_spec(config, spec, name)}}
     script = files(__package__).joinpath("pod.sh").read_text()
     on_error = files("runferry.targets").joinpath("on_error.sh").read_text()
-    scripts = {"run": spec.run, "pod.sh": script, "on_error.sh": on_error}
+    scripts = {"run": spec.run.text, "pod.sh": script, "on_error.sh": on_error}
     unread = {} if has_files_helper(spec) else {"unread": ""}  # pod.sh then says so if the job writes outputs
     objects = [
         _object("v1", "ConfigMap", name, data=scripts | unread),
@@ -69,7 +70,7 @@ def kept_globs(spec: JobSpec) -> Globs:
 
 def has_files_helper(spec: JobSpec) -> bool:
     """It slows a pod's end and changes its QoS class, so a job gets one only if it may have something to fetch."""
-    names_step_file = any(name in (spec.run or "") for name in VARIABLES)
+    names_step_file = spec.run and any(name in spec.run.text for name in VARIABLES)
     return bool(spec.logs or kept_globs(spec).patterns or spec.gives_outputs or names_step_file)
 
 
@@ -134,7 +135,8 @@ def _pod_spec(config: KubernetesConfig, spec: JobSpec, name: str) -> Object:
     image = spec.image or config.default_image
     if not image:
         raise InputError("a `run` job on Kubernetes needs `image`, unless its target has `default_image`")
-    shm = {"medium": "Memory"} | ({"sizeLimit": str(spec.shm_bytes)} if spec.shm_bytes else {})
+    shm_bytes = spec.run and spec.run.shm_bytes
+    shm = {"medium": "Memory"} | ({"sizeLimit": str(shm_bytes)} if shm_bytes else {})
     pod: Object = {
         "restartPolicy": "Never",
         "subdomain": name,
@@ -187,7 +189,7 @@ def _main_container(config: KubernetesConfig, spec: JobSpec, name: str, image: s
         "RUNFERRY_NODES": str(spec.nodes or 1),
         "RUNFERRY_HEAD": f"{name}-0.{name}",
     }
-    tasks = 1 if spec.launch == "once" else spec.tasks_per_node or 1
+    tasks = 1 if spec.launches_once else spec.tasks_per_node or 1
     rank = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}
     requests = {"cpu": spec.cpus_per_node, "memory": spec.memory_bytes}
     limits = {config.gpu_resource: spec.gpus_per_node, "memory": spec.memory_bytes}

@@ -96,7 +96,8 @@ def _kept_alive(config: KubernetesConfig, spec: JobSpec, pod: Object) -> Iterato
     left = [name for name in names if not ends.get(name)]
     if not left or FILES in left:
         return
-    main = str(spec.main_container if spec.main_container in own else own[0])
+    named = spec.manifest and spec.manifest.main_container
+    main = str(named if named in own else own[0])
     end, key, grace = ends.get(main, {}), f"main {uid_of(pod)}", config.sidecar_grace_seconds
     failed = end.get("exitCode") or end.get("reason") == "OOMKilled"
     if failed and dig(pod, "spec.restartPolicy") == "Never":

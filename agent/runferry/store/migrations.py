@@ -1,0 +1,103 @@
+"""Brings a record that an earlier release wrote into today's form. No other code knows an earlier form.
+
+A record's version is the number of migrations that it has had. A released migration never changes.
+"""
+
+import json
+import sqlite3
+from collections.abc import Callable
+from functools import partial
+
+from runferry.model.common.base import Json
+
+_FIRST_TABLES = """
+CREATE TABLE requests (
+    id TEXT PRIMARY KEY, repository TEXT NOT NULL, deployment INTEGER, run INTEGER, run_attempt INTEGER,
+    check_name TEXT NOT NULL, admitted_at REAL NOT NULL, closed_at REAL, state TEXT NOT NULL
+);
+CREATE INDEX requests_by_deployment ON requests (deployment);
+CREATE INDEX requests_by_run ON requests (run);
+CREATE INDEX requests_by_closing ON requests (closed_at);
+CREATE TABLE intents (
+    request TEXT PRIMARY KEY REFERENCES requests ON DELETE CASCADE, intent TEXT NOT NULL
+);
+CREATE TABLE jobs (
+    id TEXT PRIMARY KEY, request TEXT NOT NULL REFERENCES requests ON DELETE CASCADE, state TEXT NOT NULL
+);
+CREATE INDEX jobs_by_request ON jobs (request);
+CREATE TABLE specs (
+    job TEXT PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, position INTEGER NOT NULL, spec TEXT NOT NULL
+);
+CREATE TABLE timeline (
+    job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE, at REAL NOT NULL, text TEXT NOT NULL,
+    UNIQUE (job, at, text)
+);
+CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+"""
+
+_PASSES_AND_HISTORY = """
+CREATE TABLE passes (
+    key TEXT PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE, passed_at REAL NOT NULL
+);
+CREATE INDEX passes_by_job ON passes (job);
+CREATE TABLE history (
+    job TEXT PRIMARY KEY, series TEXT NOT NULL, run INTEGER NOT NULL, ended_at REAL NOT NULL,
+    result BLOB NOT NULL
+);
+CREATE INDEX history_by_series ON history (series, run, ended_at);
+"""
+
+
+def _execute(script: str, connection: sqlite3.Connection) -> None:
+    for statement in script.split(";"):  # `executescript` would commit
+        connection.execute(statement)
+
+
+def _rewrite(connection: sqlite3.Connection, table: str, column: str, change: Callable[[Json], None]) -> None:
+    """Apply the change, which works in place, to the JSON of every row."""
+
+    def changed(text: str) -> str:
+        change(row := json.loads(text))
+        return json.dumps(row, ensure_ascii=False, separators=(",", ":"))
+
+    connection.create_function("changed", 1, changed)
+    connection.execute(f"UPDATE {table} SET {column} = changed({column})")
+
+
+def _gather_body(spec: Json) -> None:
+    """The fields of every kind of job stood side by side."""
+
+    def take(*names: str) -> Json:
+        return {name: spec.pop(name) for name in names if name in spec}
+
+    text, script, manifest = spec.pop("run"), spec.pop("script"), spec.pop("manifest")
+    of_run, of_script = take("launch", "shm_bytes"), take("args")
+    of_manifest = take("replace", "set", "main_container", "lookups")
+    if spec.pop("is_allocation", False):
+        spec["body"] = {"kind": "allocation"}
+    elif script:
+        spec["body"] = {"kind": "script", **script, **of_script}
+    elif manifest:
+        spec["body"] = {"kind": "manifest", **manifest, **of_manifest}
+    elif text is not None:
+        spec["body"] = {"kind": "run", "text": text, **of_run}
+
+
+def _to_version_3(connection: sqlite3.Connection) -> None:
+    _rewrite(connection, "specs", "spec", _gather_body)
+
+
+MIGRATIONS: tuple[Callable[[sqlite3.Connection], None], ...] = (
+    partial(_execute, _FIRST_TABLES),
+    partial(_execute, _PASSES_AND_HISTORY),
+    _to_version_3,
+)
+
+
+def migrate(connection: sqlite3.Connection, version: int) -> None:
+    """From this version to the latest in one transaction, so that a failure leaves the record as it was."""
+    with connection:
+        connection.execute("BEGIN")
+        for number, migration in enumerate(MIGRATIONS[version:], start=version + 1):
+            migration(connection)
+            connection.execute(f"PRAGMA user_version = {number}")
