@@ -43,14 +43,14 @@ def a_failed_run(number, jobs, tests, failures):
 async def measure(tests=50_000, runs=1000, jobs=50, failures=100):
     with tempfile.TemporaryDirectory() as folder:
         record = Record(database.connect(Path(folder)), time.time)
-        parts, path = SimpleNamespace(record=record, clock=time.time), Path(folder, database.FILE_NAME)
+        context, path = SimpleNamespace(record=record, clock=time.time), Path(folder, database.FILE_NAME)
         empty = path.stat().st_size
 
         for number in range(1, runs + 1):
             request = a_failed_run(number, jobs, tests, failures)
             record.requests[request.id] = request
             for job in request.jobs:
-                history.remember(parts, job)
+                history.remember(context, job)
             await record.commit()
             if number % 10 == 0:  # as if the daemon's housekeeping, every 10 minutes, met a run a minute
                 await record.query(lambda connection: stored.expire(time.time(), connection))
@@ -60,8 +60,8 @@ async def measure(tests=50_000, runs=1000, jobs=50, failures=100):
         delays = []
         for job in request.jobs:
             began = time.perf_counter()
-            job.findings = await history.with_marks(parts, job, job.outcome, job.findings)
-            history.remember(parts, job)
+            job.findings = await history.with_marks(context, job, job.outcome, job.findings)
+            history.remember(context, job)
             delays.append(time.perf_counter() - began)
             assert all(case.mark.is_compared for case in job.findings.tests.failures)
         began = time.perf_counter()

@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 
 from runferry.client.following.feed import Feed
-from runferry.daemon.core.context import Parts, Status
+from runferry.daemon.core.context import DaemonContext, Status
 from runferry.daemon.upload import request as upload_request
 from runferry.daemon.upload.badge import publish_badge
 from runferry.daemon.upload.loop import keep_uploading, remove_expired
@@ -38,7 +38,7 @@ class Scene:
         repos = {"acme/jax": {"targets": [], "badges": True, "rules": rules}}
         config = Config(state_dir=folder, github={"app_id": 1, "private_key_file": "unused"}, repos=repos)
         record = Record(connect(folder), self.now)
-        self.parts = Parts(
+        self.context = DaemonContext(
             config, self.now, record, Spool(folder, 1 << 30), None, {}, storage, None, Status(self.now), None
         )
         self._loop = None
@@ -48,7 +48,7 @@ class Scene:
 
     async def restart(self):
         await self.stop()
-        self._loop = asyncio.create_task(keep_uploading(self.parts))
+        self._loop = asyncio.create_task(keep_uploading(self.context))
 
     async def stop(self):
         if self._loop:
@@ -57,7 +57,7 @@ class Scene:
                 await self._loop
 
     async def admit(self, private=False, badge=None, **origin):
-        request_id = f"request-{len(self.parts.record.requests)}"
+        request_id = f"request-{len(self.context.record.requests)}"
         self.job = a_job(request_id, request_id=request_id)
         request = a_request([self.job], submission=SUBMISSION.model_copy(update={"id": request_id}))
         repository = request.origin.repository.model_copy(update={"private": private})
@@ -67,15 +67,15 @@ class Scene:
         settings = Settings(name="nightly", badge=badge)
         request.intent = request.intent.model_copy(update={"origin": origin, "settings": settings})
         self.request = request
-        self.parts.record.add(request)
+        self.context.record.add(request)
         await until(lambda: request.link)
 
     def write(self, data):
-        self.parts.spool.append(self.job, self.job.log, data)
+        self.context.spool.append(self.job, self.job.log, data)
 
     def end(self, conclusion="success", artifacts=None):
         for name, data in (artifacts or {}).items():
-            path = self.parts.spool.job_folder(self.job) / "artifacts" / name
+            path = self.context.spool.job_folder(self.job) / "artifacts" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
         self.job.findings = Findings(artifacts={name: len(data) for name, data in (artifacts or {}).items()})
@@ -113,7 +113,7 @@ async def scene(tmp_path, monkeypatch):
         await scene.restart()
         yield scene
         await scene.stop()
-        scene.parts.record.disconnect()
+        scene.context.record.disconnect()
 
 
 def test_blocks_cover_the_log_stay_few_and_only_grow():
@@ -193,12 +193,12 @@ async def test_retention_spares_what_is_young_open_inherited_or_not_its_own(scen
     kept = [BADGE, f"{request_folder(scene.request)}index.json", "requests/notes.txt"]
     kept.insert(2, "requests/2020-01-02/1-earlier/job/artifacts/model")
     scene.request.inherits_from = ["earlier"]
-    scene.parts.record.save(scene.request)
+    scene.context.record.save(scene.request)
     for key in (old, *kept):
         await scene.storage.put(key, b"")
-    await remove_expired(scene.parts, scene.storage, cutoff=time.time() - 3600)
+    await remove_expired(scene.context, scene.storage, cutoff=time.time() - 3600)
     assert old in await scene.keys()
-    await remove_expired(scene.parts, scene.storage, cutoff=time.time() + 1)
+    await remove_expired(scene.context, scene.storage, cutoff=time.time() + 1)
     assert await scene.keys() == kept
 
 
@@ -239,7 +239,7 @@ async def test_a_slow_write_of_an_older_badge_does_not_land_on_a_newer_one(scene
     async with asyncio.TaskGroup() as writes:
         for request, outcome in requests:
             request.outcome = request.jobs[0].outcome = outcome
-            writes.create_task(publish_badge(scene.parts, scene.storage, request, lock))
+            writes.create_task(publish_badge(scene.context, scene.storage, request, lock))
         asyncio.get_running_loop().call_soon(let_go.set)  # once both have begun
     assert landed == ["brightgreen", "red"]
 

@@ -179,7 +179,7 @@ async def test_a_log_that_cannot_be_read_is_given_up_and_cannot_prove_that_tests
 async def test_an_attempt_that_cannot_be_released_is_left_to_the_sweep(world):
     await world.run({"a": {"BROKEN": "release"}})
 
-    await world.until(lambda: not world.life.parts.record.requests, 700)
+    await world.until(lambda: not world.life.context.record.requests, 700)
     assert len(world.logged("release.abandoned")) == 1
 
 
@@ -257,11 +257,11 @@ async def test_an_operators_cancel_stands_though_the_job_is_being_stopped_for_th
     world.start()
     posted = await world.post({"a": {"SECONDS": 20}})
     await world.until(lambda: world.logged("job.started"))
-    parts = world.life.parts
-    [job] = parts.record.jobs()
+    context = world.life.context
+    [job] = context.record.jobs()
 
-    stop_job(parts, job, Outcome(conclusion="failure", cause="cluster", reason="A pod was evicted"))
-    stop_job(parts, job, Outcome(conclusion="cancelled", reason="Cancelled by the operator"))
+    stop_job(context, job, Outcome(conclusion="failure", cause="cluster", reason="A pod was evicted"))
+    stop_job(context, job, Outcome(conclusion="cancelled", reason="Cancelled by the operator"))
 
     assert (await posted.ended()).jobs["a"].conclusion == "cancelled" and len(world.cluster.runs) == 1
 
@@ -288,7 +288,7 @@ async def test_an_error_that_no_outage_tells_of_is_logged_once(world):
         raise UnavailableError("It is HTML")
 
     await world.run({"a": {}})
-    loop = asyncio.create_task(repeat(world.life.parts, "test", step))
+    loop = asyncio.create_task(repeat(world.life.context, "test", step))
     await asyncio.sleep(20)
     await end_tasks(loop)
 

@@ -123,7 +123,7 @@ async def test_a_check_that_a_stale_list_made_twice_is_not_left_open(world):
 
     posted = await world.run({"a": {"SECONDS": 20}})
 
-    await world.until(lambda: not world.life.parts.record.requests)
+    await world.until(lambda: not world.life.context.record.requests)
     twin, summary = [check for check in posted.checks if check.external_id == posted.id]
     assert (twin.conclusion, summary.conclusion) == ("cancelled", "success")
     assert twin.completed_at < summary.completed_at
@@ -172,18 +172,18 @@ async def test_an_issuer_that_cannot_be_reached_shows_in_the_status_and_requests
     with world.github.faults.outage("/_services/token/"):
         posted = await world.post({"a": {}})
         await world.until(lambda: world.logged("outage.started"))
-        assert [each.service for each in troubles(world.life.parts)] == ["oidc"]
+        assert [each.service for each in troubles(world.life.context)] == ["oidc"]
 
     assert (await posted.ended()).answer.state == "success"
-    assert not troubles(world.life.parts)
+    assert not troubles(world.life.context)
 
 
 @simulated
 async def test_a_job_can_be_logged_after_its_request_has_closed(world):
     posted = await world.run({"a": {}})
-    await world.until(lambda: not world.life.parts.record.requests)
+    await world.until(lambda: not world.life.context.record.requests)
     [job] = world.stored()[0].jobs
 
-    world.life.parts.log(job).info("late")
+    world.life.context.log(job).info("late")
 
     assert [(line["request"], line["job"]) for line in world.logged("late")] == [(posted.id, job.id)]

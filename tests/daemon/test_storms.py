@@ -69,9 +69,9 @@ async def _never(*_):
     pass
 
 
-def _done_at_once(parts, job, outcome):
-    job.outcome, job.phase, job.ended_at = outcome, "done", parts.clock()
-    parts.record.changed(job)
+def _done_at_once(context, job, outcome):
+    job.outcome, job.phase, job.ended_at = outcome, "done", context.clock()
+    context.record.changed(job)
 
 
 def _unmasked(original):

@@ -120,11 +120,11 @@ async def test_it_does_not_hold_the_verdict_and_is_cancelled_with_its_request(ni
     request = await failed_night(night, bisecting(images))
     rerun = await until(lambda: live_rerun(night))
     await until(lambda: not holds_verdict(request))
-    cancel_steps(night.parts, request, "by the operator")
+    cancel_steps(night.context, request, "by the operator")
     await night.settled(request)
     assert (request.steps["bisect"].status, "by the operator" in rerun.stop) == ("skipped", True)
     await night.record.commit()
-    with open_reader(night.parts.config.state_dir) as reader:  # as `cancel --wait` sees it
+    with open_reader(night.context.config.state_dir) as reader:  # as `cancel --wait` sees it
         assert not reader.has_ended(Found(request))
         night.end(rerun, FAILED)
         await night.record.commit()
@@ -142,13 +142,13 @@ async def test_no_more_runs_are_spent_once_a_newer_run_has_passed(night, images,
 async def test_no_run_starts_while_the_daemon_takes_no_work(night, images, digests, monkeypatch):
     monkeypatch.setattr("runferry.daemon.followup.HOLDS_SECONDS", 0.01)
     request = await night.admit(bisecting(images))
-    night.parts.holds["drain"] = "Draining"
+    night.context.admission_blockers["drain"] = "Draining"
     night.end(request, FAILED)
     await until(lambda: "bisect" in request.steps and request.steps["bisect"].summary.startswith("Trying"))
     await night.run({}, PASSED)
     await night.run({"on-failure": {"issue": {"title": "Other"}}}, FAILED, file="other.yml")
     assert live_rerun(night) is None
-    night.parts.holds.clear()
+    night.context.admission_blockers.clear()
     await until(lambda: live_rerun(night))
 
 

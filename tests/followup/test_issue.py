@@ -222,7 +222,7 @@ async def test_each_node_s_error_is_shown_once(night):
     job.attempts.append(Attempt(mark="mark", submitted_at=0))
     lines = [("rank 0", "NCCL error: peer gone"), ("", "[INFO] ERROR: noise"), ("rank 1", "CUDA error: ECC")]
     for stream, line in [*lines, ("rank 2", "NCCL error: peer gone"), ("rank 3", "fine")]:
-        night.parts.spool.append(job, job.log, add_lines(job.log, stream, f"{line}\n".encode()))
+        night.context.spool.append(job, job.log, add_lines(job.log, stream, f"{line}\n".encode()))
     await night.finish(request, FAILED)
     errors = re.findall(r"Error in `(.*)`:\n\n```text\n(.*)\n```", night.issues[0].body)
     assert errors == [("rank 0, rank 2", "NCCL error: peer gone"), ("rank 1", "CUDA error: ECC")]

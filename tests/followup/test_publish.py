@@ -24,7 +24,7 @@ async def publish(night, destination, end=PASSED, names=("tb/train/events", ODD_
     request = await night.admit(top, job={"matrix": {"n": [1, 2]}})
     for job in request.jobs:
         for name in names:
-            path = night.parts.spool.job_folder(job) / "publish" / name
+            path = night.context.spool.job_folder(job) / "publish" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(job.spec.slug)
     return await night.finish(request, end, Findings(unpublished=gap))

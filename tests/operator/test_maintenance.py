@@ -17,10 +17,10 @@ from tests.support.waiting import until
 
 async def order(world, name, reason="", undo=False):
     """The simulation has no loop that looks for orders."""
-    await world.until(lambda: world.life and world.life.parts)
+    await world.until(lambda: world.life and world.life.context)
     control = Control(world.config["state_dir"])
     control.take_back(name) if undo else control.give(name, reason)
-    await orders.obey(world.life.parts, control, control.orders())
+    await orders.obey(world.life.context, control, control.orders())
 
 
 @simulated

@@ -14,7 +14,7 @@ LONG = {"SECONDS": 5000}
 
 async def running(world, count):
     await world.until(lambda: len(world.logged("job.started")) == count)
-    await world.life.parts.record.commit()
+    await world.life.context.record.commit()
 
 
 @simulated
@@ -65,7 +65,7 @@ async def test_a_large_request_shows_its_trouble_first_and_names_stay_text(world
     matrix = {"matrix": {"n": list(range(14))}, "needs": "lint", "if": "always"}
     await world.post({"wide": LONG | matrix, "lint": {"EXIT": 1, "matrix": {"n": ["[/red]"]}}})
     await world.until(lambda: len(world.logged("job.submitted")) == 15)
-    await world.life.parts.record.commit()
+    await world.life.context.record.commit()
 
     with open_reader(world.folder / "state") as reader:
         data = status.overview(Config.model_validate(world.config), reader, world.now())
@@ -101,7 +101,7 @@ async def test_a_drain_is_over_only_once_the_verdict_is_on_github(world):
     await running(world, 1)
     world.github.faults.fail("PATCH .*/check-runs/", times=None)
     await world.until(lambda: world.logged("request.finished"))
-    await world.life.parts.record.commit()
+    await world.life.context.record.commit()
 
     with open_reader(world.folder / "state") as reader:
         assert not posted.has_ended and not reader.unfinished_jobs() and reader.has_work_left()

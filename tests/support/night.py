@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 
 from runferry.daemon import followup
-from runferry.daemon.core.context import Parts, Status
+from runferry.daemon.core.context import DaemonContext, Status
 from runferry.followup.pinning import pin_images
 from runferry.github.api import Api
 from runferry.github.auth import load_app_key
@@ -64,7 +64,7 @@ class Night:
             self._key = load_app_key(self.folder / "app.pem")
         self.record = Record(connect(self.folder), time.time)
         api = Api(config.github, self._key, self._transport, time.time)
-        self.parts = Parts(
+        self.context = DaemonContext(
             config,
             time.time,
             self.record,
@@ -76,7 +76,7 @@ class Night:
             Status(time.time),
             None,
         )
-        self._loop = asyncio.create_task(followup.run(self.parts))
+        self._loop = asyncio.create_task(followup.run(self.context))
 
     async def stop(self):
         if self._loop:
@@ -90,7 +90,7 @@ class Night:
         """Each request is a newer workflow run, a day later."""
         if self._loop is None:
             await self.start()
-        serial, repo, config = next(self._serials), self.github.repo, self.parts.config
+        serial, repo, config = next(self._serials), self.github.repo, self.context.config
         run_file = json.dumps({"name": "nightly", "jobs": {"test": {"run": "true", **(job or {})}}, **top})
         submission = Submission(
             id=f"request-{serial}",

@@ -15,7 +15,7 @@ from runferry.daemon.cleanup import sweep
 from runferry.daemon.cleanup.caches import CacheKeeper
 from runferry.daemon.coordination import leases
 from runferry.daemon.coordination.ownership import Ownership
-from runferry.daemon.core.context import Parts, Status, TargetState
+from runferry.daemon.core.context import DaemonContext, Status, TargetState
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.core.maskers import Maskers
 from runferry.daemon.intake.admission import Admitter
@@ -53,7 +53,7 @@ def open_configured_target(config: TargetConfig, site: Site) -> Target:
 
 
 @asynccontextmanager
-async def open_parts(
+async def open_context(
     config: Config,
     *,
     clock: Clock = time.time,
@@ -62,7 +62,7 @@ async def open_parts(
     open_target: OpenTarget = open_configured_target,
     lock: StateLock | None = None,
     use_git: bool = True,
-) -> AsyncIterator[Parts]:
+) -> AsyncIterator[DaemonContext]:
     """Locks the state folder, unless the caller has, and loads the record. Contacts nothing."""
     async with AsyncExitStack() as stack:
         key = await asyncio.to_thread(load_app_key, config.github.private_key_file)
@@ -88,23 +88,27 @@ async def open_parts(
         spool = Spool(config.state_dir, config.housekeeping.max_log_mb << 20, min_free)
         api = Api(config.github, key, transport, clock)
         fetcher = SourceFetcher(config, api, use_git)
-        yield Parts(config, clock, record, spool, api, targets, storage, maskers, Status(clock), fetcher)
+        yield DaemonContext(
+            config, clock, record, spool, api, targets, storage, maskers, Status(clock), fetcher
+        )
 
 
 async def run_daemon(
-    parts: Parts, on_ready: Callable[[], None] = lambda: None, admission: Admission | None = None
+    context: DaemonContext, on_ready: Callable[[], None] = lambda: None, admission: Admission | None = None
 ) -> None:
     """Run until cancelled, which leaves jobs running. Raises RunferryError if another daemon holds a target."""
     try:
         async with asyncio.TaskGroup() as connections:
-            for target in parts.targets.values():
-                connections.create_task(_keep_connected(parts, target))
+            for target in context.targets.values():
+                connections.create_task(_keep_connected(context, target))
             try:
-                await _run_loops(parts, on_ready, admission)
+                await _run_loops(context, on_ready, admission)
             finally:
                 with suppress(UnavailableError):
-                    await parts.record.commit()
-                await asyncio.gather(*(leases.give_up(parts, target) for target in parts.targets.values()))
+                    await context.record.commit()
+                await asyncio.gather(
+                    *(leases.give_up(context, target) for target in context.targets.values())
+                )
     except* RunferryError as errors:
         first: BaseException = errors
         while isinstance(first, BaseExceptionGroup):
@@ -112,68 +116,70 @@ async def run_daemon(
         raise first from None
 
 
-async def _keep_connected(parts: Parts, target: TargetState) -> None:
-    await repeat(parts, f"connect:{target.name}", target.backend.serve, endless=True)
+async def _keep_connected(context: DaemonContext, target: TargetState) -> None:
+    await repeat(context, f"connect:{target.name}", target.backend.serve, endless=True)
 
 
-async def _run_loops(parts: Parts, on_ready: Callable[[], None], admission: Admission | None) -> None:
+async def _run_loops(
+    context: DaemonContext, on_ready: Callable[[], None], admission: Admission | None
+) -> None:
     """Start the loops. None calls another: each reads the record, does one thing and writes it back.
 
     GitHub ─▶ intake ─▶ dispatch ─▶ submit ─▶ observe ─▶ logs ─▶ dispatch ─▶ writer ─▶ closer ─▶ GitHub
                  └────▶ sources ──────┘         watcher ─▶ cancel      └────▶ followup, upload
     """
     async with asyncio.TaskGroup() as tasks:
-        await leases.Leases(parts).start(tasks)
-        sources, watcher, wrote_summary = Sources(parts, tasks), Watcher(parts), asyncio.Event()
-        ownership = Ownership(parts, tasks)
-        writer = CheckWriter(parts, ownership, wrote_summary)
-        pin = partial(pin_images, parts.config, parts.clock)
+        await leases.Leases(context).start(tasks)
+        sources, watcher, wrote_summary = Sources(context, tasks), Watcher(context), asyncio.Event()
+        ownership = Ownership(context, tasks)
+        writer = CheckWriter(context, ownership, wrote_summary)
+        pin = partial(pin_images, context.config, context.clock)
         admission = admission or Admission(
-            parts.config, parts.api, parts.clock, pin, partial(drained_until, parts)
+            context.config, context.api, context.clock, pin, partial(drained_until, context)
         )
         loops = [
             # Polls each repository's queue, and admits or refuses what it finds.
-            Intake(parts, tasks, Admitter(parts, admission), watcher).run(),
+            Intake(context, tasks, Admitter(context, admission), watcher).run(),
             # Makes sure that no other daemon, and no later state of this one, has a request already.
             ownership.run(),
             # Downloads each request's source, copies it to the targets, and clears it away at the end.
             sources.run(),
             # Lets a job go when its needs are met, and gives the request its verdict.
-            dispatch.run(parts),
+            dispatch.run(context),
             # Requests each shared allocation for its first job, and gives it back after its last.
-            allocations.run(parts),
+            allocations.run(context),
             # Puts the outputs of its needs into a job, and has the policy judge it again.
-            OutputResolver(parts, tasks).run(),
+            OutputResolver(context, tasks).run(),
             # Notices that a request was withdrawn, or that its CI job or pull request has ended.
             watcher.run(),
             # Writes checks until GitHub shows what the record says.
             writer.run(),
             # Posts deployment statuses, and closes requests that need nothing more.
-            Closer(parts, ownership, writer, wrote_summary).run(),
+            Closer(context, ownership, writer, wrote_summary).run(),
             # Copies logs and artifacts to storage.
-            keep_uploading(parts),
+            keep_uploading(context),
             # Publishes, promotes, keeps the failure issue and bisects, after the verdict.
-            followup.run(parts),
+            followup.run(context),
         ]
-        for target in parts.targets.values():
+        for target in context.targets.values():
             loops += [
                 # Shares out the target's free slots, and submits each job exactly once.
-                Submitter(parts, target, tasks, sources, ownership).run(),
+                Submitter(context, target, tasks, sources, ownership).run(),
                 # Asks the scheduler about all live attempts in one query.
-                observe.run(parts, target, tasks),
+                observe.run(context, target, tasks),
                 # Spools their output, and gives each ended attempt a retry or a verdict.
-                LogReader(parts, target, tasks).run(),
+                LogReader(context, target, tasks).run(),
                 # Cancels jobs until the scheduler confirms it.
-                cancel.run_cancels(parts, target, tasks),
+                cancel.run_cancels(context, target, tasks),
                 # Removes the secrets and objects that ended attempts still hold.
-                cancel.run_releases(parts, target, tasks),
+                cancel.run_releases(context, target, tasks),
                 # Removes orphans and expired workspaces.
-                sweep.run(parts, target),
+                sweep.run(context, target),
                 # Removes caches that are unused or too large.
-                CacheKeeper(parts, target).run(),
+                CacheKeeper(context, target).run(),
             ]
         for loop in loops:
             tasks.create_task(loop)
         on_ready()
-        await parts.record.taken_over.wait()
-        raise RunferryError(f"Another daemon has taken over {parts.config.state_dir}, so this one ends")
+        await context.record.taken_over.wait()
+        raise RunferryError(f"Another daemon has taken over {context.config.state_dir}, so this one ends")

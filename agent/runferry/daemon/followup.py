@@ -11,7 +11,7 @@ from http import HTTPStatus
 
 from runferry.backoff import backoff_seconds
 from runferry.daemon.core import loops
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.errors import InputError, UnavailableError, describe_bug
 from runferry.followup.bisect.reruns import stop_child
 from runferry.followup.bisect.run import bisect
@@ -65,30 +65,36 @@ def has_steps_left(request: Request) -> bool:
     return bool(due_steps(request) or _pending(request))
 
 
-def cancel_steps(parts: Parts, request: Request, reason: str) -> None:
+def cancel_steps(context: DaemonContext, request: Request, reason: str) -> None:
     """For a request that has its verdict: end what still follows it, a bisection's reruns too."""
     if request.outcome and not request.stop and has_steps_left(request):
         request.stop = reason
-        parts.record.changed(request)
+        context.record.changed(request)
 
 
-async def run(parts: Parts) -> None:
+async def run(context: DaemonContext) -> None:
     async with asyncio.TaskGroup() as group:
-        followup = Followup(parts, group)
-        await loops.repeat(parts, "followup", followup.step, wake=followup.changes.wake)
+        followup = Followup(context, group)
+        await loops.repeat(context, "followup", followup.step, wake=followup.changes.wake)
 
 
 class Followup:
     """Adds the steps that each verdict calls for, and runs each of them until it ends."""
 
-    def __init__(self, parts: Parts, group: asyncio.TaskGroup) -> None:
-        self.changes = parts.record.follow()
-        self._parts = parts
+    def __init__(self, context: DaemonContext, group: asyncio.TaskGroup) -> None:
+        self.changes = context.record.follow()
+        self._context = context
         self._group = group
         self._tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
-        plan = partial(_plan_rerun, parts.config)
-        self._context = Context(
-            parts.config, parts.clock, parts.record, parts.spool, parts.api, plan, parts.holds
+        plan = partial(_plan_rerun, context.config)
+        self._step_context = Context(
+            context.config,
+            context.clock,
+            context.record,
+            context.spool,
+            context.api,
+            plan,
+            context.admission_blockers,
         )
 
     async def step(self) -> float | None:
@@ -96,14 +102,14 @@ class Followup:
             if request.outcome:
                 self._add_steps(request)
                 self._tend_steps(request)
-        self._context.notice_change()
+        self._step_context.notice_change()
         return HOLDS_SECONDS if self._tasks else None
 
     def _add_steps(self, request: Request) -> None:
         passed = request.outcome is not None and request.outcome.conclusion == "success"
         for name, when in due_steps(request).items():
             request.steps[name] = Step(memo={"passed": passed})
-            self._parts.record.changed(request)
+            self._context.record.changed(request)
             if reason := why_skipped(request, name, when):
                 self._end(request, name, Ending("skipped", reason))
 
@@ -127,17 +133,17 @@ class Followup:
         except (InputError, UnavailableError, OSError) as error:
             ending = Ending("failed", str(error))
         except Exception as error:
-            self._parts.log(request).exception("step.crashed", step=name)
+            self._context.log(request).exception("step.crashed", step=name)
             ending = Ending("failed", describe_bug(error))
         del self._tasks[request.id, name]
         self._end(request, name, ending)
 
     async def _keep_trying(self, request: Request, name: str) -> Ending:
-        kind, step, record = KINDS[name], request.steps[name], self._parts.record
+        kind, step, record = KINDS[name], request.steps[name], self._context.record
         while True:
             try:
                 await record.commit()  # the verdict is on disk before anything acts on it
-                return await kind.work(self._context, request, step)
+                return await kind.work(self._step_context, request, step)
             except (UnavailableError, OSError) as error:
                 failures = step.memo["failures"] = _failures(step) + 1
                 if failures >= kind.tries or (
@@ -145,7 +151,7 @@ class Followup:
                 ):
                     raise
                 if failures == 1:
-                    self._parts.log(request).warning("step.delayed", step=name, error=str(error))
+                    self._context.log(request).warning("step.delayed", step=name, error=str(error))
                 step.summary = f"Trying again: {error}"
                 record.changed(request)
                 await asyncio.sleep(backoff_seconds(failures + 1, LONGEST_PAUSE_SECONDS))
@@ -153,13 +159,13 @@ class Followup:
     def _end(self, request: Request, name: str, ending: Ending) -> None:
         step = request.steps[name]
         step.status, step.summary, step.url = ending.status, ending.summary, ending.url
-        stop_child(self._context, step, f"Its bisection has ended: {ending.summary}")
+        stop_child(self._step_context, step, f"Its bisection has ended: {ending.summary}")
         succeeded = request.outcome is not None and request.outcome.conclusion == "success"
         if ending.status == "failed" and KINDS[name].fails_request and succeeded:
             reason = f"The jobs passed, but {name} failed: {ending.summary}"
             request.outcome = Outcome(conclusion="failure", cause="cluster", reason=reason)
-        self._parts.record.changed(request)
-        self._parts.log(request).info("step.ended", step=name, status=ending.status, summary=ending.summary)
+        self._context.record.changed(request)
+        self._context.log(request).info("step.ended", step=name, status=ending.status, summary=ending.summary)
 
 
 def _pending(request: Request) -> dict[str, Step]:

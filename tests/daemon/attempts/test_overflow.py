@@ -21,7 +21,7 @@ def second_target(world):
 
 
 async def settled(world):
-    await world.until(lambda: not world.life.parts.record.requests)
+    await world.until(lambda: not world.life.context.record.requests)
 
 
 @simulated
@@ -55,7 +55,7 @@ async def test_it_does_not_wait_for_a_target_that_cannot_take_it(world, trouble)
     world.cluster.answer = Refused("No such partition") if trouble == "refuses" else None
     world.start()
     await asyncio.sleep(5)
-    world.life.parts.targets["dgx"].drained = "Drained" if trouble == "drained" else None
+    world.life.context.targets["dgx"].drained = "Drained" if trouble == "drained" else None
     assert (await (await world.post({"a": BOTH})).ended(20)).jobs["a"].target == "eks"
 
 

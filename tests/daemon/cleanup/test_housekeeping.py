@@ -30,35 +30,39 @@ def test_logs_go_by_age_and_then_oldest_first(days_and_mb, going):
 async def test_finished_requests_expire_and_open_ones_never(world):
     done = await world.run({"a": {"LINES": 3}})
     live = await world.post({"a": {"LINES": 1000, "SECONDS": 1000}})
-    parts = world.life.parts
+    context = world.life.context
     await world.until(
-        lambda: parts.spool.request_folder(live.id).exists() and len(parts.record.requests) == 1
+        lambda: context.spool.request_folder(live.id).exists() and len(context.record.requests) == 1
     )
-    for path in parts.spool.root.rglob("*"):
+    for path in context.spool.root.rglob("*"):
         os.utime(path, (world.now(), world.now()))
 
     async def after(days):
         world.skew = days * DAY
-        await Expiry(parts).step()
-        return sorted(path.name for path in parts.spool.root.iterdir()), [each.id for each in world.stored()]
+        await Expiry(context).step()
+        return sorted(path.name for path in context.spool.root.iterdir()), [
+            each.id for each in world.stored()
+        ]
 
     assert await after(6) == ([done.id, live.id], [done.id, live.id])
     assert await after(8) == ([live.id], [done.id, live.id])
     assert await after(91) == ([live.id], [live.id])
-    notes = await parts.record.query(lambda sql: sql.execute("SELECT DISTINCT job FROM timeline").fetchall())
+    notes = await context.record.query(
+        lambda sql: sql.execute("SELECT DISTINCT job FROM timeline").fetchall()
+    )
     assert len(notes) == 1
 
 
 @simulated
 async def test_what_is_not_the_daemons_never_expires(world):
     done = await world.run({"a": {"LINES": 3}})
-    root = world.life.parts.spool.root
-    await world.until(lambda: not world.life.parts.record.requests)
+    root = world.life.context.spool.root
+    await world.until(lambda: not world.life.context.record.requests)
     (root / "docs").mkdir()
     (root / "docs/index.rst").write_text("state_dir is a folder that had a `requests` of its own")
 
     world.skew = (8 * DAY) + max(0, time.time() - world.now())
-    await Expiry(world.life.parts).step()
+    await Expiry(world.life.context).step()
 
     assert (root / "docs/index.rst").exists() and not (root / done.id).exists()
 
@@ -66,19 +70,19 @@ async def test_what_is_not_the_daemons_never_expires(world):
 @simulated
 async def test_a_quota_holds_admission_though_the_disk_has_room(world):
     await world.run({"a": {}})
-    parts = world.life.parts
-    await parts.record.query(lambda sql: sql.execute("PRAGMA max_page_count = 1"))
-    parts.record.set_value("large", "x" * 100_000)
-    await world.until(lambda: parts.record.outage.error)
-    await watch_disk(parts)
-    assert "full" in parts.holds["disk"]
+    context = world.life.context
+    await context.record.query(lambda sql: sql.execute("PRAGMA max_page_count = 1"))
+    context.record.set_value("large", "x" * 100_000)
+    await world.until(lambda: context.record.outage.error)
+    await watch_disk(context)
+    assert "full" in context.admission_blockers["disk"]
     posted = await world.post({"a": {}})
     await asyncio.sleep(60)
-    assert "disk is full" in posted.answer.description and not parts.targets["dgx"].outage.error
+    assert "disk is full" in posted.answer.description and not context.targets["dgx"].outage.error
 
-    parts.record._connection.execute("PRAGMA max_page_count = 100000")
-    await world.until(lambda: not parts.record.outage.error)
-    await watch_disk(parts)
+    context.record._connection.execute("PRAGMA max_page_count = 100000")
+    await world.until(lambda: not context.record.outage.error)
+    await watch_disk(context)
 
     assert (await posted.ended()).summary.conclusion == "success"
     assert [len(world.logged(event)) for event in ("disk.full", "disk.recovered")] == [1, 1]
@@ -87,12 +91,12 @@ async def test_a_quota_holds_admission_though_the_disk_has_room(world):
 @simulated
 async def test_a_deleted_record_is_named_with_its_remedy(world):
     await world.run({"a": {}})
-    parts = world.life.parts
+    context = world.life.context
     (world.folder / "state/record.sqlite").unlink()
-    parts.record.set_value("any", 1)
-    await world.until(lambda: parts.record.outage.error)
+    context.record.set_value("any", 1)
+    await world.until(lambda: context.record.outage.error)
 
-    await watch_disk(parts)
+    await watch_disk(context)
 
     [line] = world.logged("record.damaged")
     assert "was deleted or moved" in line["reason"] and "restart the daemon" in line["reason"]
@@ -124,14 +128,14 @@ async def test_a_corrupt_record_is_named_with_its_remedy(world, damage):
 async def test_a_record_past_its_size_loses_its_oldest_requests_but_none_of_the_last_day(world):
     world.config["housekeeping"]["max_record_mb"] = 1
     await world.run({"a": {}})
-    parts = world.life.parts
-    await world.until(lambda: not parts.record.requests)
-    parts.record.set_value("large", "x" * (1 << 20))
-    await Expiry(parts).step()
+    context = world.life.context
+    await world.until(lambda: not context.record.requests)
+    context.record.set_value("large", "x" * (1 << 20))
+    await Expiry(context).step()
     assert world.stored()
 
     world.skew = 2 * DAY
-    await Expiry(parts).step()
+    await Expiry(context).step()
 
     assert not world.stored()
 

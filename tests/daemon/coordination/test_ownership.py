@@ -77,7 +77,7 @@ async def test_githubs_verdict_stands_after_a_restore(world):
     shown = [(check.name, check.conclusion, check.summary) for check in posted.checks]
 
     await duplicates.restore(world)
-    await world.until(lambda: world.logged("request.given_up") and not world.life.parts.record.requests)
+    await world.until(lambda: world.logged("request.given_up") and not world.life.context.record.requests)
 
     assert [(check.name, check.conclusion, check.summary) for check in posted.checks] == shown
     assert (len(world.cluster.runs), posted.answer.state) == (3, "success")
@@ -106,12 +106,12 @@ async def test_a_daemon_that_wakes_from_a_long_stop_asks_github_before_it_writes
     world.start()
     posted = await world.post({"a": {"SECONDS": 100}})
     await world.until(lambda: world.logged("job.started"))
-    parts = world.life.parts
-    repository = parts.record.requests[posted.id].origin.repository
-    await ownership.queue.post_status(parts.api, repository, posted.deployment.id, "error", "Lost")
+    context = world.life.context
+    repository = context.record.requests[posted.id].origin.repository
+    await ownership.queue.post_status(context.api, repository, posted.deployment.id, "error", "Lost")
 
     asyncio.get_running_loop()._skipping.time += 300
-    await world.until(lambda: not parts.record.requests)
+    await world.until(lambda: not context.record.requests)
 
     assert posted.answer.state == "error" and posted.summary.conclusion is None
 

@@ -14,7 +14,7 @@ from tests.support.simulation.world import simulated
 
 
 def budget_of(world):
-    return world.life.parts.api.budgets[world.github.installation().id]
+    return world.life.context.api.budgets[world.github.installation().id]
 
 
 def matrix(count, **keys):
@@ -90,7 +90,7 @@ async def test_under_the_limit_a_withdrawn_request_costs_no_last_status(world):
 
     await posted.withdraw()
 
-    await world.until(lambda: not world.life.parts.record.requests, 200)
+    await world.until(lambda: not world.life.context.record.requests, 200)
     assert (posted.summary.conclusion, posted.answer.state) == ("cancelled", "in_progress")
 
 
@@ -118,7 +118,7 @@ async def test_requests_without_room_wait_in_order_and_one_status_tells_them_all
 
     assert [each.answer and each.answer.description for each in waiting] == [CONTENT_NOTICE, None, None]
     assert len(world.github.requests("list_statuses")) == 3
-    assert ["limit on new content" in each.error for each in troubles(world.life.parts)] == [True]
+    assert ["limit on new content" in each.error for each in troubles(world.life.context)] == [True]
     assert not world.cluster.runs
     await waiting[-1].ended(60)
     assert [line["request"] for line in world.logged("request.admitted")] == [each.id for each in waiting]
@@ -162,7 +162,7 @@ async def test_a_limit_is_waited_out_however_it_arrives(world, status, send_retr
     await asyncio.sleep(30)
     options.rest_points_per_minute = 900
 
-    assert ["pause that GitHub asked for" in each.error for each in troubles(world.life.parts)] == [True]
+    assert ["pause that GitHub asked for" in each.error for each in troubles(world.life.context)] == [True]
     assert (await posted.ended(60)).answer.state == "success"
     assert world.github.limits.refusals <= 2  # the poll, and a call that was already on its way
 
@@ -210,7 +210,7 @@ async def test_a_snapshot_does_not_change_with_the_record(world):
     world.start()
     posted = await world.post({"a": {"SECONDS": 5, "LINES": 5}})
     await world.until(lambda: world.cluster.runs)
-    request = world.life.parts.record.requests[posted.id]
+    request = world.life.context.record.requests[posted.id]
     snapshot = PendingCheck(request).snapshot().request
     before = repr(snapshot)
 
@@ -223,7 +223,7 @@ async def test_a_snapshot_does_not_change_with_the_record(world):
 async def test_a_refusal_turns_neutral_only_when_its_run_file_later_passes(world):
     async def conclusions_after(jobs, **fields):
         await world.run(jobs, **fields)
-        await world.until(lambda: not world.life.parts.record.requests)
+        await world.until(lambda: not world.life.context.record.requests)
         return [check.conclusion for check in world.github.checks() if "(refused)" in check.name]
 
     assert await conclusions_after({"a": {"target": "nowhere"}}) == ["failure"]

@@ -22,7 +22,7 @@ async def test_a_bad_payload_gets_an_error_and_the_next_request_is_served(world,
 @simulated
 async def test_a_repeated_id_runs_once_even_after_its_request_has_closed(world):
     first = await world.run({"a": {}})
-    await world.until(lambda: not world.life.parts.record.requests)
+    await world.until(lambda: not world.life.context.record.requests)
 
     again = await world.run({"a": {}}, id=first.id)
 
@@ -132,12 +132,12 @@ async def test_an_idle_daemon_uses_no_quota_and_logs_nothing(world):
 async def test_a_held_deployment_spends_little_quota_and_is_taken_once_the_hold_ends(world):
     world.start()
     await asyncio.sleep(1)
-    world.life.parts.holds["test"] = "Draining"
+    world.life.context.admission_blockers["test"] = "Draining"
     posted = await world.post({"a": {}})
     await asyncio.sleep(100)
     assert sum(each.path.endswith("/statuses") for each in world.github.requests()) <= 3
     assert [status.state for status in posted.deployment.statuses] == ["queued"]
 
-    del world.life.parts.holds["test"]
+    del world.life.context.admission_blockers["test"]
 
     await world.until(lambda: posted.answer.state == "in_progress", 5)

@@ -251,12 +251,12 @@ def test_the_watchdog_starves_while_a_loop_is_stuck(manager, monkeypatch):
         return len(manager.listen()) - before
 
     async def story():
-        parts = SimpleNamespace(status=SimpleNamespace(busy_since={}))
-        feeding = asyncio.create_task(systemd.feed_watchdog(parts))
+        context = SimpleNamespace(status=SimpleNamespace(busy_since={}))
+        feeding = asyncio.create_task(systemd.feed_watchdog(context))
         assert await fed_over(120) >= 2
-        parts.status.busy_since["observe"] = -systemd.STUCK_SECONDS
+        context.status.busy_since["observe"] = -systemd.STUCK_SECONDS
         assert await fed_over(240) == 0
-        parts.status.busy_since.clear()
+        context.status.busy_since.clear()
         assert await fed_over(120) >= 2
         feeding.cancel()
 

@@ -9,7 +9,7 @@ SAME = {"top": {"name": "ci"}, "detach": True}
 
 
 def use_up_the_content_limit(world, for_seconds):
-    budget = world.life.parts.api.budgets[world.github.installation().id]
+    budget = world.life.context.api.budgets[world.github.installation().id]
     now = asyncio.get_running_loop().time()
     budget.push_back(Cost(creations=1), "was submitted too quickly", for_seconds, now)
 
@@ -36,7 +36,7 @@ async def test_a_summary_that_was_held_back_is_not_written_over_a_newer_red(worl
 async def test_an_older_attempt_that_is_admitted_late_does_not_run(world):
     older = world.github.start_job()
     await world.run({"a": {"EXIT": 1}}, ci_job=older.run.rerun(), **SAME)
-    await world.until(lambda: not world.life.parts.record.requests)
+    await world.until(lambda: not world.life.context.record.requests)
     late = world.github.start_job()
     late.oidc_token = older.oidc_token
 

@@ -11,7 +11,7 @@ from tests.support.simulation.world import simulated
 
 
 async def closed(world, seconds=600):
-    await world.until(lambda: not world.life.parts.record.requests, seconds)
+    await world.until(lambda: not world.life.context.record.requests, seconds)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ async def test_a_failed_check_says_how_to_run_it_again(world, detach, button):
 async def test_a_job_runs_again_and_says_why_without_its(world, lost):
     world.config["housekeeping"]["workspace_hours"] = 0 if lost == "shared folder's time" else 1
     first = await world.run(PAIR, top=TOP)
-    await world.until(lambda: not world.life.parts.record.requests)
+    await world.until(lambda: not world.life.context.record.requests)
     if lost == "shared folder":
         world.cluster.shared.clear()
     if lost == "log":
@@ -120,10 +120,10 @@ async def test_a_rerun_starts_nothing_while_earlier_jobs_may_write_to_the_shared
 async def test_what_a_rerun_inherited_is_kept_as_long_as_its_own(world):
     first = await world.run(PAIR, top=TOP)
     unrelated = await world.run(PAIR, top=TOP)
-    parts = world.life.parts
-    await world.until(lambda: not parts.record.requests)
+    context = world.life.context
+    await world.until(lambda: not context.record.requests)
     second = await rerun(world, first, PAIR)
-    await world.until(lambda: not parts.record.requests)
+    await world.until(lambda: not context.record.requests)
     closed = {request.id: request.closed_at for request in world.stored()}
     between = (closed[unrelated.id] + closed[second.id]) / 2
     leftovers = [Leftover("workspace", each.id, request_id=each.id) for each in (first, unrelated, second)]
@@ -131,7 +131,7 @@ async def test_what_a_rerun_inherited_is_kept_as_long_as_its_own(world):
 
     async def swept(now):
         keeping = HousekeepingConfig(workspace_hours=0)
-        found = await parts.record.query(
+        found = await context.record.query(
             lambda connection: sweep.orphans(leftovers, keeping, now, connection)
         )
         return {each.name for each in found}
@@ -139,8 +139,8 @@ async def test_what_a_rerun_inherited_is_kept_as_long_as_its_own(world):
     assert await swept(between) == {unrelated.id}
     assert await swept(world.now() + 1) == {each.name for each in leftovers}
 
-    world.skew = between + parts.config.housekeeping.record_days * 86400 - world.now()
-    await state_folder.Expiry(parts).step()
+    world.skew = between + context.config.housekeeping.record_days * 86400 - world.now()
+    await state_folder.Expiry(context).step()
     assert {request.id for request in world.stored()} == {first.id, second.id}
 
 

@@ -96,7 +96,7 @@ async def test_a_reused_job_hands_over_and_a_job_with_other_outputs_runs(world):
     test = SAME | {"needs": "build", "download": "build", "GOT": "${{ needs.build.outputs.mark }}"}
     jobs = {"build": build, "test": test}
     first = await world.run(jobs)
-    await world.until(lambda: not world.life.parts.record.requests)
+    await world.until(lambda: not world.life.context.record.requests)
     assert await names_run(world, jobs) == set()
 
     mark = ran(world, first)["build"].mark
@@ -173,7 +173,7 @@ async def test_a_job_runs_to_fill_the_shared_folder_for_one_that_runs(world):
 async def test_a_job_runs_and_says_why_where_its_pass_cannot_be_confirmed(world):
     jobs = {"a": SAME, "b": SAME | {"image": "jax:latest"}}
     first = await world.run(jobs)
-    await world.until(lambda: not world.life.parts.record.requests)
+    await world.until(lambda: not world.life.context.record.requests)
     shutil.rmtree(world.folder / "state" / "requests" / first.id)
     second = await world.run(jobs)
     assert ran(world, second).keys() == {"a", "b"}

@@ -100,7 +100,7 @@ async def test_a_job_never_runs_with_less_than_it_downloads(world):
     assert jobs["garbled"].reason.startswith("GITHUB_OUTPUT has neither")
     assert list(run_of(world, "from-garbled").downloaded) == ["built"]  # a failed job's files are there too
     assert list(run_of(world, "from-shards").downloaded) == ["shards-1/built", "shards-2/built"]
-    await world.until(lambda: not world.life.parts.record.requests)
+    await world.until(lambda: not world.life.context.record.requests)
     assert not [path for path in world.folder.rglob("*") if path.name in ("handover.tar.gz", "artifacts")]
 
 
@@ -150,7 +150,7 @@ async def test_a_pass_is_reused_only_with_the_outputs_that_it_had(world):
         posted = await world.run({"build": BUILD | build, "test": TAKER | {"reuse": True}, "fresh": TAKER})
         version, fresh = posted.jobs["build"].outputs["version"], run_of(world, "fresh")
         assert (fresh.env["GOT"], fresh.downloaded["built"][1]) == (version, version.encode())
-        await world.until(lambda: not world.life.parts.record.requests)
+        await world.until(lambda: not world.life.context.record.requests)
         return [name for name, job in posted.jobs.items() if job.reused_from]
 
     assert await reused(reuse=True) == []

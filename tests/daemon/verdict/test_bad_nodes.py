@@ -27,7 +27,7 @@ async def test_an_unhealthy_node_is_avoided_across_a_restart_until_its_time_is_u
     assert job.reason == "On attempt 2. Attempt 1 ended: The health check failed on n1: ECC errors ***"
     [event] = world.logged("node.unhealthy")
     assert (event["node"], event["evidence"], event["avoided"]) == ("n1", "ECC errors ***", True)
-    assert SECRET not in str(bad_nodes.history_of(world.life.parts, "dgx"))
+    assert SECRET not in str(bad_nodes.history_of(world.life.context, "dgx"))
 
     await world.stop()
     await world.run({"b": {}})
@@ -46,7 +46,7 @@ async def test_a_check_that_fails_everywhere_stops_and_costs_only_a_share_of_the
     assert (job.conclusion, job.cause, job.nodes) == ("failure", "cluster", ("n3",))
     assert job.reason.startswith("The health check failed in all 3 attempts, on n1, n2, n3.")
     assert [event["avoided"] for event in world.logged("node.unhealthy")] == [True, False, False]
-    assert list(bad_nodes.avoided_on(world.life.parts, "dgx")) == ["n1"]
+    assert list(bad_nodes.avoided_on(world.life.context, "dgx")) == ["n1"]
 
 
 @simulated
@@ -75,7 +75,7 @@ async def test_retry_on_retries_only_what_it_lists_and_gets_no_node_avoided(worl
     assert "retry-on found 'line 1' in its log" in posted.jobs["text"].reason
     assert "On attempt 2" in next(check for check in posted.checks if check.name.endswith("/ blip")).title
     assert places(world, "blip") == ["n1", "n2"]
-    history = bad_nodes.history_of(world.life.parts, "dgx")
+    history = bad_nodes.history_of(world.life.context, "dgx")
     assert not history.avoided
     assert history.recent_failures(world.now()) == {"n1": 6, "n2": 2}
 
@@ -83,9 +83,9 @@ async def test_retry_on_retries_only_what_it_lists_and_gets_no_node_avoided(worl
 @simulated
 async def test_a_node_that_the_operator_named_stays_avoided_until_it_is_cleared(world):
     await world.run({"a": {}})
-    bad_nodes.obey(world.life.parts, NodeOrder("avoid", "dgx", "n1"))
+    bad_nodes.obey(world.life.context, NodeOrder("avoid", "dgx", "n1"))
     await world.run({"b": {}})
-    bad_nodes.obey(world.life.parts, NodeOrder("clear", "dgx", "n1"))
+    bad_nodes.obey(world.life.context, NodeOrder("clear", "dgx", "n1"))
     await world.run({"c": {}})
     assert [run.node for run in world.cluster.runs] == ["n1", "n2", "n1"]
 

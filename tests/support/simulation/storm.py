@@ -157,10 +157,10 @@ async def _calm(world, orphan):
     """Wait until nothing is left to happen, or for so long that nothing more will."""
 
     def is_quiet():
-        parts = world.life.parts
+        context = world.life.context
         answered = all(posted.has_ended or posted.was_cancelled for posted in world.posted)
         swept = world.now() > world.cluster.by_mark[orphan].ends_at
-        return answered and swept and parts and not world.life.is_dead and not parts.record.requests
+        return answered and swept and context and not world.life.is_dead and not context.record.requests
 
     quiet_for = 0
     for _ in range(900):

@@ -59,11 +59,11 @@ class Life:
     def __init__(self, world, config=None, open_target=None):
         self._world, self._config, self._open_target = world, config, open_target
         self.is_dead = False
-        self.parts = None
+        self.context = None
         self.task = asyncio.create_task(self._live())
 
     def moment(self):
-        if not self.is_dead and self.parts and self._world.chance("crash"):
+        if not self.is_dead and self.context and self._world.chance("crash"):
             self.kill()
         if self.is_dead:
             raise asyncio.CancelledError
@@ -81,10 +81,10 @@ class Life:
             "use_git": False,
             "open_target": self._open_target or world.open_target,
         }
-        async with app.open_parts(
+        async with app.open_context(
             Config.model_validate(self._config or world.config), **handed
-        ) as self.parts:
-            await app.run_daemon(self.parts)
+        ) as self.context:
+            await app.run_daemon(self.context)
 
 
 @dataclass

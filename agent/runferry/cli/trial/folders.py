@@ -13,10 +13,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from runferry.cli.sandbox_config import STATE, write_private
-from runferry.daemon.app import open_parts
+from runferry.daemon.app import open_context
 from runferry.daemon.cleanup.sweep import remove_all
 from runferry.daemon.coordination import leases
-from runferry.daemon.core.context import Parts, TargetState
+from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.event_loop import end_tasks
 from runferry.model.config.sections import Config
@@ -67,13 +67,15 @@ async def clear(folder: Path, say: Say) -> int:
             config = Config.model_validate_json((folder / CONFIG).read_bytes())
             async with (
                 asyncio.timeout(CLEAR_SECONDS),
-                open_parts(config.model_copy(update={"storage": None})) as parts,
+                open_context(config.model_copy(update={"storage": None})) as context,
             ):
-                requests = await parts.record.query(lambda connection: rows.load_requests(connection, "TRUE"))
+                requests = await context.record.query(
+                    lambda connection: rows.load_requests(connection, "TRUE")
+                )
                 submitted = [job for request in requests for job in request.jobs if job.submits]
                 for name in sorted({name for job in submitted for name in job.spec.targets}):
                     kept = [job for job in submitted if keep and job.attempts and job.target == name]
-                    jobs += await _clear_target(parts, parts.targets[name], kept, say)
+                    jobs += await _clear_target(context, context.targets[name], kept, say)
     except (RunferryError, OSError, ValueError) as error:
         why = str(error) or "timed out"
         say(
@@ -105,7 +107,7 @@ async def clear_dead_trials(trials: Path, say: Say) -> None:
                     say(f"cancelled what a killed trial had left running: {jobs} of its jobs")
 
 
-async def _clear_target(parts: Parts, target: TargetState, kept: Sequence[Job], say: Say) -> int:
+async def _clear_target(context: DaemonContext, target: TargetState, kept: Sequence[Job], say: Say) -> int:
     """Return how many jobs were still on the target. `kept` are the jobs whose workspaces should stay."""
     backend = target.backend
     connection = asyncio.create_task(backend.serve())
@@ -116,7 +118,7 @@ async def _clear_target(parts: Parts, target: TargetState, kept: Sequence[Job], 
         elif leftovers := await backend.leftovers():
             await backend.remove(leftovers)
         target.leased_until = math.inf  # a killed trial never gave it up
-        await leases.give_up(parts, target)
+        await leases.give_up(context, target)
         if not isinstance(backend, WorkspaceTarget):
             if kept:
                 say(f"nothing is kept on {target.name}, where a workspace ends with its pod. Use `artifacts`")

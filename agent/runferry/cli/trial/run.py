@@ -20,7 +20,7 @@ from runferry.client.launch import open_session
 from runferry.client.request.compose import Order
 from runferry.client.request.keys import cache_folder
 from runferry.client.session import Surroundings
-from runferry.daemon.app import open_parts, run_daemon
+from runferry.daemon.app import open_context, run_daemon
 from runferry.daemon.process.logging import configure_logging
 from runferry.event_loop import end_tasks
 from runferry.model.config.sections import Config
@@ -89,10 +89,10 @@ async def _beside_daemon(config: Config, folder: Path, order: Order, around: Sur
         storage = None
         if config.storage is None:
             storage = await stack.enter_async_context(open_folder_storage(folder / "storage"))
-        parts = await stack.enter_async_context(open_parts(config, storage=storage))
-        parts.trims_workspaces = not folders.keeps_workspaces(folder)
-        admission = TrialAdmission(config, parts.api, parts.clock)
-        daemon = asyncio.create_task(run_daemon(parts, admission=admission))
+        context = await stack.enter_async_context(open_context(config, storage=storage))
+        context.trims_workspaces = not folders.keeps_workspaces(folder)
+        admission = TrialAdmission(config, context.api, context.clock)
+        daemon = asyncio.create_task(run_daemon(context, admission=admission))
         client = asyncio.create_task(_send(order, around))
         try:
             (first, *_), _ = await asyncio.wait([daemon, client], return_when=asyncio.FIRST_COMPLETED)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from runferry.daemon.core.calls import Calls, confirming
-from runferry.daemon.core.context import Parts, TargetState, handle_of
+from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
 from runferry.daemon.core.loops import repeat, scan_spacing
 from runferry.errors import DiskError
 from runferry.event_loop import loop_time
@@ -19,7 +19,7 @@ RELEASE_PATIENCE_SECONDS = 600  # then what an attempt still holds is left to th
 Confirmed = Sequence[tuple[Job, Handle, bool]]
 
 
-async def run_cancels(parts: Parts, target: TargetState, tasks: asyncio.TaskGroup) -> None:
+async def run_cancels(context: DaemonContext, target: TargetState, tasks: asyncio.TaskGroup) -> None:
     """Cancel the jobs that have a `stop`, again and again until `observe` sees them end."""
     asked: dict[str, float] = {}  # when each mark was last cancelled, in event loop time
     poll_at = 0.0
@@ -29,21 +29,21 @@ async def run_cancels(parts: Parts, target: TargetState, tasks: asyncio.TaskGrou
         for _, handle, _ in confirmed:
             asked[handle.mark] = poll_at = loop_time()
 
-    calls = Calls(parts, target, tasks, "cancel", confirming(target.backend.cancel), take)
+    calls = Calls(context, target, tasks, "cancel", confirming(target.backend.cancel), take)
 
     async def step() -> float | None:
         nonlocal asked, poll_at
-        live = parts.jobs_on(target, "queued", "running")
+        live = context.jobs_on(target, "queued", "running")
         stopping = [(job, handle_of(job)) for job in live if job.stop]
         stopping += [
-            each for each in parts.candidates_on(target) if each[1].stopping and each[1].attempt.native_id
+            each for each in context.candidates_on(target) if each[1].stopping and each[1].attempt.native_id
         ]
         asked = {each.mark: asked[each.mark] for _, each in stopping if each.mark in asked}
         cutoff = loop_time() - AGAIN_SECONDS
         due = [(job, each) for job, each in stopping if asked.get(each.mark, -math.inf) <= cutoff]
         if due:
             with suppress(DiskError):  # a full disk must not keep GPUs busy
-                await parts.record.commit()
+                await context.record.commit()
         with suppress(DiskError):
             await calls.ask(due)
         if asked and (now := loop_time()) >= poll_at:
@@ -52,39 +52,39 @@ async def run_cancels(parts: Parts, target: TargetState, tasks: asyncio.TaskGrou
         await asyncio.sleep(scan_spacing(len(live)))
         return calls.soonest(max(0, poll_at - loop_time()) if asked else None)
 
-    await repeat(parts, f"cancel:{target.name}", step, parts.record.wake_on_change(), target.outage, 0.02)
+    await repeat(context, f"cancel:{target.name}", step, context.record.wake_on_change(), target.outage, 0.02)
 
 
-async def run_releases(parts: Parts, target: TargetState, tasks: asyncio.TaskGroup) -> None:
+async def run_releases(context: DaemonContext, target: TargetState, tasks: asyncio.TaskGroup) -> None:
     """Have the target remove what ended attempts still hold, such as their secrets."""
 
     def mark_released(job: Job, handle: Handle) -> None:
         handle.attempt.released = True
         job.candidates = [each for each in job.candidates if not each.released]
-        parts.record.save(job)
+        context.record.save(job)
 
     async def take(confirmed: Confirmed) -> None:
         for job, handle, _ in confirmed:
             mark_released(job, handle)
 
     def give_up(job: Job, handle: Handle, reason: str) -> None:
-        parts.log(job).warning("release.abandoned", reason=reason)
+        context.log(job).warning("release.abandoned", reason=reason)
         mark_released(job, handle)
 
     release = confirming(target.backend.release)
-    calls = Calls(parts, target, tasks, "release", release, take, give_up, RELEASE_PATIENCE_SECONDS)
+    calls = Calls(context, target, tasks, "release", release, take, give_up, RELEASE_PATIENCE_SECONDS)
 
     async def step() -> float | None:
         ended = [
             (job, Handle(job.request_id, job.spec, attempt))
-            for job in parts.record.jobs()
+            for job in context.record.jobs()
             for attempt in job.attempts + job.candidates
             if attempt.outcome and not attempt.released and attempt.target == target.name
             if job.phase != "ending" or attempt is not job.attempts[-1]  # its files are still being read
         ]
         if ended:
-            await parts.record.commit()
+            await context.record.commit()
         await calls.ask(ended)
         return calls.soonest(None)
 
-    await repeat(parts, f"release:{target.name}", step, parts.record.wake_on_change(), target.outage, 0.5)
+    await repeat(context, f"release:{target.name}", step, context.record.wake_on_change(), target.outage, 0.5)

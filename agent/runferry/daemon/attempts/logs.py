@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Sequence
 
 from runferry.daemon.core.calls import Calls
-from runferry.daemon.core.context import Parts, TargetState, handle_of
+from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
 from runferry.daemon.core.loops import repeat, scan_spacing
 from runferry.daemon.verdict.finish import Finisher
 from runferry.errors import DiskError
@@ -26,27 +26,34 @@ SILENT_SECONDS = 900  # where it does not answer
 class LogReader:
     """The loop that reads the logs of all attempts on one target."""
 
-    def __init__(self, parts: Parts, target: TargetState, tasks: asyncio.TaskGroup) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext, target: TargetState, tasks: asyncio.TaskGroup) -> None:
+        self._context = context
         self._target = target
-        self._finisher = Finisher(parts, tasks)
+        self._finisher = Finisher(context, tasks)
         self._calls = Calls(
-            parts, target, tasks, "logs", target.backend.read_logs, self._take, self._give_up, FAILING_SECONDS
+            context,
+            target,
+            tasks,
+            "logs",
+            target.backend.read_logs,
+            self._take,
+            self._give_up,
+            FAILING_SECONDS,
         )
         self._silent_since: dict[str, float] = {}  # ended attempts, by mark, in event loop time
 
     async def run(self) -> None:
         target = self._target
-        await repeat(self._parts, f"logs:{target.name}", self._step, target.read_logs_now, target.outage)
+        await repeat(self._context, f"logs:{target.name}", self._step, target.read_logs_now, target.outage)
 
     async def _step(self) -> float | None:
         self._give_up_on_silent()
-        live = self._parts.jobs_on(self._target, "queued", "running", "ending")
+        live = self._context.jobs_on(self._target, "queued", "running", "ending")
         jobs = [job for job in live if not self._finisher.has(job)]
         has_ended = any(job.phase == "ending" for job in jobs)
         asked = [(job, handle_of(job)) async for job in paced(jobs)]
         # Nothing of a candidate's log is stored, but this is where its target notices that it has started.
-        asked += [each for each in self._parts.candidates_on(self._target) if each[1].attempt.native_id]
+        asked += [each for each in self._context.candidates_on(self._target) if each[1].attempt.native_id]
         await self._calls.ask(asked)
         await asyncio.sleep(scan_spacing(len(jobs)))
         seconds = min(LOG_PASS_SECONDS * max(1, len(jobs) / MANY_JOBS), LONGEST_PASS_SECONDS)
@@ -58,7 +65,7 @@ class LogReader:
         for job, handle, read in results:
             if read.cursor != handle.attempt.log_cursor:
                 handle.attempt.log_cursor = read.cursor
-                self._parts.record.save(job)
+                self._context.record.save(job)
             if read.pieces:
                 self._silent_since.pop(handle.mark, None)
             if read.more and read.pieces:
@@ -73,11 +80,11 @@ class LogReader:
 
     def _give_up_on_silent(self) -> None:
         now = loop_time()
-        for job in self._parts.jobs_on(self._target, "ending"):
+        for job in self._context.jobs_on(self._target, "ending"):
             if self._finisher.has(job):
                 continue
             mark = job.attempts[-1].mark
-            if self._parts.record.outage.error:  # the log is there, and waits for room
+            if self._context.record.outage.error:  # the log is there, and waits for room
                 self._silent_since[mark] = now
             if now - self._silent_since.setdefault(mark, now) >= SILENT_SECONDS:
                 self._finish(job, "The end of the log could not be read from the target.")
@@ -93,18 +100,18 @@ class LogReader:
     async def _spool(self, grown: list[tuple[Job, LogRead]]) -> None:
         if not grown:
             return
-        parts = self._parts
-        work = [(job, read, await parts.maskers.of(job)) for job, read in grown]
+        context = self._context
+        work = [(job, read, await context.maskers.of(job)) for job, read in grown]
         try:
-            states = await asyncio.to_thread(lambda: [_append(parts.spool, *each) for each in work])
+            states = await asyncio.to_thread(lambda: [_append(context.spool, *each) for each in work])
         except OSError as error:
             raise DiskError(f"Cannot store a job's log: {error}") from error
         for (job, read), state in zip(grown, states, strict=True):
             if state.cut and not job.log.cut:
-                parts.log(job).warning("log.cut", reason=state.cut)
-                parts.record.changed(job, f"Only the end of its log is kept from now on: {state.cut}")
+                context.log(job).warning("log.cut", reason=state.cut)
+                context.record.changed(job, f"Only the end of its log is kept from now on: {state.cut}")
             job.log, job.attempts[-1].log_cursor = state, read.cursor
-            parts.record.log_grew(job)
+            context.record.log_grew(job)
 
 
 def _append(spool: Spool, job: Job, read: LogRead, masker: Masker) -> LogState:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from runferry.backoff import Backoff
-from runferry.daemon.core.context import Parts, handle_of
+from runferry.daemon.core.context import DaemonContext, handle_of
 from runferry.daemon.core.loops import repeat
 from runferry.errors import InputError, UnavailableError
 from runferry.event_loop import end_tasks
@@ -43,10 +43,10 @@ class Transfer:
 class Sources:
     """The loop that starts transfers. Nothing of it is stored: after a restart, each finds its work done."""
 
-    def __init__(self, parts: Parts, tasks: asyncio.TaskGroup) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext, tasks: asyncio.TaskGroup) -> None:
+        self._context = context
         self._tasks = tasks
-        self._changes = parts.record.follow()
+        self._changes = context.record.follow()
         # By request, then by archive and target. A download has no target.
         self._transfers: defaultdict[str, dict[tuple[Path, str | None], Transfer]] = defaultdict(dict)
         self._groups: dict[str, dict[str, list[Job]]] = {}  # by request that downloads: its jobs by key
@@ -55,11 +55,11 @@ class Sources:
         self._slots: defaultdict[tuple[int, str | None], asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(AT_ONCE_A_REPOSITORY)
         )
-        self._trimming = {name: asyncio.Semaphore(2) for name in parts.targets}
+        self._trimming = {name: asyncio.Semaphore(2) for name in context.targets}
 
     def pending(self, job: Job, target: str) -> Transfer | None:
         """The transfer that the job is waiting for, or None if the target has all that it needs."""
-        spool, checkout = self._parts.spool, job.spec.checkout
+        spool, checkout = self._context.spool, job.spec.checkout
         archives = [spool.source_path(job.request_id, checkout)] if checkout else []
         archives += map(spool.handover_path, self.givers(job))
         transfers = self._transfers.get(job.request_id, {})
@@ -69,7 +69,7 @@ class Sources:
     def givers(self, job: Job) -> list[Job]:
         """The jobs whose artifacts it downloads, in the order in which they are unpacked."""
         if job.spec.download and job.request_id not in self._groups:
-            self._groups[job.request_id] = by_key(self._parts.record.request_of(job).jobs)
+            self._groups[job.request_id] = by_key(self._context.record.request_of(job).jobs)
         givers = []
         for key in job.spec.download:
             group = self._groups[job.request_id][key]
@@ -77,10 +77,10 @@ class Sources:
         return givers
 
     async def run(self) -> None:
-        await repeat(self._parts, "sources", self._step, self._changes.wake)
+        await repeat(self._context, "sources", self._step, self._changes.wake)
 
     async def _step(self) -> None:
-        self._trimmed.intersection_update(self._parts.record.requests)
+        self._trimmed.intersection_update(self._context.record.requests)
         for request in self._changes.take_requests():
             if request.outcome is None:
                 self._start_transfers(request)
@@ -89,7 +89,7 @@ class Sources:
                 self._tasks.create_task(self._clear_away(request))
 
     def _start_transfers(self, request: Request) -> None:
-        spool = self._parts.spool
+        spool = self._context.spool
         waiting = [job for job in request.jobs if job.phase == "waiting" and not request.stop]
         for checkout, targets in {(job.spec.checkout, job.spec.targets): None for job in waiting}:
             if checkout:
@@ -107,8 +107,8 @@ class Sources:
     ) -> None:
         """Start the step that is due: getting the archive to the daemon's disk, or from there to the targets."""
         if self._start(request, archive, None, f"fetch {what}", fetch).is_done:
-            for target in (name for name in targets if name in self._parts.targets):
-                stage = partial(self._parts.targets[target].backend.stage, request.id, archive)
+            for target in (name for name in targets if name in self._context.targets):
+                stage = partial(self._context.targets[target].backend.stage, request.id, archive)
                 self._start(request, archive, target, f"copy {what} to {target}", stage)
 
     def _start(self, request: Request, archive: Path, target: str | None, doing: str, work: Work) -> Transfer:
@@ -120,7 +120,7 @@ class Sources:
     async def _keep_trying(
         self, request: Request, target: str | None, doing: str, work: Work, transfer: Transfer
     ) -> None:
-        parts, backoff, rejections = self._parts, Backoff(), 0
+        context, backoff, rejections = self._context, Backoff(), 0
         while True:
             try:
                 async with self._slots[request.origin.repository.id, target]:
@@ -131,21 +131,21 @@ class Sources:
                 may_pass = isinstance(error, UnavailableError | OSError) and rejections < TRIES_WHEN_REJECTED
                 transfer.problem, transfer.given_up = f"Cannot {doing}: {error}", not may_pass
                 if not isinstance(error, InputError | UnavailableError | OSError):
-                    parts.log(request).exception("loop.failed", loop="source")
+                    context.log(request).exception("loop.failed", loop="source")
                 elif not backoff.failures:
-                    parts.log(request).warning("source.delayed", error=transfer.problem)
-            if request.id in parts.record.requests:
-                parts.record.changed(request)
+                    context.log(request).warning("source.delayed", error=transfer.problem)
+            if request.id in context.record.requests:
+                context.record.changed(request)
             if transfer.is_done or transfer.given_up:
                 return
             await backoff.wait()
 
     async def _download(self, request: Request, checkout: Checkout, archive: Path) -> None:
-        parts = self._parts
-        policy = parts.config.policy(request.origin)
+        context = self._context
+        policy = context.config.policy(request.origin)
         submodules = policy.submodules if policy else ()
         async with self._downloads:
-            note = await parts.source_fetcher.fetch(request.origin, checkout, submodules, archive)
+            note = await context.source_fetcher.fetch(request.origin, checkout, submodules, archive)
         if note and note not in request.notes:
             request.notes.append(note)
 
@@ -156,24 +156,24 @@ class Sources:
         unpackers = (job for job in request.jobs if job.spec.checkout or job.spec.download)
         used = {name for job in unpackers for name in job.spec.targets}
         await asyncio.gather(
-            *(self._trim(request, target) for target in sorted(used & self._parts.targets.keys()))
+            *(self._trim(request, target) for target in sorted(used & self._context.targets.keys()))
         )
 
     async def _trim(self, request: Request, target: str) -> None:
-        parts, backoff = self._parts, Backoff()
+        context, backoff = self._context, Backoff()
         passed = [
             handle_of(job)
-            for job in (request.jobs if parts.trims_workspaces else ())
+            for job in (request.jobs if context.trims_workspaces else ())
             if job.target == target and job.attempts and job.outcome and job.outcome.conclusion == "success"
         ]
         while True:
             try:
-                await parts.record.commit()  # so that no job needs the source again after a crash
+                await context.record.commit()  # so that no job needs the source again after a crash
                 async with self._trimming[target]:
-                    return await parts.targets[target].backend.trim(request.id, passed)
+                    return await context.targets[target].backend.trim(request.id, passed)
             except Exception as error:
                 if backoff.failures + 1 == TRIM_TRIES:
-                    parts.log(request).warning("trim.abandoned", target=target, error=str(error))
+                    context.log(request).warning("trim.abandoned", target=target, error=str(error))
                     return None
             await backoff.wait()
 

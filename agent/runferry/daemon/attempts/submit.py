@@ -17,7 +17,7 @@ from runferry.daemon.attempts.staging import Sources
 from runferry.daemon.coordination.ownership import Ownership
 from runferry.daemon.core import candidates, transitions
 from runferry.daemon.core.calls import Calls
-from runferry.daemon.core.context import Parts, TargetState, handle_of
+from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
 from runferry.daemon.core.loops import repeat, scan_spacing
 from runferry.daemon.verdict import bad_nodes
 from runferry.errors import InputError, UnavailableError, describe_bug
@@ -55,22 +55,22 @@ class Submitter:
 
     def __init__(
         self,
-        parts: Parts,
+        context: DaemonContext,
         target: TargetState,
         tasks: asyncio.TaskGroup,
         sources: Sources,
         ownership: Ownership,
     ) -> None:
         self._ownership = ownership
-        self._parts = parts
+        self._context = context
         self._target = target
         self._sources = sources
-        self._recheck = Recheck(parts)
-        self._wake = parts.record.wake_on_change()
-        self._finds = Calls(parts, target, tasks, "find", self._settle, self._take_found, self._give_up)
+        self._recheck = Recheck(context)
+        self._wake = context.record.wake_on_change()
+        self._finds = Calls(context, target, tasks, "find", self._settle, self._take_found, self._give_up)
         # By job, the last serial that the target showed at the start. A restored record lacks the later submits.
         has_old_jobs = any(
-            job.phase != "done" and target.name in job.spec.targets for job in parts.record.jobs()
+            job.phase != "done" and target.name in job.spec.targets for job in context.record.jobs()
         )
         self._serials: dict[str, int] | None = None if has_old_jobs else {}
         self._looked_for: set[str] = set()  # the marks of the last `find`
@@ -79,23 +79,23 @@ class Submitter:
 
     async def run(self) -> None:
         target = self._target
-        await repeat(self._parts, f"submit:{target.name}", self._step, self._wake, target.outage)
+        await repeat(self._context, f"submit:{target.name}", self._step, self._wake, target.outage)
 
     async def _step(self) -> float | None:
         """Do the first thing that is due: settle unanswered submits, learn what the target has from before,
         or submit a batch.
         """
         name = self._target.name
-        mine = [job for job in self._parts.record.jobs() if job.target == name or name in job.choices]
+        mine = [job for job in self._context.record.jobs() if job.target == name or name in job.choices]
         await self._recheck.end_forbidden(mine)
         for job in mine:
             if job.phase == "waiting" and (outcome := self._reason_to_end(job)):
-                transitions.finish_job(self._parts, job, outcome)
+                transitions.finish_job(self._context, job, outcome)
         unsettled = [
             (job, handle_of(job)) for job in mine if job.phase == "submitting" and job.target == name
         ]
         unsettled += [
-            each for each in self._parts.candidates_on(self._target) if not each[1].attempt.native_id
+            each for each in self._context.candidates_on(self._target) if not each[1].attempt.native_id
         ]
         chosen = self._choose(mine)
         if self._target.leased:
@@ -114,15 +114,15 @@ class Submitter:
 
     def _reason_to_end(self, job: Job) -> Outcome | None:
         """The outcome of a waiting job that can never be submitted."""
-        if job.ready_at is None or self._parts.record.request_of(job).stop:
+        if job.ready_at is None or self._context.record.request_of(job).stop:
             return None
         if (transfer := self._sources.pending(job, self._target.name)) and transfer.given_up:
             return Outcome(conclusion="failure", cause="job", reason=transfer.problem)
-        return overflow.refused_everywhere(job) or progress.queue_timeout(job, self._parts.clock())
+        return overflow.refused_everywhere(job) or progress.queue_timeout(job, self._context.clock())
 
     def _choose(self, mine: list[Job]) -> list[Job]:
         """Return the next batch of jobs to submit, and tell every job that is left waiting why."""
-        parts, limit = self._parts, self._target.config.max_jobs
+        context, limit = self._context, self._target.config.max_jobs
         ready: defaultdict[str, list[Job]] = defaultdict(list)
         active: Counter[str] = Counter()
         steps: list[Job] = []  # their allocation has the slot, and counts for the limits
@@ -139,11 +139,11 @@ class Submitter:
         slots = max(0, limit - active.total())
         obstacle = self._obstacle(slots)
         requests: defaultdict[str, list[Request]] = defaultdict(list)
-        for request in parts.record.requests.values():
+        for request in context.record.requests.values():
             requests[request.origin.repository.name].append(request)
         for name, jobs in ready.items():
             jobs.sort(key=lambda job: job.not_before)  # deferred ones last, so that they hold up no other
-            ready[name], limited = apply_limits(parts.config.repo_section(name), requests[name], jobs)
+            ready[name], limited = apply_limits(context.config.repo_section(name), requests[name], jobs)
             for job in jobs:
                 if reason := limited.get(job.id) or obstacle:
                     self._explain(job, reason)
@@ -157,18 +157,18 @@ class Submitter:
 
     def _explain(self, job: Job, reason: str) -> None:
         if job.choices:
-            candidates.explain_wait(self._parts, job, self._target.name, reason)
+            candidates.explain_wait(self._context, job, self._target.name, reason)
         else:
-            transitions.explain_wait(self._parts, job, reason)
+            transitions.explain_wait(self._context, job, reason)
 
     def _is_due(self, job: Job) -> bool:
         """Whether a waiting job may be submitted to this target now, if there is a slot and its source is there."""
-        request = self._parts.record.request_of(job)
+        request = self._context.record.request_of(job)
         if job.ready_at is None or request.stop or not self._ownership.may_submit(request):
             return False
-        if job.spec.allocation and not allocations.place_for(self._parts.record.request_of(job), job):
+        if job.spec.allocation and not allocations.place_for(self._context.record.request_of(job), job):
             return False
-        name, now = self._target.name, self._parts.clock()
+        name, now = self._target.name, self._context.clock()
         if job.choices and not overflow.may_queue_on(job, name, now, self._is_usable):
             return False
         not_before = job.choices[name].not_before if job.choices else job.not_before
@@ -176,7 +176,7 @@ class Submitter:
         return not 0 < not_before - now <= LONGEST_DEFERRAL_SECONDS
 
     def _is_usable(self, name: str) -> bool:
-        return name in self._parts.targets and self._parts.targets[name].is_usable
+        return name in self._context.targets and self._context.targets[name].is_usable
 
     def _obstacle(self, slots: int) -> str | None:
         target = self._target
@@ -189,50 +189,50 @@ class Submitter:
         return target.outage.error and f"{target.name} does not answer: {target.outage.error}"
 
     def _repository(self, job: Job) -> str:
-        return self._parts.record.request_of(job).origin.repository.name
+        return self._context.record.request_of(job).origin.repository.name
 
     async def _submit(self, jobs: list[Job]) -> None:
         """Store an attempt for each job, then submit them in one call, then store the answers."""
-        parts = self._parts
+        context = self._context
         begun = []
         for job in jobs:
             on_target = (self._serials or {}).get(job.id, 0)
             job.submits = max(job.submits, on_target - 1)
-            attempt = transitions.begin_attempt(parts, job, self._target.name)
+            attempt = transitions.begin_attempt(context, job, self._target.name)
             if job.submits > on_target:  # otherwise the target has this attempt, and `find` adopts it
                 begun.append((job, attempt))
-        await parts.record.commit()
+        await context.record.commit()
         prepared = await asyncio.to_thread(lambda: [self._prepare(job, attempt) for job, attempt in begun])
-        launches, avoided = [], bad_nodes.avoided_on(parts, self._target.name)
+        launches, avoided = [], bad_nodes.avoided_on(context, self._target.name)
         for (job, attempt), launch in zip(begun, prepared, strict=True):
             if isinstance(launch, Launch) and not (job.stop or attempt.withdrawn):
-                await parts.maskers.include(job, launch)
-                avoid = bad_nodes.to_avoid(parts.record.request_of(job), job, attempt.target, avoided)
+                await context.maskers.include(job, launch)
+                avoid = bad_nodes.to_avoid(context.record.request_of(job), job, attempt.target, avoided)
                 launches.append((job, replace(launch, avoid=avoid)))
             else:
                 await self._take(
                     job, attempt, Deferred("Cancelled") if isinstance(launch, Launch) else launch
                 )
-        await parts.record.commit()
+        await context.record.commit()
         answers = await self._answers(launches) if launches else {}
         if len(answers) >= BATCH_SIZE and all(isinstance(each, Deferred) for each in answers.values()):
             self._submit_after = loop_time() + self._target.config.poll_seconds
         for job, attempt in begun:
             if answer := answers.get(attempt.mark):
                 await self._take(job, attempt, answer)
-        await parts.record.commit()
+        await context.record.commit()
 
     def _prepare(self, job: Job, attempt: Attempt) -> Launch | Refused | Deferred:
-        parts, spec = self._parts, job.spec
+        context, spec = self._context, job.spec
         try:
-            secrets = job_secrets(parts.config, parts.record.request_of(job), job, attempt.target)
+            secrets = job_secrets(context.config, context.record.request_of(job), job, attempt.target)
         except InputError as error:
             return Refused(str(error))
-        origin = parts.record.request_of(job).origin
+        origin = context.record.request_of(job).origin
         cache = cache_name(self._target.name, origin)
-        if not CacheUses(parts.config.state_dir).note(cache, origin, parts.clock()):
+        if not CacheUses(context.config.state_dir).note(cache, origin, context.clock()):
             return Deferred("Its cache is being cleared")
-        source = parts.spool.source_path(job.request_id, spec.checkout) if spec.checkout else None
+        source = context.spool.source_path(job.request_id, spec.checkout) if spec.checkout else None
         return Launch(
             job.request_id,
             spec,
@@ -242,8 +242,8 @@ class Submitter:
             secrets.logins,
             within=attempt.within,
             cache=cache,
-            attribution=parts.record.request_of(job).origin.attribution(),
-            downloads=[parts.spool.handover_path(giver) for giver in self._sources.givers(job)],
+            attribution=context.record.request_of(job).origin.attribution(),
+            downloads=[context.spool.handover_path(giver) for giver in self._sources.givers(job)],
         )
 
     async def _answers(self, launches: Sequence[tuple[Job, Launch]]) -> Mapping[str, Answer]:
@@ -260,11 +260,13 @@ class Submitter:
             log.exception("loop.failed", loop=f"submit:{self._target.name}")
             outcome = Outcome(conclusion="failure", cause="job", reason=describe_bug(error))
             for job, _ in launches:
-                transitions.stop_job(self._parts, job, outcome)  # some may be queued, so they are looked for
+                transitions.stop_job(
+                    self._context, job, outcome
+                )  # some may be queued, so they are looked for
             return {}
 
     async def _find(self, unsettled: list[tuple[Job, Handle]]) -> None:
-        await self._parts.record.commit()
+        await self._context.record.commit()
         await self._finds.ask(unsettled)
         self._looked_for = {handle.mark for _, handle in unsettled}
         self._find_after = loop_time() + min(self._target.config.poll_seconds, 5)
@@ -287,23 +289,23 @@ class Submitter:
     def _give_up(self, job: Job, handle: Handle, reason: str) -> None:
         reason = f"What became of its submit could not be learned: {reason}"
         if handle.is_candidate:
-            candidates.lose(self._parts, job, handle.attempt, reason)
+            candidates.lose(self._context, job, handle.attempt, reason)
         else:
-            transitions.lose_attempt(self._parts, job, reason)
+            transitions.lose_attempt(self._context, job, reason)
 
     async def _take(self, job: Job, attempt: Attempt, answer: Answer) -> None:
         """Move the job on by the target's answer to its submit."""
-        parts = self._parts
+        context = self._context
         if not isinstance(answer, Accepted):
-            answer = replace(answer, reason=(await parts.maskers.of(job)).mask_text(answer.reason))
+            answer = replace(answer, reason=(await context.maskers.of(job)).mask_text(answer.reason))
         pause = min(self._target.config.poll_seconds * (job.submits - 1) / 2 + 0.5, LONGEST_DEFERRAL_SECONDS)
         if overflow.is_candidate(job, attempt):
-            candidates.take_answer(parts, job, attempt, answer, pause)
+            candidates.take_answer(context, job, attempt, answer, pause)
         elif isinstance(answer, Accepted):
-            transitions.accept_attempt(parts, job, answer)
+            transitions.accept_attempt(context, job, answer)
         elif isinstance(answer, Deferred):
-            transitions.defer_attempt(parts, job, answer.reason, pause)
+            transitions.defer_attempt(context, job, answer.reason, pause)
         elif isinstance(answer, Untraceable):
-            transitions.lose_attempt(parts, job, answer.reason)
+            transitions.lose_attempt(context, job, answer.reason)
         else:
-            transitions.refuse_attempt(parts, job, answer.reason)
+            transitions.refuse_attempt(context, job, answer.reason)

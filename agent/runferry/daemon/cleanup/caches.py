@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 
 import structlog
 
-from runferry.daemon.core.context import Parts, TargetState
+from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.daemon.core.loops import repeat
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
@@ -40,15 +40,15 @@ async def remove_unless_used(
 class CacheKeeper:
     """The loop for one target."""
 
-    def __init__(self, parts: Parts, target: TargetState) -> None:
-        self._parts, self._target = parts, target
-        self._uses = CacheUses(parts.config.state_dir)
+    def __init__(self, context: DaemonContext, target: TargetState) -> None:
+        self._context, self._target = context, target
+        self._uses = CacheUses(context.config.state_dir)
         self._next_pass = loop_time() + FIRST_PASS_SECONDS
         self._small: dict[str, float] = {}  # idle caches that were within the limit, with their last use then
         self._too_large: dict[str, int] = {}  # those that wait for their jobs to end, with their size
 
     async def run(self) -> None:
-        await repeat(self._parts, f"caches:{self._target.name}", self._step, endless=True)
+        await repeat(self._context, f"caches:{self._target.name}", self._step, endless=True)
 
     async def _step(self) -> float:
         is_due = loop_time() >= self._next_pass
@@ -96,10 +96,10 @@ class CacheKeeper:
 
         Targets can share a folder, and adopt the caches of a removed one.
         """
-        return target_of(name) == self._target.name or target_of(name) not in self._parts.targets
+        return target_of(name) == self._target.name or target_of(name) not in self._context.targets
 
     async def _judge(self, folder: CacheFolder, name: str) -> None:
-        keeping, now = self._parts.config.housekeeping, self._parts.clock()
+        keeping, now = self._context.config.housekeeping, self._context.clock()
         used_at = (await asyncio.to_thread(self._uses.last, name, now)).at
         was_idle = name not in self._in_use()
         if was_idle and now - used_at > keeping.cache_days * 86400:
@@ -124,4 +124,4 @@ class CacheKeeper:
         return is_removed
 
     def _in_use(self) -> set[str]:
-        return caches_in_use(self._parts.record.requests.values())
+        return caches_in_use(self._context.record.requests.values())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import structlog
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.errors import DiskError
 from runferry.model.config.sections import HousekeepingConfig
@@ -35,29 +35,29 @@ class Folder:
     path: Path
 
 
-async def run(parts: Parts) -> None:
+async def run(context: DaemonContext) -> None:
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(repeat(parts, "disk", partial(watch_disk, parts)))
-        tasks.create_task(repeat(parts, "expiry", Expiry(parts).step))
+        tasks.create_task(repeat(context, "disk", partial(watch_disk, context)))
+        tasks.create_task(repeat(context, "expiry", Expiry(context).step))
 
 
-async def watch_disk(parts: Parts) -> float:
+async def watch_disk(context: DaemonContext) -> float:
     """Hold admission while the disk is full. A quota does not show in the free space, so a failed write counts too."""
-    config = parts.config
+    config = context.config
     free_mb = (await asyncio.to_thread(shutil.disk_usage, config.state_dir)).free >> 20
-    if parts.record.outage.error:
+    if context.record.outage.error:
         with suppress(DiskError):
-            await parts.record.commit()
-    problem = None if parts.record.taken_over.is_set() else parts.record.outage.error
+            await context.record.commit()
+    problem = None if context.record.taken_over.is_set() else context.record.outage.error
     if free_mb < config.housekeeping.min_free_mb:
         problem = f"{config.state_dir} has less than {config.housekeeping.min_free_mb} MB free (min_free_mb)"
-    if problem and DISK not in parts.holds and parts.record.is_damaged:
+    if problem and DISK not in context.admission_blockers and context.record.is_damaged:
         log.error("record.damaged", reason=problem)
-    elif problem and DISK not in parts.holds:
+    elif problem and DISK not in context.admission_blockers:
         log.error("disk.full", reason=problem, free_mb=free_mb)
     if problem:
-        parts.holds[DISK] = problem
-    elif parts.holds.pop(DISK, None):
+        context.admission_blockers[DISK] = problem
+    elif context.admission_blockers.pop(DISK, None):
         log.info("disk.recovered", free_mb=free_mb)
     return FULL_DISK_SECONDS if problem else DISK_SECONDS
 
@@ -80,21 +80,21 @@ def expired(
 class Expiry:
     """Removes finished requests' files and rows once they are too old, or take too much room."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext) -> None:
+        self._context = context
         self._measured: dict[Path, Folder] = {}  # a finished request's files never change
 
     async def step(self) -> float:
         await self._expire_logs()  # first, since this needs no room
-        await self._parts.record.query(partial(history.expire, self._parts.clock()))
+        await self._context.record.query(partial(history.expire, self._context.clock()))
         await self._expire_records()
-        await self._parts.source_fetcher.mirrors.tidy()
+        await self._context.source_fetcher.mirrors.tidy()
         return EXPIRY_SECONDS
 
     async def _expire_logs(self) -> None:
-        parts = self._parts
-        paths = await asyncio.to_thread(lambda: list(parts.spool.root.glob("*")))
-        finished = [path for path in paths if path.name not in parts.record.requests]
+        context = self._context
+        paths = await asyncio.to_thread(lambda: list(context.spool.root.glob("*")))
+        finished = [path for path in paths if path.name not in context.record.requests]
         self._measured = await asyncio.to_thread(
             lambda: {
                 path: self._measured.get(path) or _measure(path)
@@ -102,22 +102,24 @@ class Expiry:
                 if path in self._measured or is_request_folder(path)
             }
         )
-        shortfall = await asyncio.to_thread(parts.spool.shortfall)
-        going = expired(list(self._measured.values()), parts.config.housekeeping, parts.clock(), shortfall)
+        shortfall = await asyncio.to_thread(context.spool.shortfall)
+        going = expired(
+            list(self._measured.values()), context.config.housekeeping, context.clock(), shortfall
+        )
         for folder in going:
             await asyncio.to_thread(shutil.rmtree, folder.path, ignore_errors=True)
         if going:
             log.info("logs.expired", requests=len(going), bytes=sum(folder.size for folder in going))
 
     async def _expire_records(self) -> None:
-        parts, keeping = self._parts, self._parts.config.housekeeping
+        context, keeping = self._context, self._context.config.housekeeping
         # The record is what refuses a repeated request for a day, and what keeps a workspace from the sweep.
         needed_days, removed = max(1, keeping.workspace_hours / 24), 0
         while True:
-            is_too_large = await parts.record.query(queries.used_bytes) > keeping.max_record_mb << 20
+            is_too_large = await context.record.query(queries.used_bytes) > keeping.max_record_mb << 20
             days = needed_days if is_too_large else max(keeping.record_days, needed_days)
-            count = await parts.record.query(
-                partial(queries.delete_oldest, parts.clock() - days * DAY, BATCH)
+            count = await context.record.query(
+                partial(queries.delete_oldest, context.clock() - days * DAY, BATCH)
             )
             if not count:
                 break

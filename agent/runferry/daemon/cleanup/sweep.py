@@ -6,7 +6,7 @@ from functools import partial
 
 import structlog
 
-from runferry.daemon.core.context import Parts, TargetState
+from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.daemon.core.loops import repeat
 from runferry.event_loop import loop_time
 from runferry.model.config.sections import HousekeepingConfig
@@ -53,8 +53,8 @@ def _is_accounted_for(
     return queries.was_open_after(leftover.request_id, job_id, now - kept_seconds, connection)
 
 
-async def run(parts: Parts, target: TargetState) -> None:
-    keeping = parts.config.housekeeping
+async def run(context: DaemonContext, target: TargetState) -> None:
+    keeping = context.config.housekeeping
     first_seen: dict[Leftover, float] = {}  # in event loop time, which no change of the clock can hurry
 
     async def step() -> float:
@@ -62,7 +62,7 @@ async def run(parts: Parts, target: TargetState) -> None:
         if not target.leased:
             return 1
         leftovers = await target.backend.leftovers()
-        found = await parts.record.query(partial(orphans, leftovers, keeping, parts.clock()))
+        found = await context.record.query(partial(orphans, leftovers, keeping, context.clock()))
         now = loop_time()
         old = {each for each, since in first_seen.items() if now - since >= keeping.orphan_grace_seconds}
         first_seen = {each: first_seen.get(each, now) for each in found}
@@ -75,4 +75,4 @@ async def run(parts: Parts, target: TargetState) -> None:
                 log.info("sweep.removed", target=target.name, kind=each.kind, name=each.name)
         return min(max(keeping.orphan_grace_seconds, 1), 900)
 
-    await repeat(parts, f"sweep:{target.name}", step, outage=target.outage)
+    await repeat(context, f"sweep:{target.name}", step, outage=target.outage)

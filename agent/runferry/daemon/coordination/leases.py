@@ -10,7 +10,7 @@ import socket
 from contextlib import suppress
 
 from runferry.backoff import Backoff
-from runferry.daemon.core.context import Parts, TargetState
+from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.daemon.core.loops import report_failure, report_success
 from runferry.errors import RunferryError, UnavailableError
 from runferry.event_loop import loop_time
@@ -27,16 +27,18 @@ GIVE_UP_SECONDS = 1.5  # a stop waits no longer for a target; the lease then run
 class Leases:
     """Takes and renews the lease of every target."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._tried = {name: asyncio.Event() for name in parts.targets}
-        has_live_jobs = any(job.phase in progress.ON_CLUSTER or job.candidates for job in parts.record.jobs())
-        self._is_first_daemon = parts.status.reloading or has_live_jobs  # as far as is known yet
+    def __init__(self, context: DaemonContext) -> None:
+        self._context = context
+        self._tried = {name: asyncio.Event() for name in context.targets}
+        has_live_jobs = any(
+            job.phase in progress.ON_CLUSTER or job.candidates for job in context.record.jobs()
+        )
+        self._is_first_daemon = context.status.reloading or has_live_jobs  # as far as is known yet
         self._has_started = False
 
     async def start(self, tasks: asyncio.TaskGroup) -> None:
         """Returns once each target has answered or had its time. Raises RunferryError in a second daemon."""
-        for target in self._parts.targets.values():
+        for target in self._context.targets.values():
             tasks.create_task(self._keep(target))
         with suppress(TimeoutError):
             async with asyncio.timeout(FIRST_ANSWER_SECONDS):
@@ -57,27 +59,27 @@ class Leases:
             await asyncio.sleep(RENEW_SECONDS if is_held else backoff.failed())
 
     async def _take(self, target: TargetState) -> bool:
-        parts, name, asked_at = self._parts, f"lease:{target.name}", loop_time()
+        context, name, asked_at = self._context, f"lease:{target.name}", loop_time()
         try:
-            if parts.status.predecessor and not target.leased:
+            if context.status.predecessor and not target.leased:
                 with suppress(LeaseHeldError):  # then the lease is no longer the predecessor's
-                    await target.backend.hold_lease(parts.status.predecessor, 0)
-            await target.backend.hold_lease(holder(parts.config), LEASE_SECONDS)
+                    await target.backend.hold_lease(context.status.predecessor, 0)
+            await target.backend.hold_lease(holder(context.config), LEASE_SECONDS)
         except LeaseHeldError as error:
             target.leased_until, target.other_holder = -math.inf, str(error)
             target.outage.failed(_held(target), name)
         except Exception as error:
-            report_failure(parts, name, error, target.outage)
+            report_failure(context, name, error, target.outage)
             target.outage.failed(error, name)  # also for a bug
         else:
             target.leased_until, target.other_holder = asked_at + LEASE_SECONDS, None
             self._is_first_daemon = True
-            report_success(parts, name, target.outage)
+            report_success(context, name, target.outage)
             return True
         return False
 
     def _end_if_second(self) -> None:
-        for target in self._parts.targets.values():
+        for target in self._context.targets.values():
             if target.other_holder and not self._is_first_daemon:
                 raise RunferryError(_held(target))
 
@@ -86,11 +88,11 @@ def _held(target: TargetState) -> str:
     return f"Another daemon of this App and queue holds {target.name}: {target.other_holder}"
 
 
-async def give_up(parts: Parts, target: TargetState) -> None:
+async def give_up(context: DaemonContext, target: TargetState) -> None:
     with suppress(UnavailableError, OSError, LeaseHeldError):
         async with asyncio.timeout(GIVE_UP_SECONDS):
-            if target.leased and not parts.status.reloading:
-                await target.backend.hold_lease(holder(parts.config), 0)
+            if target.leased and not context.status.reloading:
+                await target.backend.hold_lease(holder(context.config), 0)
 
 
 def holder(config: Config) -> str:

@@ -12,7 +12,7 @@ import asyncio
 from typing import Any
 
 from runferry.daemon.core import transitions
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
@@ -36,10 +36,10 @@ RESTORED = "This result is GitHub's, since the daemon's record was restored from
 class Ownership:
     """The loop that reads the statuses of newly accepted requests, and of all open ones after a start or pause."""
 
-    def __init__(self, parts: Parts, tasks: asyncio.TaskGroup) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext, tasks: asyncio.TaskGroup) -> None:
+        self._context = context
         self._tasks = tasks
-        self._changes = parts.record.follow()
+        self._changes = context.record.follow()
         self._slots = asyncio.Semaphore(AT_ONCE)
         self._asking: set[str] = set()
         self._doubt_all()
@@ -58,11 +58,11 @@ class Ownership:
         return self.may_write(request) or (request.id in self._doubted and waited > SUBMIT_PATIENCE_SECONDS)
 
     async def run(self) -> None:
-        await repeat(self._parts, "ownership", self._step, self._changes.wake)
+        await repeat(self._context, "ownership", self._step, self._changes.wake)
 
     def _doubt_all(self) -> None:
         """Have every open request compared with GitHub, as after a start."""
-        requests = self._parts.record.requests
+        requests = self._context.record.requests
         self._doubted = {each.id for each in requests.values() if each.intent.deployment}
         self._doubted_at = self._ticked_at = loop_time()
         self._changes.requests.update(requests)
@@ -78,7 +78,7 @@ class Ownership:
         return TICK_SECONDS
 
     async def _keep_asking(self, request: Request) -> None:
-        parts, retries = self._parts, Retries()
+        context, retries = self._context, Retries()
         while not retries.is_hopeless:
             try:
                 async with self._slots:
@@ -86,70 +86,70 @@ class Ownership:
                 break
             except UnavailableError as error:
                 seconds = retries.failed(error)
-                if retries.is_newly_persistent and not parts.api.outage.error:
-                    parts.log(request).warning("status.delayed", error=str(error))
+                if retries.is_newly_persistent and not context.api.outage.error:
+                    context.log(request).warning("status.delayed", error=str(error))
                 await asyncio.sleep(seconds)
             except Exception:
-                parts.log(request).exception("loop.failed", loop="ownership")
+                context.log(request).exception("loop.failed", loop="ownership")
                 break
         self._asking.discard(request.id)
         self._doubted.discard(request.id)
         request.may_be_contested = False
-        if request.id in parts.record.requests:
-            parts.record.changed(request)
+        if request.id in context.record.requests:
+            context.record.changed(request)
 
     async def _ask(self, request: Request) -> None:
         """Give the request up if another daemon accepted it first.
 
         Otherwise, if it is doubted, compare it with GitHub.
         """
-        parts, deployment, repository = self._parts, request.intent.deployment, request.origin.repository
+        context, deployment, repository = self._context, request.intent.deployment, request.origin.repository
         assert deployment
         path = queue.statuses_path(deployment.id)
-        statuses = await parts.api.read(repository, path, {"per_page": 100}, None, Priority.VERDICT)
-        answers = queue.answers_by(await parts.api.login(), statuses.json())
+        statuses = await context.api.read(repository, path, {"per_page": 100}, None, Priority.VERDICT)
+        answers = queue.answers_by(await context.api.login(), statuses.json())
         if not answers:
             if request.may_be_contested:
                 raise UnavailableError("GitHub does not list the request's acceptance yet")
             return
         first, name = answers[0], DaemonName.in_status(answers[0]["description"])
         is_ours = (
-            name.record_created_ms == parts.name.record_created_ms
+            name.record_created_ms == context.name.record_created_ms
             if name
             else first["log_url"] == request.check.url
         )
         if not is_ours:
-            note_other_daemon(parts, repository, name)
+            note_other_daemon(context, repository, name)
             transitions.give_up_request(
-                parts, request, f"Daemon {name or 'of an older release'} answered first"
+                context, request, f"Daemon {name or 'of an older release'} answered first"
             )
         elif request.id in self._doubted:
             await self._compare(request, first, answers[-1]["state"])
 
     async def _compare(self, request: Request, acceptance: dict[str, Any], state: str) -> None:
         """Take over from GitHub whatever the record lacks."""
-        parts = self._parts
+        context = self._context
         # With `error`, a daemon has reported the request as lost. That stands even against a stored outcome.
         if state == "error" or (state != "in_progress" and not request.outcome):
             request.status = state
-            transitions.give_up_request(parts, request, "GitHub already has its verdict", keeps_checks=True)
+            transitions.give_up_request(context, request, "GitHub already has its verdict", keeps_checks=True)
         elif not request.outcome:
-            check = await parts.api.get(request.origin.repository, checks.linked_path(acceptance))
+            check = await context.api.get(request.origin.repository, checks.linked_path(acceptance))
             if check["status"] == "completed":
                 state = "success" if check["conclusion"] == "success" else "failure"
                 repository, deployment = request.origin.repository, request.intent.deployment
                 assert deployment
                 await queue.post_status(
-                    parts.api, repository, deployment.id, state, RESTORED, check["html_url"]
+                    context.api, repository, deployment.id, state, RESTORED, check["html_url"]
                 )
                 await self._compare(request, acceptance, state)  # which now gives the request up
             else:
                 request.check.creating = request.check.id is None  # so that it is looked for, not made again
                 if reply := decode_reply(check["output"]["text"]):
-                    _take_results(parts, request, reply)
+                    _take_results(context, request, reply)
 
 
-def _take_results(parts: Parts, request: Request, reply: Reply) -> None:
+def _take_results(context: DaemonContext, request: Request, reply: Reply) -> None:
     """End the jobs that GitHub's reply shows as done and the record does not, with the results in the reply."""
     shown = {job.slug: job for job in reply.jobs}
     ahead = [
@@ -161,34 +161,36 @@ def _take_results(parts: Parts, request: Request, reply: Reply) -> None:
     ]
     if not ahead:
         return
-    parts.log(request).warning("request.restored", jobs=len(ahead))
+    context.log(request).warning("request.restored", jobs=len(ahead))
     for job in request.jobs:
         job.check.creating = job.check.id is None  # so that it is looked for before one is made
     for job, report in ahead:
         if report.done:
             outcome = Outcome.model_validate(report.model_dump(include=set(Outcome.model_fields)))
             job.findings = job.findings.model_copy(update={"notes": (RESTORED,)})
-            transitions.abandon_job(parts, job, outcome)
+            transitions.abandon_job(context, job, outcome)
 
 
-def note_other_daemon(parts: Parts, repository: Repository, other: DaemonName | None) -> None:
+def note_other_daemon(context: DaemonContext, repository: Repository, other: DaemonName | None) -> None:
     """A daemon that sees another take a request stands back, so that the two stop competing."""
-    parts.status.other_daemons[repository.name] = other
-    outage = parts.status.outages.get(("daemon", repository.name))
-    outage = outage or parts.status.new_outage("daemon", repository=repository.name)
+    context.status.other_daemons[repository.name] = other
+    outage = context.status.outages.get(("daemon", repository.name))
+    outage = outage or context.status.new_outage("daemon", repository=repository.name)
     outage.failed(f"Daemon {other or 'of an older release'} serves this queue too, so this one stands back")
 
 
-def head_start_seconds(parts: Parts, repository: Repository) -> float:
+def head_start_seconds(context: DaemonContext, repository: Repository) -> float:
     """How long this daemon leaves each new request to another one. If both wait, the older one waits less."""
-    if repository.name not in parts.status.other_daemons:
+    if repository.name not in context.status.other_daemons:
         return 0
-    other = parts.status.other_daemons[repository.name]
-    return HEAD_START_SECONDS * (1 if other and other.record_created_ms > parts.name.record_created_ms else 2)
+    other = context.status.other_daemons[repository.name]
+    return HEAD_START_SECONDS * (
+        1 if other and other.record_created_ms > context.name.record_created_ms else 2
+    )
 
 
-def forget_other_daemon(parts: Parts, repository: Repository) -> None:
+def forget_other_daemon(context: DaemonContext, repository: Repository) -> None:
     """Stop waiting for the other daemon. It has left a request unanswered, so it must be gone."""
-    parts.status.other_daemons.pop(repository.name, None)
-    if outage := parts.status.outages.get(("daemon", repository.name)):
+    context.status.other_daemons.pop(repository.name, None)
+    if outage := context.status.outages.get(("daemon", repository.name)):
         outage.worked()

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import structlog
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
@@ -37,18 +37,18 @@ class NoRoomError(LimitedError):
         self.request = request
 
 
-def require_room(parts: Parts, request: Request) -> None:
-    if not _has_room(parts, request):
+def require_room(context: DaemonContext, request: Request) -> None:
+    if not _has_room(context, request):
         raise NoRoomError(request)
 
 
-def _has_room(parts: Parts, request: Request) -> bool:
-    api, now = parts.api, loop_time()
+def _has_room(context: DaemonContext, request: Request) -> bool:
+    api, now = context.api, loop_time()
     budget = api.budget_of(request.origin.repository)
     if not budget.content["creations"].is_enforced(now):
         return True
     sharing = (
-        each for each in parts.record.requests.values() if api.budget_of(each.origin.repository) is budget
+        each for each in context.record.requests.values() if api.budget_of(each.origin.repository) is budget
     )
     owed = sum(map(_creations_owed, (request, *sharing)))
     return owed <= budget.content["creations"].room_this_hour(Priority.ADMISSION, now)
@@ -61,59 +61,59 @@ def _creations_owed(request: Request) -> int:
     return statuses + (request.check.id is None)
 
 
-async def can_spare_last_status(parts: Parts, request: Request) -> bool:
+async def can_spare_last_status(context: DaemonContext, request: Request) -> bool:
     """Under the limit, a withdrawn request gets no status for its verdict, since `inactive` already ends it."""
     repository, deployment = request.origin.repository, request.intent.deployment
-    is_limited = parts.api.budget_of(repository).content["creations"].is_enforced(loop_time())
+    is_limited = context.api.budget_of(repository).content["creations"].is_enforced(loop_time())
     if not (is_limited and deployment and request.stop and request.status == "in_progress"):
         return False
-    return bool(queue.withdrawn_by(await parts.api.get(repository, queue.statuses_path(deployment.id))))
+    return bool(queue.withdrawn_by(await context.api.get(repository, queue.statuses_path(deployment.id))))
 
 
-def store_creations(parts: Parts, request: Request, coming: int) -> None:
+def store_creations(context: DaemonContext, request: Request, coming: int) -> None:
     """Keep the last hour's creations in the record, or a restart would spend the reserve for verdicts again.
 
     Those that are `coming` for this request's installation count too, since a crash may follow the call.
     """
-    now = parts.clock()
+    now = context.clock()
     offset = now - loop_time()
     creations = {
         str(installation): [
             (round(at + offset, 1), count)
             for at, count in list(budget.content["creations"].hour.spent)[-CONTENT_AN_HOUR:]
         ]
-        for installation, budget in parts.api.budgets.items()
+        for installation, budget in context.api.budgets.items()
     }
-    installation = parts.api.installation_of(request.origin.repository)
+    installation = context.api.installation_of(request.origin.repository)
     creations.setdefault(str(installation), []).append((round(now, 1), coming))
-    parts.record.set_value(CREATIONS_KEY, creations)
+    context.record.set_value(CREATIONS_KEY, creations)
 
 
 class RateLimits:
     """The line of requests that wait for room, and the loop that stores and reports each installation's limits."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext) -> None:
+        self._context = context
         self._lines: defaultdict[int, list[Request]] = defaultdict(list)  # by installation, oldest first
-        self._outage = parts.status.new_outage("github-limit")
+        self._outage = context.status.new_outage("github-limit")
         self._last_limited: dict[int, float] = {}
         self._stored: dict[tuple[int, str], float] = {}  # each `enforced_until` that is in the record
         self._recall()
 
     async def run(self) -> None:
-        await repeat(self._parts, "limits", self._review)
+        await repeat(self._context, "limits", self._review)
 
     async def wait_for_room(self, request: Request) -> None:
         """Return when the request should be looked at again: it is first and fits, or its client has given up."""
-        parts, retries = self._parts, Retries()
-        line = self._lines[parts.api.installation_of(request.origin.repository)]
+        context, retries = self._context, Retries()
+        line = self._lines[context.api.installation_of(request.origin.repository)]
         deadline = loop_time() + min(
-            request.intent.submission.accept_by - parts.clock(), LONGEST_WAIT_SECONDS
+            request.intent.submission.accept_by - context.clock(), LONGEST_WAIT_SECONDS
         )
         line.append(request)
         try:
             while loop_time() < deadline - TELLING_SECONDS:
-                if line[0] is request and _has_room(parts, request):
+                if line[0] is request and _has_room(context, request):
                     return
                 if loop_time() >= retries.not_before:
                     await self._post_notice(request, retries)
@@ -124,23 +124,26 @@ class RateLimits:
 
     async def _post_notice(self, request: Request, retries: Retries) -> None:
         """Tell the client why it waits, unless it can read that on an earlier request of its repository."""
-        parts, repository, deployment = self._parts, request.origin.repository, request.intent.deployment
+        context, repository, deployment = self._context, request.origin.repository, request.intent.deployment
         key = f"limit-notice:{repository.id}"
-        if deployment is None or deployment.created_at - (parts.record.get_value(key) or 0) <= NOTICE_SECONDS:
+        if (
+            deployment is None
+            or deployment.created_at - (context.record.get_value(key) or 0) <= NOTICE_SECONDS
+        ):
             return
         try:
-            await queue.post_status(parts.api, repository, deployment.id, "queued", CONTENT_NOTICE)
+            await queue.post_status(context.api, repository, deployment.id, "queued", CONTENT_NOTICE)
         except UnavailableError as error:
             retries.failed(error)
             if retries.is_newly_persistent:
-                parts.log(request).warning("status.rejected", state="queued", error=str(error))
+                context.log(request).warning("status.rejected", state="queued", error=str(error))
         else:
-            parts.record.set_value(key, deployment.created_at)
-            store_creations(parts, request, coming=0)
+            context.record.set_value(key, deployment.created_at)
+            store_creations(context, request, coming=0)
 
     async def _review(self) -> float:
         now = loop_time()
-        for installation, budget in self._parts.api.budgets.items():
+        for installation, budget in self._context.api.budgets.items():
             self._remember(installation, budget, now)
             if obstacle := self._obstacle(installation, budget, now):
                 self._last_limited[installation] = now
@@ -159,23 +162,23 @@ class RateLimits:
         return polling or budget.obstacle(Cost("graphql", creations=1), Priority.VERDICT, now)
 
     def _remember(self, installation: int, budget: Budget, now: float) -> None:
-        parts = self._parts
+        context = self._context
         for kind, limit in budget.content.items():
             stored = self._stored.get((installation, kind), now)
             if limit.is_enforced(now) and limit.enforced_until != stored:
                 if stored <= now:
                     log.warning("github.content_limit", installation=installation, counts=kind)
                 self._stored[installation, kind] = limit.enforced_until
-                until = {f"{installation} {kind}": limit.enforced_until - now + parts.clock()}
-                parts.record.set_value(ASSUMED_KEY, (parts.record.get_value(ASSUMED_KEY) or {}) | until)
+                until = {f"{installation} {kind}": limit.enforced_until - now + context.clock()}
+                context.record.set_value(ASSUMED_KEY, (context.record.get_value(ASSUMED_KEY) or {}) | until)
 
     def _recall(self) -> None:
-        parts, now = self._parts, loop_time()
-        for installation, creations in (parts.record.get_value(CREATIONS_KEY) or {}).items():
+        context, now = self._context, loop_time()
+        for installation, creations in (context.record.get_value(CREATIONS_KEY) or {}).items():
             for at, count in creations:
-                for limit in parts.api.budgets[int(installation)].content.values():
-                    limit.spend(count, now - max(0, parts.clock() - at))
-        for key, until in (parts.record.get_value(ASSUMED_KEY) or {}).items():
+                for limit in context.api.budgets[int(installation)].content.values():
+                    limit.spend(count, now - max(0, context.clock() - at))
+        for key, until in (context.record.get_value(ASSUMED_KEY) or {}).items():
             installation, kind = key.split()
-            limit = parts.api.budgets[int(installation)].content[kind]
-            limit.enforced_until = self._stored[int(installation), kind] = now + until - parts.clock()
+            limit = context.api.budgets[int(installation)].content[kind]
+            limit.enforced_until = self._stored[int(installation), kind] = now + until - context.clock()

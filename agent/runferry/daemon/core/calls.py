@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from runferry.backoff import Backoff
-from runferry.daemon.core.context import Parts, TargetState
+from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.daemon.core.loops import report_failure, report_success
 from runferry.errors import UnavailableError, describe_bug
 from runferry.event_loop import loop_time, paced
@@ -27,7 +27,7 @@ Asked = tuple[Job, Handle]
 class Calls(Generic[T]):
     """One loop's use of one method of a target. The method must be safe to call twice."""
 
-    parts: Parts
+    context: DaemonContext
     target: TargetState
     tasks: asyncio.TaskGroup
     name: str  # of the loop, for the log
@@ -61,10 +61,10 @@ class Calls(Generic[T]):
         try:
             await self._ask(attempts)
         except Exception as error:  # no fault of these attempts, so the loop's next step meets it too
-            report_failure(self.parts, name, error, self.target.outage)
+            report_failure(self.context, name, error, self.target.outage)
             await asyncio.sleep(self.target.config.poll_seconds)
         else:
-            report_success(self.parts, name, self.target.outage)
+            report_success(self.context, name, self.target.outage)
 
     async def _ask(self, attempts: Sequence[Asked]) -> None:
         answers = await self._answers(attempts)
@@ -82,7 +82,7 @@ class Calls(Generic[T]):
             for _, handle in attempts:
                 if not isinstance(answers.get(handle.mark), Failed):
                     self._failing.pop(handle.mark, None)
-        await self.parts.record.commit()
+        await self.context.record.commit()
 
     async def _answers(self, attempts: Sequence[Asked]) -> Mapping[str, T | Failed]:
         """A call that meets a bug is repeated in halves, until the attempt that causes it is alone."""
@@ -96,19 +96,19 @@ class Calls(Generic[T]):
                 return {**await self._answers(attempts[:half]), **await self._answers(attempts[half:])}
             [(job, handle)] = attempts
             if handle.mark not in self._failing:
-                self.parts.log(job).exception("loop.failed", loop=f"{self.name}:{self.target.name}")
+                self.context.log(job).exception("loop.failed", loop=f"{self.name}:{self.target.name}")
             return {handle.mark: Failed(describe_bug(error))}
 
     async def _note_failure(self, job: Job, handle: Handle, reason: str) -> None:
-        parts = self.parts
-        if job.request_id not in parts.record.requests:
+        context = self.context
+        if job.request_id not in context.record.requests:
             return
-        reason = (await parts.maskers.of(job)).mask_text(reason)
+        reason = (await context.maskers.of(job)).mask_text(reason)
         backoff = self._failing.setdefault(handle.mark, Backoff())
         backoff.failed()
         if backoff.failures == 1:
-            parts.log(job).warning("job.delayed", call=self.name, reason=reason)
-            parts.record.changed(job, f"Trying again ({self.name}): {reason}")
+            context.log(job).warning("job.delayed", call=self.name, reason=reason)
+            context.record.changed(job, f"Trying again ({self.name}): {reason}")
         if self.give_up and backoff.failing_seconds >= self.patience_seconds:
             self.give_up(job, handle, reason)
 

@@ -87,7 +87,7 @@ class Status:
 
 
 @dataclass
-class Parts:
+class DaemonContext:
     """Everything that the loops share. It is built from one config, so a reload makes a new one."""
 
     config: Config
@@ -100,7 +100,7 @@ class Parts:
     maskers: Maskers
     status: Status
     source_fetcher: SourceFetcher
-    holds: dict[str, str] = field(default_factory=dict)  # why no request is admitted now, by who said so
+    admission_blockers: dict[str, str] = field(default_factory=dict)  # each one's reason, by its source
     trims_workspaces: bool = True  # `try --keep` leaves even the checkouts of jobs that passed
 
     @cached_property

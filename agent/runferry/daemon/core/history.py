@@ -3,7 +3,7 @@
 import posixpath
 from contextlib import suppress
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.errors import DiskError
 from runferry.followup.conditions import speaks_for_default_branch
 from runferry.model.data.outcome import Findings, Outcome, TestReport
@@ -16,11 +16,11 @@ from runferry.store import history as stored
 from runferry.store.database import Connection
 
 
-async def with_marks(parts: Parts, job: Job, outcome: Outcome, findings: Findings) -> Findings:
+async def with_marks(context: DaemonContext, job: Job, outcome: Outcome, findings: Findings) -> Findings:
     """The findings of a job that is about to end, with its failures marked and the new ones first."""
     if not progress.is_own_failure(progress.job_verdict(outcome, findings)):
         return findings
-    request = parts.record.request_of(job)
+    request = context.record.request_of(job)
     now = _result(request, job, findings, has_failed=True)
 
     def mark(connection: Connection) -> Findings:
@@ -31,7 +31,7 @@ async def with_marks(parts: Parts, job: Job, outcome: Outcome, findings: Finding
         return flakiness.marked(findings, History(results), now, request.origin.repository.default_branch)
 
     with suppress(DiskError):  # the record's outage is logged, and no verdict waits for its marks
-        found = await parts.record.query(mark)
+        found = await context.record.query(mark)
         if findings.problem and findings.tests and found.tests:  # it names the first failure
             problem = findings.problem.replace(failed_tests(findings.tests), failed_tests(found.tests))
             return found.model_copy(update={"problem": problem})
@@ -39,14 +39,14 @@ async def with_marks(parts: Parts, job: Job, outcome: Outcome, findings: Finding
     return findings
 
 
-def remember(parts: Parts, job: Job) -> None:
+def remember(context: DaemonContext, job: Job) -> None:
     """Store the result of a job that has just ended, in the commit that stores its verdict."""
     if job.spec.is_allocation or not (job.outcome and (job.attempts or job.reused_from)):
         return
-    request, has_failed = parts.record.request_of(job), progress.is_own_failure(job.outcome)
+    request, has_failed = context.record.request_of(job), progress.is_own_failure(job.outcome)
     if speaks_for_default_branch(request) and (has_failed or job.outcome.conclusion == "success"):
         result = _result(request, job, job.findings, has_failed)
-        parts.record.write(stored.add(_series(request, job), job.id, parts.clock(), result))
+        context.record.write(stored.add(_series(request, job), job.id, context.clock(), result))
 
 
 def _series(request: Request, job: Job) -> str:

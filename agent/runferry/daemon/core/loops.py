@@ -7,7 +7,7 @@ from contextlib import suppress
 import structlog
 
 from runferry.backoff import Backoff
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.errors import DiskError, UnavailableError
 from runferry.event_loop import loop_time
 from runferry.outage import Outage
@@ -30,7 +30,7 @@ async def rest(wake: asyncio.Event, seconds: float | None) -> None:
 
 
 async def repeat(
-    parts: Parts,
+    context: DaemonContext,
     name: str,
     step: Step,
     wake: asyncio.Event | None = None,
@@ -46,40 +46,40 @@ async def repeat(
     while True:
         wake.clear()
         if not endless:
-            parts.status.busy_since[name] = loop_time()
+            context.status.busy_since[name] = loop_time()
         try:
             seconds = await step()
         except Exception as error:
-            report_failure(parts, name, error, outage)
+            report_failure(context, name, error, outage)
             pause, seconds = backoff.failed(), 0
         else:
-            report_success(parts, name, outage)
+            report_success(context, name, outage)
             backoff.worked()
             pause = spacing
         finally:
-            parts.status.busy_since.pop(name, None)
+            context.status.busy_since.pop(name, None)
         await asyncio.sleep(pause)
         if seconds is None or seconds > pause:
             await rest(wake, seconds and seconds - pause)
 
 
-def report_failure(parts: Parts, loop: str, error: Exception, outage: Outage | None = None) -> None:
+def report_failure(context: DaemonContext, loop: str, error: Exception, outage: Outage | None = None) -> None:
     """Log a loop's error, as an outage or as a line of its own, but only once for as long as it lasts."""
-    is_new = parts.status.loop_errors.get(loop) != repr(error)
-    parts.status.loop_errors[loop] = repr(error)
+    is_new = context.status.loop_errors.get(loop) != repr(error)
+    context.status.loop_errors[loop] = repr(error)
     if isinstance(error, DiskError):  # no fault of the service that this loop talks to
-        parts.record.outage.failed(error, loop)
+        context.record.outage.failed(error, loop)
     elif outage and isinstance(error, UnavailableError | OSError):
         outage.failed(error, loop)
     elif isinstance(error, UnavailableError):
-        if is_new and not parts.api.outage.error:
+        if is_new and not context.api.outage.error:
             log.warning("loop.delayed", loop=loop, error=str(error))
     elif is_new:
         log.error("loop.failed", loop=loop, exc_info=error)
 
 
-def report_success(parts: Parts, loop: str, outage: Outage | None = None) -> None:
-    parts.status.loop_errors.pop(loop, None)
-    parts.record.outage.worked(loop)
+def report_success(context: DaemonContext, loop: str, outage: Outage | None = None) -> None:
+    context.status.loop_errors.pop(loop, None)
+    context.record.outage.worked(loop)
     if outage:
         outage.worked(loop)

@@ -9,7 +9,7 @@ waits while its candidates queue, and is `submitting` until the one that was cho
 """
 
 from runferry.daemon.core import history
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Attempt, Job, Request
 from runferry.model.rules import allocations, progress
@@ -17,40 +17,40 @@ from runferry.store import passes
 from runferry.targets.interface import Accepted, Observation, make_mark
 
 
-def make_ready(parts: Parts, job: Job) -> None:
+def make_ready(context: DaemonContext, job: Job) -> None:
     """The job's needs are met, so its target's submit loop may take it."""
-    job.ready_at, job.waiting_for = parts.clock(), ""
-    parts.record.changed(job)
+    job.ready_at, job.waiting_for = context.clock(), ""
+    context.record.changed(job)
 
 
-def explain_wait(parts: Parts, job: Job, reason: str) -> None:
+def explain_wait(context: DaemonContext, job: Job, reason: str) -> None:
     if job.waiting_for != reason:
         job.waiting_for = reason
-        parts.record.changed(job, reason and f"Waiting: {reason}")
+        context.record.changed(job, reason and f"Waiting: {reason}")
 
 
-def begin_attempt(parts: Parts, job: Job, target: str) -> Attempt:
+def begin_attempt(context: DaemonContext, job: Job, target: str) -> Attempt:
     """Give the job a new attempt. Commit it before the submit, so that after a crash its mark can be looked for."""
     job.submits += 1
-    mark = make_mark(parts.config.instance, job.id, job.submits)
-    attempt = Attempt(mark=mark, target=target, submitted_at=parts.clock(), log_start=job.log.size)
-    attempt.within = allocations.place_for(parts.record.request_of(job), job)
+    mark = make_mark(context.config.instance, job.id, job.submits)
+    attempt = Attempt(mark=mark, target=target, submitted_at=context.clock(), log_start=job.log.size)
+    attempt.within = allocations.place_for(context.record.request_of(job), job)
     if job.choices:
         job.candidates.append(attempt)
     else:
         job.attempts.append(attempt)
         job.phase = "submitting"
-    parts.record.save(job)
+    context.record.save(job)
     return attempt
 
 
-def choose_candidate(parts: Parts, job: Job, chosen: Attempt) -> None:
+def choose_candidate(context: DaemonContext, job: Job, chosen: Attempt) -> None:
     """Make a candidate the job's attempt and withdraw the others. Commit before the go-ahead, so only one gets it."""
     job.candidates = [each for each in job.candidates if each is not chosen]
     _withdraw_candidates(job)
     job.attempts.append(chosen)
     job.phase, job.target, job.demand = "submitting", chosen.target, job.choices[chosen.target].demand
-    parts.record.changed(job)
+    context.record.changed(job)
 
 
 def _withdraw_candidates(job: Job) -> None:
@@ -60,140 +60,147 @@ def _withdraw_candidates(job: Job) -> None:
         choice.waiting_for = ""
 
 
-def accept_attempt(parts: Parts, job: Job, accepted: Accepted) -> None:
+def accept_attempt(context: DaemonContext, job: Job, accepted: Accepted) -> None:
     attempt = job.attempts[-1]
     attempt.native_id, attempt.location, attempt.memo = accepted.native_id, accepted.location, accepted.memo
     job.phase, job.waiting_for = "queued", ""
-    parts.record.changed(job, f"Submitted to {job.target} as {accepted.native_id}")
-    parts.log(job).info("job.submitted", attempt=len(job.attempts), mark=attempt.mark)
-    parts.targets[job.target].poll_soon()
-    parts.targets[job.target].read_logs_now.set()
+    context.record.changed(job, f"Submitted to {job.target} as {accepted.native_id}")
+    context.log(job).info("job.submitted", attempt=len(job.attempts), mark=attempt.mark)
+    context.targets[job.target].poll_soon()
+    context.targets[job.target].read_logs_now.set()
 
 
-def defer_attempt(parts: Parts, job: Job, reason: str, pause_seconds: float) -> None:
+def defer_attempt(context: DaemonContext, job: Job, reason: str, pause_seconds: float) -> None:
     """The attempt ran nothing and never will, so it does not count, and the job waits for another."""
     attempt = job.attempts.pop()
     if attempt.native_id:  # its go-ahead came too late, and it has yet to be cleared away
         attempt.withdrawn = True
         job.candidates.append(attempt)
     if job.stop:
-        finish_job(parts, job, job.stop)
+        finish_job(context, job, job.stop)
         return
-    job.phase, job.not_before = "waiting", parts.clock() + pause_seconds
-    parts.record.changed(job)
+    job.phase, job.not_before = "waiting", context.clock() + pause_seconds
+    context.record.changed(job)
     if job.waiting_for != reason:
-        parts.log(job).info("job.deferred", reason=reason)
-    explain_wait(parts, job, reason)
+        context.log(job).info("job.deferred", reason=reason)
+    explain_wait(context, job, reason)
 
 
-def refuse_attempt(parts: Parts, job: Job, reason: str) -> None:
+def refuse_attempt(context: DaemonContext, job: Job, reason: str) -> None:
     job.attempts.pop()
-    finish_job(parts, job, Outcome(conclusion="failure", cause="job", reason=reason))
+    finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=reason))
 
 
-def follow_scheduler(parts: Parts, job: Job, seen: Observation) -> None:
+def follow_scheduler(context: DaemonContext, job: Job, seen: Observation) -> None:
     """Move between `queued` and `running`, as the scheduler says."""
     attempt, note = job.attempts[-1], ""
     if (seen.phase, seen.state) == (job.phase, attempt.state):
         return
     if seen.phase == "running" and job.phase == "queued":
-        attempt.started_at, note = attempt.started_at or parts.clock(), "Started"
+        attempt.started_at, note = attempt.started_at or context.clock(), "Started"
         if attempt.requeued_at:
-            attempt.requeued_seconds += max(0, parts.clock() - attempt.requeued_at)
+            attempt.requeued_seconds += max(0, context.clock() - attempt.requeued_at)
             attempt.requeued_at = None
-        parts.log(job).info("job.started")
+        context.log(job).info("job.started")
     elif seen.phase == "queued" and job.phase == "running":
-        attempt.requeued_at, note = parts.clock(), "Requeued by the scheduler"
-        parts.log(job).info("job.requeued")
+        attempt.requeued_at, note = context.clock(), "Requeued by the scheduler"
+        context.log(job).info("job.requeued")
     job.phase, attempt.state = "running" if seen.phase == "running" else "queued", seen.state
-    parts.record.changed(job, note)
+    context.record.changed(job, note)
 
 
-def end_attempt(parts: Parts, job: Job, outcome: Outcome, ended_at: float | None = None) -> None:
+def end_attempt(context: DaemonContext, job: Job, outcome: Outcome, ended_at: float | None = None) -> None:
     """The scheduler is done with the attempt. Its log and files are read next."""
     attempt = job.attempts[-1]
-    attempt.outcome, attempt.ended_at = outcome, ended_at or parts.clock()
+    attempt.outcome, attempt.ended_at = outcome, ended_at or context.clock()
     attempt.state = outcome.state or attempt.state
     job.phase, job.waiting_for = "ending", ""
-    parts.record.changed(job, f"Attempt {len(job.attempts)} ended: {outcome.reason or outcome.conclusion}")
-    parts.log(job).info("job.ended", state=attempt.state, exitcode=outcome.exitcode)
-    parts.targets[job.target].read_logs_now.set()
+    context.record.changed(job, f"Attempt {len(job.attempts)} ended: {outcome.reason or outcome.conclusion}")
+    context.log(job).info("job.ended", state=attempt.state, exitcode=outcome.exitcode)
+    context.targets[job.target].read_logs_now.set()
 
 
-def lose_attempt(parts: Parts, job: Job, reason: str) -> None:
+def lose_attempt(context: DaemonContext, job: Job, reason: str) -> None:
     """Nobody can tell what became of the attempt, so the job fails and is not submitted again."""
-    end_attempt(parts, job, Outcome(conclusion="failure", cause="lost", reason=reason))
+    end_attempt(context, job, Outcome(conclusion="failure", cause="lost", reason=reason))
 
 
-def retry_job(parts: Parts, job: Job, outcome: Outcome) -> None:
+def retry_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     if job.stop and not progress.is_clusters_fault(job.stop):  # it was cancelled while its log was closed
-        finish_job(parts, job, job.stop)
+        finish_job(context, job, job.stop)
         return
-    parts.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
+    context.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
     job.attempts[-1].outcome = outcome
     job.phase, job.stop = "waiting", None
     why = "the fault was the cluster's" if outcome.cause == "cluster" else "retry-on asks for it"
-    parts.record.changed(job, f"Trying again, since {why}")
+    context.record.changed(job, f"Trying again, since {why}")
 
 
-def finish_job(parts: Parts, job: Job, outcome: Outcome) -> None:
-    job.phase, job.waiting_for, job.outcome, job.ended_at = "done", "", outcome, parts.clock()
+def finish_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
+    job.phase, job.waiting_for, job.outcome, job.ended_at = "done", "", outcome, context.clock()
     _withdraw_candidates(job)
-    parts.status.finished[job.target, outcome.conclusion, outcome.cause or ""] += not job.spec.is_allocation
-    _remember_pass(parts, job)
-    history.remember(parts, job)
-    parts.record.changed(job, f"Finished: {outcome.conclusion}")
-    parts.log(job).info(
+    context.status.finished[job.target, outcome.conclusion, outcome.cause or ""] += not job.spec.is_allocation
+    _remember_pass(context, job)
+    history.remember(context, job)
+    context.record.changed(job, f"Finished: {outcome.conclusion}")
+    context.log(job).info(
         "job.finished", conclusion=outcome.conclusion, cause=outcome.cause, reason=outcome.reason
     )
 
 
-def _remember_pass(parts: Parts, job: Job) -> None:
+def _remember_pass(context: DaemonContext, job: Job) -> None:
     """Store the pass of a job that has just run, or void the stored one, in the commit that stores its verdict."""
     if job.reuse_key and job.attempts and job.outcome:
         if job.outcome.conclusion == "success":
-            parts.record.write([passes.remember(job)])
+            context.record.write([passes.remember(job)])
         elif progress.is_own_failure(job.outcome):
-            parts.record.write([passes.void(job)])
+            context.record.write([passes.void(job)])
 
 
-def abandon_job(parts: Parts, job: Job, outcome: Outcome) -> None:
+def abandon_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     """End the job without asking its target. Whatever it still has there is left to the sweep."""
     for attempt in job.attempts:
         attempt.released = True
     job.candidates = []
-    finish_job(parts, job, outcome)
+    finish_job(context, job, outcome)
 
 
-def give_up_request(parts: Parts, request: Request, reason: str, keeps_checks: bool = False) -> None:
+def give_up_request(
+    context: DaemonContext, request: Request, reason: str, keeps_checks: bool = False
+) -> None:
     """The request is not this daemon's to run. Its checks are set aside, unless they are the ones that count."""
     outcome = Outcome(conclusion="cancelled", reason=reason)
     for job in request.jobs_and_allocations:
         job.check.closed |= keeps_checks
         if job.phase != "done":
-            abandon_job(parts, job, outcome)
+            abandon_job(context, job, outcome)
     request.check.closed |= keeps_checks
-    request.given_up, request.stop, request.outcome, request.ended_at = reason, reason, outcome, parts.clock()
-    parts.record.changed(request)
-    parts.log(request).warning("request.given_up", reason=reason)
+    request.given_up, request.stop, request.outcome, request.ended_at = (
+        reason,
+        reason,
+        outcome,
+        context.clock(),
+    )
+    context.record.changed(request)
+    context.log(request).warning("request.given_up", reason=reason)
 
 
-def stop_job(parts: Parts, job: Job, outcome: Outcome) -> None:
+def stop_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     """Cancel the job, which will end with this outcome once the cluster confirms that it is gone.
 
     The first reason stands, but a cancel takes the place of a fault of the cluster, which would be retried.
     """
     overrules = job.stop and progress.is_clusters_fault(job.stop) and outcome.conclusion == "cancelled"
     if job.phase == "waiting":
-        finish_job(parts, job, outcome)
+        finish_job(context, job, outcome)
     elif job.phase != "done" and (job.stop is None or overrules):
         job.stop = outcome
-        parts.record.changed(job, f"Cancelling: {outcome.reason}")
-        parts.log(job).info("job.cancelling", reason=outcome.reason)
+        context.record.changed(job, f"Cancelling: {outcome.reason}")
+        context.log(job).info("job.cancelling", reason=outcome.reason)
 
 
-def stop_request(parts: Parts, request: Request, reason: str) -> None:
+def stop_request(context: DaemonContext, request: Request, reason: str) -> None:
     if request.stop is None and request.outcome is None:
-        request.stop, request.stopped_at = reason, parts.clock()
-        parts.record.changed(request)
-        parts.log(request).info("request.cancelling", reason=reason)
+        request.stop, request.stopped_at = reason, context.clock()
+        context.record.changed(request)
+        context.log(request).info("request.cancelling", reason=reason)

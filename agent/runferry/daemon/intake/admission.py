@@ -18,7 +18,7 @@ import structlog
 
 from runferry.daemon.coordination import ownership
 from runferry.daemon.coordination.rate_limits import require_room
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.transitions import stop_request
 from runferry.daemon.report.refusals import remember_refusal
 from runferry.daemon.reuse import passes
@@ -54,22 +54,22 @@ LOST_STATE = (
 class Admitter:
     """Decides on the deployments that intake finds, and adds the admitted requests to the record."""
 
-    def __init__(self, parts: Parts, admission: Admission) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext, admission: Admission) -> None:
+        self._context = context
         self._admission = admission
         self._deciding = asyncio.Lock()
         self._adding: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by request id
 
     async def handle(self, repository: Repository, deployment: queue.Deployment) -> None:
         """Decide on one deployment, unless it is old or in the record. Raises UnavailableError to be called again."""
-        parts = self._parts
-        if parts.clock() - parse_time(deployment["created_at"]) > HISTORY_SECONDS:
+        context = self._context
+        if context.clock() - parse_time(deployment["created_at"]) > HISTORY_SECONDS:
             return
         try:
-            if await parts.record.query(partial(queries.has_deployment, deployment["id"])):
+            if await context.record.query(partial(queries.has_deployment, deployment["id"])):
                 return
         except DiskError:
-            if not await parts.api.get(repository, queue.statuses_path(deployment["id"])):
+            if not await context.api.get(repository, queue.statuses_path(deployment["id"])):
                 await self._say_held(repository, deployment)
             raise
         await self._decide(repository, deployment)
@@ -78,10 +78,10 @@ class Admitter:
         """Read the deployment's statuses and verify its request at the same time, then take the first case
         that applies.
         """
-        parts = self._parts
-        asked = parts.api.get(repository, queue.statuses_path(deployment["id"]), {"per_page": 100})
+        context = self._context
+        asked = context.api.get(repository, queue.statuses_path(deployment["id"]), {"per_page": 100})
         answers = await asyncio.gather(
-            asked, parts.api.login(), self._check(repository, deployment), return_exceptions=True
+            asked, context.api.login(), self._check(repository, deployment), return_exceptions=True
         )
         for answer in answers:
             if isinstance(answer, BaseException) and not isinstance(answer, InputError):
@@ -96,23 +96,25 @@ class Admitter:
             raise UnavailableError("Another daemon may take it")
         elif isinstance(request, InputError):
             await self._refuse(repository, deployment, request)
-        elif parts.holds:
+        elif context.admission_blockers:
             if not ours:
                 await self._say_held(repository, deployment)
             raise UnavailableError("Not admitting")
-        elif any(parts.targets[name].other_holder for job in request.jobs for name in job.spec.targets):
+        elif any(context.targets[name].other_holder for job in request.jobs for name in job.spec.targets):
             raise UnavailableError("Another daemon holds one of its targets, and may take it")
-        elif parse_time(deployment["created_at"]) <= parts.record.created_at and await self._has_run(request):
+        elif parse_time(deployment["created_at"]) <= context.record.created_at and await self._has_run(
+            request
+        ):
             await self._end_lost(repository, deployment, request.origin.head_sha, request.id)
         elif refusal := await self._add(request):
             await self._refuse(repository, deployment, refusal)
 
     async def _say_held(self, repository: Repository, deployment: queue.Deployment) -> None:
         """Tell the client why its request waits. The hold's own text is not used, since it names paths of this host."""
-        reason = DRAIN_NOTICE if DRAIN in self._parts.holds else NO_ROOM
+        reason = DRAIN_NOTICE if DRAIN in self._context.admission_blockers else NO_ROOM
         with suppress(RejectedError):
             await queue.post_status(
-                self._parts.api, repository, deployment["id"], "queued", reason, priority=Priority.FAILURE
+                self._context.api, repository, deployment["id"], "queued", reason, priority=Priority.FAILURE
             )
 
     async def _check(self, repository: Repository, deployment: queue.Deployment) -> Request:
@@ -132,52 +134,52 @@ class Admitter:
 
         Deployments with one request id take turns, since both would write to that id's folder.
         """
-        parts = self._parts
+        context = self._context
         async with self._adding.setdefault(request.id, asyncio.Lock()):
-            if await parts.record.query(partial(queries.has_request, request.id)):
+            if await context.record.query(partial(queries.has_request, request.id)):
                 return InputError(f"It repeats request {request.id}, which runs only once")
             try:
-                carried = await passes.prepare(parts, request)
+                carried = await passes.prepare(context, request)
             except Refusal as refusal:
                 return refusal
             return await self._store(request, carried)
 
     async def _store(self, request: Request, carried: list[passes.Offer]) -> InputError | None:
         """Add the request to the record and cancel those that it supersedes, or return its refusal."""
-        parts, record = self._parts, self._parts.record
+        context, record = self._context, self._context.record
         async with self._deciding:
             name = request.intent.check_name
             if attempt := await record.query(partial(queries.attempt_with_same_check, request)):
                 return Refusal(_name_clash(request, attempt), request.origin, request.intent.submission.file)
-            if parts.holds:  # it began while this request was being looked at
+            if context.admission_blockers:  # it began while this request was being looked at
                 raise UnavailableError("Not admitting")
-            require_room(parts, request)
+            require_room(context, request)
             others = list(record.requests.values())
             record.add(request)
             origin = request.origin
-            parts.log(request).info(
+            context.log(request).info(
                 "request.admitted", name=name, jobs=len(request.jobs), trigger=origin.event, sha=origin.sha,
                 trusted=origin.trusted, **_who(origin),
             )  # fmt: skip
-            passes.finish(parts, carried)
+            passes.finish(context, carried)
             for loser, reason in superseded(request, others):
-                stop_request(parts, loser, reason)
+                stop_request(context, loser, reason)
         await record.commit()
         return None
 
     def _leaves_head_start(self, repository: Repository, deployment: queue.Deployment) -> bool:
         """Whether this daemon still leaves the deployment to another one. After that time, the other is forgotten."""
-        seconds = ownership.head_start_seconds(self._parts, repository)
-        if seconds and self._parts.clock() - parse_time(deployment["created_at"]) < seconds:
+        seconds = ownership.head_start_seconds(self._context, repository)
+        if seconds and self._context.clock() - parse_time(deployment["created_at"]) < seconds:
             return True
-        ownership.forget_other_daemon(self._parts, repository)
+        ownership.forget_other_daemon(self._context, repository)
         return False
 
     async def _has_run(self, request: Request) -> bool:
         """Whether one of its targets has a job or workspace of this request, which means that its record was lost."""
         job_ids = {job.id for job in request.jobs}
         for name in {name for job in request.jobs for name in job.spec.targets}:
-            for each in await self._parts.targets[name].backend.leftovers():
+            for each in await self._context.targets[name].backend.leftovers():
                 if each.request_id == request.id or (each.mark and job_id_of(each.mark) in job_ids):
                     return True
         return False
@@ -190,26 +192,30 @@ class Admitter:
         request: Request | InputError,
     ) -> None:
         """The App has answered a request that the record lacks: it is another daemon's, or it is lost."""
-        parts, name = self._parts, DaemonName.in_status(answers[0]["description"])
+        context, name = self._context, DaemonName.in_status(answers[0]["description"])
         is_open = all(status["state"] == "in_progress" for status in answers)
-        if name and name.record_created_ms != parts.name.record_created_ms and name.place != parts.name.place:
-            if parts.clock() - parse_time(answers[-1]["created_at"]) < RECENT_SECONDS:
-                ownership.note_other_daemon(parts, repository, name)
+        if (
+            name
+            and name.record_created_ms != context.name.record_created_ms
+            and name.place != context.name.place
+        ):
+            if context.clock() - parse_time(answers[-1]["created_at"]) < RECENT_SECONDS:
+                ownership.note_other_daemon(context, repository, name)
             if not (is_open and isinstance(request, Request) and await self._has_taken_over(request)):
                 return
         if is_open:
-            check = await parts.api.get(repository, checks.linked_path(answers[0]))
+            check = await context.api.get(repository, checks.linked_path(answers[0]))
             await self._end_lost(repository, deployment, check["head_sha"], check["external_id"])
 
     async def _has_taken_over(self, request: Request) -> bool:
         """Whether its jobs are on targets that this daemon holds, so that their own daemon must be gone."""
         names = {name for job in request.jobs for name in job.spec.targets}
-        return all(self._parts.targets[name].leased for name in names) and await self._has_run(request)
+        return all(self._context.targets[name].leased for name in names) and await self._has_run(request)
 
     async def _end_lost(
         self, repository: Repository, deployment: queue.Deployment, sha: str, request_id: str
     ) -> None:
-        api, output = self._parts.api, CheckOutput("Lost: the daemon's state is gone", LOST_STATE)
+        api, output = self._context.api, CheckOutput("Lost: the daemon's state is gone", LOST_STATE)
         await checks.close_open_checks(api, repository, sha, request_id, "failure", output)
         await queue.post_status(api, repository, deployment["id"], "error", LOST_STATE)
         self._log(repository, deployment).warning("request.lost", request=request_id)
@@ -217,8 +223,8 @@ class Admitter:
     async def _refuse(
         self, repository: Repository, deployment: queue.Deployment, refusal: InputError
     ) -> None:
-        api, reason, link = self._parts.api, str(refusal), None
-        if self._parts.clock() - parse_time(deployment["created_at"]) > UNANSWERED_SECONDS:
+        api, reason, link = self._context.api, str(refusal), None
+        if self._context.clock() - parse_time(deployment["created_at"]) > UNANSWERED_SECONDS:
             return
         origin = refusal.origin if isinstance(refusal, Refusal) else None
         if origin and isinstance(refusal, Refusal) and refusal.leaves_check:
@@ -226,9 +232,9 @@ class Admitter:
                 link = await self._explain(origin, deployment, refusal)
         await queue.post_status(api, repository, deployment["id"], "error", reason, link, Priority.ADMISSION)
         self._log(repository, deployment).warning("request.refused", reason=reason, **_who(origin))
-        self._parts.status.refused += 1
-        self._parts.status.refusals.append(
-            PastRefusal(at=self._parts.clock(), repository=repository.name, reason=reason[:500])
+        self._context.status.refused += 1
+        self._context.status.refusals.append(
+            PastRefusal(at=self._context.clock(), repository=repository.name, reason=reason[:500])
         )
 
     async def _explain(self, origin: Origin, deployment: queue.Deployment, refusal: Refusal) -> str:
@@ -236,12 +242,12 @@ class Admitter:
 
         Returns the check's address.
         """
-        api = self._parts.api
+        api = self._context.api
         name = markdown.one_line(f"{api.config.queue} (refused): {refusal.file}", 200)
         external_id = f"deployment-{deployment['id']}"
         for check in await checks.list_checks(api, origin.repository, origin.head_sha, check_name=name):
             if check["external_id"] == external_id:
-                remember_refusal(self._parts, origin, refusal.file, deployment["id"], check["id"])
+                remember_refusal(self._context, origin, refusal.file, deployment["id"], check["id"])
                 return str(check["html_url"])
         output = {
             "title": markdown.one_line(f"Refused: {refusal}", 200),
@@ -250,7 +256,7 @@ class Admitter:
         body = {"name": name, "head_sha": origin.head_sha, "external_id": external_id, "output": output}
         body |= {"status": "completed", "conclusion": "failure"}
         check = await api.write(origin.repository, "POST", "/check-runs", body, Priority.ADMISSION)
-        remember_refusal(self._parts, origin, refusal.file, deployment["id"], check["id"])
+        remember_refusal(self._context, origin, refusal.file, deployment["id"], check["id"])
         return str(check["html_url"])
 
     def _log(self, repository: Repository, deployment: queue.Deployment) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.core.transitions import stop_request
 from runferry.daemon.followup import cancel_steps, has_steps_left
@@ -78,11 +78,11 @@ def probes_of(request: Request) -> Iterator[CancelProbe]:
 class Watcher:
     """The loop that reads the probes of all open requests, one at a time, the most overdue first."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext) -> None:
+        self._context = context
         self._probes: dict[str, list[CancelProbe]] = {}
         self._not_before = 0.0  # event loop time
-        self._wake = parts.record.wake_on_change()
+        self._wake = context.record.wake_on_change()
 
     def hurry(self, deployment_id: int) -> None:
         """Read this deployment's statuses next."""
@@ -92,14 +92,14 @@ class Watcher:
                 self._wake.set()
 
     async def run(self) -> None:
-        await repeat(self._parts, "watch", self._step, self._wake, spacing=SPACING_SECONDS)
+        await repeat(self._context, "watch", self._step, self._wake, spacing=SPACING_SECONDS)
 
     async def _step(self) -> float | None:
         if (seconds := self._not_before - loop_time()) > 0:
             return seconds
         self._probes = {
             request.id: self._probes.get(request.id) or list(probes_of(request))
-            for request in self._parts.record.requests.values()
+            for request in self._context.record.requests.values()
             if not request.stop and (not request.outcome or has_steps_left(request))
         }
         for probes in self._probes.values():
@@ -112,22 +112,22 @@ class Watcher:
         if probe is None or probe.due > now:
             return probe.due - now if probe else None
         probe.due = now + probe.seconds
-        budget = self._parts.api.budget_of(probe.request.origin.repository)
+        budget = self._context.api.budget_of(probe.request.origin.repository)
         self._not_before = now + budget.watch_seconds(now)
         await self._read(probe)
         return 0
 
     async def _read(self, probe: CancelProbe) -> None:
-        parts, request = self._parts, probe.request
+        context, request = self._context, probe.request
         try:
-            response = await parts.api.read(
+            response = await context.api.read(
                 request.origin.repository, probe.path, None, probe.etag, Priority.POLL
             )
         except RejectedError as error:  # unlike a 304 it costs quota, which the queue poll needs too
             probe.retries.failed(error)
             probe.due = max(probe.due, probe.retries.not_before)
             if probe.retries.is_newly_persistent:
-                parts.log(request).warning("watch.rejected", path=probe.path, error=str(error))
+                context.log(request).warning("watch.rejected", path=probe.path, error=str(error))
             return
         except UnavailableError:  # an outage or a rate limit, each of which is logged as such
             return
@@ -135,6 +135,6 @@ class Watcher:
         if response.status == 200:
             probe.etag = response.headers.get("etag")
             if reason := probe.reason(response.json()):
-                stop_request(parts, request, reason)
+                stop_request(context, request, reason)
                 if probe.reason is _withdrawal:
-                    cancel_steps(parts, request, reason)
+                    cancel_steps(context, request, reason)

@@ -11,7 +11,7 @@ import structlog
 
 from runferry.backoff import Backoff
 from runferry.daemon.coordination.rate_limits import NoRoomError, RateLimits
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat, rest
 from runferry.daemon.intake.admission import Admitter
 from runferry.daemon.intake.cancel_watch import Watcher
@@ -70,28 +70,30 @@ class Inbox:
 class Intake:
     """Finds the repositories to serve. It runs a polling loop for each, and a scan for each installation."""
 
-    def __init__(self, parts: Parts, tasks: asyncio.TaskGroup, admitter: Admitter, watcher: Watcher) -> None:
-        self._parts = parts
+    def __init__(
+        self, context: DaemonContext, tasks: asyncio.TaskGroup, admitter: Admitter, watcher: Watcher
+    ) -> None:
+        self._context = context
         self._tasks = tasks
         self._admitter = admitter
         self._watcher = watcher
-        self._repositories = Repositories(parts)
+        self._repositories = Repositories(context)
         self._inboxes: dict[int, Inbox] = {}  # kept for good, since deployments may still be in hand
         self._polls: dict[int, asyncio.Task[None]] = {}
         self._installations: dict[int, list[Inbox]] = {}  # of the repositories that are served now
-        self._limits = RateLimits(parts)
+        self._limits = RateLimits(context)
         self._discover_now = asyncio.Event()
 
     async def run(self) -> None:
         self._tasks.create_task(self._limits.run())
-        outage = self._parts.status.new_outage("installations")
-        await repeat(self._parts, "discover", self._discover, self._discover_now, outage, spacing=10)
+        outage = self._context.status.new_outage("installations")
+        await repeat(self._context, "discover", self._discover, self._discover_now, outage, spacing=10)
 
     async def _discover(self) -> float:
         served = {repository.id: repository for repository in await self._repositories.find()}
         for gone in self._polls.keys() - served.keys():
             self._polls.pop(gone).cancel()
-            self._parts.status.outages.pop(("queue", self._inboxes[gone].outage.name), None)
+            self._context.status.outages.pop(("queue", self._inboxes[gone].outage.name), None)
         self._installations = {installation: [] for installation in self._installations}
         for place, repository in enumerate(served.values()):
             inbox = self._inboxes[repository.id] = self._inboxes.get(repository.id) or self._open(repository)
@@ -100,17 +102,17 @@ class Intake:
                 self._tasks.create_task(self._scan_forever(repository.installation))
             self._installations.setdefault(repository.installation, []).append(inbox)
             if repository.id not in self._polls:
-                self._parts.status.outages["queue", inbox.outage.name] = inbox.outage
+                self._context.status.outages["queue", inbox.outage.name] = inbox.outage
                 polling = self._poll_forever(inbox, place * SECONDS_PER_REPOSITORY)
                 self._polls[repository.id] = self._tasks.create_task(polling)
         self._repositories.raise_if_incomplete()
-        return DISCOVERY_SECONDS_WHILE_MISSING if self._parts.status.missing else DISCOVERY_SECONDS
+        return DISCOVERY_SECONDS_WHILE_MISSING if self._context.status.missing else DISCOVERY_SECONDS
 
     def _open(self, repository: Repository) -> Inbox:
-        stored = self._parts.record.get_value(f"cursor:{repository.id}")
+        stored = self._context.record.get_value(f"cursor:{repository.id}")
         cursor = Cursor(stored["floor"], set(stored["seen"])) if stored else Cursor()
-        outage = self._parts.status.new_outage("queue", repository=repository.name)
-        return Inbox(Queue(self._parts.api, repository), cursor, outage)
+        outage = self._context.status.new_outage("queue", repository=repository.name)
+        return Inbox(Queue(self._context.api, repository), cursor, outage)
 
     async def _poll_forever(self, inbox: Inbox, delay: float) -> None:
         async def step() -> float:
@@ -131,15 +133,15 @@ class Intake:
             return max(0, began + period * (1 if inbox.scanned is None else QUIET_FACTOR) - loop_time())
 
         await rest(inbox.poll_now, delay)
-        await repeat(self._parts, f"intake:{inbox.queue.repository.id}", step, inbox.poll_now)
+        await repeat(self._context, f"intake:{inbox.queue.repository.id}", step, inbox.poll_now)
 
     def _round_seconds(self, installation: int) -> float:
         """How long it takes to poll each of an installation's repositories once, within GitHub's limits."""
-        spacing = self._parts.api.budgets[installation].spacing("core", POLL_SECONDS_A_MINUTE)
+        spacing = self._context.api.budgets[installation].spacing("core", POLL_SECONDS_A_MINUTE)
         return len(self._installations[installation]) * max(SECONDS_PER_REPOSITORY, spacing)
 
     async def _scan_forever(self, installation: int) -> None:
-        api = self._parts.api
+        api = self._context.api
 
         async def step() -> float:
             began, inboxes = loop_time(), self._installations[installation]
@@ -156,8 +158,8 @@ class Intake:
             spacing = max(SCAN_SECONDS, api.budgets[installation].spacing("graphql", SCAN_SECONDS_A_MINUTE))
             return max(0, began + spacing * max(1, len(starts)) - loop_time())
 
-        outage = self._parts.status.new_outage("scan", installation=str(installation))
-        await repeat(self._parts, f"scan:{installation}", step, outage=outage)
+        outage = self._context.status.new_outage("scan", installation=str(installation))
+        await repeat(self._context, f"scan:{installation}", step, outage=outage)
 
     async def _poll(self, inbox: Inbox) -> None:
         if len(inbox.in_hand) > IN_HAND // 2:  # listing a backlog again costs many pages
@@ -177,7 +179,7 @@ class Intake:
             inbox.in_hand.add(number)
             self._tasks.create_task(self._handle(inbox, deployment))
         inbox.updated = {deployment["id"]: deployment["updated_at"] for deployment in listed}
-        inbox.cursor.advance(listed, self._parts.clock())
+        inbox.cursor.advance(listed, self._context.clock())
 
     async def _handle(self, inbox: Inbox, deployment: Deployment) -> None:
         await self._keep_offering(inbox, deployment)
@@ -185,11 +187,11 @@ class Intake:
         cursor.seen.add(deployment["id"])
         inbox.in_hand.discard(deployment["id"])
         stored = {"floor": cursor.floor, "seen": sorted(cursor.seen)}
-        self._parts.record.set_value(f"cursor:{inbox.queue.repository.id}", stored)
+        self._context.record.set_value(f"cursor:{inbox.queue.repository.id}", stored)
 
     async def _keep_offering(self, inbox: Inbox, deployment: Deployment) -> None:
         named = {"repository": inbox.queue.repository.name, "deployment": deployment["id"]}
-        parts, retries = self._parts, Retries()
+        context, retries = self._context, Retries()
         limited = Backoff(HELD_SECONDS)  # each try costs quota, even one that ends at a limit
         while True:
             try:
@@ -207,10 +209,10 @@ class Intake:
                     log.warning("request.refused", reason=str(error), **named)
                     return
                 is_reported = (
-                    parts.status.other_daemons
-                    or parts.holds
-                    or parts.api.outage.error
-                    or parts.api.issuer_outage.error
+                    context.status.other_daemons
+                    or context.admission_blockers
+                    or context.api.outage.error
+                    or context.api.issuer_outage.error
                 )
                 if retries.is_newly_persistent and not retries.rejections and not is_reported:
                     log.warning("request.delayed", error=str(error), **named)
@@ -222,6 +224,6 @@ class Intake:
 
     async def _wait_out_holds(self) -> None:
         for _ in range(HELD_SECONDS):
-            if not self._parts.holds:
+            if not self._context.admission_blockers:
                 return
             await asyncio.sleep(1)

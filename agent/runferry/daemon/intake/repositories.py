@@ -2,7 +2,7 @@
 
 import structlog
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.github.installations import Installations
 from runferry.model.data.origin import Repository
 
@@ -14,12 +14,12 @@ NAMES_KEY = "repository-names"
 class Repositories:
     """Matches the App's installations with the config, and remembers names across renames."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._installations = Installations(parts.api)
+    def __init__(self, context: DaemonContext) -> None:
+        self._context = context
+        self._installations = Installations(context.api)
 
     async def find(self) -> list[Repository]:
-        config, record = self._parts.config, self._parts.record
+        config, record = self._context.config, self._context.record
         listed = {name.lower() for name in config.repos}
         installed = await self._installations.repositories({name.partition("/")[0] for name in listed})
         known = record.get_value(NAMES_KEY) or {}
@@ -46,6 +46,6 @@ class Repositories:
     def _report_missing(self, listed: set[str], served: set[str]) -> None:
         answered = {name for name in listed if name.partition("/")[0] not in self._installations.unanswered}
         missing = answered - served - {name.partition("/")[0] + "/*" for name in served}
-        for name in sorted(missing - self._parts.status.missing):
+        for name in sorted(missing - self._context.status.missing):
             log.warning("repository.missing", repository=name, fix="Install the GitHub App on it")
-        self._parts.status.missing = missing
+        self._context.status.missing = missing

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from runferry.daemon.cleanup.state_folder import DISK
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.process.status_report import quotas_left, troubles
 from runferry.daemon.process.systemd import stuck_loops
 from runferry.daemon.verdict.bad_nodes import avoided_on
@@ -27,9 +27,9 @@ SERVICES = ("github", "installations", "oidc", "queue", "record", "storage")
 
 
 @asynccontextmanager
-async def serving(parts: Parts, config: MonitoringConfig) -> AsyncIterator[None]:
+async def serving(context: DaemonContext, config: MonitoringConfig) -> AsyncIterator[None]:
     registry = CollectorRegistry()
-    registry.register(_Figures(parts))
+    registry.register(_Figures(context))
     ProcessCollector(registry=registry)
 
     async def metrics(_: web.Request) -> web.Response:
@@ -37,8 +37,8 @@ async def serving(parts: Parts, config: MonitoringConfig) -> AsyncIterator[None]
 
     async def healthz(_: web.Request) -> web.Response:
         """Fail only for the daemon's own faults, since a restart would not bring a cluster back."""
-        problems = [f"The loop {name} is stuck" for name in stuck_loops(parts)]
-        problems += [parts.holds[DISK]] if DISK in parts.holds else []
+        problems = [f"The loop {name} is stuck" for name in stuck_loops(context)]
+        problems += [context.admission_blockers[DISK]] if DISK in context.admission_blockers else []
         return web.Response(text="\n".join(problems or ["ok"]) + "\n", status=503 if problems else 200)
 
     app = web.Application()
@@ -59,26 +59,26 @@ async def serving(parts: Parts, config: MonitoringConfig) -> AsyncIterator[None]
 class _Figures(Collector):
     """The daemon's metrics. They are read from the record at each scrape, so that no counter can drift from it."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext) -> None:
+        self._context = context
 
     def collect(self) -> Iterator[Metric]:
         yield from self._work()
         yield from self._health()
 
     def _work(self) -> Iterator[Metric]:
-        parts, now = self._parts, self._parts.clock()
-        jobs = Counter({(target, phase): 0 for target in parts.targets for phase in LIVE_PHASES})
-        gpus = Counter({(target,): 0 for target in parts.targets})
-        waits = {(target,): 0.0 for target in parts.targets}
-        for job in parts.record.jobs():
+        context, now = self._context, self._context.clock()
+        jobs = Counter({(target, phase): 0 for target in context.targets for phase in LIVE_PHASES})
+        gpus = Counter({(target,): 0 for target in context.targets})
+        waits = {(target,): 0.0 for target in context.targets}
+        for job in context.record.jobs():
             if job.phase != "done" and not job.spec.is_allocation:
                 jobs[job.target, job.phase] += 1
             if job.phase == "running":
                 gpus[job.target,] += 0 if job.spec.allocation else job.demand.gpus or 0
             elif job.phase in ("waiting", "submitting", "queued"):
                 waits[job.target,] = max(waits.get((job.target,), 0), job.queued_seconds(now))
-        requests = parts.record.requests.values()
+        requests = context.record.requests.values()
         unsent = [
             now - each.ended_at
             for each in requests
@@ -91,31 +91,31 @@ class _Figures(Collector):
         yield _gauge(
             "verdict_delay_seconds", "Of the oldest unsent verdict.", "", {(): max(unsent, default=0)}
         )
-        yield _counter("jobs_finished", "Finished jobs.", "target conclusion cause", parts.status.finished)
-        yield _counter("requests_refused", "Refused requests.", "", {(): parts.status.refused})
+        yield _counter("jobs_finished", "Finished jobs.", "target conclusion cause", context.status.finished)
+        yield _counter("requests_refused", "Refused requests.", "", {(): context.status.refused})
 
     def _health(self) -> Iterator[Metric]:
-        parts = self._parts
-        down = {(each.service, each.name) for each in troubles(parts)}
-        targets = {(name,): ("target", name) not in down for name in parts.targets}
+        context = self._context
+        down = {(each.service, each.name) for each in troubles(context)}
+        targets = {(name,): ("target", name) not in down for name in context.targets}
         services = {(name,): all(service != name for service, _ in down) for name in SERVICES}
-        holds = {(reason,): reason in parts.holds for reason in (DRAIN, DISK)}
-        budgets = {(str(each.installation), each.resource): each for each in quotas_left(parts)}
+        holds = {(reason,): reason in context.admission_blockers for reason in (DRAIN, DISK)}
+        budgets = {(str(each.installation), each.resource): each for each in quotas_left(context)}
         left = {labels: each.remaining / max(each.limit, 1) for labels, each in budgets.items()}
-        avoided = {(target, node): 1 for target in parts.targets for node in avoided_on(parts, target)}
+        avoided = {(target, node): 1 for target in context.targets for node in avoided_on(context, target)}
         yield _gauge("node_avoided", "1 for each node that jobs keep away from.", "target node", avoided)
         yield _gauge("target_up", "1 while the target answers.", "target", targets)
-        drained = {(name,): bool(target.drained) for name, target in parts.targets.items()}
+        drained = {(name,): bool(target.drained) for name, target in context.targets.items()}
         yield _gauge("target_drained", "1 while the operator holds its jobs.", "target", drained)
-        rejected = {(): bool(parts.status.rejected_reload)}
+        rejected = {(): bool(context.status.rejected_reload)}
         yield _gauge("config_rejected", "1 if the last reload failed.", "", rejected)
         yield _gauge("service_up", "1 while the service answers.", "service", services)
         yield _gauge("admission_held", "1 while no request is admitted.", "reason", holds)
         yield _gauge("github_quota_left_ratio", "Of the hourly quota.", "installation resource", left)
         yield _gauge(
-            "repositories_missing", "Listed, and without the App.", "", {(): len(parts.status.missing)}
+            "repositories_missing", "Listed, and without the App.", "", {(): len(context.status.missing)}
         )
-        yield _gauge("loops_stuck", "Loops that make no progress.", "", {(): len(stuck_loops(parts))})
+        yield _gauge("loops_stuck", "Loops that make no progress.", "", {(): len(stuck_loops(context))})
 
 
 def _gauge(name: str, meaning: str, labels: str, values: Mapping[Any, float]) -> Metric:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import structlog
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.errors import InputError
 from runferry.github.auth import load_app_key
 from runferry.model.config.load import load_config
@@ -46,7 +46,7 @@ class Reloads:
         log.error("config.rejected", error=str(error))
         self._rejected, self._answered = RejectedReload(at=time.time(), error=str(error)[:2000]), self._begun
 
-    async def attend(self, parts: Parts, control: Control, orders: set[str]) -> set[str]:
+    async def attend(self, context: DaemonContext, control: Control, orders: set[str]) -> set[str]:
         """Take up new orders. Return those to remove after the next health report."""
         if config := self._unstored:
             self._unstored = None
@@ -57,7 +57,7 @@ class Reloads:
         if reloads - self._seen:
             self.asked.set()
         self._seen = reloads
-        parts.status.rejected_reload = self._rejected
+        context.status.rejected_reload = self._rejected
         return self._answered & reloads
 
 
@@ -70,20 +70,20 @@ def read_config(path: Path) -> Config:
     return config
 
 
-def check_change(parts: Parts, new: Config) -> None:
+def check_change(context: DaemonContext, new: Config) -> None:
     """Raise InputError if the new config would cut the daemon off from its record or from a live job."""
-    old = parts.config
+    old = context.config
     if new.state_dir != old.state_dir:
         raise InputError(
             "state_dir cannot change in a reload. Stop the daemon, move the folder, and start it"
         )
     if new.instance != old.instance:
         raise InputError("app_id and queue name the daemon's jobs, so they need a drain and a restart")
-    if parts.record.outage.error:
-        raise InputError(f"The latest changes are not stored yet. {parts.record.outage.error}")
+    if context.record.outage.error:
+        raise InputError(f"The latest changes are not stored yet. {context.record.outage.error}")
     busy = {
         name
-        for job in parts.record.jobs()
+        for job in context.record.jobs()
         if job.phase != "done" or job.candidates or not all(attempt.released for attempt in job.attempts)
         for name in job.spec.targets
     }

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import structlog
 
-from runferry.daemon.app import open_parts, run_daemon
+from runferry.daemon.app import open_context, run_daemon
 from runferry.daemon.cleanup import state_folder
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.intake import orders
 from runferry.daemon.process import systemd
@@ -110,60 +110,64 @@ class Service:
         """Run the loops with this config until a reload is accepted, and return the new config."""
         self._ready.clear()
         async with AsyncExitStack() as stack:
-            parts = await stack.enter_async_context(open_parts(config, lock=self._lock))
-            parts.status.predecessor = self._predecessor
-            parts.status.reloading = self._proven is not None
+            context = await stack.enter_async_context(open_context(config, lock=self._lock))
+            context.status.predecessor = self._predecessor
+            context.status.reloading = self._proven is not None
             if config.monitoring:
                 from runferry.daemon.process.metrics import serving
 
-                await stack.enter_async_context(serving(parts, config.monitoring))
+                await stack.enter_async_context(serving(context, config.monitoring))
             control = Control(config.state_dir)
-            reporter = HealthReporter(parts, control, self._started_at)
-            reloading = asyncio.create_task(self._next_config(parts))
-            working = asyncio.create_task(self._work(parts, control, reporter))
+            reporter = HealthReporter(context, control, self._started_at)
+            reloading = asyncio.create_task(self._next_config(context))
+            working = asyncio.create_task(self._work(context, control, reporter))
             try:
                 await asyncio.wait([reloading, working], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 await end_tasks(reloading, working)
-                if reloading.cancelled() and not parts.record.taken_over.is_set():
+                if reloading.cancelled() and not context.record.taken_over.is_set():
                     with suppress(OSError):
                         await reporter.report_stop()
             if not working.cancelled():
                 working.result()  # it ends only with an error
             return reloading.result()
 
-    async def _work(self, parts: Parts, control: Control, reporter: HealthReporter) -> None:
+    async def _work(self, context: DaemonContext, control: Control, reporter: HealthReporter) -> None:
         async def attend() -> float:
             with suppress(DiskError):  # the order stays, and the report says why
-                await parts.record.commit()
-            if parts.record.taken_over.is_set():
+                await context.record.commit()
+            if context.record.taken_over.is_set():
                 return CONTROL_SECONDS
             given = await asyncio.to_thread(control.orders)
             with suppress(DiskError):
-                await orders.obey(parts, control, given)
-            answered = await self.reloads.attend(parts, control, given)
+                await orders.obey(context, control, given)
+            answered = await self.reloads.attend(context, control, given)
             await reporter.report()
             if answered:
                 await asyncio.to_thread(control.take_back, *answered)
-            await self._memory.release(parts.record.requests)
+            await self._memory.release(context.record.requests)
             return CONTROL_SECONDS
 
-        await state_folder.watch_disk(parts)
+        await state_folder.watch_disk(context)
         with suppress(OSError):
             await attend()  # before any loop starts, so that a drain or cancel holds from the first moment
-        chores = [repeat(parts, "control", attend), state_folder.run(parts), systemd.feed_watchdog(parts)]
+        chores = [
+            repeat(context, "control", attend),
+            state_folder.run(context),
+            systemd.feed_watchdog(context),
+        ]
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:
-            await run_daemon(parts, lambda: self._announce(parts))
+            await run_daemon(context, lambda: self._announce(context))
         finally:
             await end_tasks(*tasks)
 
-    def _announce(self, parts: Parts) -> None:
-        config = parts.config
+    def _announce(self, context: DaemonContext) -> None:
+        config = context.config
         if self._proven is None:
             log.info(
                 "daemon.started", version=version("runferry"), instance=config.instance, queue=config.github.queue,
-                targets=list(config.targets), requests=len(parts.record.requests),
+                targets=list(config.targets), requests=len(context.record.requests),
             )  # fmt: skip
         elif self._proven is not config:
             log.info("config.reloaded", targets=list(config.targets), repositories=list(config.repos))
@@ -171,11 +175,11 @@ class Service:
             log.warning("keys.exposed", targets=targets, user=own_user(), fix=OWN_USER_FIX)
         if self._proven is not config:
             self.reloads.accept(config)
-        self._proven, parts.status.reloading = config, False
+        self._proven, context.status.reloading = config, False
         self._ready.set()
         systemd.notify("READY=1")
 
-    async def _next_config(self, parts: Parts) -> Config:
+    async def _next_config(self, context: DaemonContext) -> Config:
         await self._ready.wait()
         while True:
             await self.reloads.asked.wait()
@@ -183,8 +187,8 @@ class Service:
             systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
             try:
                 config = await asyncio.to_thread(read_config, self._config_file)
-                check_change(parts, config)
-                parts.status.reloading = True
+                check_change(context, config)
+                context.status.reloading = True
                 return config
             except Exception as error:  # whatever is wrong with the new one, the old one works
                 self.reloads.reject(error)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import structlog
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.event_loop import loop_time
 
 log = structlog.get_logger()
@@ -26,17 +26,17 @@ def notify(*assignments: str) -> None:
             )
 
 
-def stuck_loops(parts: Parts) -> list[str]:
+def stuck_loops(context: DaemonContext) -> list[str]:
     now = loop_time()
-    return [name for name, since in parts.status.busy_since.items() if now - since > STUCK_SECONDS]
+    return [name for name, since in context.status.busy_since.items() if now - since > STUCK_SECONDS]
 
 
-async def feed_watchdog(parts: Parts) -> None:
+async def feed_watchdog(context: DaemonContext) -> None:
     """Ping systemd's watchdog for as long as no loop is stuck, so that systemd restarts a daemon that hangs."""
     microseconds = int(os.environ.get("WATCHDOG_USEC", 0))
     was_stuck = False
     while microseconds:
-        stuck = stuck_loops(parts)
+        stuck = stuck_loops(context)
         if not stuck:
             notify("WATCHDOG=1")
         elif not was_stuck:

@@ -3,7 +3,7 @@
 Their names hold "(refused)", so none of them is the check that branch protection requires.
 """
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.github import checks
 from runferry.github.errors import RejectedError
 from runferry.model.data.origin import MANUAL, Origin
@@ -13,25 +13,27 @@ KEY = "refusal-checks"
 REMEMBERED = 200
 
 
-def remember_refusal(parts: Parts, origin: Origin, file: str | None, deployment: int, check: int) -> None:
+def remember_refusal(
+    context: DaemonContext, origin: Origin, file: str | None, deployment: int, check: int
+) -> None:
     entry = {"place": _place(origin, file), "deployment": deployment, "check": check}
-    others = [each for each in parts.record.get_value(KEY) or [] if each != entry]
-    parts.record.set_value(KEY, [*others, entry][-REMEMBERED:])
+    others = [each for each in context.record.get_value(KEY) or [] if each != entry]
+    context.record.set_value(KEY, [*others, entry][-REMEMBERED:])
 
 
-async def clear_refusals(parts: Parts, request: Request) -> None:
+async def clear_refusals(context: DaemonContext, request: Request) -> None:
     """Only a whole request that succeeded clears a refusal, and only one that was posted before it."""
     submission, deployment = request.intent.submission, request.intent.deployment
     if not deployment or submission.only or request.status != "success":
         return
     place = _place(request.origin, submission.file)
-    for entry in parts.record.get_value(KEY) or []:
+    for entry in context.record.get_value(KEY) or []:
         if entry["place"] == place and entry["deployment"] < deployment.id:
             try:
-                await checks.make_neutral(parts.api, request.origin.repository, entry["check"])
+                await checks.make_neutral(context.api, request.origin.repository, entry["check"])
             except RejectedError as error:
-                parts.log(request).warning("check.rejected", name="(refused)", error=str(error))
-            parts.record.set_value(KEY, [each for each in parts.record.get_value(KEY) if each != entry])
+                context.log(request).warning("check.rejected", name="(refused)", error=str(error))
+            context.record.set_value(KEY, [each for each in context.record.get_value(KEY) if each != entry])
 
 
 def _place(origin: Origin, file: str | None) -> list[object]:

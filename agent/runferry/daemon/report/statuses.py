@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from runferry.daemon.coordination.ownership import Ownership
 from runferry.daemon.coordination.rate_limits import can_spare_last_status, store_creations
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.followup import holds_verdict
 from runferry.daemon.report.content import PendingCheck
@@ -27,20 +27,20 @@ class Closer:
     """The loop that posts each request's statuses, and takes it out of memory when all is written."""
 
     def __init__(
-        self, parts: Parts, ownership: Ownership, writer: CheckWriter, wrote_summary: asyncio.Event
+        self, context: DaemonContext, ownership: Ownership, writer: CheckWriter, wrote_summary: asyncio.Event
     ) -> None:
         self._ownership = ownership
-        self._parts = parts
+        self._context = context
         self._writer = writer
         self._wake = wrote_summary
         self._retries: dict[str, Retries] = {}  # of requests whose last call failed
 
     async def run(self) -> None:
-        await repeat(self._parts, "close", self._step, self._wake)
+        await repeat(self._context, "close", self._step, self._wake)
 
     async def _step(self) -> float:
-        parts, now = self._parts, loop_time()
-        for request in sorted(parts.record.requests.values(), key=self._rank):
+        context, now = self._context, loop_time()
+        for request in sorted(context.record.requests.values(), key=self._rank):
             retries = self._retries.get(request.id) or Retries()
             if now < retries.not_before:
                 continue
@@ -50,11 +50,11 @@ class Closer:
             except UnavailableError as error:
                 retries.failed(error)
                 self._retries[request.id] = retries
-                if retries.is_newly_persistent and not parts.api.outage.error:
-                    parts.log(request).warning("status.delayed", error=str(error))
-                if parts.api.outage.error:  # a timeout for each request would look like a stuck loop
+                if retries.is_newly_persistent and not context.api.outage.error:
+                    context.log(request).warning("status.delayed", error=str(error))
+                if context.api.outage.error:  # a timeout for each request would look like a stuck loop
                     break
-        await parts.record.commit()
+        await context.record.commit()
         return 1
 
     def _rank(self, request: Request) -> tuple[float, bool]:
@@ -64,7 +64,7 @@ class Closer:
 
     async def _tend(self, request: Request, retries: Retries) -> None:
         if self._waited(request) > GIVE_UP_SECONDS and not holds_verdict(request):
-            self._parts.log(request).warning("request.abandoned")
+            self._context.log(request).warning("request.abandoned")
             await self._close(request)
             return
         if request.given_up and not self._writer.is_writing(request):
@@ -75,33 +75,33 @@ class Closer:
         await self._post_status(request, retries)
         if self._is_settled(request):
             await self._close_twins(request)
-            await clear_refusals(self._parts, request)
+            await clear_refusals(self._context, request)
             await self._close(request)
 
     def _waited(self, request: Request) -> float:
-        return 0 if request.ended_at is None else self._parts.clock() - request.ended_at
+        return 0 if request.ended_at is None else self._context.clock() - request.ended_at
 
     async def _post_status(self, request: Request, retries: Retries) -> None:
         deployment, outcome = request.intent.deployment, request.outcome
-        state, description = "in_progress", self._parts.name.acceptance(request.id)
+        state, description = "in_progress", self._context.name.acceptance(request.id)
         if outcome and request.check.closed:
             state, description = "success" if outcome.conclusion == "success" else "failure", outcome.reason
         if not deployment or not request.check.url or state == request.status:
             return
         try:
             repository = request.origin.repository
-            if not await can_spare_last_status(self._parts, request):
+            if not await can_spare_last_status(self._context, request):
                 await queue.post_status(
-                    self._parts.api, repository, deployment.id, state, description, request.check.url
+                    self._context.api, repository, deployment.id, state, description, request.check.url
                 )
             request.may_be_contested = state == "in_progress"
         except RejectedError as error:
             if not retries.is_hopeless:
                 raise
-            self._parts.log(request).warning("status.rejected", state=state, error=str(error))
-        store_creations(self._parts, request, coming=0)
+            self._context.log(request).warning("status.rejected", state=state, error=str(error))
+        store_creations(self._context, request, coming=0)
         request.status = state
-        self._parts.record.changed(request)  # its jobs have been waiting for the first status
+        self._context.record.changed(request)  # its jobs have been waiting for the first status
 
     async def _set_checks_aside(self, request: Request, reason: str) -> None:
         for pending in (PendingCheck(request), *(PendingCheck(request, job) for job in request.jobs)):
@@ -109,7 +109,7 @@ class Closer:
                 with suppress(RejectedError):
                     repository = request.origin.repository
                     await checks.set_aside(
-                        self._parts.api, repository, pending.check.id, pending.name, reason
+                        self._context.api, repository, pending.check.id, pending.name, reason
                     )
                 pending.check.closed = True
 
@@ -119,37 +119,37 @@ class Closer:
             origin, twin = request.origin, CheckOutput("Duplicate", "See the other check of this name.")
             try:
                 await checks.close_open_checks(
-                    self._parts.api, origin.repository, origin.head_sha, request.id, "cancelled", twin
+                    self._context.api, origin.repository, origin.head_sha, request.id, "cancelled", twin
                 )
             except RejectedError as error:
-                self._parts.log(request).warning("check.rejected", name=twin.title, error=str(error))
+                self._context.log(request).warning("check.rejected", name=twin.title, error=str(error))
 
     async def _close(self, request: Request) -> None:
-        parts = self._parts
+        context = self._context
         try:
-            await asyncio.to_thread(parts.spool.remove_sources, request.id)
+            await asyncio.to_thread(context.spool.remove_sources, request.id)
             for job in request.jobs:
                 # A job that may be carried over would hand its artifacts over again.
                 if job.spec.gives_artifacts and not (job.fingerprint or job.reuse_key):
-                    await asyncio.to_thread(parts.spool.handover_path(job).unlink, missing_ok=True)
+                    await asyncio.to_thread(context.spool.handover_path(job).unlink, missing_ok=True)
         except OSError:
-            parts.log(request).exception("loop.failed", loop="close")
+            context.log(request).exception("loop.failed", loop="close")
         self._writer.forget(request)
-        parts.maskers.forget(request)
-        parts.record.close(request)
+        context.maskers.forget(request)
+        context.record.close(request)
 
     def _is_settled(self, request: Request) -> bool:
-        parts = self._parts
+        context = self._context
         if request.ended_at is None or holds_verdict(request):
             return False
         if any(step.status == "pending" for step in request.steps.values()):
             return False
         for job in request.jobs_and_allocations:
-            if job.target in parts.targets and not all(attempt.released for attempt in job.attempts):
+            if job.target in context.targets and not all(attempt.released for attempt in job.attempts):
                 return False
-            if any(candidate.target in parts.targets for candidate in job.candidates):
+            if any(candidate.target in context.targets for candidate in job.candidates):
                 return False
-            if parts.storage and not (job.uploaded or job.spec.is_allocation):
+            if context.storage and not (job.uploaded or job.spec.is_allocation):
                 return False
         if request.intent.deployment is None:
             return True

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from runferry.daemon.coordination.ownership import Ownership
 from runferry.daemon.coordination.rate_limits import store_creations
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.report.backlog import Backlog
 from runferry.daemon.report.content import PendingCheck, Rendered, render
@@ -28,11 +28,11 @@ ABOUT_CONTENT = (400, 413, 422)
 class CheckWriter:
     """The loop that queues each change of the record as a pending check, and writes those in batches."""
 
-    def __init__(self, parts: Parts, ownership: Ownership, wrote_summary: asyncio.Event) -> None:
+    def __init__(self, context: DaemonContext, ownership: Ownership, wrote_summary: asyncio.Event) -> None:
         self._ownership = ownership
-        self._parts = parts
+        self._context = context
         self._wrote_summary = wrote_summary
-        self._changes = parts.record.follow()
+        self._changes = context.record.follow()
         self._backlogs: dict[int, Backlog] = {}
         self._writing: list[PendingCheck] = []
         self._next_turn = 0.0
@@ -58,7 +58,7 @@ class CheckWriter:
             self._complained.discard(pending.external_id)
 
     async def run(self) -> None:
-        await repeat(self._parts, "report", self._step, self._changes.wake, spacing=SPACING_SECONDS)
+        await repeat(self._context, "report", self._step, self._changes.wake, spacing=SPACING_SECONDS)
 
     async def _step(self) -> float | None:
         self._queue_changes()
@@ -73,10 +73,10 @@ class CheckWriter:
             finally:
                 self._writing = []
             return 0
-        return TURN_SECONDS if self._parts.record.requests else None
+        return TURN_SECONDS if self._context.record.requests else None
 
     def _queue_changes(self) -> None:
-        changes, record = self._changes, self._parts.record
+        changes, record = self._changes, self._context.record
         for job in changes.jobs.values():
             self._queue(PendingCheck(record.request_of(job), job))
         for request in changes.requests.values():
@@ -98,7 +98,7 @@ class CheckWriter:
     def _backlog(self, request: Request) -> Backlog:
         installation = request.origin.repository.installation
         if installation not in self._backlogs:
-            self._backlogs[installation] = Backlog(self._parts.api.budgets[installation])
+            self._backlogs[installation] = Backlog(self._context.api.budgets[installation])
         return self._backlogs[installation]
 
     def _next_batch(self) -> list[PendingCheck]:
@@ -111,13 +111,13 @@ class CheckWriter:
             if now >= max(self._next_turn, backlog.next_turn) and (
                 batch := backlog.batch(now, only_urgent=False)
             ):
-                backlog.next_turn = now + self._parts.api.budgets[installation].turn_seconds(now)
+                backlog.next_turn = now + self._context.api.budgets[installation].turn_seconds(now)
                 self._next_turn = now + TURN_SECONDS
                 return batch
         return []
 
     async def _write(self, batch: list[PendingCheck]) -> None:
-        parts = self._parts
+        context = self._context
         for pending in batch:
             self._backlog(pending.request).remove(pending.external_id)
         doubted = [pending for pending in batch if not self._ownership.may_write(pending.request)]
@@ -140,18 +140,18 @@ class CheckWriter:
         for pending, write in due:
             pending.check.creating = write.node_id is None
             pending.check.annotated |= bool(write.output.annotations)
-            parts.record.save(pending.row)
+            context.record.save(pending.row)
         if creations := sum(write.node_id is None for _, write in due):
-            store_creations(parts, batch[0].request, creations)
-        await parts.record.commit()  # GitHub is never told what a crash could take back
-        results = await checks.write_checks(parts.api, [write for _, write in due])
+            store_creations(context, batch[0].request, creations)
+        await context.record.commit()  # GitHub is never told what a crash could take back
+        results = await checks.write_checks(context.api, [write for _, write in due])
         for (pending, write), result in zip(due, results, strict=True):
             self._note_result(pending, write, result)
-        await parts.record.commit()
+        await context.record.commit()
 
     async def _render(self, batch: list[PendingCheck]) -> list[tuple[PendingCheck, Rendered]]:
         """Those that cannot be rendered are left out, and tried again."""
-        spool, now = self._parts.spool, self._parts.clock()
+        spool, now = self._context.spool, self._context.clock()
         snapshots = [pending.snapshot() for pending in batch]
 
         def attempt(snapshot: PendingCheck) -> Rendered | Exception:
@@ -169,14 +169,14 @@ class CheckWriter:
             pending.rejections += 1
             if pending.external_id not in self._complained:
                 self._complained.add(pending.external_id)
-                self._parts.log(pending.row).error("loop.failed", loop="report", exc_info=result)
+                self._context.log(pending.row).error("loop.failed", loop="report", exc_info=result)
             self._retry(pending, result)
         return rendered
 
     def _must_wait(self, pending: PendingCheck) -> bool:
         request = pending.request
         is_new_summary = pending.check is request.check and request.check.id is None
-        return is_new_summary and must_wait_for_older_check(request, self._parts.record.requests.values())
+        return is_new_summary and must_wait_for_older_check(request, self._context.record.requests.values())
 
     def _queue_pages(self, request: Request, texts: tuple[str, ...]) -> int:
         """Queue the reply's further pages that GitHub does not have yet, and return how many those are."""
@@ -199,7 +199,7 @@ class CheckWriter:
                 return False
             if check.annotated and not check.closed:
                 repository = pending.request.origin.repository
-                found = check.id and await self._parts.api.get(repository, f"/check-runs/{check.id}")
+                found = check.id and await self._context.api.get(repository, f"/check-runs/{check.id}")
                 check.annotated = bool(found and found["output"]["annotations_count"])
         except UnavailableError as error:
             self._retry(pending, error)
@@ -210,7 +210,7 @@ class CheckWriter:
         """Look for a check whose create got no answer, and return whether its fate is now known."""
         check, origin = pending.check, pending.request.origin
         listed = await checks.list_checks(
-            self._parts.api, origin.repository, origin.head_sha, check_name=pending.name
+            self._context.api, origin.repository, origin.head_sha, check_name=pending.name
         )
         if found := next((each for each in listed if each["external_id"] == pending.external_id), None):
             check.id, check.node_id, check.url = found["id"], found["node_id"], found["html_url"]
@@ -236,18 +236,18 @@ class CheckWriter:
                 check.creating = False
             pending.rejections += isinstance(result, RejectedError) and result.status in ABOUT_CONTENT
             self._retry(pending, result)
-        self._parts.record.save(pending.row)
+        self._context.record.save(pending.row)
 
     def _retry(self, pending: PendingCheck, error: Exception) -> None:
-        parts = self._parts
+        context = self._context
         pending.retries.failed(error)
         is_logged_elsewhere = (
-            isinstance(error, LimitedError) or parts.api.outage.error or parts.record.outage.error
+            isinstance(error, LimitedError) or context.api.outage.error or context.record.outage.error
         )
         is_news = not is_logged_elsewhere and pending.external_id not in self._complained
         if is_news and pending.retries.failures >= PERSISTENT:
             self._complained.add(pending.external_id)
-            parts.log(pending.row).warning("check.rejected", name=pending.name, error=str(error))
+            context.log(pending.row).warning("check.rejected", name=pending.name, error=str(error))
         self._queue(pending)
 
     def _postpone(self, pending: PendingCheck, seconds: float) -> None:

@@ -6,7 +6,7 @@ daemon/reuse/passes.py takes the passes.
 from collections.abc import Mapping
 from functools import cache
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.followup.conditions import why_unmet
 from runferry.model.common.globs import NOT
 from runferry.model.common.wording import quoted
@@ -43,7 +43,7 @@ def _note_tags(request: Request, digests: Mapping[str, str | None]) -> None:
                 job.tag_digests = {image: digests[image] or "" for image in tags}
 
 
-def take_keys_away(parts: Parts, request: Request, job: Job) -> None:
+def take_keys_away(context: DaemonContext, request: Request, job: Job) -> None:
     """From a job that may have run another image than the keys say, and from all that is downstream of it."""
     job.reuse_key, keys = None, {job.spec.key}
     for key, group in by_key(request.jobs).items():
@@ -51,7 +51,7 @@ def take_keys_away(parts: Parts, request: Request, job: Job) -> None:
             keys.add(key)
             for each in filter(lambda each: each.reuse_key, group):
                 each.reuse_key = None
-                parts.record.save(each)
+                context.record.save(each)
 
 
 def why_never(request: Request, earlier_attempt: Request | None) -> str | None:

@@ -16,7 +16,7 @@ from functools import partial
 from typing import TypeVar
 
 from runferry.backoff import Backoff
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.transitions import finish_job
 from runferry.daemon.reuse import keys
 from runferry.daemon.upload.objects import artifacts_folder
@@ -51,25 +51,25 @@ class Offer:
     reason: str  # for the job's outcome
 
 
-async def prepare(parts: Parts, request: Request) -> list[Offer]:
+async def prepare(context: DaemonContext, request: Request) -> list[Offer]:
     """Give the jobs their fingerprints and passes. Returns those to finish at admission. Raises Refusal."""
     wants_rerun = request.intent.settings.rerun == "failed"
     wants_reuse = any(job.spec.reuse for job in request.jobs)
-    earlier = await _earlier_attempt(parts, request)
-    carrier = Carrier(parts, request)
+    earlier = await _earlier_attempt(context, request)
+    carrier = Carrier(context, request)
     if wants_rerun or wants_reuse:
         digests = await _image_digests(
-            parts.config, {each for job in request.jobs for each in images_of(job)}
+            context.config, {each for job in request.jobs for each in images_of(job)}
         )
         if wants_rerun:
             found = await asyncio.to_thread(fingerprints, request, digests)
             for job in request.jobs:
                 job.fingerprint = found[job.id]
         if wants_reuse:
-            await _give_reuse_keys(parts, request, digests)
+            await _give_reuse_keys(context, request, digests)
         # An admission that a crash cut short may have left links, through which a job would overwrite a log.
         with suppress(FileNotFoundError):
-            await asyncio.to_thread(shutil.rmtree, parts.spool.request_folder(request.id))
+            await asyncio.to_thread(shutil.rmtree, context.spool.request_folder(request.id))
     if earlier and wants_rerun:
         await carrier.take_from_attempt(earlier)
     if wants_reuse and (why := keys.why_never(request, earlier)):
@@ -88,26 +88,28 @@ async def prepare(parts: Parts, request: Request) -> list[Offer]:
     return await carrier.settle()
 
 
-def finish(parts: Parts, carried: list[Offer]) -> None:
+def finish(context: DaemonContext, carried: list[Offer]) -> None:
     """End the carried jobs of a request that has just been added to the record."""
     for offer in carried:
-        parts.log(offer.job).info("job.carried", reused_from=offer.source.request_id)
+        context.log(offer.job).info("job.carried", reused_from=offer.source.request_id)
         assert offer.passed.outcome
-        finish_job(parts, offer.job, offer.passed.outcome.model_copy(update={"reason": offer.reason}))
+        finish_job(context, offer.job, offer.passed.outcome.model_copy(update={"reason": offer.reason}))
 
 
-async def confirm_tags(parts: Parts, job: Job) -> None:
+async def confirm_tags(context: DaemonContext, job: Job) -> None:
     """Keep a job's pass from being reused if one of its image tags has moved since admission.
 
     The reuse key holds the digest at admission, but the job pulled its image when it started, maybe hours later.
     """
-    if job.tag_digests and await _image_digests(parts.config, job.tag_digests) != job.tag_digests:
-        keys.take_keys_away(parts, parts.record.request_of(job), job)
+    if job.tag_digests and await _image_digests(context.config, job.tag_digests) != job.tag_digests:
+        keys.take_keys_away(context, context.record.request_of(job), job)
 
 
-async def _give_reuse_keys(parts: Parts, request: Request, digests: Mapping[str, str | None]) -> None:
+async def _give_reuse_keys(
+    context: DaemonContext, request: Request, digests: Mapping[str, str | None]
+) -> None:
     has_paths = any(job.spec.reuse and job.spec.reuse.paths for job in request.jobs)
-    tree = await _answer(partial(read_tree, parts.api, request.origin, has_paths), None)
+    tree = await _answer(partial(read_tree, context.api, request.origin, has_paths), None)
     if tree is None:
         request.notes.append("No pass is reused or stored, since GitHub did not list the commit's files.")
         return
@@ -122,12 +124,12 @@ async def _give_reuse_keys(parts: Parts, request: Request, digests: Mapping[str,
         )
 
 
-async def _earlier_attempt(parts: Parts, request: Request) -> Request | None:
+async def _earlier_attempt(context: DaemonContext, request: Request) -> Request | None:
     """Only the latest counts: an older pass may rest on files that a later attempt has overwritten."""
     if (request.origin.run_attempt or 1) == 1:
         return None
-    found = await parts.record.query(partial(queries.earlier_attempts_request, request))
-    return await parts.record.find(found) if found else None
+    found = await context.record.query(partial(queries.earlier_attempts_request, request))
+    return await context.record.find(found) if found else None
 
 
 def _could_be_carried(request: Request, earlier: Request) -> int:
@@ -144,8 +146,8 @@ def _some(names: list[str]) -> str:
 class Carrier:
     """Finds passes for a request's jobs, and narrows them down to those whose files are all still there."""
 
-    def __init__(self, parts: Parts, request: Request) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext, request: Request) -> None:
+        self._context = context
         self._request = request
         self._offers: dict[str, Offer] = {}  # those being looked at, by the new job's id
         self._taken: list[Offer] = []
@@ -205,7 +207,7 @@ class Carrier:
         )
 
     async def _find_stored(self) -> None:
-        record, now = self._parts.record, self._parts.clock()
+        record, now = self._context.record, self._context.clock()
         jobs = {job.reuse_key: job for job in self._request.jobs if job.reuse_key and not job.reused_from}
         oldest = {
             key: now - job.spec.reuse.max_age_hours * 3600 for key, job in jobs.items() if job.spec.reuse
@@ -254,7 +256,7 @@ class Carrier:
 
     def _link_files(self) -> list[Offer]:
         """Give each job the files of its pass. Returns those whose artifacts have already left for storage."""
-        spool = self._parts.spool
+        spool = self._context.spool
         self._drop("the daemon no longer has the log and files", lambda offer: not self._link_job(offer))
         return [
             offer
@@ -266,7 +268,7 @@ class Carrier:
         ]
 
     def _link_job(self, offer: Offer) -> bool:
-        spool, passed = self._parts.spool, offer.passed
+        spool, passed = self._context.spool, offer.passed
         folder = spool.job_folder(passed)
         if offer.job.spec.gives_artifacts and not spool.handover_path(passed).exists():
             return False
@@ -283,10 +285,10 @@ class Carrier:
         for job in self._request.jobs:
             if not job.reused_from:
                 with suppress(FileNotFoundError):
-                    shutil.rmtree(self._parts.spool.job_folder(job))
+                    shutil.rmtree(self._context.spool.job_folder(job))
 
     async def _check_storage(self, offers: list[Offer]) -> None:
-        storage, turns = self._parts.storage, asyncio.Semaphore(LISTINGS_AT_ONCE)
+        storage, turns = self._context.storage, asyncio.Semaphore(LISTINGS_AT_ONCE)
         missing = {offer.job.id for offer in offers}
 
         async def look(offer: Offer) -> None:
@@ -304,17 +306,17 @@ class Carrier:
 
     async def _check_shared(self, earlier: Request) -> dict[str, str]:
         """By target, the request whose RUNFERRY_SHARED is there to inherit."""
-        parts, closed_at = self._parts, earlier.closed_at
+        context, closed_at = self._context, earlier.closed_at
         passes = [offer.passed for offer in self._offers.values()]
         owners = {job.target: job.spec.shared_from or job.request_id for job in passes}
 
         async def look(name: str) -> bool | None:
-            return await _answer(partial(parts.targets[name].backend.find_shared, owners[name]), False)
+            return await _answer(partial(context.targets[name].backend.find_shared, owners[name]), False)
 
         found = dict(zip(owners, await asyncio.gather(*map(look, owners)), strict=True))
         # Once its time is over, the sweep may be removing the folder at this very moment.
-        kept_seconds = parts.config.housekeeping.workspace_hours * 3600
-        is_kept = closed_at is None or parts.clock() < closed_at + kept_seconds
+        kept_seconds = context.config.housekeeping.workspace_hours * 3600
+        is_kept = closed_at is None or context.clock() < closed_at + kept_seconds
         with_folder = [name for name, is_there in found.items() if is_there is not None]
         lost = {name for name in with_folder if not (found[name] and is_kept)}
         self._drop("RUNFERRY_SHARED has expired or was not found", lambda offer: offer.passed.target in lost)

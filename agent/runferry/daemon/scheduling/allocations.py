@@ -5,7 +5,7 @@ its steps are jobs like any other. The decisions are in model/rules/allocations.
 """
 
 from runferry.daemon.core import transitions
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.model.data.state import Job, Request
 from runferry.model.rules import allocations, locks
@@ -14,37 +14,37 @@ from runferry.targets.kinds import kind_of
 SPACING_SECONDS = 0.02
 
 
-async def run(parts: Parts) -> None:
-    changes = parts.record.follow()
+async def run(context: DaemonContext) -> None:
+    changes = context.record.follow()
 
     async def step() -> None:
         for request in changes.take_requests():
             if not request.outcome:
                 for name, steps in allocations.steps_by_allocation(request).items():
-                    _request_or_give_back(parts, request, name, steps)
-        await parts.record.commit()
+                    _request_or_give_back(context, request, name, steps)
+        await context.record.commit()
 
-    await repeat(parts, "allocations", step, changes.wake, spacing=SPACING_SECONDS)
+    await repeat(context, "allocations", step, changes.wake, spacing=SPACING_SECONDS)
 
 
-def _request_or_give_back(parts: Parts, request: Request, name: str, steps: list[Job]) -> None:
+def _request_or_give_back(context: DaemonContext, request: Request, name: str, steps: list[Job]) -> None:
     def waits_for_lock(job: Job) -> bool:
-        return any(reason for _, reason in locks.hand_out([(request, job)], parts.record.requests.values()))
+        return any(reason for _, reason in locks.hand_out([(request, job)], context.record.requests.values()))
 
     requested = allocations.requested(request, name)
     ready = [job for job in steps if allocations.is_ready(job)]
     if requested and (current := requested[-1]).phase != "done":
         if current.phase != "ending" and not allocations.is_needed(request, current, steps, waits_for_lock):
-            transitions.stop_job(parts, current, allocations.GIVEN_BACK)
+            transitions.stop_job(context, current, allocations.GIVEN_BACK)
         elif current.phase == "waiting" and current.waiting_for:
             for job in ready:
-                transitions.explain_wait(parts, job, f"Allocation {name}: {current.waiting_for}")
+                transitions.explain_wait(context, job, f"Allocation {name}: {current.waiting_for}")
     elif outcome := allocations.outcome_without_retry(requested, steps):
         for job in ready:
-            transitions.finish_job(parts, job, outcome)
-    elif ready and not request.stop and ready[0].target in parts.targets:
+            transitions.finish_job(context, job, outcome)
+    elif ready and not request.stop and ready[0].target in context.targets:
         spec = allocations.spec_of(ready[0].spec, request.id, len(requested) + 1)
-        config = parts.targets[ready[0].target].config
+        config = context.targets[ready[0].target].config
         allocation = Job(request_id=request.id, spec=spec, demand=kind_of(config).inspect(config, spec))
-        parts.record.add_allocation(allocation)
-        transitions.make_ready(parts, allocation)
+        context.record.add_allocation(allocation)
+        transitions.make_ready(context, allocation)

@@ -1,6 +1,6 @@
 """Moves requests on: cancels, skips, lets jobs through once their needs and locks allow, and gives the verdict."""
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.core.transitions import abandon_job, explain_wait, finish_job, make_ready, stop_job
 from runferry.model.data.outcome import Outcome
@@ -10,65 +10,67 @@ from runferry.model.rules import carrying, locks, progress
 SPACING_SECONDS = 0.02
 
 
-async def run(parts: Parts) -> None:
-    changes = parts.record.follow()
+async def run(context: DaemonContext) -> None:
+    changes = context.record.follow()
     wanting_locks: dict[str, list[Job]] = {}  # by request id
 
     async def step() -> None:
         for request in changes.take_requests():  # a change made here brings it up again, until nothing moves
             wanting_locks.pop(request.id, None)
-            if jobs := _advance(parts, request):
+            if jobs := _advance(context, request):
                 wanting_locks[request.id] = jobs
         if wanting_locks:
-            _hand_out_locks(parts, wanting_locks)
-        await parts.record.commit()
+            _hand_out_locks(context, wanting_locks)
+        await context.record.commit()
 
-    await repeat(parts, "dispatch", step, changes.wake, spacing=SPACING_SECONDS)
+    await repeat(context, "dispatch", step, changes.wake, spacing=SPACING_SECONDS)
 
 
-def _advance(parts: Parts, request: Request) -> list[Job]:
+def _advance(context: DaemonContext, request: Request) -> list[Job]:
     """Stop, skip or release the request's jobs and give its verdict. Returns the jobs that wait only for a lock."""
     if request.outcome:
         return []
     wanting_lock = []
-    _drop_jobs_without_target(parts, request)
+    _drop_jobs_without_target(context, request)
     for job, outcome in list(progress.stops(request)):
-        stop_job(parts, job, outcome)
-    earlier = carrying.awaited_request(request, parts.record.requests)
+        stop_job(context, job, outcome)
+    earlier = carrying.awaited_request(request, context.record.requests)
     for job, gate in list(progress.gates(request)):
         if isinstance(gate, Outcome):
-            finish_job(parts, job, gate)
+            finish_job(context, job, gate)
         elif gate:
-            explain_wait(parts, job, gate)
+            explain_wait(context, job, gate)
         elif job.spec.awaited:
             continue  # until daemon/scheduling/outputs.py has put in the outputs of its needs
         elif earlier and job.spec.shared_from:
-            explain_wait(parts, job, f"Jobs of request {earlier.id} may still write to RUNFERRY_SHARED")
+            explain_wait(context, job, f"Jobs of request {earlier.id} may still write to RUNFERRY_SHARED")
         elif job.spec.lock:
             wanting_lock.append(job)
         else:
-            make_ready(parts, job)
+            make_ready(context, job)
     if verdict := progress.request_verdict(request):
-        request.outcome, request.ended_at = verdict, parts.clock()
-        parts.record.changed(request)
-        parts.log(request).info("request.finished", conclusion=verdict.conclusion, reason=verdict.reason)
-        for waiting in [each for each in parts.record.requests.values() if request.id in each.inherits_from]:
-            parts.record.changed(waiting)
+        request.outcome, request.ended_at = verdict, context.clock()
+        context.record.changed(request)
+        context.log(request).info("request.finished", conclusion=verdict.conclusion, reason=verdict.reason)
+        for waiting in [
+            each for each in context.record.requests.values() if request.id in each.inherits_from
+        ]:
+            context.record.changed(waiting)
     return wanting_lock
 
 
-def _hand_out_locks(parts: Parts, wanting: dict[str, list[Job]]) -> None:
-    requests = parts.record.requests
+def _hand_out_locks(context: DaemonContext, wanting: dict[str, list[Job]]) -> None:
+    requests = context.record.requests
     pairs = [(requests[request_id], job) for request_id, jobs in wanting.items() for job in jobs]
     for job, reason in locks.hand_out(pairs, requests.values()):
         if reason:
-            explain_wait(parts, job, reason)
+            explain_wait(context, job, reason)
         else:
-            make_ready(parts, job)
+            make_ready(context, job)
 
 
-def _drop_jobs_without_target(parts: Parts, request: Request) -> None:
+def _drop_jobs_without_target(context: DaemonContext, request: Request) -> None:
     for job in request.jobs_and_allocations:
-        if job.phase != "done" and job.target not in parts.targets:
+        if job.phase != "done" and job.target not in context.targets:
             reason = f"Its target {job.target} was removed from the daemon's config"
-            abandon_job(parts, job, Outcome(conclusion="failure", cause="lost", reason=reason))
+            abandon_job(context, job, Outcome(conclusion="failure", cause="lost", reason=reason))

@@ -6,7 +6,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.core.transitions import finish_job
 from runferry.daemon.reuse import keys
@@ -28,14 +28,14 @@ from runferry.trust.planning import check_with_outputs
 class OutputResolver:
     """The loop that completes jobs. Each request has a task, since judging many manifests takes a while."""
 
-    def __init__(self, parts: Parts, tasks: asyncio.TaskGroup) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext, tasks: asyncio.TaskGroup) -> None:
+        self._context = context
         self._tasks = tasks
-        self._changes = parts.record.follow()
+        self._changes = context.record.follow()
         self._busy: set[str] = set()  # request ids
 
     async def run(self) -> None:
-        await repeat(self._parts, "outputs", self._step, self._changes.wake)
+        await repeat(self._context, "outputs", self._step, self._changes.wake)
 
     async def _step(self) -> None:
         for request in self._changes.take_requests():
@@ -53,27 +53,27 @@ class OutputResolver:
             self._busy.discard(request.id)
 
     async def _complete(self, request: Request, job: Job, groups: Mapping[str, Sequence[Job]]) -> None:
-        parts = self._parts
+        context = self._context
         try:
             values, judged = await asyncio.to_thread(self._judged, request, job, groups)
         except Exception as error:  # one odd job must not end the daemon
             if not isinstance(error, InputError):
-                parts.log(job).exception("loop.failed", loop="outputs")
+                context.log(job).exception("loop.failed", loop="outputs")
             reason = str(error) if isinstance(error, InputError) else describe_bug(error)
             if job.phase == "waiting":
-                finish_job(parts, job, Outcome(conclusion="failure", cause="job", reason=reason))
+                finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=reason))
             return
         if job.phase != "waiting":  # it was cancelled meanwhile
             return
         # The job's fingerprints lack the digests of these images, and would not notice if their tags moved.
         tagged = [image for image in set(images_of(judged)) - set(images_of(job)) if not pinned_digest(image)]
         if tagged:
-            keys.take_keys_away(parts, request, job)
-        if any(registry_of(image) in parts.config.registries for image in tagged):
+            keys.take_keys_away(context, request, job)
+        if any(registry_of(image) in context.config.registries for image in tagged):
             job.fingerprint = None
         job.needed_outputs, job.spec = values, judged.spec
         job.demand, job.choices = judged.demand, judged.choices
-        parts.record.changed(job)
+        context.record.changed(job)
 
     def _judged(
         self, request: Request, job: Job, groups: Mapping[str, Sequence[Job]]
@@ -87,7 +87,7 @@ class OutputResolver:
         values = {lookup: output_of(groups, lookup) for lookup in spec.awaited.values()}
         spec = with_outputs(spec, values)
         _check_values(spec)
-        return values, check_with_outputs(self._parts.config, request.origin, job, spec)
+        return values, check_with_outputs(self._context.config, request.origin, job, spec)
 
 
 def _due(request: Request) -> list[Job]:

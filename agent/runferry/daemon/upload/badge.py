@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.upload.objects import JSON
 from runferry.followup.conditions import is_cancelled, order_of, why_skipped
 from runferry.model.data.outcome import TestCounts
@@ -20,32 +20,34 @@ def badge_key(request: Request) -> str:
     return f"badges/{origin.repository.name}/{origin.branch}/{name}.json"
 
 
-async def publish_badge(parts: Parts, storage: Storage, request: Request, lock: asyncio.Lock) -> None:
+async def publish_badge(
+    context: DaemonContext, storage: Storage, request: Request, lock: asyncio.Lock
+) -> None:
     """Write the request's badge, or note why not. All requests share `lock`, so no older badge is written last."""
     badge, outcome = request.intent.settings.badge, request.outcome
     if badge is None or outcome is None or "badge" in request.steps:
         return
-    if reason := _why_not(parts, request, badge):
+    if reason := _why_not(context, request, badge):
         request.steps["badge"] = Step(status="skipped", summary=reason)
     else:
         key = badge_key(request)
-        parts.record.set_value(key, order_of(request))
+        context.record.set_value(key, order_of(request))
         shield = result_files.badge(
             badge.label, outcome.conclusion, result_files.combined_counts(map(_result, request.jobs))
         )
         async with lock:
             await storage.put(key, json.dumps(shield).encode(), JSON)
         request.steps["badge"] = Step(status="done", summary=f"Wrote {key}", url=storage.address(key))
-        parts.log(request).info("badge.written", key=key)
-    parts.record.changed(request)
+        context.log(request).info("badge.written", key=key)
+    context.record.changed(request)
 
 
-def _why_not(parts: Parts, request: Request, badge: Badge) -> str | None:
+def _why_not(context: DaemonContext, request: Request, badge: Badge) -> str | None:
     if is_cancelled(request):
         return "The run was cancelled"
-    if not ((policy := parts.config.policy(request.origin)) and policy.badges):
+    if not ((policy := context.config.policy(request.origin)) and policy.badges):
         return "The operator no longer grants badges"
-    if tuple(parts.record.get_value(badge_key(request)) or ()) > order_of(request):
+    if tuple(context.record.get_value(badge_key(request)) or ()) > order_of(request):
         return "A newer run has set the badge"
     return why_skipped(request, "badge", badge.when)
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import structlog
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.upload.objects import REQUESTS, day_folder
 from runferry.daemon.upload.request import RequestUpload
@@ -23,44 +23,48 @@ RETENTION_PERIOD_SECONDS = 3600
 _REQUEST_FOLDER = re.compile(rf"{REQUESTS}\d{{4}}-\d\d-\d\d/\d+-(?P<request>[a-z0-9-]+)/")
 
 
-async def keep_uploading(parts: Parts) -> None:
-    changes = parts.record.follow()
-    outage = parts.status.new_outage("storage")
+async def keep_uploading(context: DaemonContext) -> None:
+    changes = context.record.follow()
+    outage = context.status.new_outage("storage")
     slots, badge_lock = asyncio.Semaphore(TRANSFERS), asyncio.Lock()
     started: set[str] = set()
 
     def start(request: Request) -> None:
-        if parts.storage:
-            group.create_task(RequestUpload(parts, parts.storage, request, outage, slots, badge_lock).run())
+        if context.storage:
+            group.create_task(
+                RequestUpload(context, context.storage, request, outage, slots, badge_lock).run()
+            )
         elif request.intent.settings.badge and "badge" not in request.steps:
             request.steps["badge"] = Step(status="skipped", summary="No storage is configured")
-            parts.record.changed(request)
+            context.record.changed(request)
 
     async def step() -> None:
-        started.intersection_update(parts.record.requests)
+        started.intersection_update(context.record.requests)
         for request in changes.take_requests():
             if request.id not in started:
                 started.add(request.id)
                 start(request)
 
     async with asyncio.TaskGroup() as group:
-        if (storage := parts.storage) and (config := parts.config.storage):
-            group.create_task(_keep_expiring(parts, storage, config, outage))
-        await repeat(parts, "upload", step, changes.wake)
+        if (storage := context.storage) and (config := context.config.storage):
+            group.create_task(_keep_expiring(context, storage, config, outage))
+        await repeat(context, "upload", step, changes.wake)
 
 
-async def _keep_expiring(parts: Parts, storage: Storage, config: StorageConfig, outage: Outage) -> None:
+async def _keep_expiring(
+    context: DaemonContext, storage: Storage, config: StorageConfig, outage: Outage
+) -> None:
     async def step() -> float:
-        await remove_expired(parts, storage, parts.clock() - config.retention_days * 86400)
+        await remove_expired(context, storage, context.clock() - config.retention_days * 86400)
         return RETENTION_PERIOD_SECONDS
 
-    await repeat(parts, "retention", step, outage=outage)
+    await repeat(context, "retention", step, outage=outage)
 
 
-async def remove_expired(parts: Parts, storage: Storage, cutoff: float) -> None:
+async def remove_expired(context: DaemonContext, storage: Storage, cutoff: float) -> None:
     """Only what lies in a request's folder is touched, and never what an open or a recent request uses."""
-    in_use = await parts.record.query(partial(queries.inherited_requests, cutoff))
-    in_use.update(parts.record.requests)
+    in_use = await context.record.query(partial(queries.inherited_requests, cutoff))
+    in_use.update(context.record.requests)
     expired: list[str] = []
     async for stored in storage.list(REQUESTS):
         folder = _REQUEST_FOLDER.match(stored.key)

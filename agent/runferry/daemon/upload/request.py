@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 
 from runferry.backoff import Backoff
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.followup import holds_verdict
 from runferry.daemon.upload.badge import publish_badge
 from runferry.daemon.upload.objects import SMALL_BYTES, RequestStorage
@@ -30,21 +30,21 @@ class RequestUpload:
 
     def __init__(
         self,
-        parts: Parts,
+        context: DaemonContext,
         storage: Storage,
         request: Request,
         outage: Outage,
         slots: asyncio.Semaphore,
         badge_lock: asyncio.Lock,
     ) -> None:
-        self._parts = parts
+        self._context = context
         self._storage = storage
         self._badge_lock = badge_lock
         self._request = request
         self._outage = outage
         self._big_slots = slots  # shared by all requests
         self._small_slots = asyncio.Semaphore(SMALL_TRANSFERS)  # so that no short job waits for a checkpoint
-        self._files = RequestStorage(parts, storage, request)
+        self._files = RequestStorage(context, storage, request)
         self._entries: dict[str, FeedJob] = {}  # by slug
         self._written: Index | None = None
         self._transfers: dict[str, asyncio.Task[None]] = {}
@@ -71,19 +71,19 @@ class RequestUpload:
         left = [job for job in request.jobs if not job.uploaded]
         if request.closed_at is not None or request.given_up or not left:
             return True
-        if request.ended_at is None or self._parts.clock() < request.ended_at + GIVE_UP_SECONDS:
+        if request.ended_at is None or self._context.clock() < request.ended_at + GIVE_UP_SECONDS:
             return False
-        self._parts.log(request).error("upload.abandoned", jobs=len(left), error=self._outage.error)
+        self._context.log(request).error("upload.abandoned", jobs=len(left), error=self._outage.error)
         for job in left:
             job.uploaded = True
-            self._parts.record.changed(job, "Gave up on storage")
+            self._context.record.changed(job, "Gave up on storage")
         return True
 
     async def _try_round(self, group: asyncio.TaskGroup, recovering: bool) -> bool:
         writes = self._files.writes
         try:
             if recovering:
-                await self._files.put_index(self._written or Index(written_at=self._parts.clock()))
+                await self._files.put_index(self._written or Index(written_at=self._context.clock()))
                 self._files.renew_at = 0  # storage is back, perhaps through credentials that replace the old
             await self._round(group)
         except Exception as error:
@@ -97,14 +97,14 @@ class RequestUpload:
         if isinstance(error, UnavailableError | OSError):
             self._outage.failed(error, user)
         else:
-            self._parts.log(self._request).exception("loop.failed", loop="upload")
+            self._context.log(self._request).exception("loop.failed", loop="upload")
 
     async def _round(self, group: asyncio.TaskGroup) -> None:
-        if self._parts.clock() >= self._files.renew_at:
+        if self._context.clock() >= self._files.renew_at:
             await self._renew_links()
         jobs = [(job, job.log.size, job.phase == "done") for job in self._request.jobs]
         if any(self._has_news(job, size) for job, size, _ in jobs):
-            await self._parts.record.commit()  # a crash must not take back bytes that a client has seen
+            await self._context.record.commit()  # a crash must not take back bytes that a client has seen
         for job, size, done in jobs:
             if done and job.id not in self._stored and job.id not in self._transfers:
                 self._transfers[job.id] = group.create_task(self._transfer(job))
@@ -115,7 +115,7 @@ class RequestUpload:
 
     async def _renew_links(self) -> None:
         """Sign the links again. That needs no answer from storage, so the reply gets its link even during an outage."""
-        request, files, record = self._request, self._files, self._parts.record
+        request, files, record = self._request, self._files, self._context.record
         files.forget_links()
         self._entries.clear()
         request.link = await files.index_link()
@@ -126,7 +126,7 @@ class RequestUpload:
 
     def _links_are_open(self) -> bool:
         repository = self._request.origin.repository
-        policy = self._parts.config.policy(self._request.origin)
+        policy = self._context.config.policy(self._request.origin)
         return repository.private if policy is None or policy.open_links is None else policy.open_links
 
     def _has_news(self, job: Job, size: int) -> bool:
@@ -147,7 +147,7 @@ class RequestUpload:
                     await self._files.put_files(job)
                 break
             except FileNotFoundError as error:
-                self._parts.log(job).error("upload.abandoned", jobs=1, error=str(error))
+                self._context.log(job).error("upload.abandoned", jobs=1, error=str(error))
                 break
             except Exception as error:
                 self._struggling.add(job.id)
@@ -162,7 +162,7 @@ class RequestUpload:
 
         After the verdict, failing uploads stop the heartbeat, so that clients give up.
         """
-        request, written, now = self._request, self._written, self._parts.clock()
+        request, written, now = self._request, self._written, self._context.clock()
         complete = all(self._is_complete(job) for job in request.jobs)
         stuck = request.outcome and self._struggling
         if written is None or written.jobs != self._entries or (_is_old(written, now) and not stuck):
@@ -178,20 +178,22 @@ class RequestUpload:
 
         The last mark lets the request close, so the badge is written first.
         """
-        parts, request = self._parts, self._request
+        context, request = self._context, self._request
         if request.intent.settings.badge and all(map(self._is_complete, request.jobs)):
             if request.outcome is None or holds_verdict(request):
                 return
-            await publish_badge(parts, self._storage, request, self._badge_lock)
+            await publish_badge(context, self._storage, request, self._badge_lock)
         for job in [job for job in request.jobs if not job.uploaded and self._is_complete(job)]:
             with suppress(UnavailableError):  # retention removes them otherwise
                 await self._files.remove_blocks(job)
             job.uploaded = True
-            parts.record.changed(job)
-            parts.log(job).info("job.uploaded", log_bytes=job.log.size, artifacts=len(job.findings.artifacts))
+            context.record.changed(job)
+            context.log(job).info(
+                "job.uploaded", log_bytes=job.log.size, artifacts=len(job.findings.artifacts)
+            )
             if job.findings.artifacts:
-                await parts.record.commit()
-                await asyncio.to_thread(shutil.rmtree, parts.spool.job_folder(job) / "artifacts", True)
+                await context.record.commit()
+                await asyncio.to_thread(shutil.rmtree, context.spool.job_folder(job) / "artifacts", True)
 
 
 def _is_big(job: Job) -> bool:

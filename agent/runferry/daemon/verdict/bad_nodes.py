@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import structlog
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.errors import UnavailableError
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job, Request
@@ -15,12 +15,12 @@ from runferry.store.control import NodeOrder
 log = structlog.get_logger()
 
 
-def history_of(parts: Parts, target: str) -> NodeHistory:
-    return NodeHistory.model_validate(parts.record.get_value(history_key(target)) or {})
+def history_of(context: DaemonContext, target: str) -> NodeHistory:
+    return NodeHistory.model_validate(context.record.get_value(history_key(target)) or {})
 
 
-def avoided_on(parts: Parts, target: str) -> dict[str, Avoided]:
-    return history_of(parts, target).avoided_at(parts.clock())
+def avoided_on(context: DaemonContext, target: str) -> dict[str, Avoided]:
+    return history_of(context, target).avoided_at(context.clock())
 
 
 def to_avoid(request: Request, job: Job, target: str, avoided: Iterable[str]) -> list[tuple[str, ...]]:
@@ -33,47 +33,47 @@ def to_avoid(request: Request, job: Job, target: str, avoided: Iterable[str]) ->
     return nodes_to_avoid(avoided, [attempt for attempt in job.attempts if attempt.target == target])
 
 
-async def avoid_unhealthy(parts: Parts, job: Job) -> None:
+async def avoid_unhealthy(context: DaemonContext, job: Job) -> None:
     """Keep all jobs off the nodes that failed the latest attempt's health check. It is safe to do twice."""
-    attempt, target = job.attempts[-1], parts.targets[job.target]
+    attempt, target = job.attempts[-1], context.targets[job.target]
     if not attempt.unhealthy or job.stop == allocations.GIVEN_BACK:  # its steps have reported those nodes
         return
-    for allocation in parts.record.request_of(job).allocations:
+    for allocation in context.record.request_of(job).allocations:
         if attempt.within and allocation.attempts and allocation.attempts[-1].mark == attempt.within.mark:
             allocation.attempts[-1].unhealthy |= attempt.unhealthy
-            parts.record.changed(allocation)
+            context.record.changed(allocation)
     try:
         node_count = await target.backend.count_nodes()
     except UnavailableError:
         node_count = 1  # the job's retry does not wait for this
-    history, now = history_of(parts, target.name), parts.clock()
+    history, now = history_of(context, target.name), context.clock()
     for node, evidence in attempt.unhealthy.items():
         avoided = Avoided(evidence=evidence, since=now, until=now + target.config.avoid_minutes * 60)
         is_avoided = history.avoid_if_room(node, avoided, node_count)
-        parts.log(job).warning("node.unhealthy", node=node, evidence=evidence, avoided=is_avoided)
-    _store(parts, target.name, history)
+        context.log(job).warning("node.unhealthy", node=node, evidence=evidence, avoided=is_avoided)
+    _store(context, target.name, history)
 
 
-def count_failure(parts: Parts, job: Job, outcome: Outcome) -> None:
+def count_failure(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     """Call it with no await before the job's next phase, so that a crash cannot count the attempt twice."""
     attempt = job.attempts[-1]
     if outcome.conclusion in ("failure", "timed_out") and (nodes := attempt.unhealthy or attempt.nodes):
-        history = history_of(parts, job.target)
-        history.add_failure(nodes, parts.clock())
-        _store(parts, job.target, history)
+        history = history_of(context, job.target)
+        history.add_failure(nodes, context.clock())
+        _store(context, job.target, history)
 
 
-def obey(parts: Parts, order: NodeOrder) -> None:
-    history = history_of(parts, order.target)
+def obey(context: DaemonContext, order: NodeOrder) -> None:
+    history = history_of(context, order.target)
     if order.verb == "avoid":
-        history.avoided[order.node] = Avoided(evidence="Named by the operator", since=parts.clock())
+        history.avoided[order.node] = Avoided(evidence="Named by the operator", since=context.clock())
         log.info("node.avoided", target=order.target, node=order.node)
     else:
         history.avoided.pop(order.node, None)
         history.failures = [(at, node) for at, node in history.failures if node != order.node]
         log.info("node.cleared", target=order.target, node=order.node)
-    _store(parts, order.target, history)
+    _store(context, order.target, history)
 
 
-def _store(parts: Parts, target: str, history: NodeHistory) -> None:
-    parts.record.set_value(history_key(target), history.model_dump(mode="json"))
+def _store(context: DaemonContext, target: str, history: NodeHistory) -> None:
+    context.record.set_value(history_key(target), history.model_dump(mode="json"))

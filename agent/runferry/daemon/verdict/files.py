@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.errors import InputError, UnavailableError
 from runferry.model.common.globs import S3, Globs, fixed_start, in_buckets, in_workspace
 from runferry.model.common.paths import is_plain
@@ -51,8 +51,10 @@ class FetchResult:
 class Fetcher:
     """Fetches one list of globs into one folder. If `patient`, it raises when S3 does not answer, to be run again."""
 
-    def __init__(self, parts: Parts, handle: Handle, masker: Masker, folder: Path, patient: bool) -> None:
-        self._parts = parts
+    def __init__(
+        self, context: DaemonContext, handle: Handle, masker: Masker, folder: Path, patient: bool
+    ) -> None:
+        self._context = context
         self._handle = handle
         self._masker = masker
         self._patient = patient
@@ -82,7 +84,7 @@ class Fetcher:
     async def _from_s3(self, address: str, wanted: Globs, whole_keys: bool) -> None:
         bucket, _, glob = address.removeprefix(S3).partition("/")
         try:
-            async with open_storage(bucket_config(bucket, self._parts.config.storage)) as storage:
+            async with open_storage(bucket_config(bucket, self._context.config.storage)) as storage:
                 await self._from_bucket(storage, glob, wanted, whole_keys)
         except UnavailableError as error:
             if self._patient:
@@ -136,7 +138,7 @@ class Fetcher:
     async def _write(self, path: Path, content: AsyncIterator[bytes]) -> tuple[int, bool]:
         """The size, and whether masking left the content as it was."""
         file = await asyncio.to_thread(_create, path)
-        slots = self._parts.targets[self._handle.attempt.target].transfer_slots[self._result.folder.name]
+        slots = self._context.targets[self._handle.attempt.target].transfer_slots[self._result.folder.name]
         masking = FileMasking(self._masker)
         try:
             with file:
@@ -157,7 +159,7 @@ class Fetcher:
         if self._bytes > MAX_BYTES:
             raise _FullError(f"Collecting stopped at {MAX_BYTES >> 30} GiB, which is the limit")
         free = shutil.disk_usage(self._result.folder).free - len(chunk)
-        if free < self._parts.config.housekeeping.min_free_mb << 20 and self._bytes > ALWAYS_BYTES:
+        if free < self._context.config.housekeeping.min_free_mb << 20 and self._bytes > ALWAYS_BYTES:
             raise _FullError("Collecting stopped: the daemon's disk is nearly full")
         file.write(masking.feed(chunk))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.verdict.files import Fetcher, FetchResult
 from runferry.daemon.verdict.handover import pack_artifacts
 from runferry.errors import UnavailableError
@@ -31,13 +31,13 @@ MAX_NOTES = 30
 _REPORT_SUFFIXES = (".xml", ".jsonl")
 
 
-async def gather_findings(parts: Parts, request: Request, job: Job, handle: Handle) -> Findings:
+async def gather_findings(context: DaemonContext, request: Request, job: Job, handle: Handle) -> Findings:
     """Starts from scratch on every call. Raises UnavailableError to be called again.
 
     It leaves the folders `artifacts` and `publish` in the job's folder, for the loops that send them on.
     """
-    masker = await parts.maskers.of(job)
-    reader = _FindingsReader(parts, job, handle, masker)
+    masker = await context.maskers.of(job)
+    reader = _FindingsReader(context, job, handle, masker)
     spec, publish = job.spec, request.intent.settings.publish
     step_files = await reader.step_files()
     tests = await reader.tests(spec.tests) if spec.tests else None
@@ -73,19 +73,19 @@ def _few(notes: Sequence[str]) -> list[str]:
 class _FindingsReader:
     """Reads each kind of result of one attempt, and collects the notes and problems that turn up on the way."""
 
-    def __init__(self, parts: Parts, job: Job, handle: Handle, masker: Masker) -> None:
+    def __init__(self, context: DaemonContext, job: Job, handle: Handle, masker: Masker) -> None:
         self.notes: list[str] = []
         self.asides: list[str] = []  # notes that give way to the others
         self.problems: list[str] = []
         self.handover_problem: str | None = None
-        self._parts = parts
+        self._context = context
         self._job = job
         self._handle = handle
         self._masker = masker
 
     async def step_files(self) -> StepFiles:
         try:
-            files = await self._parts.targets[self._job.target].backend.read_step_files(self._handle)
+            files = await self._context.targets[self._job.target].backend.read_step_files(self._handle)
         except UnavailableError as error:
             # A job that failed or was cancelled gets its verdict at once, whatever it may have written.
             outcome = self._handle.attempt.outcome
@@ -116,7 +116,7 @@ class _FindingsReader:
 
     async def metrics(self, spec: MetricsSpec) -> Judgement:
         result = await self._evidence("metrics", spec.files)
-        record, job = self._parts.record, self._job
+        record, job = self._context.record, self._job
         request = record.request_of(job)
         earlier = earlier_values(record, request, job)
         judgement = await asyncio.to_thread(judge_metrics, spec, result.paths, earlier)
@@ -127,8 +127,8 @@ class _FindingsReader:
         return judgement
 
     async def artifacts(self, globs: Sequence[str]) -> dict[str, int]:
-        parts, spec = self._parts, self._job.spec
-        if parts.storage is None and not spec.gives_artifacts:
+        context, spec = self._context, self._job.spec
+        if context.storage is None and not spec.gives_artifacts:
             place = self._handle.attempt.location or self._job.target
             self.notes.append(f"Artifacts were not copied, since no storage is configured. See {place}")
             return {}
@@ -137,12 +137,12 @@ class _FindingsReader:
             self.notes.append(f"No artifact matches {', '.join(globs)}")
         if spec.gives_artifacts:
             archive, min_free = (
-                parts.spool.handover_path(self._job),
-                parts.config.housekeeping.min_free_mb << 20,
+                context.spool.handover_path(self._job),
+                context.config.housekeeping.min_free_mb << 20,
             )
             problem = await asyncio.to_thread(pack_artifacts, result, spec, archive, min_free)
             self.handover_problem = self.handover_problem or problem
-        if parts.storage is None:
+        if context.storage is None:
             await _remove(result.folder)
             return {}
         return result.sizes
@@ -157,7 +157,7 @@ class _FindingsReader:
         except UnavailableError as error:
             if self._waited() < EXTRAS_PATIENCE_SECONDS:
                 raise
-            result = FetchResult(self._parts.spool.job_folder(self._job) / purpose, gaps=[str(error)])
+            result = FetchResult(self._context.spool.job_folder(self._job) / purpose, gaps=[str(error)])
         self.notes += (f"{purpose}: {gap}" for gap in result.gaps)
         return result
 
@@ -172,7 +172,7 @@ class _FindingsReader:
         return Failure()
 
     def _failure_in_log(self, hung: bool) -> Failure:
-        with suppress(FileNotFoundError), self._parts.spool.log_path(self._job).open("rb") as log:
+        with suppress(FileNotFoundError), self._context.spool.log_path(self._job).open("rb") as log:
             log.seek(self._handle.attempt.log_start)
             return find_failure(log, self._job.log.streams, self._masker.mask_text, hung)
         return Failure()
@@ -189,15 +189,17 @@ class _FindingsReader:
         return result
 
     async def _fetch(self, purpose: str, globs: Sequence[str], patient: bool) -> FetchResult:
-        parts, job = self._parts, self._job
-        fetcher = Fetcher(parts, self._handle, self._masker, parts.spool.job_folder(job) / purpose, patient)
-        result = await fetcher.fetch(parts.targets[job.target].backend, globs)
+        context, job = self._context, self._job
+        fetcher = Fetcher(
+            context, self._handle, self._masker, context.spool.job_folder(job) / purpose, patient
+        )
+        result = await fetcher.fetch(context.targets[job.target].backend, globs)
         self.asides += result.notes
         return result
 
     def _waited(self) -> float:
         attempt = self._handle.attempt
-        return self._parts.clock() - (attempt.ended_at or attempt.submitted_at)
+        return self._context.clock() - (attempt.ended_at or attempt.submitted_at)
 
     def _own_log(self) -> list[ReportFile]:
         log = self._job.log
@@ -205,7 +207,7 @@ class _FindingsReader:
             self.problems.append(
                 f"Not all tests in the log can be read, since part of it is missing: {log.cut}"
             )
-        path = self._parts.spool.log_path(self._job)
+        path = self._context.spool.log_path(self._job)
         return (
             [ReportFile("the job's log", path, log_start=self._handle.attempt.log_start)] if log.size else []
         )
@@ -215,7 +217,7 @@ class _FindingsReader:
 
         They come from any tarball of the request, since a job may have none.
         """
-        tarballs = sorted(self._parts.spool.request_folder(self._job.request_id).glob("source*.tar.gz"))
+        tarballs = sorted(self._context.spool.request_folder(self._job.request_id).glob("source*.tar.gz"))
         return sources_in(tarballs[-1]) if tarballs else Sources()
 
 

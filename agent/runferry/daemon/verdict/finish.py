@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 from runferry.backoff import Backoff
 from runferry.daemon.core import transitions
-from runferry.daemon.core.context import Parts, handle_of
+from runferry.daemon.core.context import DaemonContext, handle_of
 from runferry.daemon.core.history import with_marks
 from runferry.daemon.core.loops import report_failure, report_success
 from runferry.daemon.reuse import passes
@@ -28,8 +28,8 @@ UNREADABLE_SECONDS = 1800  # then a job whose results cannot be read has failed
 class Finisher:
     """Gives one target's ended jobs their verdicts. Each has a task, so that large files delay no other job."""
 
-    def __init__(self, parts: Parts, tasks: asyncio.TaskGroup) -> None:
-        self._parts = parts
+    def __init__(self, context: DaemonContext, tasks: asyncio.TaskGroup) -> None:
+        self._context = context
         self._tasks = tasks
         self._taken: set[str] = set()
         self._collecting = Turns(COLLECTING_AT_ONCE)
@@ -48,33 +48,33 @@ class Finisher:
             try:
                 await self._decide(job, why_incomplete)
             except Exception as error:  # the job stays in the record until this passes
-                report_failure(self._parts, name, error)
+                report_failure(self._context, name, error)
                 await backoff.wait()
-        report_success(self._parts, name)
+        report_success(self._context, name)
         self._taken.discard(job.id)
 
     async def _decide(self, job: Job, why_incomplete: str | None) -> None:
-        parts = self._parts
+        context = self._context
         outcome = progress.attempt_outcome(job)
-        await bad_nodes.avoid_unhealthy(parts, job)
-        if rule := await matching_rule(parts, job, outcome):
+        await bad_nodes.avoid_unhealthy(context, job)
+        if rule := await matching_rule(context, job, outcome):
             outcome = outcome.model_copy(update={"reason": f"{outcome.reason} ({rule})"})
-        retry = (rule or progress.should_retry(job, outcome)) and not parts.record.request_of(job).stop
+        retry = (rule or progress.should_retry(job, outcome)) and not context.record.request_of(job).stop
         retrying = f"Attempt {len(job.attempts)} ended: {outcome.reason}. Trying again."
-        masker = await parts.maskers.of(job)
+        masker = await context.maskers.of(job)
         job.log = await asyncio.to_thread(self._close_log, job, masker, retrying if retry else why_incomplete)
-        parts.record.log_grew(job)
+        context.record.log_grew(job)
         if retry:
-            bad_nodes.count_failure(parts, job, outcome)
-            transitions.retry_job(parts, job, outcome)
+            bad_nodes.count_failure(context, job, outcome)
+            transitions.retry_job(context, job, outcome)
         else:
             job.log.cut = job.log.cut or why_incomplete
-            job.findings = await with_marks(parts, job, outcome, await self._findings(job))
+            job.findings = await with_marks(context, job, outcome, await self._findings(job))
             verdict = with_attempts(job, progress.job_verdict(outcome, job.findings))
             if verdict.conclusion == "success":
-                await passes.confirm_tags(parts, job)
-            bad_nodes.count_failure(parts, job, verdict)
-            transitions.finish_job(parts, job, verdict)
+                await passes.confirm_tags(context, job)
+            bad_nodes.count_failure(context, job, verdict)
+            transitions.finish_job(context, job, verdict)
 
     def _close_log(self, job: Job, masker: Masker, remark: str | None) -> LogState:
         state = job.log.model_copy(deep=True)
@@ -83,28 +83,28 @@ class Finisher:
         if remark:
             rest.append(add_lines(state, "runferry", f"{remark}\n".encode()))
         try:
-            self._parts.spool.append(job, state, b"".join(rest))
-            self._parts.spool.seal(job, state)
+            self._context.spool.append(job, state, b"".join(rest))
+            self._context.spool.seal(job, state)
         except OSError as error:
             raise DiskError(f"Cannot store a job's log: {error}") from error
         return state
 
     async def _findings(self, job: Job) -> Findings:
-        parts, spec = self._parts, job.spec
-        request = parts.record.request_of(job)
+        context, spec = self._context, job.spec
+        request = context.record.request_of(job)
         has_files = spec.tests or spec.artifacts or spec.metrics or request.intent.settings.publish
         backoff = Backoff()
         while True:
             try:
                 async with self._collecting.take() if has_files else nullcontext():
-                    return await gather_findings(parts, request, job, handle_of(job))
+                    return await gather_findings(context, request, job, handle_of(job))
             except Exception as error:
-                problem = (await parts.maskers.of(job)).mask_text(f"Its results could not be read: {error}")
+                problem = (await context.maskers.of(job)).mask_text(f"Its results could not be read: {error}")
                 if not isinstance(error, UnavailableError | OSError):
-                    parts.log(job).exception("loop.failed", loop="collect")
-                elif backoff.failing_seconds < UNREADABLE_SECONDS or parts.record.outage.error:
+                    context.log(job).exception("loop.failed", loop="collect")
+                elif backoff.failing_seconds < UNREADABLE_SECONDS or context.record.outage.error:
                     if not backoff.failures:
-                        parts.log(job).warning("job.delayed", call="collect", reason=problem)
+                        context.log(job).warning("job.delayed", call="collect", reason=problem)
                     await backoff.wait()
                     continue
                 if spec.tests or spec.metrics:

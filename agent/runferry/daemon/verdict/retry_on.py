@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.model.common.wording import quoted
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job
 from runferry.model.rules import retries
 
 
-async def matching_rule(parts: Parts, job: Job, outcome: Outcome) -> str | None:
+async def matching_rule(context: DaemonContext, job: Job, outcome: Outcome) -> str | None:
     """What in `retry-on` asks for another attempt, in words. None if nothing does, or no retry is left."""
     rules = job.spec.retry_on
     if rules is None or not retries.may_retry_on(job, outcome):
@@ -19,7 +19,7 @@ async def matching_rule(parts: Parts, job: Job, outcome: Outcome) -> str | None:
         return "retry-on lists that code"
     if not rules.patterns:
         return None
-    log = parts.spool.read_from(job, job.attempts[-1].log_start)
+    log = context.spool.read_from(job, job.attempts[-1].log_start)
     found = await asyncio.to_thread(first_found, rules.patterns, log)
     return found and f"retry-on found {quoted(found)} in its log"
 

@@ -19,9 +19,9 @@ from runferry.client.caller import Caller, find_caller
 from runferry.client.output.view import View
 from runferry.client.request.compose import Order
 from runferry.client.session import Session, Surroundings
-from runferry.daemon.app import open_parts, run_daemon
+from runferry.daemon.app import open_context, run_daemon
 from runferry.daemon.cleanup.sweep import remove_all
-from runferry.daemon.core.context import Parts
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.transitions import stop_request
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks, loop_time
@@ -81,7 +81,10 @@ async def _round_trip(trip: RoundTrip, transport: Transport) -> AsyncIterator[Di
     branch = (await _get(trip.caller, transport, f"/repos/{trip.caller.repository}"))["default_branch"]
     config = _own_config(trip, login)
     sent: list[Session] = []
-    async with _daemon(config, transport, sent) as (parts, daemon), aiohttp.ClientSession() as unused_storage:
+    async with (
+        _daemon(config, transport, sent) as (context, daemon),
+        aiohttp.ClientSession() as unused_storage,
+    ):
         api = Api(trip.caller, transport, time.time, trip.view.say)
 
         async def send(name: str, command: str, cancel: bool) -> Request:
@@ -96,21 +99,21 @@ async def _round_trip(trip: RoundTrip, transport: Transport) -> AsyncIterator[Di
                 ref=branch,
                 accept_seconds=STEP_SECONDS,
             )
-            return await _follow(parts, daemon, session, order, around.signalled if cancel else None)
+            return await _follow(context, daemon, session, order, around.signalled if cancel else None)
 
         passed = await send("doctor", f"echo {GREETING}", cancel=False)
         yield Diagnosis("request", "ok", f"{login} posted it on the queue {config.github.queue}")
         for job in passed.jobs:
-            log = (await asyncio.to_thread(parts.spool.tail, job, 4096)).data.decode(errors="replace")
+            log = (await asyncio.to_thread(context.spool.tail, job, 4096)).data.decode(errors="replace")
             if not job.outcome or job.outcome.conclusion != "success" or GREETING not in log:
                 raise RoundTripError(
                     f"The job on {job.target} did not pass: {job.outcome and job.outcome.reason}"
                 )
             yield Diagnosis("job", "ok", f"It ran on {job.target} as {job.attempts[-1].native_id}")
-        yield await _check("check", parts, passed, "success")
+        yield await _check("check", context, passed, "success")
         cancelled = await send("doctor-cancel", "sleep 240", cancel=True)
-        yield await _check("cancel", parts, cancelled, "cancelled")
-        await _until(lambda: not parts.record.requests, "the daemon to release the jobs")
+        yield await _check("cancel", context, cancelled, "cancelled")
+        await _until(lambda: not context.record.requests, "the daemon to release the jobs")
     yield Diagnosis("clean-up", "ok", "No job or workspace is left on the targets")
 
 
@@ -148,35 +151,37 @@ def _run_file(trip: RoundTrip, name: str, command: str) -> str:
 @asynccontextmanager
 async def _daemon(
     config: Config, transport: Transport, sent: list[Session]
-) -> AsyncIterator[tuple[Parts, asyncio.Task[None]]]:
+) -> AsyncIterator[tuple[DaemonContext, asyncio.Task[None]]]:
     """If the clean-up fails the state folder stays, and the next run takes up what this one left."""
     await asyncio.to_thread(config.state_dir.parent.mkdir, mode=0o700, parents=True, exist_ok=True)
     async with AsyncExitStack() as stack:
-        parts = await stack.enter_async_context(open_parts(config, transport=transport))
-        daemon = asyncio.create_task(run_daemon(parts))
+        context = await stack.enter_async_context(open_context(config, transport=transport))
+        daemon = asyncio.create_task(run_daemon(context))
         try:
-            yield parts, daemon
+            yield context, daemon
         finally:
             try:
                 if not daemon.done():
-                    await _clean_up(parts)
-                    await _leave_commit_unmarked(parts, sent)
+                    await _clean_up(context)
+                    await _leave_commit_unmarked(context, sent)
                     stack.push_async_callback(asyncio.to_thread, shutil.rmtree, config.state_dir, True)
             finally:
                 await end_tasks(daemon)
 
 
-async def _clean_up(parts: Parts) -> None:
+async def _clean_up(context: DaemonContext) -> None:
     """End all jobs and remove all workspaces.
 
     The trip has an instance id of its own, so none is the installed daemon's.
     """
-    for request in parts.record.requests.values():  # after an error, the daemon could still submit their jobs
-        stop_request(parts, request, "The round trip was given up")
+    for (
+        request
+    ) in context.record.requests.values():  # after an error, the daemon could still submit their jobs
+        stop_request(context, request, "The round trip was given up")
     with suppress(RoundTripError):
-        await _until(lambda: all(job.phase == "done" for job in parts.record.jobs()), "the jobs to end")
+        await _until(lambda: all(job.phase == "done" for job in context.record.jobs()), "the jobs to end")
     deadline = loop_time() + STEP_SECONDS
-    for target in (each for each in parts.targets.values() if each.leased):
+    for target in (each for each in context.targets.values() if each.leased):
         try:
             async with asyncio.timeout_at(deadline):
                 for kind in ("job", "workspace"):
@@ -187,26 +192,30 @@ async def _clean_up(parts: Parts) -> None:
                 raise RoundTripError(f"{target.name} still has {names}") from None
 
 
-async def _leave_commit_unmarked(parts: Parts, sent: list[Session]) -> None:
+async def _leave_commit_unmarked(context: DaemonContext, sent: list[Session]) -> None:
     """Turn the trip's cancelled and failed checks neutral. They bear its own queue's name, which nothing requires."""
     with suppress(RoundTripError):  # it would hide the error that ended the trip
-        await _until(lambda: not parts.record.requests, "the last checks to be written")
+        await _until(lambda: not context.record.requests, "the last checks to be written")
     for session in sent:
-        if request := await parts.record.find(session.request):
+        if request := await context.record.find(session.request):
             rows: list[Request | Job] = [request, *request.jobs]
             for row in rows:
                 if row.check.id and not (row.outcome and row.outcome.conclusion == "success"):
-                    await checks.make_neutral(parts.api, request.origin.repository, row.check.id)
+                    await checks.make_neutral(context.api, request.origin.repository, row.check.id)
 
 
 async def _follow(
-    parts: Parts, daemon: asyncio.Task[None], session: Session, order: Order, cancel: asyncio.Event | None
+    context: DaemonContext,
+    daemon: asyncio.Task[None],
+    session: Session,
+    order: Order,
+    cancel: asyncio.Event | None,
 ) -> Request:
     """Submits it as `submit` does. With `cancel`, withdraws it once every target has its job."""
     client = asyncio.create_task(session.submit(order))
 
     def has_ended() -> bool:
-        request = parts.record.requests.get(session.request)
+        request = context.record.requests.get(session.request)
         if cancel and request and request.status and all(job.phase in ON_TARGET for job in request.jobs):
             cancel.set()
         return client.done() or daemon.done()
@@ -216,16 +225,16 @@ async def _follow(
         await (daemon if daemon.done() else client)  # the daemon ends only with an error
     finally:
         await end_tasks(client)
-    if request := await parts.record.find(session.request):
+    if request := await context.record.find(session.request):
         await _until(lambda: request.check.closed, "the verdict to reach GitHub")
         return request
     raise RoundTripError(f"The request {session.request} was never admitted")
 
 
-async def _check(subject: str, parts: Parts, request: Request, expected: str) -> Diagnosis:
+async def _check(subject: str, context: DaemonContext, request: Request, expected: str) -> Diagnosis:
     if request.check.id is None:
         raise RoundTripError(f"The request {request.id} got no check")
-    check = await parts.api.get(request.origin.repository, f"/check-runs/{request.check.id}")
+    check = await context.api.get(request.origin.repository, f"/check-runs/{request.check.id}")
     if check["conclusion"] != expected:
         raise RoundTripError(
             f"The check should be {expected}, but is {check['conclusion'] or check['status']}"
