@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+import subprocess
 
 import pytest
 import typer
@@ -95,6 +97,78 @@ def test_a_pass_on_a_rerun_is_passed_and_flaky(read, body):
     reading = read(suite(body))
     assert (counts(reading), reading.problem) == ((1, 0, 0, 0), None)
     assert ([case.name for case in reading.report.flaky], reading.report.failures) == (["C.t"], ())
+
+
+def item(name, tests=1, skipped=0, failures=0):
+    """A case as ReTestItems writes it."""
+    counts = f'tests="{tests}" skipped="{skipped}" failures="{failures}" errors="0"'
+    return f'<testcase name="{name}" {counts}>{"<error/>" if failures else ""}</testcase>'
+
+
+def reframe(*rounds):
+    suites = (
+        f'<testsuite package="reframe" id="{n}" failures="{body.count("<failure")}">{body}</testsuite>'
+        for n, body in enumerate(rounds)
+    )
+    return f"<testsuites>{''.join(suites)}</testsuites>"
+
+
+def test_a_case_whose_own_counts_show_only_skips_is_skipped(read):
+    assert read(suite(item("a", skipped=1))).problem == "No test passed: all 1 were skipped"
+    assert counts(read(suite(item("a", tests=3, skipped=1)))) == (1, 0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected", "flaky"),
+    [
+        (suite(item("a", failures=1) + item("a"), 'failures="1"'), (1, 0, 0, 0), ["a"]),
+        (suite(item("a", failures=1) * 2, 'failures="2"'), (0, 0, 1, 0), []),
+        (reframe(FAIL, FAIL, PASS), (1, 0, 0, 0), ["C.t"]),
+        (reframe(FAIL, FAIL), (0, 1, 0, 0), []),
+        (reframe(PASS, FAIL), (0, 1, 0, 0), []),
+        (f"<testsuites>{reframe(FAIL)}{reframe(PASS)}</testsuites>", (1, 1, 0, 0), []),
+    ],
+    ids=[
+        "ReTestItems",
+        "ReTestItems in vain",
+        "ReFrame",
+        "ReFrame in vain",
+        "a later failure",
+        "two sessions",
+    ],
+)
+def test_a_pass_on_a_retry_of_reframe_or_retestitems_is_flaky(read, content, expected, flaky):
+    reading = read(content)
+    assert (counts(reading), [case.name for case in reading.report.flaky]) == (expected, flaky)
+
+
+def test_catch2s_expected_failure_is_skipped_unless_the_totals_show_a_real_one(read):
+    expected = '<testcase><skipped message="TEST_CASE tagged with !mayfail"/><failure/><error/></testcase>'
+    assert counts(read(suite(expected + PASS, 'failures="0"'))) == (1, 0, 0, 1)
+    assert counts(read(suite(expected + FAIL, 'failures="1"'))) == (0, 1, 0, 1)
+    assert counts(read(suite(expected + PASS, 'failures="1"'))) == (1, 0, 1, 1)
+
+
+@pytest.mark.skipif(not shutil.which("ctest"), reason="needs CTest")
+def test_a_test_that_ctest_could_not_start_is_an_error(read, tmp_path):
+    tests = {
+        "passes": ("true", "TIMEOUT 60"),
+        "skips": ("false", "SKIP_RETURN_CODE 1"),
+        "disabled": ("false", "DISABLED TRUE"),
+        "no_folder": ("true", "WORKING_DIRECTORY /nonesuch/folder"),
+        "no_program": ("nonesuch", "TIMEOUT 60"),
+        "no_file": ("true", "REQUIRED_FILES nonesuch"),
+    }
+    (tmp_path / "CTestTestfile.cmake").write_text(
+        "".join(
+            f"add_test({name} {program})\nset_tests_properties({name} PROPERTIES {properties})\n"
+            for name, (program, properties) in tests.items()
+        )
+    )
+    subprocess.run(["ctest", "--output-junit", "made.xml"], cwd=tmp_path, capture_output=True, check=False)
+    reading = read((tmp_path / "made.xml").read_bytes())
+    assert counts(reading) == (1, 0, 3, 2)
+    assert [case.name for case in reading.report.failures] == ["no_folder", "no_program", "no_file"]
 
 
 def test_one_nodes_pass_does_not_hide_anothers_failure(read):

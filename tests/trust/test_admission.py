@@ -201,3 +201,10 @@ async def test_a_job_gets_the_secrets_that_it_names_and_all_are_masked(gate, git
 
     (tmp_path / "unused").unlink()
     assert request_masker(gate.config(), request).mask_text(printed) == "*** unused-value *** ***"
+
+
+async def test_a_baseline_that_lacks_a_gates_key_is_refused_before_the_job_runs(gate, github):
+    gates = [{"tag": "loss", "better": "lower", "tolerance": "5%"}]
+    job = {"metrics": {"files": "*.json", "baseline": "base.json", "gates": gates}}
+    with pytest.raises(Refusal, match=r"base\.json has no key 'loss'"):
+        await gate.admit(gate.posted(request=submission(github, job, files={"base.json": '{"los": 1}'})))

@@ -30,6 +30,7 @@ from runferry.model.runfile.context import github_context
 from runferry.model.runfile.files import draft_submission, read_files
 from runferry.model.runfile.plan import make_plan
 from runferry.model.runfile.targets import assign_targets
+from runferry.results.metrics import check_baselines
 from runferry.results.wording import plural
 from runferry.targets.interface import Launch, Login, make_mark
 from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS, kind_of
@@ -93,7 +94,9 @@ def _plan(file: Path, variables: dict[str, str], only: list[str]) -> Plan:
     name = path_in(root, file)
     submission = draft_submission(name, read_files(name, variables, only, github, root), variables, only)
     write_body(submission)  # refuses what is too large to be sent
-    return make_plan(submission, github)
+    plan = make_plan(submission, github)
+    check_baselines(plan)
+    return plan
 
 
 def _allocations(plan: Plan, targets: Mapping[str, TargetConfig] | None) -> list[JobSpec]:

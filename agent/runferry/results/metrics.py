@@ -9,8 +9,10 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from runferry.errors import InputError
+from runferry.model.common.problems import Problems
 from runferry.model.data.outcome import Measurement
-from runferry.model.data.plan import Gate, MetricsSpec
+from runferry.model.data.plan import Gate, MetricsSpec, Plan
 from runferry.results.metrics_files import Series, read_metrics
 from runferry.results.metrics_json import Place, find, numbers, parse_baseline
 
@@ -55,6 +57,22 @@ class Comparison:
 def trend_key(gate: Gate) -> str:
     """Gates with the same key measure the same thing, so their values are comparable over runs."""
     return f"{gate.aggregate} {gate.skip_steps} {gate.tag}"
+
+
+def check_baselines(plan: Plan) -> None:
+    """Refuse a baseline with which its job could not pass, before the job has cost anything."""
+    problems = Problems()
+    for spec, where in {job.metrics: job.where for job in plan.jobs if job.metrics}.items():
+        try:
+            baseline = parse_baseline(spec.baseline.text)
+        except ValueError as error:
+            problems.add(InputError(f"{where}: cannot read the baseline {spec.baseline.path}: {error}."))
+            continue
+        for gate in spec.gates if baseline else ():  # an empty one asks for a first run, which records one
+            if problem := _expectation(gate, baseline, spec.baseline.path).problem:
+                advice = "To record a new baseline, make the file hold only {}."
+                problems.add(InputError(f"{where}: the baseline cannot be used: {problem}. {advice}"))
+    problems.raise_any()
 
 
 def judge_metrics(

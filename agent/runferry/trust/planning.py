@@ -15,6 +15,7 @@ from runferry.model.rules import allocations
 from runferry.model.rules.fingerprint import images_of
 from runferry.model.runfile.plan import make_plan
 from runferry.model.runfile.targets import assign_targets
+from runferry.results.metrics import check_baselines
 from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS
 from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN, check_caller
 from runferry.trust.limits import check_demand, check_job, check_s3, demand_of
@@ -55,6 +56,7 @@ def plan_checked(
     policy = section.policy_for(origin)
     submission = submission.model_copy(update={"vars": {**submission.vars, **(overrides or {})}})
     plan = make_plan(submission, origin.context())
+    check_baselines(plan)
     try:
         plan = assign_targets(plan, config.targets.keys() & policy.targets)
     except InputError as error:

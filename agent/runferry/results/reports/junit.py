@@ -18,6 +18,8 @@ _READ_BYTES = 256 << 10
 _RESULTS: dict[str, Status] = {"failure": "failed", "error": "errors", "skipped": "skipped"}
 _PYTEST_NAMES = ("pytest", "pytest tests")  # of its suite, which users may rename, and of its root
 _RERUNS = ("flakyFailure", "flakyError", "rerunFailure", "rerunError", "rerun")
+_OWN_COUNTS = {"tests", "skipped", "failures", "errors"}  # ReTestItems counts each case's assertions
+_MAY_FAIL = "TEST_CASE tagged with !mayfail"  # Catch2 writes this before an expected failure
 _STATUS_WORDS: dict[str, Status] = {
     **dict.fromkeys(("disabled", "notrun", "skipped", "suppressed", "ignored"), "skipped"),
     **dict.fromkeys(("fail", "failed", "failure"), "failed"),
@@ -56,6 +58,11 @@ class _Suite:
     unique_names: bool = False  # its runner never gives two tests one name
     output: str = ""
     without_text: Case | None = None  # a failure that has no text of its own
+
+    @property
+    def is_round(self) -> bool:
+        """ReFrame writes each round of retries as a suite, so its suites together are one run."""
+        return self.attributes.get("package") == "reframe"
 
 
 def read_junit(file: BinaryIO, tally: Tally) -> None:
@@ -104,6 +111,8 @@ class _JunitReader:
         self._suites: list[_Suite] = []
         self._case: Case | None = None
         self._case_depth = 0
+        self._not_run_by_ctest = False
+        self._may_fail = False
         self._output = ""
         self._text: str | None = None  # None while the text that passes is of no interest
 
@@ -114,10 +123,7 @@ class _JunitReader:
             self._end_case()  # some tools nest cases
             self._begin_case(attributes)
         elif tag in ("testsuite", "testsuites"):
-            below_pytest = bool(self._suites) and self._suites[-1].is_pytest
-            is_pytest = below_pytest or attributes.get("name") in _PYTEST_NAMES
-            self._suites.append(_Suite(attributes, is_pytest, self._tally.bad))
-            self._tally.begin_run()
+            self._begin_suite(attributes)
         elif tag in _RESULTS or tag in _RERUNS:
             self._begin_result(tag, attributes)
         elif tag in ("system-out", "system-err"):
@@ -145,6 +151,14 @@ class _JunitReader:
         if len(self._path) >= MAX_DEPTH:
             raise ReportError(f"it is nested more than {MAX_DEPTH} deep")
 
+    def _begin_suite(self, attributes: dict[str, str]) -> None:
+        below_pytest = bool(self._suites) and self._suites[-1].is_pytest
+        suite = _Suite(attributes, below_pytest or attributes.get("name") in _PYTEST_NAMES, self._tally.bad)
+        suite.unique_names = suite.is_round
+        self._suites.append(suite)
+        if not suite.is_round or attributes.get("id") == "0":
+            self._tally.begin_run()
+
     def _begin_case(self, attributes: dict[str, str]) -> None:
         suite = self._suites[-1]
         suite.filled = True
@@ -156,10 +170,15 @@ class _JunitReader:
         for key in ("status", "result"):
             if key in attributes:
                 case.status = worse(case.status, _STATUS_WORDS.get(attributes[key].lower(), "passed"))
+        if attributes.keys() >= _OWN_COUNTS:
+            suite.unique_names = True
+            if 0 < _number(attributes["skipped"]) >= _number(attributes["tests"]):
+                case.status = worse(case.status, "skipped")
         case.seconds, case.file = _number(attributes.get("time")), attributes.get("file")
         if "line" in attributes:
             case.line = int(_number(attributes["line"])) + suite.is_pytest  # pytest counts from 0
         self._case, self._case_depth, self._output = case, len(self._path), ""
+        self._not_run_by_ctest, self._may_fail = attributes.get("status") == "notrun" and name == group, False
 
     def _begin_result(self, tag: str, attributes: dict[str, str]) -> None:
         message = both_ends(attributes.get("message", ""))
@@ -173,13 +192,12 @@ class _JunitReader:
             case.flaky, case.message = True, case.message or message
             self._suites[-1].explained += 1
         elif tag == "skipped":
-            # CTest calls a test skipped when its program is missing, though it fails the run for it.
-            broken = message.startswith(
-                ("Unable to find executable", "Required Files Missing", "Fixture dep")
-            )
+            # CTest calls every test that it did not run skipped. It fails the run unless the test asked for that.
+            broken = self._not_run_by_ctest and not message.startswith(("SKIP", "Disabled"))
+            self._may_fail = message == _MAY_FAIL
             case.status = worse(case.status, "errors" if broken else "skipped")
             case.message = case.message or (message if broken else "")
-        else:
+        elif not self._may_fail:
             case.message = (case.message if case.status in BAD else "") or message
             case.status = worse(case.status, _RESULTS[tag])
             self._text = ""
@@ -222,7 +240,8 @@ class _JunitReader:
         if suite.filled and self._suites:
             self._suites[-1].filled = True
             self._suites[-1].explained += suite.explained
-        self._tally.begin_run()
+        if not suite.is_round:
+            self._tally.begin_run()
 
     def _count_unexplained(self, suite: _Suite) -> None:
         """Add an error for a failure that only the totals know of, such as a crash outside any test."""

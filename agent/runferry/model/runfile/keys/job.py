@@ -37,7 +37,7 @@ from runferry.model.runfile.syntax.shapes import (
     section,
     whole_number,
 )
-from runferry.model.runfile.syntax.shell_text import refuse_invisible_faults
+from runferry.model.runfile.syntax.shell_text import refuse_invisible_faults, refuse_sbatch_lines
 from runferry.model.runfile.syntax.values import DECIMAL, GLOB, glob_list
 
 MAX_PATTERNS = 20  # each is a pass over the whole log
@@ -57,6 +57,7 @@ def _read_run(node: Node, scope: Scope, key: str) -> str:
     if not text.strip():
         raise node.error("'run' is empty.")
     refuse_invisible_faults(text, scalar)
+    refuse_sbatch_lines(text, scalar)
     return text
 
 
