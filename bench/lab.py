@@ -55,7 +55,7 @@ class Lab:
     def __init__(self, folder, slot):
         self.folder, self.user = folder, f"slurmbench{slot}"
         port = FIRST_PORT + 10 * slot
-        self._settings = {"LAB_PORT": port, "LAB_S3_PORT": port + 8, "LAB_USER": self.user, "LAB_CPUS": 320}
+        self._settings = {"LAB_PORT": port, "LAB_S3_PORT": port + 9, "LAB_USER": self.user, "LAB_CPUS": 640}
         self.env = self.wrappers = None
 
     async def script(self, part, action, *arguments, **settings):
@@ -77,12 +77,13 @@ class Lab:
             await run("userdel", "--force", self.user)
         shutil.rmtree(self.folder)
 
-    def target(self, **settings):
-        """A section of config.toml, for this cluster over SSH."""
+    def target(self, distant=False, **settings):
+        """A section of config.toml, for this cluster over SSH. A distant one has a round trip of 100 ms."""
+        port = self.env["LAB_DISTANT_SSH_PORT" if distant else "LAB_SSH_PORT"]
         return {
             "kind": "slurm",
             "workspace": f"{self.env['LAB_HOME']}/workspace",
-            "ssh": f"{self.user}@127.0.0.1:{self.env['LAB_SSH_PORT']}",
+            "ssh": f"{self.user}@127.0.0.1:{port}",
             "ssh_key_file": self.env["LAB_SSH_KEY"],
             "known_hosts_file": self.env["LAB_SSH_KNOWN_HOSTS"],
         } | settings

@@ -30,12 +30,12 @@ install_tree() {
     cp /etc/hosts /etc/resolv.conf "$TREE/etc/"
     inside env DEBIAN_FRONTEND=noninteractive "${apt[@]}" slurmctld slurmd slurmdbd slurm-client munge \
         mariadb-server openssh-server openssh-client libslurm-dev gcc libc6-dev tcsh procps hostname \
-        util-linux libffi8 libsqlite3-0 curl git
+        util-linux libffi8 libsqlite3-0 curl git python3
 }
 
 case ${1:-} in
     up)
-        [[ -e $TREE/usr/bin/git ]] || install_tree >"$TREE.log"
+        [[ -e $TREE/usr/bin/python3 ]] || install_tree >"$TREE.log"
         # With Debian 13's libmariadb, slurmdbd dies on its first query. Debian 12's works.
         cp --remove-destination /usr/lib/*/libmariadb.so.3 "$TREE/usr/lib/$(uname -m)-linux-gnu/"
         inside tests/lab/lab.sh up slurm
