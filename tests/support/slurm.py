@@ -57,11 +57,12 @@ async def resume_node(name):
     await until(nodes_are_up)
 
 
-def ssh_settings():
-    """The keys of a config section that reach the lab's sshd."""
+def ssh_settings(distant=False):
+    """The keys of a config section that reach the lab's sshd. A distant one has a round trip of 100 ms."""
     lab = lab_env("slurm")
+    port = lab["LAB_DISTANT_SSH_PORT" if distant else "LAB_SSH_PORT"]
     return {
-        "ssh": f"{lab['LAB_USER']}@127.0.0.1:{lab['LAB_SSH_PORT']}",
+        "ssh": f"{lab['LAB_USER']}@127.0.0.1:{port}",
         "ssh_key_file": lab["LAB_SSH_KEY"],
         "known_hosts_file": lab["LAB_SSH_KNOWN_HOSTS"],
     }
