@@ -135,9 +135,7 @@ async def test_a_pull_requests_job_knows_its_branches_and_a_site_without_git_say
     assert client.log("a") == f"branch main {pull.branch}\nnew\n"
 
     stack.github.faults.fail(r"\.git/", status=403, times=None)
-    client = await stack.run(
-        "{name: t, jobs: {a: {env: {GITHUB_BASE_REF: own}, run: 'test $GITHUB_BASE_REF = own'}}}"
-    )
+    client = await stack.run("{name: t, jobs: {a: {run: echo}}}")
     assert client.code == 0, client.output
     assert "has no .git folder" in stack.check("runferry: t").summary
     assert "has no .git folder" in (await stack.operate("doctor")).stdout

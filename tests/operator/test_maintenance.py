@@ -5,10 +5,9 @@ import asyncio
 import pytest
 
 from runferry.daemon.intake import orders
-from runferry.errors import UnavailableError
 from runferry.model.data.submission import DRAIN_NOTICE
 from runferry.store.control import DRAIN, Control, drain_order
-from tests.support.played import now, played
+from tests.support.played import played
 from tests.support.simulation.cluster import Cluster
 from tests.support.simulation.world import simulated
 from tests.support.stack import stop
@@ -45,16 +44,16 @@ async def test_a_drained_target_holds_its_jobs_and_one_with_a_choice_moves_on(wo
 
 
 @simulated
-async def test_only_a_request_that_asked_for_it_outlasts_a_drain(world):
+async def test_a_request_outlasts_a_drain(world):
     world.start()
     await order(world, DRAIN)
-    patient, plain = [await world.post({"a": {}}, waits_for_drain=waits) for waits in (True, False)]
+    patient = await world.post({"a": {}})
     await asyncio.sleep(1200)
-    assert patient.answer.description == DRAIN_NOTICE and "too late" in plain.answer.description
+    assert patient.answer.description == DRAIN_NOTICE
 
     await order(world, DRAIN, undo=True)
     assert (await patient.ended()).summary.conclusion == "success"
-    late = await world.post({"a": {}}, waits_for_drain=True, accept_by=world.now() - 100)
+    late = await world.post({"a": {}}, accept_by=world.now() - 100)
     assert "too late" in (await late.ended()).answer.description
 
 
@@ -67,20 +66,7 @@ async def test_a_client_waits_through_a_drain(play):
     await daemon.accept()
     await daemon.end()
 
-    assert await submit == 0 and daemon.envelope.submission.waits_for_drain
-
-
-@played
-async def test_it_gives_up_on_the_drain_of_a_daemon_that_would_not_take_it_later(play):
-    submit, start = play.client().submit(), now()
-    daemon = await play.next_request()
-    await daemon.status(
-        "queued", description="The operator is draining the daemon, so it takes no new request"
-    )
-
-    with pytest.raises(UnavailableError, match="in time: The operator is draining"):
-        await submit
-    assert daemon.withdrawn and now() - start < 400
+    assert await submit == 0
 
 
 JOBS = """

@@ -84,10 +84,8 @@ class Admission:
         return Request(intent=intent, jobs=checked.jobs, steps=checked.steps, notes=notes)
 
     def _after_drain(self, submission: Submission, posted: Deployment) -> Submission:
-        """Moves `accept_by` on by the time from the posting to the end of a drain, if the client waits for that."""
-        delay = self._drained_until() - posted.created_at
-        if not submission.waits_for_drain or delay <= 0:
-            return submission
+        """A drain does not count towards the accept timeout, so `accept_by` moves on by the time that it took."""
+        delay = max(0, self._drained_until() - posted.created_at)
         return submission.model_copy(update={"accept_by": submission.accept_by + delay})
 
     def _check_address_and_time(self, config: Config, submission: Submission, posted: Deployment) -> None:

@@ -253,7 +253,6 @@ OTHER_JOBS = {
     "image": {"digests": {"own": "sha256:2"}},
     "image on a further target": {"digests": {"elsewhere": "sha256:2"}},
     "image upstream": {"digests": {"upstream": "sha256:2"}},
-    "variable of the run that the job sets": {"job": {"env": {"GITHUB_BASE_REF": "other"}}},
 }
 
 

@@ -37,7 +37,7 @@ def test_a_lookup_decides_whether_the_job_runs(condition, value, left_out):
     [
         ("${{ vars.FULL }}", "yes", "needs true or false, but vars.FULL is 'yes'"),
         ("${{ vars.FULL }}", "", "needs true or false, but vars.FULL is ''"),
-        ("${{ !vars.FULL }}", "always", "needs true or false"),
+        ("${{ vars.FULL }}", "always", "vars.FULL is always. Write `if: always`"),
         ("${{ vars.FULL }}", "${{ vars.FULL }}", "needs true or false"),
         ("${{ vars.FUL }}", "true", "Did you mean 'vars.FULL'?"),
         ("${{ vars.FULL == 'true' }}", "true", "looked up, not evaluated"),
@@ -49,10 +49,6 @@ def test_any_other_value_is_an_error(condition, value, cause):
     message = refusal(with_job(f"run: make\nif: {condition}"), vars={"FULL": value})
     assert message.startswith("ci/run.yml:4: ")
     assert cause in message
-
-
-def test_an_outcome_can_still_be_looked_up():
-    assert job("${{ vars.FULL }}", "always").condition == "always"
 
 
 def test_each_job_of_a_matrix_is_decided_on_its_own():

@@ -131,6 +131,7 @@ def test_a_gate_is_read(keys, gate):
         (RUN + "env: {A-B: c}", 4, "a variable's name"),
         (RUN + "env: {RUNFERRY_RANK: 1}", 4, "runferry sets itself"),
         (RUN + "env: {GITHUB_SHA: 1}", 4, "runferry sets itself"),
+        (RUN + "env: {GITHUB_BASE_REF: a}", 4, "choose another, or export it"),
         (RUN + "env: {SBATCH_PARTITION: a}", 4, "belongs to bash or Slurm"),
         (RUN + "env: {UID: 0}", 4, "belongs to bash or Slurm"),
         (RUN + "env: {T: a}\nsecrets: T", 2, "both as a secret"),

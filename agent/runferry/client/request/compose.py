@@ -90,7 +90,6 @@ def compose(order: Order, commit: Commit, key: PrivateKey) -> Submission:
         id=secrets.token_hex(8),
         queue=order.queue,
         accept_by=0,
-        waits_for_drain=True,
         file=order.file,
         files=read_files(order.file, order.vars, order.only, commit.context, order.root, order.text),
         vars=order.vars,

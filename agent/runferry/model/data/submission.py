@@ -7,7 +7,7 @@ from runferry.model.common.base import Value
 QUEUE_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,39}$"
 MAX_NAME_SUFFIX = 200
 LONGEST_WAIT_SECONDS = 24 * 3600  # until a request is accepted, whatever `accept_by` says
-# The description of the `queued` status during a drain. Daemons that do not know `waits_for_drain` use other words.
+# The description of the `queued` status during a drain.
 DRAIN_NOTICE = "The operator is draining the daemon, so it takes no new request until the drain is lifted"
 
 
@@ -17,7 +17,6 @@ class Submission(Value):
     id: str = Field(pattern=r"^[a-z0-9][a-z0-9-]{7,39}$")
     queue: str
     accept_by: float = Field(allow_inf_nan=False)  # seconds since the epoch
-    waits_for_drain: bool = False  # the time until `accept_by` starts again when a drain ends
     file: str  # the run file's path, a key of `files`
     files: dict[str, str]  # the run file and the files it names
     vars: dict[str, str] = {}

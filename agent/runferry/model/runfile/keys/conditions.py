@@ -44,8 +44,10 @@ def _read(node: Node, scope: Scope, key: str) -> dict[str, Any]:
     if scope.matrix.get(lookup.name, node) is None:
         return {}  # Only other jobs of the matrix have this value, so the key counts as left out.
     value = look_up(lookup.name, scope.values, node.where, scope.reasons).strip()
-    if value in _OUTCOMES and not lookup.negated:  # run files for 0.1.0 may look up `always` and its kin
-        return _literal(value)
+    if value in _OUTCOMES:
+        raise node.error(
+            f"'if' looks up only true or false, but {lookup.name} is {value}. Write `if: {value}`."
+        )
     try:
         return {"left_out": lookup.why_left_out(value)}
     except ValueError as problem:

@@ -11,8 +11,7 @@ from runferry.model.runfile.syntax.shapes import BadValueError
 MAX_VALUE_BYTES = 100 * 1024  # Linux starts no program with a variable of over 128 KiB
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
-_OVERRIDABLE = {"GITHUB_BASE_REF", "GITHUB_HEAD_REF", "GITHUB_REF_TYPE"}  # run files for 0.1.0 may set these
-_OURS = {"GITHUB_WORKSPACE", *(f"GITHUB_{name.upper()}" for name in PLACEHOLDERS)} - _OVERRIDABLE
+_OURS = {"GITHUB_WORKSPACE", *(f"GITHUB_{name.upper()}" for name in PLACEHOLDERS)}
 _READ_ONLY_IN_BASH = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
 _SLURM_IDENTITY = re.compile(r"SBATCH_.*|SLURM_(JOB_?ID|CONF|PROCID|NODEID|LOCALID|(JOB_)?NODELIST)")
 _STEERS_PROGRAMS = re.compile(r"PATH|HOME|USER|SHELL|IFS|BASH_ENV|PS4|CI|LD_.*|SLURM_.*")
@@ -22,7 +21,9 @@ def env_name(name: str) -> str:
     if not _NAME.fullmatch(name):
         raise BadValueError("must be a variable's name (letters, digits and _, with no digit first)")
     if name.startswith("RUNFERRY_") or name in _OURS:
-        raise BadValueError("must not be a name that runferry sets itself")
+        raise BadValueError(
+            "must not be a name that runferry sets itself (choose another, or export it in the job's commands)"
+        )
     if name in _READ_ONLY_IN_BASH or _SLURM_IDENTITY.fullmatch(name):
         raise BadValueError("must not be a name that belongs to bash or Slurm")
     return name
