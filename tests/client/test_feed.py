@@ -19,7 +19,7 @@ from runferry.errors import UnavailableError
 from runferry.model.config.sections import Config
 from runferry.model.data.outcome import Findings, Outcome
 from runferry.model.data.plan import Badge, Settings, When
-from runferry.model.protocol.feed import Artifact, FeedJob, Index, Listing
+from runferry.model.protocol.feed import Artifact, ArtifactListing, FeedJob, Index
 from runferry.store.database import connect
 from runferry.store.folder import open_folder_storage
 from runferry.store.record import Record
@@ -256,7 +256,7 @@ async def test_no_name_leads_out_of_the_folder(scene, tmp_path):
     files = [Artifact(path=path, size=1, url=url) for path in (*bad, "good")]
     files.append(Artifact(path="short", size=2, url=url))
     job = FeedJob(
-        artifacts=await stored("list", Listing(files=files).model_dump_json().encode()), complete=True
+        artifacts=await stored("list", ArtifactListing(files=files).model_dump_json().encode()), complete=True
     )
     index = Index(written_at=1, jobs={"job": job, "..": FeedJob(complete=True)})
     notes = await scene.feed.download(await stored("index", index.model_dump_json().encode()), out)

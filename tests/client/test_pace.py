@@ -8,7 +8,7 @@ import pytest
 
 from runferry.errors import InputError
 from runferry.github.limits import CONTENT_NOTICE
-from runferry.sandbox.http.wire import Response
+from runferry.sandbox.http.wire import HttpResponse
 from tests.support.played import now, played
 from tests.support.replies import a_job
 
@@ -102,7 +102,7 @@ async def test_a_client_finds_the_limits_notice_on_an_earlier_request(play):
 async def test_a_proxys_page_is_an_outage_and_neither_a_refusal_nor_a_withdrawal(play):
     async def login_page(method, url, headers, body):
         if "/deployments" in url:
-            return Response(200, {"content-type": "text/html"}, b"<html>Please sign in</html>")
+            return HttpResponse(200, {"content-type": "text/html"}, b"<html>Please sign in</html>")
         return await handle(method, url, headers, body)
 
     handle, client = play.github.handle, play.client()

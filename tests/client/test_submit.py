@@ -10,7 +10,7 @@ from runferry.errors import InputError, UnavailableError
 from runferry.model.protocol.sealing import PrivateKey, open_secrets
 from runferry.sandbox.faults import Fault
 from runferry.sandbox.records import App
-from runferry.sandbox.world import Caller
+from runferry.sandbox.world import ApiCaller
 from tests.support.played import now, played
 from tests.support.replies import a_job, noise
 
@@ -121,7 +121,7 @@ async def test_a_refusal_gives_its_reason(play, with_check):
 def token_of_another_app(github):
     app = App(77, "deployer", github.account("deployer[bot]", "Bot"), {})
     permissions = {"deployments": "write", "checks": "write"}
-    caller = Caller("workflow", app.bot, "deployer", permissions, app, None, frozenset({github.repo.id}))
+    caller = ApiCaller("workflow", app.bot, "deployer", permissions, app, None, frozenset({github.repo.id}))
     return github.issue_token("ghs_", caller)
 
 

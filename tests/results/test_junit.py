@@ -10,7 +10,7 @@ from runferry.cli.results import command
 from runferry.errors import InputError
 from runferry.model.data import plan
 from runferry.results.reports import junit
-from runferry.results.reports.places import Sources
+from runferry.results.reports.places import RepositoryFiles
 from runferry.results.reports.reading import ReportFile, read_reports
 from tests.support.lab import OUTSIDE
 
@@ -28,7 +28,9 @@ def read(tmp_path):
         files = [ReportFile(f"{n}.xml", tmp_path / f"{n}.xml") for n in range(len(contents))]
         for file, content in zip(files, contents, strict=True):
             file.path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_reports(files, plan.TestsSpec(files=["*.xml"], **limits), lambda: Sources(sources))
+        return read_reports(
+            files, plan.TestsSpec(files=["*.xml"], **limits), lambda: RepositoryFiles(sources)
+        )
 
     return read
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from runferry.model.data import plan
-from runferry.results.reports.places import Sources
+from runferry.results.reports.places import RepositoryFiles
 from runferry.results.reports.reading import ReportFile, read_reports
 
 SUITE = """
@@ -73,7 +73,9 @@ def run_pytest(folder, source, options):
 
 
 def read(path):
-    return read_reports([ReportFile(path.name, path)], plan.TestsSpec(), lambda: Sources(["tests/test_a.py"]))
+    return read_reports(
+        [ReportFile(path.name, path)], plan.TestsSpec(), lambda: RepositoryFiles(["tests/test_a.py"])
+    )
 
 
 def read_lines(folder, lines):

@@ -5,7 +5,7 @@ import json
 import graphql
 import pytest
 
-from runferry.sandbox.http.wire import Request, reply
+from runferry.sandbox.http.wire import HttpRequest, reply
 from runferry.sandbox.routes.graphql import schema
 from tests.support import descriptions
 from tests.support.contract import Contract
@@ -41,7 +41,7 @@ def published():
 def test_a_mismatch_is_named(published, line, body, answer, problem):
     contract = Contract(new_sandbox())
     contract.record(
-        Request.parse(*line.split(), {}, b"" if body is None else json.dumps(body).encode()), answer
+        HttpRequest.parse(*line.split(), {}, b"" if body is None else json.dumps(body).encode()), answer
     )
     assert problem in "\n".join(contract.mismatches())
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from runferry.sandbox.checks import CheckChange, NewCheck, create_check, update_check
-from runferry.sandbox.world import Caller
+from runferry.sandbox.world import ApiCaller
 
 SCRIPT = "document.title='ran'"
 HOSTILE = f'<script>{SCRIPT}</script><img src=x onerror="{SCRIPT}"><a href="javascript:{SCRIPT}">x</a>'
@@ -11,7 +11,7 @@ ANNOTATION = {"path": "a<b>.py", "start_line": 7, "end_line": 7, "annotation_lev
 
 
 def as_app(sandbox):
-    return Caller("installation", sandbox.app.bot, "test", {}, sandbox.app)
+    return ApiCaller("installation", sandbox.app.bot, "test", {}, sandbox.app)
 
 
 def add_check(sandbox, name="test", **output):

@@ -14,7 +14,7 @@ from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES
 from runferry.model.data.state import Demand
 from runferry.targets import kinds
 from runferry.targets.batch.commands import Commands, clean_environment
-from runferry.targets.batch.scheduler import Forgotten, Listed, Submission
+from runferry.targets.batch.scheduler import BatchSubmission, Forgotten, Listed
 from runferry.targets.batch.script import start_task
 from runferry.targets.batch.target import BatchTarget
 from runferry.targets.hosts import open_host
@@ -46,7 +46,7 @@ def make_submission(config, layout, launch):
         config, "submit", launch.mark, str(seconds), f"{folder}/out/{MAIN_LOG}", f"{folder}/job/batch.sh"
     )
     bundle = make_bundle(layout, launch, config.setup, frame)
-    return Submission(bundle, f'within 45 env -i "${{job_environment[@]}}" {submit}')
+    return BatchSubmission(bundle, f'within 45 env -i "${{job_environment[@]}}" {submit}')
 
 
 class Tinyq:

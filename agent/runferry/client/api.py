@@ -19,7 +19,7 @@ from runferry.github.transport import API_HEADERS, Response, Transport, send_fol
 from runferry.model.common.base import Clock
 from runferry.results.wording import duration
 
-DOUBTED_401S = 5  # one stray answer must not end a request that has run for hours
+MAX_STRAY_401S = 5  # one stray answer must not end a request that has run for hours
 
 
 class Api:
@@ -60,7 +60,7 @@ class Api:
                 if error.status != 401 or not self._known:
                     raise
                 doubts += 1
-                if doubts > DOUBTED_401S:
+                if doubts > MAX_STRAY_401S:
                     raise UnavailableError(f"{error}. The token has expired, or was revoked") from error
                 await asyncio.sleep(doubts)
             except UnavailableError as error:

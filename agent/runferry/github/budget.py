@@ -30,9 +30,9 @@ SMALLEST_BATCH = 5
 SMALL_BATCH_SECONDS = 600
 
 # Of the 90 s of response time that GitHub allows in a minute, each kind of periodic call aims at this many.
-POLL_SECONDS_A_MINUTE = 45
-WATCH_SECONDS_A_MINUTE = 17
-TURN_SECONDS_A_MINUTE = 10
+POLL_SECONDS_PER_MINUTE = 45
+WATCH_SECONDS_PER_MINUTE = 17
+TURN_SECONDS_PER_MINUTE = 10
 
 
 class Priority(Enum):
@@ -176,14 +176,14 @@ class Budget:
         It is longer while the minute is nearly used up, so that a burst of new requests does not stop the polls.
         """
         is_nearly_used_up = self._time.room(Priority.TAIL.of_time, now) <= 0
-        return self.spacing("core", WATCH_SECONDS_A_MINUTE) * (3 if is_nearly_used_up else 1)
+        return self.spacing("core", WATCH_SECONDS_PER_MINUTE) * (3 if is_nearly_used_up else 1)
 
     def turn_seconds(self, now: float) -> float:
         """The time between two writes of checks that can wait, so that they last until the quota resets."""
         if self.content["updates"].is_enforced(now):
             return TURN_SECONDS_IF_UPDATES_COUNT
         seconds = max(
-            TURN_SECONDS * self._turn_backoff_factor, self.spacing("graphql", TURN_SECONDS_A_MINUTE)
+            TURN_SECONDS * self._turn_backoff_factor, self.spacing("graphql", TURN_SECONDS_PER_MINUTE)
         )
         return max(seconds, min(self.seconds_per_spare_call(now), LONGEST_TURN_SECONDS))
 

@@ -14,7 +14,7 @@ PAGE_SIZE = 30  # a payload can take 60 KB
 MAX_PAGES = 30
 OVERLAP_SECONDS = 300  # a deployment may appear in the list later than a newer one
 
-REPOSITORIES_IN_A_QUERY = 100
+MAX_REPOSITORIES_PER_QUERY = 100
 LATEST_QUERY = """query($ids: [ID!]!, $queue: String!) { nodes(ids: $ids) { ... on Repository {
     deployments(environments: [$queue], orderBy: {field: CREATED_AT, direction: ASC}, last: 5) {
         nodes { databaseId updatedAt }
@@ -42,7 +42,7 @@ class Cursor:
         self.seen = {each for each in self.seen if each > self.floor}
 
 
-class Queue:
+class DeploymentQueue:
     """Lists one repository's deployments. GitHub does not promise the newest first, so either order works."""
 
     def __init__(self, api: Api, repository: Repository) -> None:

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from runferry.sandbox.records import Comment, Permissions
-from runferry.sandbox.repository import PullRequest, Repository
+from runferry.sandbox.repository import PullRequest, StoredRepository
 from runferry.sandbox.workflows import Job, Run
 from runferry.sandbox.world import World
 
@@ -17,7 +17,7 @@ class WorldWithActions(World):
 
     def start_job(
         self,
-        repo: Repository | None = None,
+        repo: StoredRepository | None = None,
         *,
         event: str | None = None,
         ref: str | None = None,
@@ -70,6 +70,6 @@ class WorldWithActions(World):
         return job
 
 
-def _create(repo: Repository, ref: str) -> str:
+def _create(repo: StoredRepository, ref: str) -> str:
     repo.refs[ref] = repo.head
     return repo.sha

@@ -6,9 +6,9 @@ from pydantic import AfterValidator, AwareDatetime, Field, model_validator
 
 from runferry.sandbox.http.routing import Body
 from runferry.sandbox.http.wire import ApiError, not_found
-from runferry.sandbox.records import Check
-from runferry.sandbox.repository import Repository
-from runferry.sandbox.world import Caller, World
+from runferry.sandbox.records import StoredCheck
+from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.world import ApiCaller, World
 
 TEXT_BYTES = 65_535
 ANNOTATIONS_PER_REQUEST = 50
@@ -24,7 +24,7 @@ def _within_limit(text: str) -> str:
 LongText = Annotated[str, AfterValidator(_within_limit)]
 
 
-class Annotation(Body):
+class NewAnnotation(Body):
     """One annotation, as a caller sends it."""
 
     path: str = Field(min_length=1)
@@ -52,7 +52,7 @@ class Output(Body):
     title: str
     summary: LongText
     text: LongText | None = None
-    annotations: list[Annotation] = Field([], max_length=ANNOTATIONS_PER_REQUEST)
+    annotations: list[NewAnnotation] = Field([], max_length=ANNOTATIONS_PER_REQUEST)
 
 
 Conclusion = Literal["action_required", "cancelled", "failure", "neutral", "success", "skipped", "timed_out"]
@@ -84,12 +84,14 @@ class NewCheck(CheckChange):
     head_sha: str
 
 
-def create_check(world: World, caller: Caller, repo: Repository, new: NewCheck) -> Check:
+def create_check(world: World, caller: ApiCaller, repo: StoredRepository, new: NewCheck) -> StoredCheck:
     assert caller.app, "only apps have the permission"
     if new.head_sha not in repo.commits:
         raise ApiError(422, f"No commit found for SHA: {new.head_sha}")
     now = world.now()
-    check = Check(world.next_id(), repo.id, caller.app, new.head_sha, new.name, now, now, started_at=now)
+    check = StoredCheck(
+        world.next_id(), repo.id, caller.app, new.head_sha, new.name, now, now, started_at=now
+    )
     _apply(check, new, now)
     repo.checks_by_commit[check.head_sha].append(check)
     world.checks_by_id[check.id] = check
@@ -97,7 +99,7 @@ def create_check(world: World, caller: Caller, repo: Repository, new: NewCheck) 
     return check
 
 
-def update_check(world: World, caller: Caller, check: Check, change: CheckChange) -> None:
+def update_check(world: World, caller: ApiCaller, check: StoredCheck, change: CheckChange) -> None:
     if check.app is not caller.app:
         raise ApiError(
             403,
@@ -107,7 +109,7 @@ def update_check(world: World, caller: Caller, check: Check, change: CheckChange
     _announce(world, check)
 
 
-def find_check(world: World, repo: Repository, number: int) -> Check:
+def find_check(world: World, repo: StoredRepository, number: int) -> StoredCheck:
     check = world.checks_by_id.get(number)
     if check is None or check.repository_id != repo.id:
         raise not_found()
@@ -116,7 +118,7 @@ def find_check(world: World, repo: Repository, number: int) -> Check:
     return aged(world, check)
 
 
-def aged(world: World, check: Check) -> Check:
+def aged(world: World, check: StoredCheck) -> StoredCheck:
     """The check, marked stale if it was left open too long."""
     if check.conclusion is None and world.now() > check.created_at + STALE_SECONDS:
         check.status, check.conclusion = "completed", "stale"
@@ -124,7 +126,7 @@ def aged(world: World, check: Check) -> Check:
     return check
 
 
-def _apply(check: Check, change: CheckChange, now: float) -> None:
+def _apply(check: StoredCheck, change: CheckChange, now: float) -> None:
     check.name = change.name or check.name
     check.details_url = change.details_url or check.details_url
     check.external_id = change.external_id or check.external_id
@@ -143,6 +145,6 @@ def _apply(check: Check, change: CheckChange, now: float) -> None:
         check.status = change.status
 
 
-def _announce(world: World, check: Check) -> None:
+def _announce(world: World, check: StoredCheck) -> None:
     for listener in world.check_listeners:
         listener(check)

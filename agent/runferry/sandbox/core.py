@@ -19,7 +19,7 @@ from runferry.sandbox.faults import Fault, Faults
 from runferry.sandbox.http.auth import ANONYMOUS, authenticate, authorize, is_member
 from runferry.sandbox.http.limits import Limits, QuotaExceededError
 from runferry.sandbox.http.routing import API, SITE, Call, Offload, Route
-from runferry.sandbox.http.wire import ApiError, Request, Response, not_found, reply
+from runferry.sandbox.http.wire import ApiError, HttpRequest, HttpResponse, not_found, reply
 
 API_VERSIONS = ("2022-11-28", "2026-03-10")
 LOG_ENTRIES = 100_000
@@ -38,7 +38,7 @@ class Exchange:
     status: int = 0  # stays 0 if the connection was dropped
 
 
-async def _run_inline(work: Callable[[], Response]) -> Response:
+async def _run_inline(work: Callable[[], HttpResponse]) -> HttpResponse:
     return work()
 
 
@@ -51,7 +51,7 @@ class Sandbox(WorldWithActions):
         self.faults = Faults()
         self.limits = Limits(self)
         self.offload: Offload = _run_inline
-        self.observers: list[Callable[[Request, Response], None]] = []
+        self.observers: list[Callable[[HttpRequest, HttpResponse], None]] = []
         self._request_ids = itertools.count(1)
         self._log: deque[Exchange] = deque(maxlen=LOG_ENTRIES)
 
@@ -61,9 +61,9 @@ class Sandbox(WorldWithActions):
 
     async def handle(
         self, method: str, url: str, headers: Mapping[str, str] | None = None, body: bytes | None = None
-    ) -> Response:
+    ) -> HttpResponse:
         """Answers one request, or raises ConnectionResetError where a fault drops the connection."""
-        request = Request.parse(method, url, headers or {}, body or b"")
+        request = HttpRequest.parse(method, url, headers or {}, body or b"")
         exchange = Exchange(self.now(), request.method, request.path)
         try:
             response = await self._answer_with_faults(request, exchange)
@@ -76,7 +76,7 @@ class Sandbox(WorldWithActions):
             observer(request, response)
         return response
 
-    async def _answer_with_faults(self, request: Request, exchange: Exchange) -> Response:
+    async def _answer_with_faults(self, request: HttpRequest, exchange: Exchange) -> HttpResponse:
         fault = self.faults.next_for(request) or NO_FAULT
         try:
             await _pause(self.options.latency_seconds / 2 + (0 if fault.applied else fault.delay))
@@ -95,7 +95,7 @@ class Sandbox(WorldWithActions):
             return error.response()
         return response
 
-    def _route(self, request: Request) -> tuple[Route, dict[str, str]] | None:
+    def _route(self, request: HttpRequest) -> tuple[Route, dict[str, str]] | None:
         prefix = self.api_url.removeprefix(self.url)
         if self.url + request.path == self.graphql_url:
             return API.match(request.method, "/graphql")
@@ -106,8 +106,8 @@ class Sandbox(WorldWithActions):
         )
 
     async def _answer(
-        self, request: Request, route: Route, params: dict[str, str], exchange: Exchange
-    ) -> Response:
+        self, request: HttpRequest, route: Route, params: dict[str, str], exchange: Exchange
+    ) -> HttpResponse:
         if route.on_site:
             response = await self._run(route, Call(self, self.limits, request, ANONYMOUS, params))
             await _pause(self.options.latency_seconds / 2)
@@ -122,7 +122,7 @@ class Sandbox(WorldWithActions):
             await _pause(self.options.latency_seconds / 2)
         return response
 
-    async def _metered(self, route: Route, call: Call) -> Response:
+    async def _metered(self, route: Route, call: Call) -> HttpResponse:
         resource = "graphql" if route.name == "graphql" else "core"
         free = route.name == "get_rate_limit"
         try:
@@ -142,7 +142,7 @@ class Sandbox(WorldWithActions):
         response.headers.update(self.limits.headers(call.caller, resource))
         return response
 
-    async def _permitted(self, route: Route, call: Call) -> Response:
+    async def _permitted(self, route: Route, call: Call) -> HttpResponse:
         try:
             if (route.needs == "app") != (call.caller.kind == "app"):
                 wanted_jwt = route.needs == "app"
@@ -157,7 +157,7 @@ class Sandbox(WorldWithActions):
             return error.response()
         return _conditional(call, await self._run(route, call))
 
-    def _enter_repository(self, route: Route, call: Call) -> Response | None:
+    def _enter_repository(self, route: Route, call: Call) -> HttpResponse | None:
         """Finds the call's repository and checks access to it. Returns the redirect from a former name."""
         name = call.params.get("full_name", "").lower()
         repo = self.repository_names.get(name) if name else call.lookup(self.repositories, "repository_id")
@@ -174,22 +174,22 @@ class Sandbox(WorldWithActions):
         call.found_repo = repo
         return None
 
-    async def _run(self, route: Route, call: Call) -> Response:
+    async def _run(self, route: Route, call: Call) -> HttpResponse:
         try:
             answer = route.handler(call)
-            return answer if isinstance(answer, Response) else await self.offload(answer)
+            return answer if isinstance(answer, HttpResponse) else await self.offload(answer)
         except ApiError as error:
             return error.response()
         except RunferryError as error:  # such as a served folder that has grown too large
             return ApiError(422, str(error)).response()
 
 
-def _conditional(call: Call, response: Response) -> Response:
+def _conditional(call: Call, response: HttpResponse) -> HttpResponse:
     if call.request.method != "GET" or response.status != 200:
         return response
     etag = response.headers.get("etag") or call.etag(response.body)
     if call.has(etag):
-        return Response(304, {"etag": etag}, b"")
+        return HttpResponse(304, {"etag": etag}, b"")
     response.headers["etag"] = etag
     return response
 

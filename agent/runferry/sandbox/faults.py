@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from runferry.sandbox.http.limits import SECONDARY, TRY_AGAIN
-from runferry.sandbox.http.wire import ApiError, Request
+from runferry.sandbox.http.wire import ApiError, HttpRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Fault:
 
 
 @dataclass(eq=False, slots=True)
-class Rule:
+class FaultRule:
     """Which requests get a fault, and how many times."""
 
     fault: Fault
@@ -43,31 +43,33 @@ class Faults:
     """The rules that are in force, with a method to order each common fault."""
 
     def __init__(self) -> None:
-        self._rules: list[Rule] = []
-        self.choose: Callable[[Request], Fault | None] = lambda request: None  # asked when no rule applies
+        self._rules: list[FaultRule] = []
+        self.choose: Callable[[HttpRequest], Fault | None] = lambda request: (
+            None
+        )  # asked when no rule applies
 
-    def add(self, fault: Fault, on: str = "", times: int | None = 1) -> Rule:
-        rule = Rule(fault, re.compile(on), times)
+    def add(self, fault: Fault, on: str = "", times: int | None = 1) -> FaultRule:
+        rule = FaultRule(fault, re.compile(on), times)
         self._rules.append(rule)
         return rule
 
-    def fail(self, on: str = "", *, status: int = 502, times: int | None = 1) -> Rule:
+    def fail(self, on: str = "", *, status: int = 502, times: int | None = 1) -> FaultRule:
         return self.add(Fault(status), on, times)
 
-    def lose_reply(self, on: str = "", *, status: int | None = None, times: int | None = 1) -> Rule:
+    def lose_reply(self, on: str = "", *, status: int | None = None, times: int | None = 1) -> FaultRule:
         """The request takes effect, and the caller gets that status or a dropped connection."""
         return self.add(Fault(status, disconnect=status is None, applied=True), on, times)
 
     def rate_limit(
         self, on: str = "", *, status: int = 403, retry_after: int | None = 1, times: int | None = 1
-    ) -> Rule:
+    ) -> FaultRule:
         return self.add(Fault(status, retry_after=retry_after), on, times)
 
-    def delay(self, on: str = "", *, seconds: float, times: int | None = 1) -> Rule:
+    def delay(self, on: str = "", *, seconds: float, times: int | None = 1) -> FaultRule:
         return self.add(Fault(delay=seconds), on, times)
 
     @contextmanager
-    def outage(self, on: str = "", *, status: int | None = None) -> Iterator[Rule]:
+    def outage(self, on: str = "", *, status: int | None = None) -> Iterator[FaultRule]:
         rule = self.add(Fault(status, disconnect=status is None), on, None)
         try:
             yield rule
@@ -77,7 +79,7 @@ class Faults:
     def clear(self) -> None:
         self._rules = []
 
-    def next_for(self, request: Request) -> Fault | None:
+    def next_for(self, request: HttpRequest) -> Fault | None:
         for rule in self._rules:
             active = rule.times is None or rule.hits < rule.times
             if active and rule.on.search(f"{request.method} {request.path}"):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from runferry.errors import InputError
 from runferry.sandbox.commits import EXECUTABLE, PLAIN, SYMLINK, Commit, File, Files
-from runferry.sandbox.git_folder import History
+from runferry.sandbox.git_folder import GitHistory
 from runferry.sandbox.programs import git
-from runferry.sandbox.repository import Repository
+from runferry.sandbox.repository import StoredRepository
 from runferry.sandbox.world import World
 
 MAX_FILES = 100_000
@@ -21,7 +21,7 @@ SHA1_DIGITS = 40
 
 def add_folder(
     world: World, full_name: str, folder: Path, *, without: Collection[Path] = (), follow_edits: bool = True
-) -> Repository:
+) -> StoredRepository:
     """It is private, so that the host's other users cannot download it. Blocks while it reads.
 
     Its commit is the folder's own HEAD, or one on top of that with the uncommitted changes.
@@ -38,7 +38,7 @@ def add_folder(
     return repo
 
 
-def _history(folder: Path) -> History | None:
+def _history(folder: Path) -> GitHistory | None:
     """None unless the folder is the top of a repository that has a commit."""
     asked = ("--show-prefix", "HEAD", "HEAD^{tree}", "--git-path", "objects", "--git-path", "shallow")
     listing = ("--format=%(refname) %(objectname)", "refs/heads", "refs/remotes/origin", "refs/tags")
@@ -53,7 +53,7 @@ def _history(folder: Path) -> History | None:
     refs = dict(line.replace("refs/remotes/origin/", "refs/heads/", 1).split(" ") for line in lines)
     refs.pop("refs/heads/HEAD", None)
     ends = (folder / shallow).read_bytes() if (folder / shallow).exists() else b""
-    return History(head, tree, refs, (folder / objects).resolve(), ends)
+    return GitHistory(head, tree, refs, (folder / objects).resolve(), ends)
 
 
 def read_folder(folder: Path, without: Collection[Path] = ()) -> Files:

@@ -18,7 +18,7 @@ _PACKED_KINDS = {b"commit": 1, b"tree": 2, b"blob": 3}
 
 
 @dataclass(frozen=True)
-class History:
+class GitHistory:
     """What a served folder's own git repository holds. It is only ever read."""
 
     head: str
@@ -32,7 +32,7 @@ class GitFolder:
     """A bare repository that is made at the first fetch, and gets each object once."""
 
     def __init__(self) -> None:
-        self.history: History | None = None
+        self.history: GitHistory | None = None
         self._path: Path | None = None
         self._stored: set[str] = set()
         self._lock = threading.Lock()

@@ -52,7 +52,7 @@ class DeploymentStatus:
 
 
 @dataclass(eq=False, slots=True)
-class Deployment:
+class StoredDeployment:
     """A deployment, which is how a request is queued."""
 
     id: int
@@ -75,7 +75,7 @@ class Deployment:
 
 
 @dataclass(eq=False, slots=True)
-class Check:
+class StoredCheck:
     """A check run."""
 
     id: int

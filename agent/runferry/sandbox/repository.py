@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from runferry.sandbox.commits import Changes, Commit, Files, apply_changes
 from runferry.sandbox.git_folder import GitFolder
-from runferry.sandbox.records import Account, Check, Deployment, Issue, Label
+from runferry.sandbox.records import Account, Issue, Label, StoredCheck, StoredDeployment
 
 
-class Repository:
+class StoredRepository:
     """One repository of the sandbox."""
 
     def __init__(self, number: int, owner: Account, name: str, now: Callable[[], float]) -> None:
@@ -28,8 +28,8 @@ class Repository:
         self.git_folder = GitFolder()
         self.roles: dict[str, str] = {}  # login: read, triage, write, maintain or admin
         self.pulls: dict[int, PullRequest] = {}
-        self.deployments: dict[int, Deployment] = {}
-        self.checks_by_commit: defaultdict[str, list[Check]] = defaultdict(list)
+        self.deployments: dict[int, StoredDeployment] = {}
+        self.checks_by_commit: defaultdict[str, list[StoredCheck]] = defaultdict(list)
         self.issues: dict[int, Issue] = {}  # by number; pull requests are among them, as on GitHub
         self.labels: dict[str, Label] = {}  # by name in lower case
 
@@ -83,8 +83,8 @@ class PullRequest:
     """A pull request, from a branch of the repository or of a fork."""
 
     issue: Issue
-    repository: Repository
-    head_repository: Repository  # another one if it comes from a fork
+    repository: StoredRepository
+    head_repository: StoredRepository  # another one if it comes from a fork
     branch: str
     changes: Changes = field(default_factory=dict)
     merged: bool = False

@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from runferry.sandbox.http.wire import Json
 from runferry.sandbox.records import Account, Comment, Permissions
-from runferry.sandbox.repository import PullRequest, Repository
-from runferry.sandbox.world import Caller, World
+from runferry.sandbox.repository import PullRequest, StoredRepository
+from runferry.sandbox.world import ApiCaller, World
 
 JOB_PERMISSIONS = {"contents": "read", "deployments": "write", "id-token": "write", "checks": "read"}
 OIDC_KEY_ID = "sandbox"
@@ -25,13 +25,13 @@ class Run:
     world: World = field(repr=False)
     id: int
     number: int
-    repo: Repository
+    repo: StoredRepository
     event: str
     ref: str
     sha: str  # GITHUB_SHA: on a pull request, the merge commit
     head_sha: str
     head_branch: str
-    head_repository: Repository
+    head_repository: StoredRepository
     actor: Account
     workflow: str  # its path
     name: str
@@ -104,7 +104,7 @@ class Job:
         self.started_at = world.now()
         self.completed_at: float | None = None
         self.conclusion: str | None = None
-        self.caller = Caller(
+        self.caller = ApiCaller(
             kind="workflow",
             account=world.actions.bot,
             budget=f"workflows of {run.repo.id}",

@@ -14,8 +14,16 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from runferry.sandbox.commits import Changes
 from runferry.sandbox.options import Options
-from runferry.sandbox.records import Account, App, Check, Deployment, Installation, Issue, Permissions
-from runferry.sandbox.repository import PullRequest, Repository
+from runferry.sandbox.records import (
+    Account,
+    App,
+    Installation,
+    Issue,
+    Permissions,
+    StoredCheck,
+    StoredDeployment,
+)
+from runferry.sandbox.repository import PullRequest, StoredRepository
 
 APP_PERMISSIONS = {
     "metadata": "read",
@@ -34,7 +42,7 @@ def generate_key() -> rsa.RSAPrivateKey:
 
 
 @dataclass(eq=False, slots=True)
-class Caller:
+class ApiCaller:
     """Whom a token stands for."""
 
     kind: str  # app, installation, workflow, person or anonymous
@@ -76,11 +84,11 @@ class World:
         self.app = App(app_id, "runferry", self.account("runferry[bot]", "Bot"), dict(APP_PERMISSIONS))
         self.actions = App(ACTIONS_APP_ID, "github-actions", self.account("github-actions[bot]", "Bot"), {})
         self.installations: dict[str, Installation] = {}  # by owner
-        self.repositories: dict[int, Repository] = {}
-        self.repository_names: dict[str, Repository] = {}  # in lower case, former names too
-        self.callers: dict[str, Caller] = {}  # by token
-        self.checks_by_id: dict[int, Check] = {}
-        self.check_listeners: list[Callable[[Check], None]] = []  # called after each write to a check
+        self.repositories: dict[int, StoredRepository] = {}
+        self.repository_names: dict[str, StoredRepository] = {}  # in lower case, former names too
+        self.callers: dict[str, ApiCaller] = {}  # by token
+        self.checks_by_id: dict[int, StoredCheck] = {}
+        self.check_listeners: list[Callable[[StoredCheck], None]] = []  # called after each write to a check
 
     @property
     def api_url(self) -> str:
@@ -107,7 +115,7 @@ class World:
         ).decode()
 
     @property
-    def repo(self) -> Repository:
+    def repo(self) -> StoredRepository:
         """The first repository, which is meant wherever none is named."""
         return next(iter(self.repositories.values()))
 
@@ -115,7 +123,7 @@ class World:
         """A value that only this sandbox can make from the text."""
         return hashlib.blake2b(f"{self._seed} {text}".encode(), digest_size=18).hexdigest()
 
-    def issue_token(self, prefix: str, caller: Caller, suffix: str = "") -> str:
+    def issue_token(self, prefix: str, caller: ApiCaller, suffix: str = "") -> str:
         token = prefix + self.sign(f"token {len(self.callers)}") + suffix
         self.callers[token] = caller
         return token
@@ -131,21 +139,23 @@ class World:
             self.accounts[login.lower()] = Account(self._next_lasting_id(), login, kind)
         return self.accounts[login.lower()]
 
-    def add_person(self, login: str, role: str | None = "write", repo: Repository | None = None) -> Account:
+    def add_person(
+        self, login: str, role: str | None = "write", repo: StoredRepository | None = None
+    ) -> Account:
         """A person with a `.token`, and a role (read, triage, write, maintain, admin) on a repository."""
         person = self.account(login)
-        person.token = person.token or self.issue_token("ghp_", Caller("person", person, login, {}))
+        person.token = person.token or self.issue_token("ghp_", ApiCaller("person", person, login, {}))
         if role:
             (repo or self.repo).roles[person.login] = role
         return person
 
     def add_repository(
         self, full_name: str, files: Changes | None = None, *, private: bool = False, installed: bool = True
-    ) -> Repository:
+    ) -> StoredRepository:
         """A repository with one commit. Each owner has an installation of its own."""
         login, name = full_name.split("/")
         owner = self.account(login, "Organization")
-        repo = Repository(self._next_lasting_id(), owner, name, self.now)
+        repo = StoredRepository(self._next_lasting_id(), owner, name, self.now)
         repo.private, repo.installed = private, installed
         repo.commit({"README.md": f"# {name}\n"} if files is None else files)
         if installed and owner.login not in self.installations:
@@ -154,22 +164,22 @@ class World:
         self.repositories[repo.id] = self.repository_names[full_name.lower()] = repo
         return repo
 
-    def rename(self, repo: Repository, name: str) -> None:
+    def rename(self, repo: StoredRepository, name: str) -> None:
         """Gives it another name under the same owner. The old one redirects."""
         repo.name = name
         self.repository_names[repo.full_name.lower()] = repo
 
-    def installation(self, repo: Repository | None = None) -> Installation:
+    def installation(self, repo: StoredRepository | None = None) -> Installation:
         return self.installations[(repo or self.repo).owner.login]
 
-    def open_issue(self, repo: Repository, title: str, creator: Account) -> Issue:
+    def open_issue(self, repo: StoredRepository, title: str, creator: Account) -> Issue:
         issue = Issue(self.next_id(), len(repo.issues) + 1, creator, self.now(), self.now(), title)
         repo.issues[issue.number] = issue
         return issue
 
     def open_pull(
         self,
-        repo: Repository | None = None,
+        repo: StoredRepository | None = None,
         changes: Changes | None = None,
         *,
         branch: str = "feature",
@@ -183,7 +193,7 @@ class World:
         repo.pulls[pull.number] = pull
         return pull
 
-    def _fork(self, repo: Repository, owner: str) -> Repository:
+    def _fork(self, repo: StoredRepository, owner: str) -> StoredRepository:
         full_name = f"{owner}/{repo.name}"
         fork = self.repository_names.get(full_name.lower()) or self.add_repository(full_name, installed=False)
         fork.fork = True
@@ -191,15 +201,15 @@ class World:
         fork.refs[f"refs/heads/{fork.default_branch}"] = repo.head
         return fork
 
-    def checks(self, repo: Repository | None = None, *, name: str | None = None) -> list[Check]:
+    def checks(self, repo: StoredRepository | None = None, *, name: str | None = None) -> list[StoredCheck]:
         """Oldest first, from all repositories unless one is named."""
         checks = list(self.checks_by_id.values())
         in_repo = [check for check in checks if repo is None or check.repository_id == repo.id]
         return [check for check in in_repo if name in (None, check.name)]
 
-    def deployments(self, repo: Repository | None = None) -> list[Deployment]:
+    def deployments(self, repo: StoredRepository | None = None) -> list[StoredDeployment]:
         return list((repo or self.repo).deployments.values())
 
-    def issues(self, repo: Repository | None = None) -> list[Issue]:
+    def issues(self, repo: StoredRepository | None = None) -> list[Issue]:
         repo = repo or self.repo
         return [issue for issue in list(repo.issues.values()) if issue.number not in repo.pulls]

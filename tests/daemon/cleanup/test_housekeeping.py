@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from runferry.daemon.cleanup.state_folder import DAY, Expiry, Folder, expired, watch_disk
+from runferry.daemon.cleanup.state_folder import DAY, Expiry, SpoolFolder, expired, watch_disk
 from runferry.errors import RecordError
 from runferry.model.config.sections import HousekeepingConfig
 from tests.support.simulation.world import simulated
@@ -21,7 +21,7 @@ from tests.support.waiting import until
     [([(1, 4), (6, 4)], []), ([(1, 1), (8, 1)], [1]), ([(1, 4), (3, 4), (2, 4)], [1]), ([(1, 11)], [0])],
 )
 def test_logs_go_by_age_and_then_oldest_first(days_and_mb, going):
-    folders = [Folder(-days * DAY, mb << 20, Path(str(n))) for n, (days, mb) in enumerate(days_and_mb)]
+    folders = [SpoolFolder(-days * DAY, mb << 20, Path(str(n))) for n, (days, mb) in enumerate(days_and_mb)]
 
     assert expired(folders, HousekeepingConfig(max_spool_mb=10), 0) == [folders[n] for n in going]
 

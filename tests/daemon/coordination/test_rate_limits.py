@@ -9,7 +9,7 @@ from runferry.daemon.report.content import PendingCheck
 from runferry.github.budget import Cost
 from runferry.github.limits import CONTENT_NOTICE
 from runferry.sandbox.faults import Fault
-from runferry.sandbox.http.wire import Response
+from runferry.sandbox.http.wire import HttpResponse
 from tests.support.simulation.world import simulated
 
 
@@ -190,7 +190,7 @@ async def test_many_slow_repositories_are_scanned_with_one_query_and_polled_when
 @simulated
 async def test_a_proxys_page_in_place_of_every_reply_is_an_outage(world, monkeypatch):
     async def login_page(*_):
-        return Response(200, {"content-type": "text/html"}, b"<html>Please sign in</html>")
+        return HttpResponse(200, {"content-type": "text/html"}, b"<html>Please sign in</html>")
 
     world.start()
     posted = await world.post({"a": {"SECONDS": 5}})

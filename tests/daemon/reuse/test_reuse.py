@@ -12,7 +12,7 @@ from runferry.errors import InputError
 from runferry.model.data.origin import MANUAL
 from runferry.model.data.plan import JobSpec, Promote, Reuse, RunBody, ScriptBody, When
 from runferry.model.data.state import Choice, Demand
-from runferry.model.data.tree import Entry, Tree
+from runferry.model.data.tree import Tree, TreeEntry
 from runferry.operator import status
 from runferry.sandbox.faults import Fault
 from runferry.sandbox.routes import contents
@@ -230,7 +230,7 @@ def _key(origin=None, settings=None, submission=None, job=None, upstream=None, d
     }
     request.intent = request.intent.model_copy(update=changed)
     listed = dict.fromkeys(("src/a.c", "tests/a.py", "README"), "644 blob 1") | {"lib": "160000 commit 1"}
-    entries = [Entry(path, *rest.split()) for path, rest in (listed | (files or {})).items() if rest]
+    entries = [TreeEntry(path, *rest.split()) for path, rest in (listed | (files or {})).items() if rest]
     digests = dict.fromkeys(("upstream", "own", "elsewhere"), "sha256:1") | (digests or {})
     reuse.give_keys(request, Tree(entries, is_deep=True), digests)
     return test.reuse_key

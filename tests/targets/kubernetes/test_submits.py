@@ -9,7 +9,7 @@ import pytest
 from runferry.errors import UnavailableError
 from runferry.targets.interface import Accepted, Deferred, Failed, LeaseHeldError, Refused, Untraceable
 from runferry.targets.kubernetes import attempt_tasks
-from runferry.targets.kubernetes.cluster.api import Api, ApiError
+from runferry.targets.kubernetes.cluster.api import Api, KubernetesError
 from runferry.targets.kubernetes.cluster.diagnose import KUEUE_RIGHTS, RIGHTS
 from runferry.targets.kubernetes.rendering import render
 from runferry.targets.kubernetes.workloads import RESOURCES, Resource
@@ -170,7 +170,7 @@ async def test_the_time_limit_ends_a_job_without_the_daemon(kube, k8s, monkeypat
 )
 async def test_only_a_refusal_that_passes_is_tried_again(kube, monkeypatch, status, message, answer):
     async def refusing(api, content):
-        raise ApiError(status, json.dumps({"message": message}).encode())
+        raise KubernetesError(status, json.dumps({"message": message}).encode())
 
     monkeypatch.setattr(Api, "create", refusing)
     assert isinstance((await kube.submit([job("true")])).answer, answer)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from runferry.targets.interface import Login
-from runferry.targets.kubernetes.cluster.api import ApiError
+from runferry.targets.kubernetes.cluster.api import KubernetesError
 from runferry.targets.kubernetes.cluster.watches import Watches
 from tests.support.kubernetes import (
     FOREVER,
@@ -165,7 +165,7 @@ async def test_quota_fails_after_a_grace_time(kube, k8s):
     async def is_enforced():
         try:
             await k8s.api.call("POST", k8s.api.path(KINDS["Pod"]), bare, dryRun="All")
-        except ApiError as error:
+        except KubernetesError as error:
             return "exceeded quota" in str(error)
 
     await k8s.create(item("ResourceQuota", spec={"hard": {"pods": "0"}}))

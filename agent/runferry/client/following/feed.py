@@ -18,7 +18,7 @@ from yarl import URL
 from runferry.errors import UnavailableError
 from runferry.model.common.base import Value
 from runferry.model.common.paths import inside
-from runferry.model.protocol.feed import HEARTBEAT_SECONDS, VERSION, Block, Index, Listing
+from runferry.model.protocol.feed import HEARTBEAT_SECONDS, VERSION, ArtifactListing, Block, Index
 from runferry.results.tail import LineBuffer, readable
 
 PATIENCE_SECONDS = 4 * HEARTBEAT_SECONDS
@@ -109,7 +109,7 @@ class Feed:
             if not job.complete:
                 notes.append(f"{slug}: its log and artifacts are not all in storage yet")
             files[f"{slug}/log.txt"] = job.blocks
-            listing = await self._load(job.artifacts, Listing) if job.artifacts else Listing()
+            listing = await self._load(job.artifacts, ArtifactListing) if job.artifacts else ArtifactListing()
             for file in listing.files:
                 files[f"{slug}/artifacts/{file.path}"] = [Block(start=0, end=file.size, url=file.url)]
         left = iter(files.items())

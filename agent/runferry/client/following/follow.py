@@ -7,7 +7,7 @@ from runferry.client.api import Api
 from runferry.client.following.pace import Pace
 from runferry.client.following.relay import Relay
 from runferry.client.following.stored import StorageReader
-from runferry.client.following.watch import Watch
+from runferry.client.following.watch import RequestWatch
 from runferry.client.output.out import OutFolder
 from runferry.client.output.view import View
 from runferry.client.request.posting import Posted
@@ -37,11 +37,11 @@ class Follower:
         self._started_at = api.clock()
         self._relayed: Reply | None = None
         self._reminded_at = self._started_at
-        self.watch = Watch(api, posted)
+        self.watch = RequestWatch(api, posted)
         self.relay = Relay(view, out)
 
     async def until_accepted(self) -> None:
-        """Raises what `Watch.read_statuses` does, and UnavailableError if nobody takes the request."""
+        """Raises what `RequestWatch.read_statuses` does, and UnavailableError if nobody takes the request."""
         accept_by = self._submission.accept_by
         while True:
             late, held_before = self._api.clock() > accept_by, self.watch.held

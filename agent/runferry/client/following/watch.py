@@ -30,7 +30,7 @@ class WithdrawnError(RunferryError):
     exit_code = 1
 
 
-class Watch:
+class RequestWatch:
     """Reads one request's statuses and summary check, and keeps what they last said."""
 
     def __init__(self, api: Api, posted: Posted) -> None:

@@ -17,7 +17,7 @@ LOOKUP_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Commit:
+class PostedCommit:
     """The commit that a request is posted on, and what the client knows of the run that caused it."""
 
     ref: str  # what the deployment names: a branch, a tag or the commit itself
@@ -30,7 +30,7 @@ class Commit:
         return self.context["sha"]
 
 
-async def find_commit(api: Api, env: Environment, ref: str | None, in_workflow: bool) -> Commit:
+async def find_commit(api: Api, env: Environment, ref: str | None, in_workflow: bool) -> PostedCommit:
     if not in_workflow:
         return await _persons_commit(api, ref)
     sha = env.get("GITHUB_SHA")
@@ -38,10 +38,10 @@ async def find_commit(api: Api, env: Environment, ref: str | None, in_workflow: 
         raise InputError("GITHUB_SHA is not set, though this looks like a workflow job")
     if ref:
         raise InputError("--ref is for a person's request: a workflow's runs the workflow's own commit")
-    return Commit(sha, github_context(env), _triggering_run(env), approval_comment_id(env))
+    return PostedCommit(sha, github_context(env), _triggering_run(env), approval_comment_id(env))
 
 
-async def _persons_commit(api: Api, ref: str | None) -> Commit:
+async def _persons_commit(api: Api, ref: str | None) -> PostedCommit:
     repository = api.caller.repository
     local = None if ref else git("rev-parse", "--verify", "HEAD")
     if not ref and not local:
@@ -63,7 +63,7 @@ async def _persons_commit(api: Api, ref: str | None) -> Commit:
         )
     known = {"repository": repository, "sha": sha, "ref_name": ref, "event_name": MANUAL}
     known |= {"repository_owner": repository.partition("/")[0], "ref": f"refs/heads/{ref}"}
-    return Commit(ref, github_context({}) | known)
+    return PostedCommit(ref, github_context({}) | known)
 
 
 def _triggering_run(env: Environment) -> int | None:

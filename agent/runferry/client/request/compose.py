@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runferry.client.caller import Environment
-from runferry.client.request.commit import Commit
+from runferry.client.request.commit import PostedCommit
 from runferry.errors import InputError
 from runferry.model.data.submission import MAX_NAME_SUFFIX, QUEUE_PATTERN, Submission, check_name
 from runferry.model.protocol.payload import write_body
@@ -78,13 +78,13 @@ def path_in(root: Path, file: Path) -> str:
     return str(file.absolute())
 
 
-def expected_check_name(order: Order, commit: Commit) -> str:
+def expected_check_name(order: Order, commit: PostedCommit) -> str:
     """The name that the daemon would give the summary check of this order."""
     submission = compose(order, commit, PrivateKey.generate())
     return check_name(order.queue, submission, make_plan(submission, commit.context).settings.name)
 
 
-def compose(order: Order, commit: Commit, key: PrivateKey) -> Submission:
+def compose(order: Order, commit: PostedCommit, key: PrivateKey) -> Submission:
     """Make the submission for an order. Its `accept_by` is filled in at the moment of posting."""
     submission = Submission(
         id=secrets.token_hex(8),

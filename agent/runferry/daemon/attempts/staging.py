@@ -23,7 +23,9 @@ from runferry.model.data.state import Job, Request
 from runferry.model.rules.fingerprint import by_key
 
 AT_ONCE = 8  # downloads
-AT_ONCE_A_REPOSITORY = 3  # downloads, and uploads to each target, so that a huge source holds up no other
+MAX_TRANSFERS_PER_REPOSITORY = (
+    3  # downloads, and uploads to each target, so that a huge source holds up no other
+)
 TRIES_WHEN_REJECTED = 5
 TRIM_TRIES = 5  # then the files are left to the sweep
 
@@ -53,7 +55,7 @@ class Sources:
         self._trimmed: set[str] = set()
         self._downloads = asyncio.Semaphore(AT_ONCE)
         self._slots: defaultdict[tuple[int, str | None], asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(AT_ONCE_A_REPOSITORY)
+            lambda: asyncio.Semaphore(MAX_TRANSFERS_PER_REPOSITORY)
         )
         self._trimming = {name: asyncio.Semaphore(2) for name in context.targets}
 

@@ -27,7 +27,7 @@ BATCH = 50  # requests to a transaction, so that the record is never kept waitin
 
 
 @dataclass(frozen=True, order=True)
-class Folder:
+class SpoolFolder:
     """A finished request's folder in the spool."""
 
     written_at: float
@@ -63,8 +63,8 @@ async def watch_disk(context: DaemonContext) -> float:
 
 
 def expired(
-    folders: list[Folder], keeping: HousekeepingConfig, now: float, shortfall: int = 0
-) -> list[Folder]:
+    folders: list[SpoolFolder], keeping: HousekeepingConfig, now: float, shortfall: int = 0
+) -> list[SpoolFolder]:
     """The folders to remove: those that are too old, then the oldest until the rest fit and `shortfall` bytes
     are freed.
     """
@@ -82,7 +82,7 @@ class Expiry:
 
     def __init__(self, context: DaemonContext) -> None:
         self._context = context
-        self._measured: dict[Path, Folder] = {}  # a finished request's files never change
+        self._measured: dict[Path, SpoolFolder] = {}  # a finished request's files never change
 
     async def step(self) -> float:
         await self._expire_logs()  # first, since this needs no room
@@ -128,6 +128,6 @@ class Expiry:
             log.info("records.expired", requests=removed)
 
 
-def _measure(path: Path) -> Folder:
+def _measure(path: Path) -> SpoolFolder:
     stats = [each.lstat() for each in (path, *path.rglob("*"))]
-    return Folder(max(each.st_mtime for each in stats), sum(each.st_size for each in stats), path)
+    return SpoolFolder(max(each.st_mtime for each in stats), sum(each.st_size for each in stats), path)

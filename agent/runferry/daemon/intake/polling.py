@@ -18,9 +18,15 @@ from runferry.daemon.intake.cancel_watch import Watcher
 from runferry.daemon.intake.repositories import Repositories
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
-from runferry.github.budget import POLL_SECONDS_A_MINUTE
+from runferry.github.budget import POLL_SECONDS_PER_MINUTE
 from runferry.github.errors import LimitedError, RejectedError
-from runferry.github.queue import REPOSITORIES_IN_A_QUERY, Cursor, Deployment, Queue, latest_deployments
+from runferry.github.queue import (
+    MAX_REPOSITORIES_PER_QUERY,
+    Cursor,
+    Deployment,
+    DeploymentQueue,
+    latest_deployments,
+)
 from runferry.github.retries import Retries
 from runferry.model.data.origin import Repository
 from runferry.outage import Outage
@@ -30,7 +36,7 @@ log = structlog.get_logger()
 POLL_SECONDS = 0.75
 SECONDS_PER_REPOSITORY = 0.15  # 400 of GitHub's 900 points a minute, however many there are
 SCAN_SECONDS = 3  # between GraphQL queries, which are used when a round of polls would take longer
-SCAN_SECONDS_A_MINUTE = 20  # of response time
+SCAN_SECONDS_PER_MINUTE = 20  # of response time
 QUIET_FACTOR = 4  # how much less often a repository is polled while the query answers for it
 LIST_LAG_SECONDS = 30  # for how long a deployment that the query showed is sought in the list
 DISCOVERY_SECONDS = 600
@@ -43,7 +49,7 @@ IN_HAND = 200  # deployments of one repository that are held in memory
 class Inbox:
     """One repository's queue, and how far the daemon has got with it."""
 
-    queue: Queue
+    queue: DeploymentQueue
     cursor: Cursor
     outage: Outage
     in_hand: set[int] = field(default_factory=set)
@@ -112,7 +118,7 @@ class Intake:
         stored = self._context.record.get_value(f"cursor:{repository.id}")
         cursor = Cursor(stored["floor"], set(stored["seen"])) if stored else Cursor()
         outage = self._context.status.new_outage("queue", repository=repository.name)
-        return Inbox(Queue(self._context.api, repository), cursor, outage)
+        return Inbox(DeploymentQueue(self._context.api, repository), cursor, outage)
 
     async def _poll_forever(self, inbox: Inbox, delay: float) -> None:
         async def step() -> float:
@@ -137,7 +143,7 @@ class Intake:
 
     def _round_seconds(self, installation: int) -> float:
         """How long it takes to poll each of an installation's repositories once, within GitHub's limits."""
-        spacing = self._context.api.budgets[installation].spacing("core", POLL_SECONDS_A_MINUTE)
+        spacing = self._context.api.budgets[installation].spacing("core", POLL_SECONDS_PER_MINUTE)
         return len(self._installations[installation]) * max(SECONDS_PER_REPOSITORY, spacing)
 
     async def _scan_forever(self, installation: int) -> None:
@@ -146,16 +152,16 @@ class Intake:
         async def step() -> float:
             began, inboxes = loop_time(), self._installations[installation]
             is_needed = len(inboxes) > 1 and self._round_seconds(installation) > SCAN_SECONDS
-            starts = range(0, len(inboxes) if is_needed else 0, REPOSITORIES_IN_A_QUERY)
+            starts = range(0, len(inboxes) if is_needed else 0, MAX_REPOSITORIES_PER_QUERY)
             latest: dict[int, dict[int, str]] = {}
             try:
                 for start in starts:
-                    some = inboxes[start : start + REPOSITORIES_IN_A_QUERY]
+                    some = inboxes[start : start + MAX_REPOSITORIES_PER_QUERY]
                     latest |= await latest_deployments(api, [inbox.queue.repository for inbox in some])
             finally:
                 for inbox in inboxes:
                     inbox.note_scan(latest.get(inbox.queue.repository.id))
-            spacing = max(SCAN_SECONDS, api.budgets[installation].spacing("graphql", SCAN_SECONDS_A_MINUTE))
+            spacing = max(SCAN_SECONDS, api.budgets[installation].spacing("graphql", SCAN_SECONDS_PER_MINUTE))
             return max(0, began + spacing * max(1, len(starts)) - loop_time())
 
         outage = self._context.status.new_outage("scan", installation=str(installation))

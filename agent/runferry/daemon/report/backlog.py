@@ -8,9 +8,9 @@ from runferry.daemon.report.content import PendingCheck
 from runferry.github.budget import Budget, Cost, Priority
 from runferry.model.rules import progress
 
-SUMMARIES_IN_A_BATCH = 4  # they are slow to render
-ROWS_IN_A_BATCH = 100  # past this many jobs in its summaries, those that have only new log lines wait
-NEW_CHECKS_OF_A_REQUEST = 20  # any further ones give way to those of other requests
+MAX_SUMMARIES_PER_BATCH = 4  # they are slow to render
+MAX_ROWS_PER_BATCH = 100  # past this many jobs in its summaries, those that have only new log lines wait
+MAX_NEW_CHECKS_PER_REQUEST = 20  # any further ones give way to those of other requests
 TIGHT_QUOTA_SECONDS = 2  # when the quota spares a call less often, jobs' verdicts wait to share one
 
 
@@ -75,7 +75,7 @@ class Backlog:
         if (
             priority in COUNTED
             and earlier not in COUNTED
-            and self._counted[pending.request.id] >= NEW_CHECKS_OF_A_REQUEST
+            and self._counted[pending.request.id] >= MAX_NEW_CHECKS_PER_REQUEST
         ):
             priority = NEW_SURPLUS
         if earlier is not priority:
@@ -97,7 +97,9 @@ class Backlog:
         for priority in self._urgent(now) if only_urgent else ORDER:
             for pending in self._due(priority, now):
                 is_new, is_summary = pending.check.id is None, pending.job is None
-                is_full = summaries == SUMMARIES_IN_A_BATCH or (priority is TAIL and rows >= ROWS_IN_A_BATCH)
+                is_full = summaries == MAX_SUMMARIES_PER_BATCH or (
+                    priority is TAIL and rows >= MAX_ROWS_PER_BATCH
+                )
                 if (pending.retries.failures and batch) or (is_summary and is_full):
                     continue
                 new = creations + 1 if is_new else 0  # an update does not wait for room for creations

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from runferry.daemon.core.context import DaemonContext
 from runferry.model.data.state import Job, Request
-from runferry.model.protocol.feed import Artifact, Block, FeedJob, Index, Listing
+from runferry.model.protocol.feed import Artifact, ArtifactListing, Block, FeedJob, Index
 from runferry.results.check_sections import ARTIFACTS_LABEL, LOG_LABEL
 from runferry.store.storage import BINARY, Storage
 
@@ -18,7 +18,7 @@ REQUESTS = "requests/"
 JSON = "application/json"
 TEXT = "text/plain; charset=utf-8"
 BLOCK_BYTES = (4 << 20, 512 << 10, 64 << 10)
-BLOCKS_A_ROUND = 4
+MAX_BLOCKS_PER_ROUND = 4
 SMALL_BYTES = 512 << 10
 SMALL_FILES_AT_ONCE = 8  # to hide the network's delay
 RENEW_SECONDS = 86400
@@ -82,7 +82,7 @@ class RequestStorage:
     async def put_growing_log(self, job: Job, size: int) -> FeedJob:
         """Upload a few more blocks of a running job's log, and return the index's entry for all that are stored."""
         stored = self._blocks.setdefault(job.id, {})
-        blocks, allowance = [], BLOCKS_A_ROUND
+        blocks, allowance = [], MAX_BLOCKS_PER_ROUND
         for start, end in block_spans(size):
             key = self._key(job, f"blocks/{start}")
             if stored.get(start) != end:
@@ -134,7 +134,7 @@ class RequestStorage:
             link = await self._storage.link(artifacts_folder(self._request, job) + name)
             files.append(Artifact(path=name, size=size, url=link.url))
         key = self._key(job, "artifacts.json")
-        await self._put(key, Listing(files=tuple(files)).model_dump_json().encode(), JSON)
+        await self._put(key, ArtifactListing(files=tuple(files)).model_dump_json().encode(), JSON)
         await self._put(self._key(job, "artifacts.html"), _page(job, files), "text/html; charset=utf-8")
         return FeedJob(blocks=(log,), artifacts=await self._link(key), complete=True)
 

@@ -20,7 +20,7 @@ from runferry.model.rules import progress
 from runferry.results import wording
 from runferry.results.failure import Failure, find_failure
 from runferry.results.metrics import Judgement, judge_metrics
-from runferry.results.reports.places import Sources, sources_in
+from runferry.results.reports.places import RepositoryFiles, sources_in
 from runferry.results.reports.reading import ReportFile, read_reports
 from runferry.targets.interface import Handle
 from runferry.trust.masking import Masker
@@ -212,13 +212,13 @@ class _FindingsReader:
             [ReportFile("the job's log", path, log_start=self._handle.attempt.log_start)] if log.size else []
         )
 
-    def _sources(self) -> Sources:
+    def _sources(self) -> RepositoryFiles:
         """The repository's file names, for annotations.
 
         They come from any tarball of the request, since a job may have none.
         """
         tarballs = sorted(self._context.spool.request_folder(self._job.request_id).glob("source*.tar.gz"))
-        return sources_in(tarballs[-1]) if tarballs else Sources()
+        return sources_in(tarballs[-1]) if tarballs else RepositoryFiles()
 
 
 async def _remove(folder: Path) -> None:

@@ -15,7 +15,7 @@ SETTLE_SECONDS = 45  # by when a write that got no answer shows in GitHub's list
 LOOK_SECONDS = 5
 
 
-class Issue(Value):
+class OpenIssue(Value):
     """The fields of an issue on GitHub that are used here."""
 
     number: int
@@ -34,7 +34,7 @@ class IssueTracker:
         self._number_key = f"issue:{self._series}"
         self.lock = context.locks[self._number_key]
 
-    async def find(self) -> Issue | None:
+    async def find(self) -> OpenIssue | None:
         """The open issue, if there is one. Its number is remembered, since GitHub's lists lag behind its writes."""
         api, record = self._context.api, self._context.record
         remembered = record.get_value(self._number_key)
@@ -45,11 +45,11 @@ class IssueTracker:
         if found is None:
             return None
         record.set_value(self._number_key, found["number"])
-        return Issue.model_validate(found)
+        return OpenIssue.model_validate(found)
 
-    async def create(self, title: str, body: str, label: str | None) -> Issue:
+    async def create(self, title: str, body: str, label: str | None) -> OpenIssue:
         fields = {"title": title, "labels": [label] if label else []}
-        issue = Issue.model_validate(await self._post("/issues", self._series, body, fields))
+        issue = OpenIssue.model_validate(await self._post("/issues", self._series, body, fields))
         self._context.record.set_value(self._number_key, issue.number)
         return issue
 

@@ -7,7 +7,7 @@ from runferry.followup.context import Context, Ending
 from runferry.followup.issue.node_errors import node_errors
 from runferry.followup.issue.streak import Streak
 from runferry.followup.issue.text import EXPLAINED_JOBS, failure_body, passing_comment
-from runferry.followup.issue.tracker import Issue, IssueTracker
+from runferry.followup.issue.tracker import IssueTracker, OpenIssue
 from runferry.model.data.state import Request, Step
 from runferry.results import markdown
 from runferry.store.spool import Spool
@@ -56,7 +56,7 @@ def _body(spool: Spool, request: Request, streak: Streak) -> str:
 
 
 async def _report(
-    tracker: IssueTracker, request: Request, step: Step, issue: Issue | None, body: str
+    tracker: IssueTracker, request: Request, step: Step, issue: OpenIssue | None, body: str
 ) -> Ending:
     settings = request.intent.settings.issue
     assert settings
@@ -70,7 +70,7 @@ async def _report(
     return Ending("done", f"{verb} issue {issue.number}", issue.html_url)
 
 
-async def _close(tracker: IssueTracker, request: Request, step: Step, issue: Issue | None) -> Ending:
+async def _close(tracker: IssueTracker, request: Request, step: Step, issue: OpenIssue | None) -> Ending:
     if issue is None:
         return Ending("skipped", "No issue is open")
     await tracker.comment_once(step, issue.number, f"passed:{request.id}", passing_comment(request))

@@ -6,7 +6,7 @@ from runferry.github.api import Api
 from runferry.github.budget import Priority
 from runferry.github.transport import Response
 from runferry.model.data.origin import Origin
-from runferry.model.data.tree import Entry, Tree
+from runferry.model.data.tree import Tree, TreeEntry
 
 
 async def read_tree(api: Api, origin: Origin, deep: bool) -> Tree | None:
@@ -21,5 +21,5 @@ async def read_tree(api: Api, origin: Origin, deep: bool) -> Tree | None:
 def _parse(response: Response, deep: bool) -> Tree | None:
     """The reply's own `sha` is not used, since it may be the commit's id and not the tree's."""
     body = response.json()
-    entries = [Entry(each["path"], each["mode"], each["type"], each["sha"]) for each in body["tree"]]
+    entries = [TreeEntry(each["path"], each["mode"], each["type"], each["sha"]) for each in body["tree"]]
     return None if body["truncated"] else Tree(entries, deep)

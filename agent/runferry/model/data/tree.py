@@ -7,7 +7,7 @@ from typing import NamedTuple
 from runferry.model.common.globs import NOT, Globs, fixed_start
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     """A file, folder or submodule, as `git ls-tree` lists it."""
 
     path: str
@@ -20,10 +20,10 @@ class Entry(NamedTuple):
 class Tree:
     """A commit's entries. Those of its top folder are always all there, and their ids cover everything below."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[TreeEntry]
     is_deep: bool  # the entries below the top folder are all there too
 
-    def covering(self, globs: Sequence[str]) -> list[Entry]:
+    def covering(self, globs: Sequence[str]) -> list[TreeEntry]:
         """What must be the same for these files to be. Without globs or a deep list, that is the whole tree."""
         if not (globs and self.is_deep):
             return sorted(entry for entry in self.entries if "/" not in entry.path)

@@ -21,7 +21,7 @@ class FeedJob(Value):
     """What storage has of one job."""
 
     blocks: tuple[Block, ...] = ()  # in order, without gaps
-    artifacts: str | None = None  # a link to its `Listing`
+    artifacts: str | None = None  # a link to its `ArtifactListing`
     complete: bool = False  # the job has ended, and all that it left is in storage
 
     @property
@@ -46,7 +46,7 @@ class Artifact(Value):
     url: str
 
 
-class Listing(Value):
+class ArtifactListing(Value):
     """A job's `artifacts.json`."""
 
     files: tuple[Artifact, ...] = ()

@@ -21,7 +21,7 @@ from runferry.model.runfile.keys.handover import mark_givers
 from runferry.model.runfile.keys.request import ANCHOR_KEY, MAX_NAME, RUN_FILE, VARS
 from runferry.model.runfile.naming import shortened, with_suffix
 from runferry.model.runfile.outline import Outline, outline_jobs, select
-from runferry.model.runfile.syntax.scope import Budget, FileReader, Scope
+from runferry.model.runfile.syntax.scope import ExpansionLimit, FileReader, Scope
 from runferry.model.runfile.syntax.shapes import CONTROL_CHARACTER, BadValueError, only_keys, table_node
 
 MAX_VARS = 200
@@ -54,7 +54,7 @@ def plan_with(read_file: FileReader, submission: Submission, github: Mapping[str
         return texts[path]
 
     problems = Problems()
-    scope = Scope(read_once, Budget(), {f"github.{name}": value for name, value in github.items()})
+    scope = Scope(read_once, ExpansionLimit(), {f"github.{name}": value for name, value in github.items()})
     with problems:  # An error that ends this block would only cause further ones in what follows it.
         top = _top(texts[file], file, problems)
         declared = VARS.read(top.entries["vars"], scope, "vars") if "vars" in top.entries else {}

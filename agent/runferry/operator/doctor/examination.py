@@ -17,7 +17,7 @@ from runferry.results.tail import printable
 from runferry.results.wording import plural
 from runferry.targets.interface import Diagnosis
 
-MARKS = {"ok": ("ok", "green"), "warning": ("WARN", "yellow"), "failure": ("FAIL", "red")}
+LABELS = {"ok": ("ok", "green"), "warning": ("WARN", "yellow"), "failure": ("FAIL", "red")}
 SUBJECT_COLUMNS = 18
 MARGIN = " " * (8 + SUBJECT_COLUMNS)
 
@@ -40,7 +40,7 @@ class Report:
         self._begin(section)
         for diagnosis in found:
             self.findings.append({"section": section, **asdict(diagnosis)})
-            mark, colour = MARKS[diagnosis.status]
+            mark, colour = LABELS[diagnosis.status]
             text = diagnosis.detail + (f"\nFix: {diagnosis.fix}" if diagnosis.fix else "")
             head = f"  {typer.style(f'{mark:<4}', fg=colour)}  {diagnosis.subject:<{SUBJECT_COLUMNS - 1}} "
             self._show(head + indent(_wrapped(printable(text)), MARGIN).lstrip())

@@ -13,7 +13,7 @@ _PLACE = re.compile(r'(?<![\w./+@-])(?P<file>[\w./+@-]{1,300}\.\w{1,6})(?::|", l
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/|/lib/python\d|^/usr/include/")
 
 
-class Sources:
+class RepositoryFiles:
     """The repository's files, indexed by their base names."""
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
@@ -48,10 +48,10 @@ def _mentions(case: Case) -> Iterator[tuple[str, int | None]]:
 
 
 @lru_cache(maxsize=2)  # the jobs of a matrix share one tarball, and tend to fail together
-def sources_in(tarball: Path) -> Sources:
+def sources_in(tarball: Path) -> RepositoryFiles:
     """The files below the tarball's one top folder. Without it there are merely no annotations."""
     try:
         with tarfile.open(tarball, "r|gz") as archive:
-            return Sources(member.name.partition("/")[2] for member in archive if member.isfile())
+            return RepositoryFiles(member.name.partition("/")[2] for member in archive if member.isfile())
     except (OSError, tarfile.TarError):
-        return Sources()
+        return RepositoryFiles()

@@ -10,7 +10,7 @@ from runferry.model.data.outcome import TestCase, TestReport
 from runferry.model.data.plan import TestsSpec
 from runferry.results import markdown, wording
 from runferry.results.reports.junit import read_junit
-from runferry.results.reports.places import Sources
+from runferry.results.reports.places import RepositoryFiles
 from runferry.results.reports.pytest_text import read_pytest_text
 from runferry.results.reports.reportlog import read_reportlog
 from runferry.results.reports.tally import Case, NotAReportError, ReportError, Tally
@@ -47,7 +47,7 @@ class Reading:
 def read_reports(
     files: Sequence[ReportFile],
     spec: TestsSpec,
-    sources: Callable[[], Sources] = Sources,
+    sources: Callable[[], RepositoryFiles] = RepositoryFiles,
     mask: Callable[[str], str] = str,
 ) -> Reading:
     """Blocks. `sources` is called only if a test failed. `mask` is for secrets that a format had escaped."""
@@ -66,7 +66,7 @@ def read_reports(
         else:
             without_tests += file.log_start is None and tally.statuses.total() == before
         read += file.log_start is None
-    report = _report(tally, sources() if tally.failures else Sources(), mask)
+    report = _report(tally, sources() if tally.failures else RepositoryFiles(), mask)
     problem = _problem(report, spec, read - without_tests, without_tests, unreadable)
     return Reading(report, problem, tuple(unreadable))
 
@@ -120,7 +120,7 @@ def _plain(text: str) -> str:
     return printable(text.replace("#x1B[", "\x1b["))
 
 
-def _report(tally: Tally, sources: Sources, mask: Callable[[str], str]) -> TestReport:
+def _report(tally: Tally, sources: RepositoryFiles, mask: Callable[[str], str]) -> TestReport:
     def shown(case: Case, detailed: bool = False) -> TestCase:
         file, line = sources.place(case)
         details = mask(_plain(case.details))

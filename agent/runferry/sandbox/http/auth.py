@@ -9,15 +9,15 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from runferry.sandbox.http.wire import ApiError, Json, not_found
 from runferry.sandbox.records import Account, Permissions
-from runferry.sandbox.repository import Repository
-from runferry.sandbox.world import Caller, World
+from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.world import ApiCaller, World
 
-ANONYMOUS = Caller("anonymous", Account(0, "anonymous", "User"), "anonymous", {})
+ANONYMOUS = ApiCaller("anonymous", Account(0, "anonymous", "User"), "anonymous", {})
 JWT_SECONDS = 600
 WRITING_ROLES = ("write", "maintain", "admin")
 
 
-def authenticate(world: World, header: str | None) -> Caller:
+def authenticate(world: World, header: str | None) -> ApiCaller:
     if header is None:
         return ANONYMOUS
     scheme, _, token = header.partition(" ")
@@ -35,7 +35,7 @@ def authenticate(world: World, header: str | None) -> Caller:
     return caller
 
 
-def authorize(caller: Caller, repo: Repository, scope: str, level: str) -> None:
+def authorize(caller: ApiCaller, repo: StoredRepository, scope: str, level: str) -> None:
     """Hides a private repository from outsiders. Its own tokens need the permission, public or not."""
     member = is_member(caller, repo)
     if repo.private and not member:
@@ -51,7 +51,7 @@ def authorize(caller: Caller, repo: Repository, scope: str, level: str) -> None:
         raise ApiError(403, "Resource not accessible by integration", headers)
 
 
-def is_member(caller: Caller, repo: Repository) -> bool:
+def is_member(caller: ApiCaller, repo: StoredRepository) -> bool:
     if caller.kind == "person":
         return caller.account.login in repo.roles
     if caller.installation and not (repo.installed and caller.installation.account is repo.owner):
@@ -81,7 +81,7 @@ def _password(basic: str) -> str:
         raise ApiError(401, "Bad credentials") from None
 
 
-def _authenticate_app(world: World, token: str) -> Caller:
+def _authenticate_app(world: World, token: str) -> ApiCaller:
     claims, now = _verified_claims(token, world.app_key), world.now()
     issued, expires = claims.get("iat"), claims.get("exp")
     if str(claims.get("iss")) != str(world.app.id):
@@ -100,7 +100,7 @@ def _authenticate_app(world: World, token: str) -> Caller:
         )
     if expires > now + JWT_SECONDS:
         raise ApiError(401, "'Expiration time' claim ('exp') is too far in the future")
-    return Caller("app", world.app.bot, "app", {}, world.app)
+    return ApiCaller("app", world.app.bot, "app", {}, world.app)
 
 
 @lru_cache(maxsize=256)

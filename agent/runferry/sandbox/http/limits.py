@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from runferry.sandbox.http.wire import ApiError
-from runferry.sandbox.world import Caller, World
+from runferry.sandbox.world import ApiCaller, World
 
 MINUTE, HOUR = 60, 3600
 READ_POINTS, WRITE_POINTS = 1, 5
@@ -20,7 +20,7 @@ class QuotaExceededError(ApiError):
 
 
 @dataclass(slots=True)
-class Quota:
+class HourlyQuota:
     """One caller's hourly quota."""
 
     limit: int = 0
@@ -36,7 +36,7 @@ class Quota:
 
 
 @dataclass(slots=True)
-class Window:
+class LimitWindow:
     """What was spent in the last so many seconds."""
 
     seconds: float
@@ -66,12 +66,12 @@ class Limits:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._quotas: defaultdict[tuple[str, str], Quota] = defaultdict(Quota)
-        self._windows: dict[tuple[str, str], Window] = {}
+        self._quotas: defaultdict[tuple[str, str], HourlyQuota] = defaultdict(HourlyQuota)
+        self._windows: dict[tuple[str, str], LimitWindow] = {}
         self._in_flight: defaultdict[str, int] = defaultdict(int)
         self.refusals = 0
 
-    def quota(self, caller: Caller, resource: str = "core") -> Quota:
+    def quota(self, caller: ApiCaller, resource: str = "core") -> HourlyQuota:
         options, now = self._world.options, self._world.now()
         quota = self._quotas[caller.budget, resource]
         if now >= quota.reset:
@@ -82,17 +82,17 @@ class Limits:
         }.get(caller.kind, options.requests_per_hour)
         return quota
 
-    def headers(self, caller: Caller, resource: str) -> dict[str, str]:
+    def headers(self, caller: ApiCaller, resource: str) -> dict[str, str]:
         figures = self.quota(caller, resource).figures() | {"resource": resource}
         return {f"x-ratelimit-{name}": str(value) for name, value in figures.items()}
 
-    def check_quota(self, caller: Caller, resource: str) -> None:
+    def check_quota(self, caller: ApiCaller, resource: str) -> None:
         if self.quota(caller, resource).remaining == 0:
             self.refusals += 1
             message = f"API rate limit exceeded for {caller.budget}."
             raise QuotaExceededError(self._world.options.limit_status, message)
 
-    def spend_points(self, caller: Caller, resource: str, *, write: bool, operations: int = 1) -> None:
+    def spend_points(self, caller: ApiCaller, resource: str, *, write: bool, operations: int = 1) -> None:
         options = self._world.options
         points = WRITE_POINTS if write else READ_POINTS
         cpu = max(
@@ -106,7 +106,7 @@ class Limits:
             costs.append(("points", MINUTE, points, options.rest_points_per_minute))
         self._spend(caller, costs, f"{SECONDARY}. {TRY_AGAIN}")
 
-    def spend_content(self, caller: Caller, kind: str) -> None:
+    def spend_content(self, caller: ApiCaller, kind: str) -> None:
         """`kind` is `content`, `check` (a new check or deployment status) or `update`."""
         options = self._world.options
         counts = kind == "content" or (kind == "check" and options.checks_are_content)
@@ -119,7 +119,7 @@ class Limits:
             self._spend(caller, costs, f"{SECONDARY} {blocked}. Please retry your request again later.")
 
     @contextmanager
-    def in_flight(self, caller: Caller) -> Iterator[None]:
+    def in_flight(self, caller: ApiCaller) -> Iterator[None]:
         if self._in_flight[caller.budget] >= self._world.options.concurrent_requests:
             raise self._refusal(f"{SECONDARY}. {TRY_AGAIN}", MINUTE)
         self._in_flight[caller.budget] += 1
@@ -128,12 +128,12 @@ class Limits:
         finally:
             self._in_flight[caller.budget] -= 1
 
-    def _spend(self, caller: Caller, costs: list[tuple[str, int, float, float]], message: str) -> None:
+    def _spend(self, caller: ApiCaller, costs: list[tuple[str, int, float, float]], message: str) -> None:
         """Spends in all of the windows or in none. A cost is: window, its seconds, amount, limit."""
         now = self._world.now()
         for name, seconds, _, _ in costs:
             if (caller.budget, name) not in self._windows:
-                self._windows[caller.budget, name] = Window(seconds)
+                self._windows[caller.budget, name] = LimitWindow(seconds)
         wait = max(
             self._windows[caller.budget, name].wait(now, cost, limit) for name, _, cost, limit in costs
         )

@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from runferry.sandbox.actions import WorldWithActions
 from runferry.sandbox.http.limits import Limits
-from runferry.sandbox.http.wire import ApiError, Json, Request, Response, not_found, reply
-from runferry.sandbox.repository import Repository
-from runferry.sandbox.world import Caller
+from runferry.sandbox.http.wire import ApiError, HttpRequest, HttpResponse, Json, not_found, reply
+from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.world import ApiCaller
 
 PER_PAGE, MAX_PER_PAGE = 30, 100
 LINK_SECONDS = 300
@@ -43,13 +43,13 @@ class Call:
 
     world: WorldWithActions
     limits: Limits
-    request: Request
-    caller: Caller
+    request: HttpRequest
+    caller: ApiCaller
     params: dict[str, str]
-    found_repo: Repository | None = None
+    found_repo: StoredRepository | None = None
 
     @property
-    def repo(self) -> Repository:
+    def repo(self) -> StoredRepository:
         if self.found_repo is None:
             raise not_found()
         return self.found_repo
@@ -97,7 +97,7 @@ class Call:
         show: Callable[[T], Json],
         key: str | None = None,
         version: Callable[[T], object] | None = None,
-    ) -> Response:
+    ) -> HttpResponse:
         """One page of a list. `version` tells an unchanged page without the cost of showing it."""
         size, number = min(self._positive("per_page", PER_PAGE), MAX_PER_PAGE), self._positive("page", 1)
         on_page = items[(number - 1) * size : number * size]
@@ -105,7 +105,7 @@ class Call:
         if version:
             headers["etag"] = self.etag(repr([version(item) for item in on_page]).encode())
             if self.has(headers["etag"]):
-                return Response(304, headers, b"")
+                return HttpResponse(304, headers, b"")
         shown = [show(item) for item in on_page]
         return reply({"total_count": len(items), key: shown} if key else shown, headers=headers)
 
@@ -133,8 +133,8 @@ def parse_body(model: type[BodyT], data: bytes | str) -> BodyT:
 
 
 # A route that returns a function has slow work to do, which a server runs off the event loop.
-Handler = Callable[[Call], Response | Callable[[], Response]]
-Offload = Callable[[Callable[[], Response]], Awaitable[Response]]
+Handler = Callable[[Call], HttpResponse | Callable[[], HttpResponse]]
+Offload = Callable[[Callable[[], HttpResponse]], Awaitable[HttpResponse]]
 
 
 @dataclass(frozen=True, slots=True)

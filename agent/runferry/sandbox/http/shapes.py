@@ -2,7 +2,7 @@
 
 from runferry.sandbox.http.wire import Json, timestamp
 from runferry.sandbox.records import Account, App
-from runferry.sandbox.repository import Repository
+from runferry.sandbox.repository import StoredRepository
 from runferry.sandbox.world import World
 
 _ACCOUNT_LINKS = "followers following gists starred subscriptions organizations repos events received_events"
@@ -23,11 +23,11 @@ def identity(prefix: str, number: int) -> Json:
     return {"id": number, "node_id": f"{prefix}_{number}"}
 
 
-def repo_url(world: World, repo: Repository) -> str:
+def repo_url(world: World, repo: StoredRepository) -> str:
     return f"{world.api_url}/repos/{repo.full_name}"
 
 
-def repo_page(world: World, repo: Repository) -> str:
+def repo_page(world: World, repo: StoredRepository) -> str:
     return f"{world.url}/{repo.full_name}"
 
 
@@ -63,7 +63,7 @@ def show_app(world: World, app: App) -> Json:
     }
 
 
-def show_repository(world: World, repo: Repository) -> Json:
+def show_repository(world: World, repo: StoredRepository) -> Json:
     url, page = repo_url(world, repo), repo_page(world, repo)
     return {
         **identity("R", repo.id),

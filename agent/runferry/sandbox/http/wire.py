@@ -13,7 +13,7 @@ DOCUMENTATION_URL = "https://docs.github.com/rest"
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class HttpRequest:
     """An HTTP request."""
 
     method: str
@@ -29,7 +29,7 @@ class Request:
         return cls(method.upper(), parts.path, dict(parse_qsl(parts.query)), lowered, body)
 
 
-class Response(NamedTuple):
+class HttpResponse(NamedTuple):
     """An HTTP response."""
 
     status: int
@@ -40,9 +40,9 @@ class Response(NamedTuple):
         return json.loads(self.body)
 
 
-def reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> HttpResponse:
     all_headers = {"content-type": "application/json; charset=utf-8", **(headers or {})}
-    return Response(status, all_headers, json.dumps(value, separators=(",", ":")).encode())
+    return HttpResponse(status, all_headers, json.dumps(value, separators=(",", ":")).encode())
 
 
 class ApiError(Exception):
@@ -54,7 +54,7 @@ class ApiError(Exception):
         self.message = message
         self.headers = headers
 
-    def response(self) -> Response:
+    def response(self) -> HttpResponse:
         body = {"message": self.message, "documentation_url": DOCUMENTATION_URL, "status": str(self.status)}
         return reply(body, self.status, self.headers)
 

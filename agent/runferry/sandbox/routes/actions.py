@@ -2,19 +2,19 @@
 
 from runferry.sandbox.http.routing import API, Call
 from runferry.sandbox.http.shapes import identity, links, repo_page, repo_url, show_account, show_repository
-from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply, timestamp
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply, timestamp
 from runferry.sandbox.workflows import Job, Run
 
 
 @API.add("GET {repo}/actions/runs/{run_id}", "actions:read")
 @API.add("GET {repo}/actions/runs/{run_id}/attempts/{attempt_number}", "actions:read")
-def get_run(call: Call) -> Response:
+def get_run(call: Call) -> HttpResponse:
     return reply(_show_run(call, *_find(call)))
 
 
 @API.add("GET {repo}/actions/runs/{run_id}/jobs", "actions:read")
 @API.add("GET {repo}/actions/runs/{run_id}/attempts/{attempt_number}/jobs", "actions:read")
-def list_jobs(call: Call) -> Response:
+def list_jobs(call: Call) -> HttpResponse:
     run, attempt = _find(call)
     until = call.world.now() - call.world.options.list_lag_seconds
     lagging = call.world.options.list_lag_seconds > 0
@@ -23,14 +23,14 @@ def list_jobs(call: Call) -> Response:
 
 
 @API.add("GET {repo}/actions/jobs/{job_id}", "actions:read")
-def get_job(call: Call) -> Response:
+def get_job(call: Call) -> HttpResponse:
     runs = [run for run in list(call.world.runs.values()) if run.repo is call.repo]
     jobs = {job.id: job for run in runs for attempt in run.attempts for job in attempt}
     return reply(_show_job(call, call.lookup(jobs, "job_id")))
 
 
 @API.add("POST {repo}/actions/runs/{run_id}/cancel", "actions:write", writes="update")
-def cancel_run(call: Call) -> Response:
+def cancel_run(call: Call) -> HttpResponse:
     run, attempt = _find(call)
     if run.conclusion(attempt):
         raise ApiError(409, "Cannot cancel a workflow run that is completed.")
@@ -39,16 +39,16 @@ def cancel_run(call: Call) -> Response:
 
 
 @API.add("POST {repo}/actions/runs/{run_id}/rerun", "actions:write", writes="update")
-def rerun(call: Call) -> Response:
+def rerun(call: Call) -> HttpResponse:
     return _start_attempt(call, only_failed=False)
 
 
 @API.add("POST {repo}/actions/runs/{run_id}/rerun-failed-jobs", "actions:write", writes="update")
-def rerun_failed_jobs(call: Call) -> Response:
+def rerun_failed_jobs(call: Call) -> HttpResponse:
     return _start_attempt(call, only_failed=True)
 
 
-def _start_attempt(call: Call, only_failed: bool) -> Response:
+def _start_attempt(call: Call, only_failed: bool) -> HttpResponse:
     run, attempt = _find(call)
     conclusion = run.conclusion(attempt)
     if conclusion is None and run.on_rerun is None:

@@ -5,9 +5,9 @@ from pydantic import Field
 from runferry.sandbox.http.auth import grants, is_member
 from runferry.sandbox.http.routing import API, Body, Call
 from runferry.sandbox.http.shapes import show_account, show_app, show_repository
-from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply, timestamp
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply, timestamp
 from runferry.sandbox.records import Installation
-from runferry.sandbox.world import Caller, World
+from runferry.sandbox.world import ApiCaller, World
 
 # Installation tokens may be this long, and hold dots.
 TOKEN_PADDING = "." + "x" * 240 + "." + "y" * 240
@@ -22,18 +22,18 @@ class TokenScope(Body):
 
 
 @API.add("GET /app", "app")
-def get_app(call: Call) -> Response:
+def get_app(call: Call) -> HttpResponse:
     world = call.world
     return reply(show_app(world, world.app) | {"installations_count": len(world.installations)})
 
 
 @API.add("GET /app/installations", "app")
-def list_installations(call: Call) -> Response:
+def list_installations(call: Call) -> HttpResponse:
     return call.page(list(call.world.installations.values()), lambda item: _show(call.world, item))
 
 
 @API.add("GET {repo}/installation", "app")
-def get_installation(call: Call) -> Response:
+def get_installation(call: Call) -> HttpResponse:
     installation = call.world.installations.get(call.repo.owner.login)
     if installation is None or not call.repo.installed:
         raise not_found()
@@ -41,14 +41,14 @@ def get_installation(call: Call) -> Response:
 
 
 @API.add("POST /app/installations/{installation_id}/access_tokens", "app")
-def create_token(call: Call) -> Response:
+def create_token(call: Call) -> HttpResponse:
     world, scope = call.world, call.body(TokenScope)
     installation = call.lookup({i.id: i for i in list(world.installations.values())}, "installation_id")
     if installation.suspended:
         raise ApiError(403, "This installation has been suspended")
     if not all(grants(installation.permissions, name, level) for name, level in scope.permissions.items()):
         raise ApiError(422, "The permissions requested are not granted to this installation.")
-    caller = Caller(
+    caller = ApiCaller(
         kind="installation",
         account=world.app.bot,
         budget=f"installation ID {installation.id}",
@@ -68,7 +68,7 @@ def create_token(call: Call) -> Response:
 
 
 @API.add("GET /installation/repositories")
-def list_repositories(call: Call) -> Response:
+def list_repositories(call: Call) -> HttpResponse:
     if call.caller.app is None:
         raise ApiError(403, "You must authenticate with an installation access token.")
     repos = [repo for repo in list(call.world.repositories.values()) if is_member(call.caller, repo)]
@@ -76,7 +76,7 @@ def list_repositories(call: Call) -> Response:
 
 
 @API.add("GET /rate_limit")
-def get_rate_limit(call: Call) -> Response:
+def get_rate_limit(call: Call) -> HttpResponse:
     resources = {
         name: call.limits.quota(call.caller, name).figures() for name in ("core", "graphql", "search")
     }
@@ -84,7 +84,7 @@ def get_rate_limit(call: Call) -> Response:
 
 
 @API.add("GET /user")
-def get_user(call: Call) -> Response:
+def get_user(call: Call) -> HttpResponse:
     if call.caller.kind == "anonymous":
         raise ApiError(401, "Requires authentication")
     if call.caller.kind != "person":

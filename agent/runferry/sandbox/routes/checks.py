@@ -3,37 +3,37 @@
 from runferry.sandbox import checks
 from runferry.sandbox.http.routing import API, Call
 from runferry.sandbox.http.shapes import identity, repo_page, repo_url, show_app
-from runferry.sandbox.http.wire import ApiError, Json, Response, reply, timestamp
-from runferry.sandbox.records import Check
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, reply, timestamp
+from runferry.sandbox.records import StoredCheck
 
 
 @API.add("POST {repo}/check-runs", "checks:write", writes="check")
-def create_check(call: Call) -> Response:
+def create_check(call: Call) -> HttpResponse:
     check = checks.create_check(call.world, call.caller, call.repo, call.body(checks.NewCheck))
     return reply(_show(call, check), 201)
 
 
 @API.add("GET {repo}/check-runs/{check_id}", "checks:read")
-def get_check(call: Call) -> Response:
+def get_check(call: Call) -> HttpResponse:
     return reply(_show(call, _find(call)))
 
 
 @API.add("PATCH {repo}/check-runs/{check_id}", "checks:write", writes="update")
-def update_check(call: Call) -> Response:
+def update_check(call: Call) -> HttpResponse:
     check = _find(call)
     checks.update_check(call.world, call.caller, check, call.body(checks.CheckChange))
     return reply(_show(call, check))
 
 
 @API.add("GET {repo}/check-runs/{check_id}/annotations", "checks:read")
-def list_annotations(call: Call) -> Response:
+def list_annotations(call: Call) -> HttpResponse:
     check = _find(call)
     blobs = f"{repo_page(call.world, call.repo)}/blob/{check.head_sha}"
     return call.page(check.annotations, lambda item: item | {"blob_href": f"{blobs}/{item['path']}"})
 
 
 @API.add("GET {repo}/commits/{ref*}/check-runs", "checks:read")
-def list_checks(call: Call) -> Response:
+def list_checks(call: Call) -> HttpResponse:
     commit = call.repo.resolve(call.params["ref"])
     if commit is None:
         raise ApiError(422, f"No commit found for SHA: {call.params['ref']}")
@@ -54,11 +54,11 @@ def list_checks(call: Call) -> Response:
     )
 
 
-def _find(call: Call) -> Check:
+def _find(call: Call) -> StoredCheck:
     return checks.find_check(call.world, call.repo, int(call.params["check_id"]))
 
 
-def _show(call: Call, check: Check) -> Json:
+def _show(call: Call, check: StoredCheck) -> Json:
     url = f"{repo_url(call.world, call.repo)}/check-runs/{check.id}"
     return {
         **identity("CR", check.id),

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from runferry.sandbox.commits import SUBMODULE, SYMLINK, Commit, File, Files, children, store_tree
 from runferry.sandbox.http.routing import API, SITE, Call
 from runferry.sandbox.http.shapes import repo_url
-from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply
 
 INLINE_BYTES = 1024 * 1024  # a larger file comes without content, unless it is asked for raw
 FOLDER_ENTRIES = 1000
@@ -18,26 +18,26 @@ KINDS = {SYMLINK: "symlink", SUBMODULE: "submodule"}
 
 @API.add("GET {repo}/tarball", "contents:read")
 @API.add("GET {repo}/tarball/{ref*}", "contents:read")
-def get_tarball(call: Call) -> Response:
+def get_tarball(call: Call) -> HttpResponse:
     commit = _commit(call, call.params.get("ref"))
-    return Response(302, {"location": call.signed_url(f"/_codeload/{call.repo.id}/{commit.sha}")}, b"")
+    return HttpResponse(302, {"location": call.signed_url(f"/_codeload/{call.repo.id}/{commit.sha}")}, b"")
 
 
 @SITE.add("GET /_codeload/{repository_id}/{sha}")
-def download_tarball(call: Call) -> Callable[[], Response]:
+def download_tarball(call: Call) -> Callable[[], HttpResponse]:
     call.check_signature()
     repo = call.lookup(call.world.repositories, "repository_id")
     commit = repo.commits[call.params["sha"]]
     top = f"{repo.owner.login}-{repo.name}-{commit.sha[:7]}"
-    return lambda: Response(200, {"content-type": "application/x-gzip"}, commit.tarball(top))
+    return lambda: HttpResponse(200, {"content-type": "application/x-gzip"}, commit.tarball(top))
 
 
 @API.add("GET {repo}/contents", "contents:read")
 @API.add("GET {repo}/contents/{path*}", "contents:read")
-def get_contents(call: Call) -> Callable[[], Response]:
+def get_contents(call: Call) -> Callable[[], HttpResponse]:
     commit, path = _commit(call, call.query.get("ref")), call.params.get("path", "").strip("/")
 
-    def read() -> Response:
+    def read() -> HttpResponse:
         files = commit.read_files()
         return _file(call, path, files[path]) if path in files else _folder(call, path, files)
 
@@ -45,10 +45,10 @@ def get_contents(call: Call) -> Callable[[], Response]:
 
 
 @API.add("GET {repo}/git/trees/{ref*}", "contents:read")
-def get_tree(call: Call) -> Callable[[], Response]:
+def get_tree(call: Call) -> Callable[[], HttpResponse]:
     commit = _commit(call, call.params["ref"])
 
-    def read() -> Response:
+    def read() -> HttpResponse:
         entries = list(
             islice(_tree_entries(commit.read_files(), "recursive" in call.query), TREE_ENTRIES + 1)
         )
@@ -78,9 +78,9 @@ def _commit(call: Call, ref: str | None) -> Commit:
     raise ApiError(404, f"No commit found for the ref {ref}")
 
 
-def _file(call: Call, path: str, file: File) -> Response:
+def _file(call: Call, path: str, file: File) -> HttpResponse:
     if ".raw" in call.request.headers.get("accept", ""):
-        return Response(200, {"content-type": "application/vnd.github.raw"}, file.content)
+        return HttpResponse(200, {"content-type": "application/vnd.github.raw"}, file.content)
     entry = _file_entry(call, path, file)
     if file.mode == SYMLINK:
         return reply(entry | {"target": file.content.decode(errors="replace")})
@@ -91,7 +91,7 @@ def _file(call: Call, path: str, file: File) -> Response:
     return reply(entry | {"encoding": "base64", "content": base64.encodebytes(file.content).decode()})
 
 
-def _folder(call: Call, path: str, files: Files) -> Response:
+def _folder(call: Call, path: str, files: Files) -> HttpResponse:
     prefix = f"{path}/" if path else ""
     top, folders = children(
         {p.removeprefix(prefix): file for p, file in files.items() if p.startswith(prefix)}

@@ -8,8 +8,8 @@ from pydantic import Field
 from runferry.sandbox.commits import Commit
 from runferry.sandbox.http.routing import API, Body, Call, DatedT
 from runferry.sandbox.http.shapes import identity, repo_url, show_account
-from runferry.sandbox.http.wire import ApiError, Json, Response, reply, timestamp
-from runferry.sandbox.records import Deployment, DeploymentStatus
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, reply, timestamp
+from runferry.sandbox.records import DeploymentStatus, StoredDeployment
 
 FILTERS = ("sha", "ref", "task", "environment")
 
@@ -41,7 +41,7 @@ class NewStatus(Body):
 
 
 @API.add("POST {repo}/deployments", "deployments:write", writes="content")
-def create_deployment(call: Call) -> Response:
+def create_deployment(call: Call) -> HttpResponse:
     world, repo, new = call.world, call.repo, call.body(NewDeployment)
     commit = repo.resolve(new.ref)
     if commit is None:
@@ -53,7 +53,7 @@ def create_deployment(call: Call) -> Response:
     if not _contexts_passed(call, commit, new.required_contexts):
         raise ApiError(409, f"Conflict: Commit status checks failed for {new.ref}.")
     production = new.production_environment
-    deployment = Deployment(
+    deployment = StoredDeployment(
         id=world.next_id(),
         creator=call.caller.account,
         created_at=world.now(),
@@ -72,7 +72,7 @@ def create_deployment(call: Call) -> Response:
 
 
 @API.add("GET {repo}/deployments", "deployments:read")
-def list_deployments(call: Call) -> Response:
+def list_deployments(call: Call) -> HttpResponse:
     found = _in_order(call, list(call.repo.deployments.values()))
     for name in call.query.keys() & FILTERS:
         found = [deployment for deployment in found if getattr(deployment, name) == call.query[name]]
@@ -82,12 +82,12 @@ def list_deployments(call: Call) -> Response:
 
 
 @API.add("GET {repo}/deployments/{deployment_id}", "deployments:read")
-def get_deployment(call: Call) -> Response:
+def get_deployment(call: Call) -> HttpResponse:
     return reply(_show(call, call.lookup(call.repo.deployments, "deployment_id")))
 
 
 @API.add("POST {repo}/deployments/{deployment_id}/statuses", "deployments:write", writes="check")
-def create_status(call: Call) -> Response:
+def create_status(call: Call) -> HttpResponse:
     deployment, new = call.lookup(call.repo.deployments, "deployment_id"), call.body(NewStatus)
     deployment.environment = new.environment or deployment.environment
     status = _add_status(call, deployment, new)
@@ -100,7 +100,7 @@ def create_status(call: Call) -> Response:
 
 
 @API.add("GET {repo}/deployments/{deployment_id}/statuses", "deployments:read")
-def list_statuses(call: Call) -> Response:
+def list_statuses(call: Call) -> HttpResponse:
     deployment = call.lookup(call.repo.deployments, "deployment_id")
     statuses = _in_order(call, deployment.statuses)
     return call.page(
@@ -108,7 +108,7 @@ def list_statuses(call: Call) -> Response:
     )
 
 
-def _add_status(call: Call, deployment: Deployment, new: NewStatus) -> DeploymentStatus:
+def _add_status(call: Call, deployment: StoredDeployment, new: NewStatus) -> DeploymentStatus:
     world = call.world
     status = DeploymentStatus(world.next_id(), call.caller.account, world.now(), new.state, new.description)
     status.log_url, status.environment_url = new.log_url or new.target_url, new.environment_url
@@ -137,7 +137,7 @@ def _as_text(payload: Json | str) -> str:
     return payload if isinstance(payload, str) else json.dumps(payload, separators=(",", ":"))
 
 
-def _show(call: Call, deployment: Deployment) -> Json:
+def _show(call: Call, deployment: StoredDeployment) -> Json:
     repository = repo_url(call.world, call.repo)
     url = f"{repository}/deployments/{deployment.id}"
     return {
@@ -158,7 +158,7 @@ def _show(call: Call, deployment: Deployment) -> Json:
     }
 
 
-def _show_status(call: Call, deployment: Deployment, status: DeploymentStatus) -> Json:
+def _show_status(call: Call, deployment: StoredDeployment, status: DeploymentStatus) -> Json:
     repository = repo_url(call.world, call.repo)
     deployment_url = f"{repository}/deployments/{deployment.id}"
     return {

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from runferry.sandbox.http.auth import ANONYMOUS, authenticate, authorize
 from runferry.sandbox.http.routing import SITE, Body, Call
-from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply
 from runferry.sandbox.programs import git
-from runferry.sandbox.repository import Repository
+from runferry.sandbox.repository import StoredRepository
 
 CHALLENGE = {"www-authenticate": 'Basic realm="GitHub"'}
 SERVICE_LINE = b"001e# service=git-upload-pack\n0000"
@@ -30,7 +30,7 @@ class Batch(Body):
 
 
 @SITE.add("GET /{owner}/{name}/info/refs")
-def advertise_refs(call: Call) -> Callable[[], Response]:
+def advertise_refs(call: Call) -> Callable[[], HttpResponse]:
     repo = _readable_repository(call)
     if call.query.get("service") != "git-upload-pack":
         raise ApiError(403, "The sandbox takes no pushes.")
@@ -38,13 +38,13 @@ def advertise_refs(call: Call) -> Callable[[], Response]:
 
 
 @SITE.add("POST /{owner}/{name}/git-upload-pack")
-def upload_pack(call: Call) -> Callable[[], Response]:
+def upload_pack(call: Call) -> Callable[[], HttpResponse]:
     repo = _readable_repository(call)
     return lambda: _upload_pack(call, repo, "result")
 
 
 @SITE.add("POST /{owner}/{name}/info/lfs/objects/batch")
-def lfs_batch(call: Call) -> Response:
+def lfs_batch(call: Call) -> HttpResponse:
     repo, batch = _readable_repository(call), call.body(Batch)
     if batch.operation != "download":
         raise ApiError(403, "The sandbox takes no uploads.")
@@ -61,13 +61,13 @@ def lfs_batch(call: Call) -> Response:
 
 
 @SITE.add("GET /_lfs/{repository_id}/{oid}")
-def lfs_download(call: Call) -> Response:
+def lfs_download(call: Call) -> HttpResponse:
     call.check_signature()
     content = _large_objects(call.lookup(call.world.repositories, "repository_id"))[call.params["oid"]]
-    return Response(200, {"content-type": "application/octet-stream"}, content)
+    return HttpResponse(200, {"content-type": "application/octet-stream"}, content)
 
 
-def _readable_repository(call: Call) -> Repository:
+def _readable_repository(call: Call) -> StoredRepository:
     header = call.request.headers.get("authorization")
     if header and not header.lower().startswith("basic "):
         raise ApiError(401, "Invalid credentials", CHALLENGE)
@@ -82,14 +82,14 @@ def _readable_repository(call: Call) -> Repository:
     return repo
 
 
-def _large_objects(repo: Repository) -> dict[str, bytes]:
+def _large_objects(repo: StoredRepository) -> dict[str, bytes]:
     contents = {
         file.large_content for commit in list(repo.commits.values()) for file in commit.files.values()
     }
     return {hashlib.sha256(content).hexdigest(): content for content in contents if content is not None}
 
 
-def _upload_pack(call: Call, repo: Repository, step: str) -> Response:
+def _upload_pack(call: Call, repo: StoredRepository, step: str) -> HttpResponse:
     protocol = call.request.headers.get("git-protocol", "")
     advertise = step == "advertisement"
     if advertise and repo.head.read_files() != repo.head.files:
@@ -97,7 +97,9 @@ def _upload_pack(call: Call, repo: Repository, step: str) -> Response:
             403, "The folder has changed, and a commit cannot. Restart the sandbox to serve it with git."
         )
     if advertise and "version=2" in protocol:  # it names no ref, so a large repository need not be ready yet
-        return Response(200, {"content-type": "application/x-git-upload-pack-advertisement"}, CAPABILITIES)
+        return HttpResponse(
+            200, {"content-type": "application/x-git-upload-pack-advertisement"}, CAPABILITIES
+        )
     refs = {ref: commit.sha for ref, commit in list(repo.refs.items())}
     folder = repo.git_folder.update(list(repo.commits.values()), refs, repo.default_branch)
     command = ["-c", "uploadpack.allowAnySHA1InWant=true", "-c", "uploadpack.allowFilter=true"]
@@ -107,4 +109,4 @@ def _upload_pack(call: Call, repo: Repository, step: str) -> Response:
     except subprocess.CalledProcessError as error:
         output = error.stdout  # git has put the reason there, for the client to show
     headers = {"content-type": f"application/x-git-upload-pack-{step}"}
-    return Response(200, headers, SERVICE_LINE + output if advertise else output)
+    return HttpResponse(200, headers, SERVICE_LINE + output if advertise else output)

@@ -13,9 +13,9 @@ from runferry.sandbox import checks
 from runferry.sandbox.http.auth import authorize
 from runferry.sandbox.http.routing import API, Body, Call, parse_body
 from runferry.sandbox.http.shapes import repo_page
-from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply, timestamp
-from runferry.sandbox.records import Check
-from runferry.sandbox.repository import Repository
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply, timestamp
+from runferry.sandbox.records import StoredCheck
+from runferry.sandbox.repository import StoredRepository
 
 MAX_NODES = 100
 ERROR_TYPES = {403: "FORBIDDEN", 404: "NOT_FOUND", 413: "RESOURCE_LIMITS_EXCEEDED"}
@@ -37,7 +37,7 @@ def schema() -> gql.GraphQLSchema:
 
 
 @API.add("POST /graphql")
-def graphql(call: Call) -> Response:
+def graphql(call: Call) -> HttpResponse:
     if call.caller.kind == "anonymous":
         raise ApiError(401, "This endpoint requires you to be authenticated.")
     query = call.body(Query)
@@ -115,7 +115,7 @@ class _Root:
 
     def _deployments(
         self,
-        repo: Repository,
+        repo: StoredRepository,
         _info: object,
         environments: list[str] | None = None,
         last: int = 0,
@@ -143,14 +143,14 @@ class _Root:
         except ApiError:
             raise ApiError(422, "was submitted too quickly") from None
 
-    def _repository(self, node_id: str, scope: str, level: str) -> Repository:
+    def _repository(self, node_id: str, scope: str, level: str) -> StoredRepository:
         repo = self._world.repositories.get(_number("R", node_id))
         if repo is None:
             raise not_found()
         authorize(self._call.caller, repo, scope, level)
         return repo
 
-    def _show(self, check: Check) -> Json:
+    def _show(self, check: StoredCheck) -> Json:
         url = f"{repo_page(self._world, self._world.repositories[check.repository_id])}/runs/{check.id}"
         return {
             "__typename": "CheckRun",
@@ -184,8 +184,8 @@ def _as_rest(value: Any, key: str = "") -> Any:
     return value.lower() if key in ("status", "conclusion", "annotationLevel") else value
 
 
-def _show_repository(repo: Repository) -> Json:
-    node = {"__typename": "Repository", "id": f"R_{repo.id}", "databaseId": repo.id}
+def _show_repository(repo: StoredRepository) -> Json:
+    node = {"__typename": "StoredRepository", "id": f"R_{repo.id}", "databaseId": repo.id}
     return node | {"nameWithOwner": repo.full_name, "isPrivate": repo.private}
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from runferry.sandbox.http.auth import authorize
 from runferry.sandbox.http.routing import API, Body, Call
 from runferry.sandbox.http.shapes import identity, links, repo_page, repo_url, show_account
-from runferry.sandbox.http.wire import ApiError, Json, Response, not_found, reply, timestamp
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply, timestamp
 from runferry.sandbox.records import Comment, Issue, Label
 
 TITLE_CHARACTERS, BODY_CHARACTERS, LABEL_CHARACTERS = 256, 65_536, 50
@@ -45,7 +45,7 @@ class NewLabel(Body):
 
 
 @API.add("GET {repo}/issues", "issues:read")
-def list_issues(call: Call) -> Response:
+def list_issues(call: Call) -> HttpResponse:
     found = [issue for issue in call.listed(list(call.repo.issues.values())) if _matches(issue, call.query)]
     if call.query.get("sort") == "updated":
         found.sort(key=lambda issue: issue.updated_at)
@@ -53,7 +53,7 @@ def list_issues(call: Call) -> Response:
 
 
 @API.add("POST {repo}/issues", "issues:write", writes="content")
-def create_issue(call: Call) -> Response:
+def create_issue(call: Call) -> HttpResponse:
     if not call.repo.has_issues:
         raise ApiError(410, "Issues has been disabled in this repository.")
     new = call.body(NewIssue)
@@ -64,12 +64,12 @@ def create_issue(call: Call) -> Response:
 
 
 @API.add("GET {repo}/issues/{number}", "issues:read")
-def get_issue(call: Call) -> Response:
+def get_issue(call: Call) -> HttpResponse:
     return reply(_show(call, call.lookup(call.repo.issues, "number")))
 
 
 @API.add("PATCH {repo}/issues/{number}", "issues:write", writes="update")
-def update_issue(call: Call) -> Response:
+def update_issue(call: Call) -> HttpResponse:
     issue, change = call.lookup(call.repo.issues, "number"), call.body(IssueChange)
     if change.labels is not None:
         issue.labels = _labels(call, change.labels)
@@ -86,14 +86,14 @@ def update_issue(call: Call) -> Response:
 
 
 @API.add("GET {repo}/issues/{number}/comments", "issues:read")
-def list_comments(call: Call) -> Response:
+def list_comments(call: Call) -> HttpResponse:
     issue, since = call.lookup(call.repo.issues, "number"), _since(call.query)
     comments = [comment for comment in call.listed(issue.comments) if comment.created_at >= since]
     return call.page(comments, lambda comment: _show_comment(call, issue, comment))
 
 
 @API.add("POST {repo}/issues/{number}/comments", "issues:write", writes="content")
-def create_comment(call: Call) -> Response:
+def create_comment(call: Call) -> HttpResponse:
     issue, new = call.lookup(call.repo.issues, "number"), call.body(NewComment)
     comment = Comment(call.world.next_id(), call.caller.account, call.world.now(), new.body)
     issue.comments.append(comment)
@@ -102,7 +102,7 @@ def create_comment(call: Call) -> Response:
 
 
 @API.add("GET {repo}/issues/comments/{comment_id}", "metadata:read")
-def get_comment(call: Call) -> Response:
+def get_comment(call: Call) -> HttpResponse:
     """A comment on a pull request can be read with the permission for pull requests alone."""
     comments = {each.id: (issue, each) for issue in call.repo.issues.values() for each in issue.comments}
     issue, comment = call.lookup(comments, "comment_id")
@@ -113,19 +113,19 @@ def get_comment(call: Call) -> Response:
 
 
 @API.add("GET {repo}/labels", "issues:read")
-def list_labels(call: Call) -> Response:
+def list_labels(call: Call) -> HttpResponse:
     return call.page(list(call.repo.labels), lambda name: _show_label(call, name))
 
 
 @API.add("GET {repo}/labels/{name}", "issues:read")
-def get_label(call: Call) -> Response:
+def get_label(call: Call) -> HttpResponse:
     if call.params["name"].lower() not in call.repo.labels:
         raise not_found()
     return reply(_show_label(call, call.params["name"]))
 
 
 @API.add("POST {repo}/labels", "issues:write", writes="content")
-def create_label(call: Call) -> Response:
+def create_label(call: Call) -> HttpResponse:
     new = call.body(NewLabel)
     if new.name.lower() in call.repo.labels:
         raise ApiError(422, "Validation Failed: name already_exists")

@@ -3,12 +3,12 @@
 from jwt.algorithms import RSAAlgorithm
 
 from runferry.sandbox.http.routing import SITE, Call
-from runferry.sandbox.http.wire import ApiError, Response, reply
+from runferry.sandbox.http.wire import ApiError, HttpResponse, reply
 from runferry.sandbox.workflows import OIDC_KEY_ID
 
 
 @SITE.add("GET /_services/token/.well-known/openid-configuration")
-def get_oidc_configuration(call: Call) -> Response:
+def get_oidc_configuration(call: Call) -> HttpResponse:
     issuer = call.world.issuer
     return reply(
         {
@@ -23,13 +23,13 @@ def get_oidc_configuration(call: Call) -> Response:
 
 
 @SITE.add("GET /_services/token/.well-known/jwks")
-def get_oidc_keys(call: Call) -> Response:
+def get_oidc_keys(call: Call) -> HttpResponse:
     key = RSAAlgorithm.to_jwk(call.world.oidc_key.public_key(), as_dict=True)
     return reply({"keys": [key | {"kid": OIDC_KEY_ID, "alg": "RS256", "use": "sig"}]})
 
 
 @SITE.add("GET /_services/token/runs/{run_id}/jobs/{job_id}")
-def get_oidc_token(call: Call) -> Response:
+def get_oidc_token(call: Call) -> HttpResponse:
     job = call.lookup({job.id: job for job in call.lookup(call.world.runs, "run_id").jobs}, "job_id")
     scheme, _, token = call.request.headers.get("authorization", "").partition(" ")
     known = scheme.lower() == "bearer" and token == job.oidc_request_token

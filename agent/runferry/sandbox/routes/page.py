@@ -6,9 +6,9 @@ from importlib.resources import files
 from string import Template
 
 from runferry.sandbox.http.routing import SITE, Call
-from runferry.sandbox.http.wire import Json, Response, not_found
+from runferry.sandbox.http.wire import HttpResponse, Json, not_found
 from runferry.sandbox.markdown import render
-from runferry.sandbox.records import Check
+from runferry.sandbox.records import StoredCheck
 
 POLICY = "default-src 'self'; style-src-attr 'unsafe-inline'; img-src data:; form-action 'none'"
 ASSETS = {"page.css": "text/css", "page.js": "text/javascript"}
@@ -25,7 +25,7 @@ NO_CHECKS = '<p class="empty">No checks yet. They appear here as soon as a reque
 
 @SITE.add("GET /")
 @SITE.add("GET /{owner}/{name}/runs/{check_id}")
-def show_page(call: Call) -> Response:
+def show_page(call: Call) -> HttpResponse:
     # The page asks for no token, so a site that points its own name at loopback must not get it.
     host = call.request.headers.get("host", "localhost")
     if host.partition(":")[0] not in LOOPBACK_NAMES and not call.world.url.endswith(f"//{host}"):
@@ -42,15 +42,15 @@ def show_page(call: Call) -> Response:
         check=_details(check) if check else NO_CHECKS,
     )
     headers = {"content-type": "text/html; charset=utf-8", "content-security-policy": POLICY}
-    return Response(200, headers, page.encode())
+    return HttpResponse(200, headers, page.encode())
 
 
 @SITE.add("GET /_page/{name}")
-def get_asset(call: Call) -> Response:
+def get_asset(call: Call) -> HttpResponse:
     name = call.params["name"]
     if name not in ASSETS:
         raise not_found()
-    return Response(200, {"content-type": f"{ASSETS[name]}; charset=utf-8"}, _asset(name).encode())
+    return HttpResponse(200, {"content-type": f"{ASSETS[name]}; charset=utf-8"}, _asset(name).encode())
 
 
 @cache
@@ -58,7 +58,7 @@ def _asset(name: str) -> str:
     return (files("runferry.sandbox") / "page" / name).read_text(encoding="utf-8")
 
 
-def _first_of_latest(call: Call) -> Check | None:
+def _first_of_latest(call: Call) -> StoredCheck | None:
     """The newest check with the name of its commit's first, which for runferry is the summary."""
     checks = call.world.checks()
     if not checks:
@@ -71,13 +71,13 @@ def _icon(state: str) -> str:
     return f'<span class="icon {state}" role="img" aria-label="{OUTCOMES.get(state, state)}"></span>'
 
 
-def _link(repository: str, check: Check, current: bool) -> str:
+def _link(repository: str, check: StoredCheck, current: bool) -> str:
     marker = ' aria-current="page"' if current else ""
     icon = _icon(check.conclusion or check.status)
     return f'<a href="/{escape(repository)}/runs/{check.id}"{marker}>{icon}{escape(check.name)}</a>'
 
 
-def _details(check: Check) -> str:
+def _details(check: StoredCheck) -> str:
     state = check.conclusion or check.status
     outcome = OUTCOMES.get(state, state)
     if check.completed_at and check.started_at:

@@ -5,8 +5,8 @@ from urllib.parse import quote
 from runferry.sandbox.commits import AUTHOR
 from runferry.sandbox.http.routing import API, Call
 from runferry.sandbox.http.shapes import identity, links, repo_page, repo_url, show_account, show_repository
-from runferry.sandbox.http.wire import ApiError, Json, Response, reply, timestamp
-from runferry.sandbox.repository import Repository
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, reply, timestamp
+from runferry.sandbox.repository import StoredRepository
 
 BASE_PERMISSIONS = {"triage": "read", "maintain": "write"}
 MAX_PULL_FILES = 3000
@@ -14,17 +14,17 @@ PULL_LINKS = "comments commits statuses html issue review_comments review_commen
 
 
 @API.add("GET {repo}", "metadata:read")
-def get_repository(call: Call) -> Response:
+def get_repository(call: Call) -> HttpResponse:
     return reply(show_repository(call.world, call.repo))
 
 
 @API.add("GET {repo}/commits/{ref*}", "contents:read")
-def get_commit(call: Call) -> Response:
+def get_commit(call: Call) -> HttpResponse:
     commit = call.repo.resolve(call.params["ref"])
     if commit is None:
         raise ApiError(422, f"No commit found for SHA: {call.params['ref']}")
     if call.request.headers.get("accept", "").endswith(".sha"):
-        return Response(200, {"content-type": "application/vnd.github.sha"}, commit.sha.encode())
+        return HttpResponse(200, {"content-type": "application/vnd.github.sha"}, commit.sha.encode())
     base = repo_url(call.world, call.repo)
     author = AUTHOR | {"date": timestamp(commit.time)}
     return reply(
@@ -50,7 +50,7 @@ def get_commit(call: Call) -> Response:
 
 
 @API.add("GET {repo}/collaborators/{login}/permission", "metadata:read")
-def get_permission(call: Call) -> Response:
+def get_permission(call: Call) -> HttpResponse:
     if call.caller.kind == "anonymous":
         raise ApiError(401, "Requires authentication")
     person = call.world.accounts.get(call.params["login"].lower())
@@ -62,7 +62,7 @@ def get_permission(call: Call) -> Response:
 
 
 @API.add("GET {repo}/pulls/{number}", "pull_requests:read")
-def get_pull(call: Call) -> Response:
+def get_pull(call: Call) -> HttpResponse:
     repo, pull = call.repo, call.lookup(call.repo.pulls, "number")
     issue = pull.issue
     url = f"{repo_url(call.world, repo)}/pulls/{pull.number}"
@@ -94,7 +94,7 @@ def get_pull(call: Call) -> Response:
 
 
 @API.add("GET {repo}/pulls/{number}/files", "pull_requests:read")
-def list_pull_files(call: Call) -> Response:
+def list_pull_files(call: Call) -> HttpResponse:
     """Without patches, and with no lines counted."""
     repo, pull = call.repo, call.lookup(call.repo.pulls, "number")
     files, page = repo.commits[pull.head_sha].files, repo_page(call.world, repo)
@@ -113,7 +113,7 @@ def list_pull_files(call: Call) -> Response:
     return call.page(sorted(pull.changes)[:MAX_PULL_FILES], show)
 
 
-def _show_end(call: Call, repo: Repository, branch: str, sha: str) -> Json:
+def _show_end(call: Call, repo: StoredRepository, branch: str, sha: str) -> Json:
     return {
         "label": f"{repo.owner.login}:{branch}",
         "ref": branch,

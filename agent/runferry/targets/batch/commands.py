@@ -18,7 +18,7 @@ JOB_VARIABLES = ("HOME", "USER", "LOGNAME", "LD_LIBRARY_PATH")
 DEFAULT_VARIABLES = ("LD_LIBRARY_PATH", "KRB5CCNAME", "KRB5_CONFIG")  # for any scheduler's commands
 
 
-class Reply(NamedTuple):
+class SubmitReply(NamedTuple):
     """The exit code of one submit command, and all that it printed."""
 
     code: int
@@ -69,7 +69,7 @@ class Commands:
             return result._replace(stderr=b"no answer in time")
         return result
 
-    async def submit(self, commands: Sequence[str]) -> list[Reply]:
+    async def submit(self, commands: Sequence[str]) -> list[SubmitReply]:
         """Run them in order. Once the scheduler is seen to be slow the rest are not tried, and have no reply."""
         script = f"""\
 reply() {{
@@ -82,4 +82,4 @@ first=$SECONDS began=$SECONDS
 """
         script += "".join(f"{{ {command}\n}} 2>&1; reply $?\n" for command in commands)
         fields = (await self.run(script, 2 * COMMAND_SECONDS)).checked("submit jobs").split("\0")
-        return [Reply(int(code), text) for text, code in zip(fields[:-1:2], fields[1::2], strict=True)]
+        return [SubmitReply(int(code), text) for text, code in zip(fields[:-1:2], fields[1::2], strict=True)]

@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from runferry.targets.batch.commands import Commands, Reply
+from runferry.targets.batch.commands import Commands, SubmitReply
 from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Observation, Refused
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import Bundle
 
 
 @dataclass(frozen=True)
-class Submission:
+class BatchSubmission:
     """One attempt's scripts, and the command that queues them once they are in the workspace."""
 
     bundle: Bundle
@@ -52,12 +52,12 @@ class Scheduler(Protocol):
 
     @property
     def commands(self) -> Commands:
-        """The shell in which the layer runs each `Submission.command`."""
+        """The shell in which the layer runs each `BatchSubmission.command`."""
 
-    async def prepare(self, launch: Launch) -> Submission:
+    async def prepare(self, launch: Launch) -> BatchSubmission:
         """Raise InputError if the job cannot run here."""
 
-    def read_reply(self, reply: Reply) -> str | Refused | Deferred | None:
+    def read_reply(self, reply: SubmitReply) -> str | Refused | Deferred | None:
         """The job's id, from what a submission's command printed. None if it may or may not be queued."""
 
     def memo(self, job: Launch | Handle) -> Memo:

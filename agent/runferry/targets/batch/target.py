@@ -12,7 +12,7 @@ from runferry.event_loop import paced
 from runferry.model.data.plan import JobSpec
 from runferry.targets.batch.endings import judge_forgotten
 from runferry.targets.batch.faults import report_bug
-from runferry.targets.batch.scheduler import Forgotten, Scheduler, Submission
+from runferry.targets.batch.scheduler import BatchSubmission, Forgotten, Scheduler
 from runferry.targets.health_check import blame_nodes
 from runferry.targets.hosts.interface import Host, HostError, HostKeyError, Span
 from runferry.targets.hosts.local import LocalHost
@@ -78,7 +78,7 @@ class BatchTarget(WorkspaceTarget):
                 raise raised
         return answers
 
-    async def _submit(self, submissions: Sequence[Submission], answers: dict[str, Answer]) -> None:
+    async def _submit(self, submissions: Sequence[BatchSubmission], answers: dict[str, Answer]) -> None:
         unstaged = await self._write_scripts(submissions)
         answers |= unstaged
         staged = [each for each in submissions if each.mark not in unstaged]
@@ -100,7 +100,7 @@ class BatchTarget(WorkspaceTarget):
             await self.folder.forget_secrets(revoked)
             answers |= revoked
 
-    async def _write_scripts(self, submissions: Sequence[Submission]) -> dict[str, Deferred]:
+    async def _write_scripts(self, submissions: Sequence[BatchSubmission]) -> dict[str, Deferred]:
         """Return those that could not be written. All go in one call, and one by one only if that fails."""
         try:
             await self.folder.write_jobs([each.bundle for each in submissions])

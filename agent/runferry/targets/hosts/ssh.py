@@ -38,7 +38,7 @@ RETRY_SECONDS = 2  # after a failed login; many in a row get an address banned
 _STUCK = (TimeoutError, asyncssh.ChannelOpenError, asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection)
 
 
-class Session:
+class SshSession:
     """A connection, and the channels that are open on it."""
 
     def __init__(self, connection: asyncssh.SSHClientConnection) -> None:
@@ -61,7 +61,7 @@ class SshHost:
 
     def __init__(self, config: SshConfig) -> None:
         self._config = config
-        self._session: Session | None = None
+        self._session: SshSession | None = None
         self._failure: tuple[float, HostError] | None = None
         self._opening = asyncio.Lock()
         self._shells = asyncio.Semaphore(SHELLS)
@@ -129,21 +129,21 @@ class SshHost:
             async with self._using(COMMAND_SECONDS) as session:
                 return await (await self._sftp(session)).read(spans)
 
-    async def _connected(self) -> Session:
+    async def _connected(self) -> SshSession:
         async with self._opening:
             if self._session and self._session.is_open:
                 return self._session
             if self._failure and loop_time() < self._failure[0]:
                 raise self._failure[1].with_traceback(None)
             try:
-                self._session = Session(await connect(self._config))
+                self._session = SshSession(await connect(self._config))
             except HostError as error:
                 self._failure = (loop_time() + RETRY_SECONDS, error)
                 raise
             return self._session
 
     @asynccontextmanager
-    async def _using(self, timeout: float) -> AsyncIterator[Session]:
+    async def _using(self, timeout: float) -> AsyncIterator[SshSession]:
         session = await self._connected()
         try:
             async with asyncio.timeout(timeout):
@@ -153,12 +153,12 @@ class SshHost:
             session.drop()
             raise
 
-    async def _sftp(self, session: Session) -> Sftp:
+    async def _sftp(self, session: SshSession) -> Sftp:
         async with self._opening:
             session.sftp = session.sftp or await self._start_sftp(session)
             return session.sftp
 
-    async def _start_sftp(self, session: Session) -> Sftp:
+    async def _start_sftp(self, session: SshSession) -> Sftp:
         try:
             return Sftp(await session.connection.start_sftp_client())
         except (asyncssh.SFTPError, asyncssh.ChannelOpenError) as error:

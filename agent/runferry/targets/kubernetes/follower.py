@@ -20,7 +20,7 @@ from runferry.targets.kubernetes.workloads import KUEUE_WORKLOADS, POD, is_suspe
 GATE_LOOKS = 7  # the kubelet reports a gate that has opened within about a second
 
 
-class Follower:
+class AttemptFollower:
     """Follows one live attempt, from its submit until it is released."""
 
     def __init__(self, cluster: Cluster, mark: str, spec: JobSpec, cursor: Memo) -> None:

@@ -36,11 +36,11 @@ from runferry.targets.kubernetes.cluster.api import Api, ignoring
 from runferry.targets.kubernetes.cluster.context import Cluster
 from runferry.targets.kubernetes.cluster.diagnose import diagnose
 from runferry.targets.kubernetes.cluster.lease import hold_lease
-from runferry.targets.kubernetes.cluster.submit import Submitter
+from runferry.targets.kubernetes.cluster.submit import ObjectSubmitter
 from runferry.targets.kubernetes.cluster.tasks import Tasks
 from runferry.targets.kubernetes.cluster.watches import Watches
 from runferry.targets.kubernetes.files.fetched import FetchedFiles
-from runferry.targets.kubernetes.follower import Follower
+from runferry.targets.kubernetes.follower import AttemptFollower
 from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, dig, labels_of, title_of
 from runferry.targets.kubernetes.rendering.render import render, workload_of
 from runferry.targets.kubernetes.rendering.run_job import kept_globs
@@ -66,8 +66,8 @@ class KubernetesTarget:
         self._api = Api(config)
         self._tasks = Tasks()
         self._watches = Watches(self._api, site.instance, self._tasks, self._changed)
-        self._submitter = Submitter(self._api, site.clock)
-        self._followed: dict[str, Follower] = {}
+        self._submitter = ObjectSubmitter(self._api, site.clock)
+        self._followed: dict[str, AttemptFollower] = {}
         self._cluster = Cluster(config, site, self._api, self._tasks, self._watches, self._folder)
         self._turns = itertools.count()
         self._lease_first_seen: dict[str, float] = {}
@@ -277,9 +277,9 @@ class KubernetesTarget:
             await self._forget(launch.mark)
         return result
 
-    def _follow(self, mark: str, spec: JobSpec, cursor: Memo) -> Follower:
+    def _follow(self, mark: str, spec: JobSpec, cursor: Memo) -> AttemptFollower:
         if mark not in self._followed:
-            self._followed[mark] = Follower(self._cluster, mark, spec, cursor)
+            self._followed[mark] = AttemptFollower(self._cluster, mark, spec, cursor)
             self._followed[mark].start_due_work()
         return self._followed[mark]
 

@@ -26,7 +26,7 @@ class Resource:
 
 
 @dataclass(frozen=True)
-class Shape:
+class WorkloadShape:
     """Where a workload keeps things. Paths are dotted, and `*` is every item."""
 
     groups: str  # each is a set of like pods
@@ -55,8 +55,8 @@ KUEUE_WORKLOADS = tuple(
 )
 
 
-def _kubeflow(replicas: str, jobs: str | None = None) -> Shape:
-    return Shape(
+def _kubeflow(replicas: str, jobs: str | None = None) -> WorkloadShape:
+    return WorkloadShape(
         groups=f"spec.{replicas}.*",
         template="template",
         counts=("replicas",),
@@ -73,7 +73,7 @@ def _kubeflow(replicas: str, jobs: str | None = None) -> Shape:
 
 
 WORKLOADS = {
-    JOB: Shape(
+    JOB: WorkloadShape(
         groups="spec",
         template="template",
         counts=("parallelism",),
@@ -82,7 +82,7 @@ WORKLOADS = {
         succeeded=("Complete",),
         failed=("Failed", "FailureTarget"),
     ),
-    POD: Shape(
+    POD: WorkloadShape(
         groups="",
         template="",
         counts=(),
@@ -93,7 +93,7 @@ WORKLOADS = {
         retries=False,
         restarts="spec",  # with Always, it could never end
     ),
-    Resource("JobSet", "jobset.x-k8s.io/v1alpha2", "jobsets"): Shape(
+    Resource("JobSet", "jobset.x-k8s.io/v1alpha2", "jobsets"): WorkloadShape(
         groups="spec.replicatedJobs.*",
         template="template.spec.template",
         counts=("replicas", "template.spec.parallelism"),
@@ -118,7 +118,7 @@ def resource_of(item: Object) -> Resource:
     return RESOURCES[item["kind"]]
 
 
-def shape_of(workload: Object) -> Shape:
+def shape_of(workload: Object) -> WorkloadShape:
     return WORKLOADS[resource_of(workload)]
 
 
@@ -130,7 +130,7 @@ def pod_groups(workload: Object) -> Iterator[tuple[Object, int]]:
             yield template, math.prod(_counts_of(group, shape))
 
 
-def _counts_of(group: Object, shape: Shape) -> list[int]:
+def _counts_of(group: Object, shape: WorkloadShape) -> list[int]:
     return [next(each(group, path), 1) for path in shape.counts]
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from runferry.errors import UnavailableError
 from runferry.model.config.sections import LocalConfig
 from runferry.model.data.outcome import Outcome
-from runferry.targets.batch.commands import Commands, Reply
+from runferry.targets.batch.commands import Commands, SubmitReply
 from runferry.targets.batch.endings import exit_reason, limit_reason
 from runferry.targets.batch.faults import report_bug
-from runferry.targets.batch.scheduler import Listed, Submission
+from runferry.targets.batch.scheduler import BatchSubmission, Listed
 from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Observation
 from runferry.targets.local.script import make_submission, size_of
 from runferry.targets.workspace.folder import Folder
@@ -30,10 +30,10 @@ class LocalScheduler:
         self._layout = folder.layout
         self._attempts = Path(folder.layout.attempt(""))
 
-    async def prepare(self, launch: Launch) -> Submission:
+    async def prepare(self, launch: Launch) -> BatchSubmission:
         return make_submission(self._config, self._layout, launch)
 
-    def read_reply(self, reply: Reply) -> str | Deferred:
+    def read_reply(self, reply: SubmitReply) -> str | Deferred:
         return reply.text.strip() if reply.code == 0 else Deferred("Its process did not start")
 
     def memo(self, job: Launch | Handle) -> Memo:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from runferry.errors import InputError
 from runferry.model.config.sections import LocalConfig
 from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
-from runferry.targets.batch.scheduler import Submission
+from runferry.targets.batch.scheduler import BatchSubmission
 from runferry.targets.interface import Launch
 from runferry.targets.launching import HINT
 from runferry.targets.slurm.components import components_of, minutes_in, whole
@@ -52,7 +52,7 @@ def size_of(spec: JobSpec) -> JobSize:
     return JobSize(nodes, tasks, minutes)
 
 
-def make_submission(config: LocalConfig, layout: Layout, launch: Launch) -> Submission:
+def make_submission(config: LocalConfig, layout: Layout, launch: Launch) -> BatchSubmission:
     nodes, per_node, minutes = size_of(launch.spec)
     start = f"{join(program('tasks'))} --nodes={nodes} --ntasks-per-node={per_node}"
     command = 'bash "$rf_dir/job/task.sh"'
@@ -79,4 +79,4 @@ def make_submission(config: LocalConfig, layout: Layout, launch: Launch) -> Subm
     supervisor = join([*program("supervisor"), folder, str(minutes * 60)])
     log, claim = quote(f"{folder}/out/{MAIN_LOG}"), quote(f"{folder}/claim")
     bundle = make_bundle(layout, launch, config.setup, frame)
-    return Submission(bundle, f"{supervisor} </dev/null >>{log} 2>&1 && readlink {claim}")
+    return BatchSubmission(bundle, f"{supervisor} </dev/null >>{log} 2>&1 && readlink {claim}")

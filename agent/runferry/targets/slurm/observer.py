@@ -32,7 +32,7 @@ CANCELLER_SECONDS = 5  # accounting learns who cancelled a moment after squeue k
 
 
 @dataclass
-class Case:
+class ObservedAttempt:
     """An attempt, and Slurm's rows about it."""
 
     handle: Handle
@@ -68,7 +68,7 @@ class Observer:
         seen: dict[str, Seen] = {}
         unclear = []
         async for handle in paced(handles):
-            case = Case(handle, listed[handle.attempt.native_id, handle.mark])
+            case = ObservedAttempt(handle, listed[handle.attempt.native_id, handle.mark])
             try:
                 if result := _by_queue(case, queue.now):
                     seen[handle.mark] = result
@@ -78,7 +78,7 @@ class Observer:
                 seen[handle.mark] = Failed(report_bug("observe", handle.mark, error))
         return seen | (await self._look_further(unclear) if unclear else {})
 
-    async def _look_further(self, cases: Sequence[Case]) -> dict[str, Seen]:
+    async def _look_further(self, cases: Sequence[ObservedAttempt]) -> dict[str, Seen]:
         try:
             recorded = by_job(await self._commands.sacct({c.handle.attempt.native_id or "0" for c in cases}))
         except NoAccountingError:
@@ -106,7 +106,7 @@ class Observer:
                 seen[mark] = Failed(report_bug("observe", mark, error))
         return seen
 
-    async def _by_accounting(self, case: Case) -> Observation | Forgotten:
+    async def _by_accounting(self, case: ObservedAttempt) -> Observation | Forgotten:
         if not case.is_whole:
             return Forgotten(STALE_SECONDS if verdict.live_rows(case.rows) else LOST_SECONDS)
         now = self._clock()
@@ -116,7 +116,7 @@ class Observer:
         return _ended(case, uid and await self._commands.user_name(uid))
 
 
-def _by_queue(case: Case, now: int) -> Observation | Failed | None:
+def _by_queue(case: ObservedAttempt, now: int) -> Observation | Failed | None:
     """None where squeue's rows do not settle it."""
     if verdict.live_rows(case.rows):
         return _unreadable(case.rows) or _live(case.handle, case.rows, now)
@@ -164,7 +164,7 @@ def _live(handle: Handle, rows: Sequence[Row], now: int) -> Observation:
     return observation
 
 
-def _ended(case: Case, canceller: str | None = None) -> Observation:
+def _ended(case: ObservedAttempt, canceller: str | None = None) -> Observation:
     minutes = cast(float | None, case.handle.attempt.memo.get("minutes"))
     outcome = verdict.outcome_of(case.rows, minutes, canceller)
     return Observation(

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 
 from runferry.model.config.sections import SlurmConfig
 from runferry.model.data.plan import JobSpec
-from runferry.targets.batch.commands import Reply
-from runferry.targets.batch.scheduler import Listed, Submission
+from runferry.targets.batch.commands import SubmitReply
+from runferry.targets.batch.scheduler import BatchSubmission, Listed
 from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Refused, Site
 from runferry.targets.slurm.commands import SlurmCommands
 from runferry.targets.slurm.components import array_size, components_of
@@ -46,7 +46,7 @@ class Slurm:
         self._clock = site.clock
         self._limits, self._limits_read_at = TimeLimits(), 0.0
 
-    async def prepare(self, launch: Launch) -> Submission:
+    async def prepare(self, launch: Launch) -> BatchSubmission:
         asked = components_of(self._config.defaults, launch.spec, default_minutes=0)
         names_no_time = asked[0]["time"] == "0"
         if names_no_time and self._are_limits_old(asked):
@@ -66,7 +66,7 @@ class Slurm:
         minutes = self._limits.default_minutes(components_of(self._config.defaults, spec))
         return components_of(self._config.defaults, spec, minutes)
 
-    def read_reply(self, reply: Reply) -> str | Refused | Deferred | None:
+    def read_reply(self, reply: SubmitReply) -> str | Refused | Deferred | None:
         if reply.code == 0 and (job_id := read_job_id(reply.text)):
             return job_id
         lines = [re.sub(r"^sbatch: (error: )?", "", line).strip() for line in reply.text.splitlines()]

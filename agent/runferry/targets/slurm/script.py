@@ -15,7 +15,7 @@ from runferry.model.data.plan import JobSpec
 from runferry.targets.batch import containers
 from runferry.targets.batch.commands import DEFAULT_VARIABLES, JOB_PATH, JOB_VARIABLES
 from runferry.targets.batch.containers import Container
-from runferry.targets.batch.scheduler import Submission
+from runferry.targets.batch.scheduler import BatchSubmission
 from runferry.targets.batch.script import LOGIN, start_task
 from runferry.targets.interface import Launch
 from runferry.targets.launching import HINT
@@ -50,7 +50,7 @@ _DROPPED = {"get-user-env", "parsable", "quiet", "verbose", "ignore-pbs"}
 
 def make_submission(
     config: SlurmConfig, layout: Layout, launch: Launch, components: list[Options]
-) -> Submission:
+) -> BatchSubmission:
     first, folder = with_defaults(launch.spec, components[0]), layout.attempt(launch.mark)
     launch = _with_exports(launch, first)
     spec, is_pyxis = launch.spec, config.container_runtime == "pyxis"
@@ -79,7 +79,7 @@ def make_submission(
     if spec.allocation:
         return step_scripts.step_submission(layout, bundle)
     command = _command(config, folder, launch, [first | in_image, *components[1:]], environment)
-    return Submission(bundle, command)
+    return BatchSubmission(bundle, command)
 
 
 def _command(

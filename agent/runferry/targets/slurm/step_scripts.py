@@ -12,7 +12,7 @@ from pathlib import Path
 from shlex import quote
 
 from runferry.model.data.plan import JobSpec
-from runferry.targets.batch.scheduler import Submission
+from runferry.targets.batch.scheduler import BatchSubmission
 from runferry.targets.workspace.layout import Layout
 from runferry.targets.workspace.script import Bundle, Frame
 
@@ -72,12 +72,14 @@ def srun_options(spec: JobSpec) -> list[str]:
     ]
 
 
-def step_submission(layout: Layout, bundle: Bundle) -> Submission:
+def step_submission(layout: Layout, bundle: Bundle) -> BatchSubmission:
     """Its command leaves the step's mark where the launcher looks, and prints the id as sbatch would."""
     launch = bundle.launch
     bundle = replace(bundle, files={**bundle.files, "placed.sh": _PLACED})
     if launch.within is None:
-        return Submission(bundle, "# The launcher of its allocation runs this script.")
+        return BatchSubmission(bundle, "# The launcher of its allocation runs this script.")
     folder = quote(layout.steps(launch.within.mark))
     entry = f'{folder}/"$(date +%s%N)".{launch.mark}'
-    return Submission(bundle, f"mkdir -p {folder} && : >{entry} && echo {quote(launch.within.native_id)}")
+    return BatchSubmission(
+        bundle, f"mkdir -p {folder} && : >{entry} && echo {quote(launch.within.native_id)}"
+    )

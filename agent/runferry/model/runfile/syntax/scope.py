@@ -15,7 +15,7 @@ FileReader = Callable[[str, Located], str]
 """Gives the text of a file in the repository. Errors point to the place that names it."""
 
 
-class Budget:
+class ExpansionLimit:
     """Counts the work of expanding a run file and stops it at a limit, since a small file can expand to a huge plan."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Scope:
     """The names that `${{ }}` can look up at one place of a run file, with the reader of files and the budget."""
 
     read_file: FileReader
-    budget: Budget
+    budget: ExpansionLimit
     values: Mapping[str, str]
     reasons: Mapping[str, str] = field(default_factory=dict)  # why a name has no value
     matrix: Mapping[str, Node | None] = field(default_factory=dict)  # None: only other jobs of it have that

@@ -30,7 +30,7 @@ STARTING_SECONDS = 60  # a server that has just started forbids everything, unti
 METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
-class ApiError(UnavailableError):
+class KubernetesError(UnavailableError):
     """The server answered, and said no."""
 
     def __init__(self, status: int, body: bytes) -> None:
@@ -47,7 +47,7 @@ class ApiError(UnavailableError):
 def ignoring(*statuses: int) -> Iterator[None]:
     try:
         yield
-    except ApiError as error:
+    except KubernetesError as error:
         if error.status not in statuses:
             raise
 
@@ -176,7 +176,7 @@ class Api:
                         self._rejected = True
                         continue
                     if response.status >= 300:
-                        raise ApiError(response.status, await response.read())
+                        raise KubernetesError(response.status, await response.read())
                     yield response
                     return
 
@@ -184,7 +184,13 @@ class Api:
     def _as_unavailable(self) -> Iterator[None]:
         try:
             yield
-        except (ApiError, aiohttp.ClientError, TimeoutError, ConnectionError, json.JSONDecodeError) as error:
+        except (
+            KubernetesError,
+            aiohttp.ClientError,
+            TimeoutError,
+            ConnectionError,
+            json.JSONDecodeError,
+        ) as error:
             if isinstance(error, aiohttp.ClientConnectorError):
                 self._unreachable_at = loop_time()
             if (
@@ -192,7 +198,7 @@ class Api:
                 and loop_time() - self._unreachable_at < STARTING_SECONDS
             ):
                 raise UnavailableError(f"The API server may still be starting. {error}") from None
-            if isinstance(error, ApiError):
+            if isinstance(error, KubernetesError):
                 raise
             raise UnavailableError(f"No answer from Kubernetes: {str(error) or 'timed out'}") from error
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from runferry.errors import UnavailableError
 from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.interface import Diagnosis
-from runferry.targets.kubernetes.cluster.api import Api, ApiError, ignoring
+from runferry.targets.kubernetes.cluster.api import Api, KubernetesError, ignoring
 from runferry.targets.kubernetes.objects import dig
 from runferry.targets.kubernetes.workloads import (
     COMPANIONS,
@@ -78,7 +78,7 @@ async def _namespace(api: Api, config: KubernetesConfig) -> Diagnosis:
         await api.call(
             "POST", api.path(CONFIG_MAP), {"metadata": {"generateName": "runferry-"}}, dryRun="All"
         )
-    except ApiError as error:
+    except KubernetesError as error:
         return Diagnosis(
             "namespace", "failure", str(error), f"Create it: kubectl create namespace {config.namespace}"
         )

@@ -9,7 +9,13 @@ from collections.abc import Iterable
 from runferry.errors import UnavailableError
 from runferry.model.common.base import Clock
 from runferry.targets.interface import Accepted, Deferred, Handle, Refused, Untraceable
-from runferry.targets.kubernetes.cluster.api import CALL_SECONDS, METADATA_ONLY, Api, ApiError, ignoring
+from runferry.targets.kubernetes.cluster.api import (
+    CALL_SECONDS,
+    METADATA_ONLY,
+    Api,
+    KubernetesError,
+    ignoring,
+)
 from runferry.targets.kubernetes.objects import (
     MARK,
     WORKLOAD,
@@ -31,7 +37,7 @@ EVENTS_LAST_SECONDS = 50 * 60  # clusters keep them for an hour
 CLOCK_SKEW_SECONDS = 60
 
 
-class Submitter:
+class ObjectSubmitter:
     """Creates, finds and deletes the objects of attempts."""
 
     def __init__(self, api: Api, clock: Clock) -> None:
@@ -45,7 +51,7 @@ class Submitter:
         for item in bundle.objects:
             try:
                 made.append(await self._api.create(item))
-            except ApiError as error:
+            except KubernetesError as error:
                 if error.status >= 500 and "failed calling webhook" not in str(error):
                     raise
                 await self.delete_all(made)
@@ -117,7 +123,7 @@ class Submitter:
         notes = AttemptMemo(workload=Reference.to(workload), companions=tuple(map(Reference.to, companions)))
         return Accepted(title_of(workload), memo=notes.model_dump(mode="json"))
 
-    async def _explain(self, item: Object, error: ApiError) -> Refused | Deferred:
+    async def _explain(self, item: Object, error: KubernetesError) -> Refused | Deferred:
         title = title_of(item)
         if error.reason == "AlreadyExists":
             holders = await self._holders(item)

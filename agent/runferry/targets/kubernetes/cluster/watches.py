@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from runferry.backoff import Backoff
 from runferry.errors import UnavailableError
-from runferry.targets.kubernetes.cluster.api import Api, ApiError
+from runferry.targets.kubernetes.cluster.api import Api, KubernetesError
 from runferry.targets.kubernetes.cluster.tasks import Tasks
 from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, dig, each, labels_of, uid_of
 from runferry.targets.kubernetes.status.known import KnownObjects
@@ -85,7 +85,11 @@ class Watches:
                     backoff.worked()
             except UnavailableError as error:
                 self._set_error(resource, error)
-                if resource in KUEUE_WORKLOADS and isinstance(error, ApiError) and error.status in (403, 404):
+                if (
+                    resource in KUEUE_WORKLOADS
+                    and isinstance(error, KubernetesError)
+                    and error.status in (403, 404)
+                ):
                     await asyncio.sleep(NOT_OFFERED_SECONDS)
             await backoff.wait()
 

@@ -25,7 +25,7 @@ OVERFLOW = b"[runferry] Lines are missing here: they came faster than they could
 Position = tuple[str, int]
 
 
-class Cursor(Value):
+class LogCursor(Value):
     """How much of an attempt's log the daemon has stored."""
 
     streams: dict[str, Position] = Field({})  # how far each container's log is stored, for a restart
@@ -33,7 +33,7 @@ class Cursor(Value):
 
 
 @dataclass(slots=True)
-class _Entry:
+class _Stretch:
     """One stretch of a container's log. Its text is in `data`, or encrypted in `file`."""
 
     key: str
@@ -56,11 +56,11 @@ class LogBuffer:
         self._site = site
         self._box = SecretBox(secrets.token_bytes(SecretBox.KEY_SIZE))  # the lines are not masked yet
         self._files: deque[IO[bytes]] = deque()
-        self._entries: deque[_Entry] = deque()
+        self._entries: deque[_Stretch] = deque()
         self._bytes = 0
         self._only_end = False
         self._skipped: Counter[str] = Counter()  # bytes dropped from each container's log, and not yet told
-        self._last_dropped: dict[str, _Entry] = {}
+        self._last_dropped: dict[str, _Stretch] = {}
         self._unconfirmed: LogRead | None = None
         self._lock = asyncio.Lock()
 
@@ -69,7 +69,7 @@ class LogBuffer:
             self._files.pop().close()
 
     async def add(self, key: str, stream: str, data: bytes, position: Position) -> None:
-        entry = _Entry(key, stream, position, len(data), data.endswith((b"\n", b"\r")), data)
+        entry = _Stretch(key, stream, position, len(data), data.endswith((b"\n", b"\r")), data)
         async with self._lock:
             needs_disk = self._bytes + entry.size > LOG_END_BYTES
             if needs_disk and not self._only_end:
@@ -84,12 +84,12 @@ class LogBuffer:
             self._only_end = only_end
             self._drop_down_to(LOG_END_BYTES if only_end else MAX_BYTES)
             if not self._unconfirmed or self._unconfirmed.cursor == memo:
-                self._unconfirmed = await self._take(Cursor.model_validate(memo), most_bytes)
+                self._unconfirmed = await self._take(LogCursor.model_validate(memo), most_bytes)
             more = bool(self._entries or self._last_dropped)
             return dataclasses.replace(self._unconfirmed or LogRead((), memo), more=more)
 
-    async def _take(self, cursor: Cursor, most_bytes: int) -> LogRead | None:
-        chosen: list[_Entry] = []
+    async def _take(self, cursor: LogCursor, most_bytes: int) -> LogRead | None:
+        chosen: list[_Stretch] = []
         for entry in self._entries:
             if most_bytes <= 0:
                 break
@@ -106,9 +106,9 @@ class LogBuffer:
         if not chosen:
             return None
         streams = cursor.streams | {entry.key: entry.position for entry in chosen}
-        return LogRead(pieces, Cursor(streams=streams, read=secrets.token_hex(4)).model_dump(mode="json"))
+        return LogRead(pieces, LogCursor(streams=streams, read=secrets.token_hex(4)).model_dump(mode="json"))
 
-    def _piece_of(self, entry: _Entry) -> LogPiece:
+    def _piece_of(self, entry: _Stretch) -> LogPiece:
         dropped, data = self._last_dropped.get(entry.key), entry.data
         if not dropped:
             return LogPiece(entry.stream, data)
@@ -119,7 +119,7 @@ class LogBuffer:
                 return LogPiece(entry.stream, b"")
         return self._after_gap(entry, data)
 
-    def _after_gap(self, entry: _Entry, data: bytes) -> LogPiece:
+    def _after_gap(self, entry: _Stretch, data: bytes) -> LogPiece:
         del self._last_dropped[entry.key]
         skipped = self._skipped.pop(entry.key)
         return (
@@ -136,7 +136,7 @@ class LogBuffer:
             self._skipped[entry.key] += entry.size
             self._last_dropped[entry.key] = dataclasses.replace(entry, data=b"")
 
-    def _pop(self) -> _Entry:
+    def _pop(self) -> _Stretch:
         entry = self._entries.popleft()
         self._bytes -= entry.size
         while entry.file and self._files and self._files[0] is not entry.file:
@@ -145,7 +145,7 @@ class LogBuffer:
             self.close()
         return entry
 
-    def _move_to_disk(self, entry: _Entry) -> None:
+    def _move_to_disk(self, entry: _Stretch) -> None:
         """The entry stays in memory if the disk has no room for it."""
         with suppress(OSError):
             if spare_bytes(self._site) < entry.size:
@@ -157,7 +157,7 @@ class LogBuffer:
             if file.write(sealed) == len(sealed):
                 entry.data, entry.file, entry.offset = b"", file, offset
 
-    def _load(self, entries: list[_Entry]) -> None:
+    def _load(self, entries: list[_Stretch]) -> None:
         for entry in entries:
             if entry.file:
                 size = SecretBox.NONCE_SIZE + SecretBox.MACBYTES + entry.size

@@ -10,9 +10,9 @@ from runferry.backoff import backoff_seconds
 from runferry.errors import UnavailableError
 from runferry.model.data.plan import JobSpec
 from runferry.targets.interface import Handle, LogRead, Memo
-from runferry.targets.kubernetes.cluster.api import ApiError
+from runferry.targets.kubernetes.cluster.api import KubernetesError
 from runferry.targets.kubernetes.cluster.context import Cluster
-from runferry.targets.kubernetes.logs.buffer import Cursor, LogBuffer
+from runferry.targets.kubernetes.logs.buffer import LogBuffer, LogCursor
 from runferry.targets.kubernetes.objects import (
     WORKLOAD_NAME,
     Object,
@@ -50,7 +50,7 @@ class LogStreams:
         self._api, self._tasks = cluster.api, cluster.tasks
         self._mark, self._spec, self._seen = mark, spec, seen
         self._buffer = LogBuffer(cluster.site)
-        self._positions = Cursor.model_validate(cursor).streams
+        self._positions = LogCursor.model_validate(cursor).streams
         self._open: dict[str, bool] = {}
 
     def close(self) -> None:
@@ -101,7 +101,7 @@ class LogStreams:
                     break
             except UnavailableError as error:
                 # An outage of the API server is waited out; a node that is gone is not.
-                if over and (isinstance(error, ApiError) or isinstance(error.__cause__, TimeoutError)):
+                if over and (isinstance(error, KubernetesError) or isinstance(error.__cause__, TimeoutError)):
                     failures += 1
             except Exception:  # a line that cannot be parsed, say. It ends this stream, and no other job's
                 whole = False
