@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Real servers for the tests, on loopback. Debian 12, as root.
 #
-#   lab.sh up|down [PART...]    parts: slurm s3 kubernetes registry tools (default: all)
+#   lab.sh up|down [PART...]    parts: slurm s3 kubernetes registry tools workloads (default: all)
 #
 # Each part lives in $RUNFERRY_LAB/PART, and is up while that folder holds the file `env`.
 set -euo pipefail
 HERE=$(dirname "$(realpath "$0")") LAB=${RUNFERRY_LAB:-/tmp/runferry-lab}
 ACTION=${1:?usage: lab.sh up|down [PART...]}
 shift
-[[ $# -gt 0 ]] || set -- slurm s3 kubernetes registry tools
+[[ $# -gt 0 ]] || set -- slurm s3 kubernetes registry tools workloads
 
 down() {
     bash "$HERE/$SCRIPT" down "$LAB/$1"
@@ -28,7 +28,7 @@ up() {
 for part in "$@"; do
     case $part in
         kubernetes) SCRIPT=k8s-lab.sh ;;
-        tools) SCRIPT=tools.sh ;;
+        tools | workloads) SCRIPT=$part.sh ;;
         *) SCRIPT=$part-lab.sh ;;
     esac
     case $ACTION in

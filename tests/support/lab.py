@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 OUTSIDE = ROOT.parent / "shared" / "outside"
 LAB = Path(os.environ.get("RUNFERRY_LAB", "/tmp/runferry-lab"))
-PARTS = ("slurm", "kubernetes", "s3", "registry", "tools")
+PARTS = ("slurm", "kubernetes", "s3", "registry", "tools", "workloads")
 
 
 def is_up(part):
