@@ -80,7 +80,7 @@ def _unmasked(original):
 
 MUTATIONS = {
     "no look for the mark": ("once", submit.Submitter, "_find", _assume_never_submitted),
-    "no look for a lost check": ("once", writer.CheckWriter, "_settle_doubt", _assume_no_doubt),
+    "no look for a lost check": ("once", writer.CheckWriter, "_settle_unanswered", _assume_no_doubt),
     "tests are ignored": ("no false green", progress, "job_verdict", lambda outcome, findings: outcome),
     "a failed write is dropped": ("a verdict always arrives", writer.CheckWriter, "_retry", lambda *_: None),
     "no sweep": ("nothing outlives its run", sweep, "run", _never),

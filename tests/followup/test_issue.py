@@ -219,7 +219,7 @@ async def test_a_flood_of_hostile_names_fits_and_stays_text(night):
 async def test_each_node_s_error_is_shown_once(night):
     request = await night.admit(TOP)
     [job] = request.jobs
-    job.attempts.append(Attempt(mark="mark", submitted_at=0))
+    job.all_attempts.append(Attempt(mark="mark", target="dgx", submitted_at=0))
     lines = [("rank 0", "NCCL error: peer gone"), ("", "[INFO] ERROR: noise"), ("rank 1", "CUDA error: ECC")]
     for stream, line in [*lines, ("rank 2", "NCCL error: peer gone"), ("rank 3", "fine")]:
         night.context.spool.append(job, job.log, add_lines(job.log, stream, f"{line}\n".encode()))

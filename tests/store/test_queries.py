@@ -37,7 +37,11 @@ async def test_the_sweep_is_told_of_running_and_queued_attempts_but_not_of_relea
 
 async def test_a_request_whose_files_an_open_one_uses_is_kept(tmp_path):
     record = Record(database.connect(tmp_path), time.time)
-    for name, inherits_from in (("request-used", []), ("request-unused", []), ("request-heir", ["request-used"])):
+    for name, inherits_from in (
+        ("request-used", []),
+        ("request-unused", []),
+        ("request-heir", ["request-used"]),
+    ):
         job = a_job(name, "success", request_id=name)
         submission = SUBMISSION.model_copy(update={"id": name})
         record.add(a_request([job], submission=submission, inherits_from=inherits_from))

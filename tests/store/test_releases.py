@@ -5,6 +5,7 @@ releases/ holds one dump for each release. To add this one's: python -m tests.st
 
 import json
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
@@ -31,20 +32,11 @@ async def stop_midway(world):
     return posted, world.folder / "state" / database.FILE_NAME
 
 
-def contains(now, then):
-    if isinstance(then, dict):
-        return all(key in now and contains(now[key], value) for key, value in then.items())
-    if isinstance(then, list):
-        return len(now) == len(then) and all(map(contains, now, then))
-    return now == then
-
-
-def flattened(spec):
-    """A `run` job as the releases stored it, with the fields of every kind side by side."""
-    others = {"script": None, "manifest": None, "main_container": None, "is_allocation": False, "args": []}
-    return (
-        spec | spec["body"] | others | {"run": spec["body"]["text"], "replace": {}, "set": {}, "lookups": {}}
-    )
+def values_in(row):
+    """Its texts and numbers, wherever they stand. Flags have become stages, which are tested by name."""
+    if isinstance(row, dict | list):
+        return sum(map(values_in, row.values() if isinstance(row, dict) else row), Counter())
+    return Counter([row] if row and row is not True else [])
 
 
 @pytest.mark.parametrize("dump", sorted(RELEASES.glob("*.sql")), ids=lambda path: path.stem)
@@ -64,8 +56,7 @@ async def test_a_stored_record_opens_whole_and_its_jobs_are_followed(world, dump
     [request] = world.stored()
     rows = {"intent": [request.intent], "spec": [job.spec for job in request.jobs], "state": request.jobs}
     now = {name: [row.model_dump(mode="json") for row in rows[name]] for name in rows}
-    now["spec"] = list(map(flattened, now["spec"]))
-    assert contains(now, stored)
+    assert not values_in(stored) - values_in(now)
     world.start()
     await posted.ended()
     assert [job.conclusion for job in posted.jobs.values()] == ["success"] * 3

@@ -365,7 +365,7 @@ class Driver:
         mark = make_mark(INSTANCE, spec.id, 1)
         archive = self._pack(mark, source or {"README": b"read me\n"}) if spec.checkout else None
         launch = Launch("request", spec, mark, archive, values or {}, logins)
-        return Run(launch, Attempt(mark=mark, submitted_at=self.now()))
+        return Run(launch, Attempt(mark=mark, target="cluster", submitted_at=self.now()))
 
     async def submit(self, manifest=None, **keys):
         run = self.prepare(manifest, **keys)

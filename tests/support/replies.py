@@ -35,8 +35,16 @@ def a_job(name, conclusion=None, **fields):
         outcome=conclusion and Outcome(conclusion=conclusion, state="DONE", exitcode=0),
         ready_at=90,
         ended_at=160 if conclusion else None,
-        attempts=[
-            Attempt(mark="m", submitted_at=90, started_at=100, ended_at=conclusion and 160, native_id="4711")
+        all_attempts=[
+            Attempt(
+                mark="m",
+                target="dgx",
+                stage="released" if conclusion else "live",
+                submitted_at=90,
+                started_at=100,
+                ended_at=conclusion and 160,
+                native_id="4711",
+            )
         ],
     ).model_copy(update=fields)
 

@@ -129,7 +129,7 @@ class Driver:
         mark = make_mark(self.instance, spec.id, next(self._serials))
         source = pack(self.scratch / f"{mark}.tar.gz", files) if files else None
         launch = Launch(request, spec, mark, source, values or {}, logins)
-        return Run(launch, Attempt(mark=mark, submitted_at=time.time()))
+        return Run(launch, Attempt(mark=mark, target="cluster", submitted_at=time.time()))
 
     def adopt(self, run, answer):
         run.answer = answer

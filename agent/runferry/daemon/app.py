@@ -24,7 +24,7 @@ from runferry.daemon.intake.orders import drained_until
 from runferry.daemon.intake.polling import Intake
 from runferry.daemon.report.statuses import Closer
 from runferry.daemon.report.writer import CheckWriter
-from runferry.daemon.scheduling import allocations, dispatch
+from runferry.daemon.scheduling import dispatch
 from runferry.daemon.scheduling.outputs import OutputResolver
 from runferry.daemon.upload.loop import keep_uploading
 from runferry.errors import RunferryError, UnavailableError
@@ -123,7 +123,9 @@ async def _keep_connected(context: DaemonContext, target: TargetState) -> None:
 async def _run_loops(
     context: DaemonContext, on_ready: Callable[[], None], admission: Admission | None
 ) -> None:
-    """Start the loops. None calls another: each reads the record, does one thing and writes it back.
+    """Start the loops. Each reads the record, does one thing and writes it back, and none waits for another.
+
+    A loop that is handed another one tells it of work, or asks what it knows from memory.
 
     GitHub ─▶ intake ─▶ dispatch ─▶ submit ─▶ observe ─▶ logs ─▶ dispatch ─▶ writer ─▶ closer ─▶ GitHub
                  └────▶ sources ──────┘         watcher ─▶ cancel      └────▶ followup, upload
@@ -144,10 +146,8 @@ async def _run_loops(
             ownership.run(),
             # Downloads each request's source, copies it to the targets, and clears it away at the end.
             sources.run(),
-            # Lets a job go when its needs are met, and gives the request its verdict.
+            # Lets a job go when its needs are met, requests allocations, and gives the request its verdict.
             dispatch.run(context),
-            # Requests each shared allocation for its first job, and gives it back after its last.
-            allocations.run(context),
             # Puts the outputs of its needs into a job, and has the policy judge it again.
             OutputResolver(context, tasks).run(),
             # Notices that a request was withdrawn, or that its CI job or pull request has ended.

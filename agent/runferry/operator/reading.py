@@ -144,8 +144,7 @@ class Reader:
 
 
 def _is_on(job: Job, target: str) -> bool:
-    has_candidate = any(each.target == target and not each.outcome for each in job.candidates)
-    return has_candidate or (job.target == target and job.phase not in ("waiting", "done"))
+    return any(each.target == target and each.stage != "ended" for each in job.unreleased_attempts)
 
 
 def _everything(requests: Iterable[Request]) -> Iterator[Found]:

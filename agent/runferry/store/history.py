@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from runferry.model.rules.flakiness import Result
 from runferry.store.rows import Statement
 
-RESULTS_A_JOB = 100
+MAX_RESULTS_PER_JOB = 100
 MAX_BYTES = 50 << 20
 ROW_BYTES = 250  # what a row and its index entries take beside the result
 DAYS = 90
@@ -20,7 +20,7 @@ def add(series: str, job_id: str, ended_at: float, result: Result) -> list[State
     row = (job_id, series, result.run, ended_at, result.model_dump_json(exclude_defaults=True).encode())
     return [
         ("INSERT OR REPLACE INTO history VALUES (?, ?, ?, ?, ?)", row),
-        (f"DELETE FROM history WHERE rowid IN ({surplus})", (series, RESULTS_A_JOB)),
+        (f"DELETE FROM history WHERE rowid IN ({surplus})", (series, MAX_RESULTS_PER_JOB)),
     ]
 
 

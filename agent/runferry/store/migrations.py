@@ -83,8 +83,65 @@ def _gather_body(spec: Json) -> None:
         spec["body"] = {"kind": "run", "text": text, **of_run}
 
 
+def _stage_check(check: Json) -> None:
+    is_closed, is_creating = check.pop("closed"), check.pop("creating")
+    check["may_have_duplicate"] = check.pop("doubted")
+    check["stage"] = (
+        "closed" if is_closed else "creating" if is_creating else "open" if check["id"] else "absent"
+    )
+
+
+def _stage_attempts(job: Json) -> None:
+    """Candidates had a list of their own, and an attempt's stage followed from its flags and its job's phase."""
+    chosen, candidates = job.pop("attempts"), job.pop("candidates", [])
+    for attempt in chosen:
+        attempt.pop("withdrawn", None)
+        attempt["stage"] = "released" if attempt.pop("released") else "ended"
+    if stage := {"submitting": "submitting", "queued": "live", "running": "live", "ending": "ending"}.get(
+        job["phase"]
+    ):
+        chosen[-1]["stage"] = stage
+    for attempt in candidates:
+        del attempt["released"]
+        attempt["role"] = "withdrawn" if attempt.pop("withdrawn") else "candidate"
+        attempt["stage"] = "ended" if attempt["outcome"] else "live" if attempt["native_id"] else "submitting"
+    job["all_attempts"] = chosen + candidates
+
+
+def _update_job(job: Json) -> None:
+    _stage_attempts(job)
+    _stage_check(job["check"])
+    if job["log"]["dropped"] and not job["log"].get("cut"):
+        job["log"]["cut"] = "the log is over its cap"
+    for attempt in job["all_attempts"]:
+        attempt.setdefault("target", job["target"])
+        if "workload" in attempt["memo"]:  # on Kubernetes
+            _rename(attempt["memo"], admitted_at="running_since", troubles="stalls")
+
+
+def _update_request(request: Json) -> None:
+    status, is_contested = request.pop("status"), request.pop("may_be_contested", False)
+    stages = {None: "admitted", "in_progress": "accepted" if is_contested else "owned"}
+    request["stage"] = "given_up" if request.pop("given_up", None) else stages.get(status, "reported")
+    for check in (request["check"], *request["pages"]):
+        _stage_check(check)
+    for followup in request["steps"].values():
+        _rename(followup["memo"].get("search") or {}, lineup="image_range")
+
+
+def _rename(row: Json, **new_names: str) -> None:
+    row |= {new: row.pop(old) for old, new in new_names.items() if old in row}
+
+
 def _to_version_3(connection: sqlite3.Connection) -> None:
     _rewrite(connection, "specs", "spec", _gather_body)
+    connection.execute(
+        """UPDATE jobs SET state = json_insert(
+            state, '$.target', (SELECT coalesce(json_extract(spec, '$.target'), '') FROM specs WHERE job = id)
+        )"""
+    )
+    _rewrite(connection, "jobs", "state", _update_job)
+    _rewrite(connection, "requests", "state", _update_request)
 
 
 MIGRATIONS: tuple[Callable[[sqlite3.Connection], None], ...] = (

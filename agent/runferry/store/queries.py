@@ -42,9 +42,8 @@ def attempt_with_same_check(request: Request, connection: sqlite3.Connection) ->
 def holds_attempt(job_id: str, mark: str, connection: sqlite3.Connection) -> bool:
     """Whether an open request has this attempt, and has not released it."""
     held = """SELECT 1 FROM jobs JOIN requests ON request = requests.id,
-        json_each('["$.attempts", "$.candidates"]') AS list, json_each(jobs.state, list.value) AS attempt
-        WHERE jobs.id = ? AND closed_at IS NULL
-        AND json_extract(attempt.value, '$.mark') = ? AND NOT json_extract(attempt.value, '$.released')"""
+        json_each(jobs.state, '$.all_attempts') AS attempt WHERE jobs.id = ? AND closed_at IS NULL
+        AND json_extract(attempt.value, '$.mark') = ? AND json_extract(attempt.value, '$.stage') != 'released'"""
     return connection.execute(held, (job_id, mark)).fetchone() is not None
 
 

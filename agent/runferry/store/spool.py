@@ -109,7 +109,6 @@ class Spool:
         if state.dropped:
             ending = self._ending(job)
             if (left_out := state.dropped - len(ending)) > 0:
-                state.cut = state.cut or "the log is over its cap"  # 0.1.0 stored no reason
                 ending = f"\n[runferry] {left_out:,} bytes left out: {state.cut}\n".encode() + ending
             else:
                 state.cut = None

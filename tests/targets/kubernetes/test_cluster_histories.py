@@ -70,7 +70,9 @@ class History:
 
     def outcome(self, *moments):
         for seconds in moments:
-            handle = Handle("request", self.spec, Attempt(mark=MARK, submitted_at=START, memo=self.memo))
+            handle = Handle(
+                "request", self.spec, Attempt(mark=MARK, target="cluster", submitted_at=START, memo=self.memo)
+            )
             events = events_of(self.seen, index_warnings(self.events))
             facts = progress.Facts(self.seen, events, self.queue_entry, START + seconds)
             seen = progress.observe(config_of(), handle, facts)
@@ -248,7 +250,7 @@ def test_a_job_that_the_release_started_keeps_its_clocks():
     history = History([job("true")])
     del history.workload["metadata"]["annotations"]
     history.workload["spec"]["activeDeadlineSeconds"] = 600
-    released = {"workload": history.memo["workload"], "admitted_at": START, "troubles": {"start": START}}
+    released = {"workload": history.memo["workload"], "running_since": START, "stalls": {"start": START}}
     history.memo = released
     history.pod("p", "Running", {"main": STARTED})
     assert (history.outcome(590), history.outcome(601).reason) == (None, "Hit its limit of 10m 00s")

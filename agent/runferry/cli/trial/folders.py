@@ -132,7 +132,7 @@ async def _clear_target(context: DaemonContext, target: TargetState, kept: Seque
 async def _leave_workspaces(backend: WorkspaceTarget, jobs: Sequence[Job], say: Say) -> None:
     """Remove the jobs' secrets from their workspaces, and say where those are."""
     layout = backend.folder.layout
-    marks = {attempt.mark for job in jobs for attempt in (*job.attempts, *job.candidates)}
+    marks = {attempt.mark for job in jobs for attempt in job.all_attempts}
     for failure in (await backend.folder.forget_secrets(marks)).values():
         raise UnavailableError(failure.reason)
     for job in jobs:

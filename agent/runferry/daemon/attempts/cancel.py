@@ -8,9 +8,11 @@ from contextlib import suppress
 from runferry.daemon.core.calls import Calls, confirming
 from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
 from runferry.daemon.core.loops import repeat, scan_spacing
+from runferry.daemon.core.transitions import release_attempt
 from runferry.errors import DiskError
 from runferry.event_loop import loop_time
 from runferry.model.data.state import Job
+from runferry.model.rules.progress import is_stopping
 from runferry.targets.interface import Handle
 
 AGAIN_SECONDS = 15
@@ -20,7 +22,7 @@ Confirmed = Sequence[tuple[Job, Handle, bool]]
 
 
 async def run_cancels(context: DaemonContext, target: TargetState, tasks: asyncio.TaskGroup) -> None:
-    """Cancel the jobs that have a `stop`, again and again until `observe` sees them end."""
+    """Cancel the attempts that are not wanted any more, again and again until `observe` sees them end."""
     asked: dict[str, float] = {}  # when each mark was last cancelled, in event loop time
     poll_at = 0.0
 
@@ -33,11 +35,8 @@ async def run_cancels(context: DaemonContext, target: TargetState, tasks: asynci
 
     async def step() -> float | None:
         nonlocal asked, poll_at
-        live = context.jobs_on(target, "queued", "running")
-        stopping = [(job, handle_of(job)) for job in live if job.stop]
-        stopping += [
-            each for each in context.candidates_on(target) if each[1].stopping and each[1].attempt.native_id
-        ]
+        live = list(context.attempts_on(target, "live"))
+        stopping = [(job, handle_of(job, each)) for job, each in live if is_stopping(job, each)]
         asked = {each.mark: asked[each.mark] for _, each in stopping if each.mark in asked}
         cutoff = loop_time() - AGAIN_SECONDS
         due = [(job, each) for job, each in stopping if asked.get(each.mark, -math.inf) <= cutoff]
@@ -58,30 +57,19 @@ async def run_cancels(context: DaemonContext, target: TargetState, tasks: asynci
 async def run_releases(context: DaemonContext, target: TargetState, tasks: asyncio.TaskGroup) -> None:
     """Have the target remove what ended attempts still hold, such as their secrets."""
 
-    def mark_released(job: Job, handle: Handle) -> None:
-        handle.attempt.released = True
-        job.candidates = [each for each in job.candidates if not each.released]
-        context.record.save(job)
-
     async def take(confirmed: Confirmed) -> None:
         for job, handle, _ in confirmed:
-            mark_released(job, handle)
+            release_attempt(context, job, handle.attempt)
 
     def give_up(job: Job, handle: Handle, reason: str) -> None:
         context.log(job).warning("release.abandoned", reason=reason)
-        mark_released(job, handle)
+        release_attempt(context, job, handle.attempt)
 
     release = confirming(target.backend.release)
     calls = Calls(context, target, tasks, "release", release, take, give_up, RELEASE_PATIENCE_SECONDS)
 
     async def step() -> float | None:
-        ended = [
-            (job, Handle(job.request_id, job.spec, attempt))
-            for job in context.record.jobs()
-            for attempt in job.attempts + job.candidates
-            if attempt.outcome and not attempt.released and attempt.target == target.name
-            if job.phase != "ending" or attempt is not job.attempts[-1]  # its files are still being read
-        ]
+        ended = [(job, handle_of(job, each)) for job, each in context.attempts_on(target, "ended")]
         if ended:
             await context.record.commit()
         await calls.ask(ended)

@@ -48,15 +48,13 @@ class LogReader:
 
     async def _step(self) -> float | None:
         self._give_up_on_silent()
-        live = self._context.jobs_on(self._target, "queued", "running", "ending")
-        jobs = [job for job in live if not self._finisher.has(job)]
-        has_ended = any(job.phase == "ending" for job in jobs)
-        asked = [(job, handle_of(job)) async for job in paced(jobs)]
         # Nothing of a candidate's log is stored, but this is where its target notices that it has started.
-        asked += [each for each in self._context.candidates_on(self._target) if each[1].attempt.native_id]
+        attempts = paced(self._context.attempts_on(self._target, "live", "ending"))
+        asked = [(job, handle_of(job, each)) async for job, each in attempts if not self._finisher.has(job)]
+        has_ended = any(handle.had_ended for _, handle in asked)
         await self._calls.ask(asked)
-        await asyncio.sleep(scan_spacing(len(jobs)))
-        seconds = min(LOG_PASS_SECONDS * max(1, len(jobs) / MANY_JOBS), LONGEST_PASS_SECONDS)
+        await asyncio.sleep(scan_spacing(len(asked)))
+        seconds = min(LOG_PASS_SECONDS * max(1, len(asked) / MANY_JOBS), LONGEST_PASS_SECONDS)
         return None if not asked else seconds / 4 if has_ended else seconds
 
     async def _take(self, results: Sequence[tuple[Job, Handle, LogRead]]) -> None:
@@ -75,12 +73,12 @@ class LogReader:
 
     def _is_being_read(self, job: Job, handle: Handle) -> bool:
         """False for a candidate, and for an attempt that was given up while this read was under way."""
-        is_current = job.phase in ("queued", "running", "ending") and job.attempts[-1] is handle.attempt
+        is_current = handle.attempt.stage in ("live", "ending")
         return is_current and not handle.is_candidate and not self._finisher.has(job)
 
     def _give_up_on_silent(self) -> None:
         now = loop_time()
-        for job in self._context.jobs_on(self._target, "ending"):
+        for job, _ in self._context.attempts_on(self._target, "ending"):
             if self._finisher.has(job):
                 continue
             mark = job.attempts[-1].mark

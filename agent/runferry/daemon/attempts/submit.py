@@ -6,28 +6,27 @@ The go-ahead for a job with a list of targets is settled in the same way.
 """
 
 import asyncio
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import structlog
 
-from runferry.daemon.attempts.recheck import Recheck
+from runferry.daemon.attempts.slots import BATCH_SIZE, Slots
 from runferry.daemon.attempts.staging import Sources
 from runferry.daemon.coordination.ownership import Ownership
-from runferry.daemon.core import candidates, transitions
+from runferry.daemon.core import transitions
 from runferry.daemon.core.calls import Calls
 from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
 from runferry.daemon.core.loops import repeat, scan_spacing
+from runferry.daemon.core.transitions import Answer
 from runferry.daemon.verdict import bad_nodes
 from runferry.errors import InputError, UnavailableError, describe_bug
 from runferry.event_loop import loop_time
 from runferry.model.data.outcome import Outcome
-from runferry.model.data.state import Attempt, Job, Request
-from runferry.model.rules import allocations, overflow, progress
+from runferry.model.data.state import Attempt, Job
+from runferry.model.rules import progress
 from runferry.model.rules.caches import cache_name
-from runferry.model.rules.repository_limits import apply_limits
-from runferry.model.rules.sharing import share_slots
+from runferry.model.rules.slots import deferral_seconds
 from runferry.store.cache_uses import CacheUses
 from runferry.targets.interface import (
     Accepted,
@@ -36,22 +35,15 @@ from runferry.targets.interface import (
     Handle,
     Launch,
     Refused,
-    Untraceable,
     last_serials,
 )
 from runferry.trust.secrets import job_secrets
 
 log = structlog.get_logger()
 
-BATCH_SIZE = 25
-MAX_BATCHES = 40  # each is chosen by a pass over all jobs, so past 1,000 jobs they grow
-LONGEST_DEFERRAL_SECONDS = 60
-
-Answer = Accepted | Refused | Deferred | Untraceable
-
 
 class Submitter:
-    """The loop that shares out one target's free slots and submits the jobs that get them."""
+    """The loop that submits the jobs which get one target's free slots."""
 
     def __init__(
         self,
@@ -61,11 +53,10 @@ class Submitter:
         sources: Sources,
         ownership: Ownership,
     ) -> None:
-        self._ownership = ownership
         self._context = context
         self._target = target
         self._sources = sources
-        self._recheck = Recheck(context)
+        self._slots = Slots(context, target, sources, ownership)
         self._wake = context.record.wake_on_change()
         self._finds = Calls(context, target, tasks, "find", self._settle, self._take_found, self._give_up)
         # By job, the last serial that the target showed at the start. A restored record lacks the later submits.
@@ -87,17 +78,10 @@ class Submitter:
         """
         name = self._target.name
         mine = [job for job in self._context.record.jobs() if job.target == name or name in job.choices]
-        await self._recheck.end_forbidden(mine)
-        for job in mine:
-            if job.phase == "waiting" and (outcome := self._reason_to_end(job)):
-                transitions.finish_job(self._context, job, outcome)
-        unsettled = [
-            (job, handle_of(job)) for job in mine if job.phase == "submitting" and job.target == name
-        ]
-        unsettled += [
-            each for each in self._context.candidates_on(self._target) if not each[1].attempt.native_id
-        ]
-        chosen = self._choose(mine)
+        await self._slots.end_hopeless(mine)
+        submitting = self._context.attempts_on(self._target, "submitting")
+        unsettled = [(job, handle_of(job, attempt)) for job, attempt in submitting]
+        chosen = self._slots.choose(mine)
         if self._target.leased:
             is_new = any(handle.mark not in self._looked_for for _, handle in unsettled)
             if unsettled and (is_new or loop_time() >= self._find_after):
@@ -111,85 +95,6 @@ class Submitter:
                 return 0
         await asyncio.sleep(scan_spacing(len(mine)))
         return 1 if unsettled or any(job.phase == "waiting" for job in mine) else None
-
-    def _reason_to_end(self, job: Job) -> Outcome | None:
-        """The outcome of a waiting job that can never be submitted."""
-        if job.ready_at is None or self._context.record.request_of(job).stop:
-            return None
-        if (transfer := self._sources.pending(job, self._target.name)) and transfer.given_up:
-            return Outcome(conclusion="failure", cause="job", reason=transfer.problem)
-        return overflow.refused_everywhere(job) or progress.queue_timeout(job, self._context.clock())
-
-    def _choose(self, mine: list[Job]) -> list[Job]:
-        """Return the next batch of jobs to submit, and tell every job that is left waiting why."""
-        context, limit = self._context, self._target.config.max_jobs
-        ready: defaultdict[str, list[Job]] = defaultdict(list)
-        active: Counter[str] = Counter()
-        steps: list[Job] = []  # their allocation has the slot, and counts for the limits
-        for job in mine:
-            if self._has_slot(job):
-                active[self._repository(job)] += not job.spec.allocation
-            elif job.phase == "waiting" and self._is_due(job):
-                if self._target.drained and not job.spec.allocation:  # a step's allocation is held instead
-                    self._explain(job, self._target.drained)
-                elif (transfer := self._sources.pending(job, self._target.name)) is None:
-                    (steps if job.spec.allocation else ready[self._repository(job)]).append(job)
-                elif transfer.problem:
-                    self._explain(job, self._outage() or transfer.problem)
-        slots = max(0, limit - active.total())
-        obstacle = self._obstacle(slots)
-        requests: defaultdict[str, list[Request]] = defaultdict(list)
-        for request in context.record.requests.values():
-            requests[request.origin.repository.name].append(request)
-        for name, jobs in ready.items():
-            jobs.sort(key=lambda job: job.not_before)  # deferred ones last, so that they hold up no other
-            ready[name], limited = apply_limits(context.config.repo_section(name), requests[name], jobs)
-            for job in jobs:
-                if reason := limited.get(job.id) or obstacle:
-                    self._explain(job, reason)
-        size = max(BATCH_SIZE, len(mine) // MAX_BATCHES)
-        return steps[:size] + share_slots(ready, active, min(slots, size))
-
-    def _has_slot(self, job: Job) -> bool:
-        if job.phase in progress.ON_CLUSTER:
-            return job.target == self._target.name
-        return any(candidate.target == self._target.name for candidate in job.candidates)
-
-    def _explain(self, job: Job, reason: str) -> None:
-        if job.choices:
-            candidates.explain_wait(self._context, job, self._target.name, reason)
-        else:
-            transitions.explain_wait(self._context, job, reason)
-
-    def _is_due(self, job: Job) -> bool:
-        """Whether a waiting job may be submitted to this target now, if there is a slot and its source is there."""
-        request = self._context.record.request_of(job)
-        if job.ready_at is None or request.stop or not self._ownership.may_submit(request):
-            return False
-        if job.spec.allocation and not allocations.place_for(self._context.record.request_of(job), job):
-            return False
-        name, now = self._target.name, self._context.clock()
-        if job.choices and not overflow.may_queue_on(job, name, now, self._is_usable):
-            return False
-        not_before = job.choices[name].not_before if job.choices else job.not_before
-        # The upper bound is for a clock that steps back.
-        return not 0 < not_before - now <= LONGEST_DEFERRAL_SECONDS
-
-    def _is_usable(self, name: str) -> bool:
-        return name in self._context.targets and self._context.targets[name].is_usable
-
-    def _obstacle(self, slots: int) -> str | None:
-        target = self._target
-        if slots <= 0:
-            return f"All {target.config.max_jobs} slots of {target.name} are taken (max_jobs)"
-        return self._outage()
-
-    def _outage(self) -> str | None:
-        target = self._target
-        return target.outage.error and f"{target.name} does not answer: {target.outage.error}"
-
-    def _repository(self, job: Job) -> str:
-        return self._context.record.request_of(job).origin.repository.name
 
     async def _submit(self, jobs: list[Job]) -> None:
         """Store an attempt for each job, then submit them in one call, then store the answers."""
@@ -205,7 +110,7 @@ class Submitter:
         prepared = await asyncio.to_thread(lambda: [self._prepare(job, attempt) for job, attempt in begun])
         launches, avoided = [], bad_nodes.avoided_on(context, self._target.name)
         for (job, attempt), launch in zip(begun, prepared, strict=True):
-            if isinstance(launch, Launch) and not (job.stop or attempt.withdrawn):
+            if isinstance(launch, Launch) and not progress.is_stopping(job, attempt):
                 await context.maskers.include(job, launch)
                 avoid = bad_nodes.to_avoid(context.record.request_of(job), job, attempt.target, avoided)
                 launches.append((job, replace(launch, avoid=avoid)))
@@ -288,24 +193,10 @@ class Submitter:
 
     def _give_up(self, job: Job, handle: Handle, reason: str) -> None:
         reason = f"What became of its submit could not be learned: {reason}"
-        if handle.is_candidate:
-            candidates.lose(self._context, job, handle.attempt, reason)
-        else:
-            transitions.lose_attempt(self._context, job, reason)
+        transitions.lose_attempt(self._context, job, handle.attempt, reason)
 
     async def _take(self, job: Job, attempt: Attempt, answer: Answer) -> None:
-        """Move the job on by the target's answer to its submit."""
-        context = self._context
         if not isinstance(answer, Accepted):
-            answer = replace(answer, reason=(await context.maskers.of(job)).mask_text(answer.reason))
-        pause = min(self._target.config.poll_seconds * (job.submits - 1) / 2 + 0.5, LONGEST_DEFERRAL_SECONDS)
-        if overflow.is_candidate(job, attempt):
-            candidates.take_answer(context, job, attempt, answer, pause)
-        elif isinstance(answer, Accepted):
-            transitions.accept_attempt(context, job, answer)
-        elif isinstance(answer, Deferred):
-            transitions.defer_attempt(context, job, answer.reason, pause)
-        elif isinstance(answer, Untraceable):
-            transitions.lose_attempt(context, job, answer.reason)
-        else:
-            transitions.refuse_attempt(context, job, answer.reason)
+            answer = replace(answer, reason=(await self._context.maskers.of(job)).mask_text(answer.reason))
+        pause = deferral_seconds(job, self._target.config.poll_seconds)
+        transitions.take_answer(self._context, job, attempt, answer, pause)

@@ -15,7 +15,6 @@ from runferry.daemon.core.loops import report_failure, report_success
 from runferry.errors import RunferryError, UnavailableError
 from runferry.event_loop import loop_time
 from runferry.model.config.sections import Config
-from runferry.model.rules import progress
 from runferry.targets.interface import LeaseHeldError
 
 LEASE_SECONDS = 180
@@ -30,9 +29,7 @@ class Leases:
     def __init__(self, context: DaemonContext) -> None:
         self._context = context
         self._tried = {name: asyncio.Event() for name in context.targets}
-        has_live_jobs = any(
-            job.phase in progress.ON_CLUSTER or job.candidates for job in context.record.jobs()
-        )
+        has_live_jobs = any(each.is_on_cluster for job in context.record.jobs() for each in job.all_attempts)
         self._is_first_daemon = context.status.reloading or has_live_jobs  # as far as is known yet
         self._has_started = False
 

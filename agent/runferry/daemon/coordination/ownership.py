@@ -1,9 +1,9 @@
 """Asks GitHub whether a request is still this daemon's to run. It asks in two cases.
 
-A request that was just accepted `may_be_contested`: a second daemon may have accepted it too, since GitHub
+A request is `accepted` before it is `owned`, because a second daemon may have accepted it too: GitHub
 has no lock. The daemon whose status came first keeps it, and the other gives it up before any job starts.
 
-After a start or a long pause, every open request is doubted, since the record may be a restored backup.
+After a start or a long pause, every open request is rechecked, since the record may be a restored backup.
 The record is always written before GitHub is. So if GitHub knows more than the record, the record is an old
 copy, and GitHub's results stand.
 """
@@ -21,7 +21,7 @@ from runferry.github.budget import Priority
 from runferry.github.retries import Retries
 from runferry.model.data.origin import Repository
 from runferry.model.data.outcome import Outcome
-from runferry.model.data.state import Request
+from runferry.model.data.state import Check, Request
 from runferry.model.protocol.acceptance import DaemonName
 from runferry.model.protocol.reply import Reply, decode_reply
 
@@ -42,37 +42,39 @@ class Ownership:
         self._changes = context.record.follow()
         self._slots = asyncio.Semaphore(AT_ONCE)
         self._asking: set[str] = set()
-        self._doubt_all()
+        self._recheck_all_against_github()
 
     def may_write(self, request: Request) -> bool:
         """Whether the request's checks and statuses may be written.
 
-        A doubted request waits until it has been compared with GitHub, or until asking has failed for good.
+        After a start or pause, it waits until it has been compared with GitHub, or until asking has failed for good.
         """
         is_awake = loop_time() - self._ticked_at < PAUSE_SECONDS
-        return is_awake and request.id not in self._doubted and not request.given_up
+        return is_awake and request.id not in self._unchecked and request.stage != "given_up"
 
     def may_submit(self, request: Request) -> bool:
         """Whether the request's jobs may be submitted. Unlike writes, they wait for GitHub only for a while."""
-        waited = loop_time() - self._doubted_at
-        return self.may_write(request) or (request.id in self._doubted and waited > SUBMIT_PATIENCE_SECONDS)
+        waited = loop_time() - self._recheck_began_at
+        return self.may_write(request) or (request.id in self._unchecked and waited > SUBMIT_PATIENCE_SECONDS)
 
     async def run(self) -> None:
         await repeat(self._context, "ownership", self._step, self._changes.wake)
 
-    def _doubt_all(self) -> None:
+    def _recheck_all_against_github(self) -> None:
         """Have every open request compared with GitHub, as after a start."""
         requests = self._context.record.requests
-        self._doubted = {each.id for each in requests.values() if each.intent.deployment}
-        self._doubted_at = self._ticked_at = loop_time()
+        self._unchecked = {each.id for each in requests.values() if each.intent.deployment}
+        self._recheck_began_at = self._ticked_at = loop_time()
         self._changes.requests.update(requests)
 
     async def _step(self) -> float:
         if loop_time() - self._ticked_at >= PAUSE_SECONDS:
-            self._doubt_all()
+            self._recheck_all_against_github()
         self._ticked_at = loop_time()
         for request in self._changes.take_requests():
-            if (request.may_be_contested or request.id in self._doubted) and request.id not in self._asking:
+            if (
+                request.stage == "accepted" or request.id in self._unchecked
+            ) and request.id not in self._asking:
                 self._asking.add(request.id)
                 self._tasks.create_task(self._keep_asking(request))
         return TICK_SECONDS
@@ -93,15 +95,16 @@ class Ownership:
                 context.log(request).exception("loop.failed", loop="ownership")
                 break
         self._asking.discard(request.id)
-        self._doubted.discard(request.id)
-        request.may_be_contested = False
+        self._unchecked.discard(request.id)
+        if request.stage == "accepted":
+            request.stage = "owned"
         if request.id in context.record.requests:
             context.record.changed(request)
 
     async def _ask(self, request: Request) -> None:
         """Give the request up if another daemon accepted it first.
 
-        Otherwise, if it is doubted, compare it with GitHub.
+        Otherwise, after a start or pause, compare it with GitHub.
         """
         context, deployment, repository = self._context, request.intent.deployment, request.origin.repository
         assert deployment
@@ -109,21 +112,16 @@ class Ownership:
         statuses = await context.api.read(repository, path, {"per_page": 100}, None, Priority.VERDICT)
         answers = queue.answers_by(await context.api.login(), statuses.json())
         if not answers:
-            if request.may_be_contested:
+            if request.stage == "accepted":
                 raise UnavailableError("GitHub does not list the request's acceptance yet")
             return
         first, name = answers[0], DaemonName.in_status(answers[0]["description"])
-        is_ours = (
-            name.record_created_ms == context.name.record_created_ms
-            if name
-            else first["log_url"] == request.check.url
-        )
-        if not is_ours:
+        if name and name.record_created_ms != context.name.record_created_ms:
             note_other_daemon(context, repository, name)
-            transitions.give_up_request(
-                context, request, f"Daemon {name or 'of an older release'} answered first"
-            )
-        elif request.id in self._doubted:
+            transitions.give_up_request(context, request, f"Daemon {name} answered first")
+        elif not name and first["log_url"] != request.check.url:  # refusals and verdicts name no daemon
+            transitions.give_up_request(context, request, "Another daemon answered first")
+        elif request.id in self._unchecked:
             await self._compare(request, first, answers[-1]["state"])
 
     async def _compare(self, request: Request, acceptance: dict[str, Any], state: str) -> None:
@@ -131,7 +129,6 @@ class Ownership:
         context = self._context
         # With `error`, a daemon has reported the request as lost. That stands even against a stored outcome.
         if state == "error" or (state != "in_progress" and not request.outcome):
-            request.status = state
             transitions.give_up_request(context, request, "GitHub already has its verdict", keeps_checks=True)
         elif not request.outcome:
             check = await context.api.get(request.origin.repository, checks.linked_path(acceptance))
@@ -144,9 +141,14 @@ class Ownership:
                 )
                 await self._compare(request, acceptance, state)  # which now gives the request up
             else:
-                request.check.creating = request.check.id is None  # so that it is looked for, not made again
+                _look_before_creating(request.check)
                 if reply := decode_reply(check["output"]["text"]):
                     _take_results(context, request, reply)
+
+
+def _look_before_creating(check: Check) -> None:
+    if check.stage == "absent":
+        check.stage = "creating"
 
 
 def _take_results(context: DaemonContext, request: Request, reply: Reply) -> None:
@@ -163,7 +165,7 @@ def _take_results(context: DaemonContext, request: Request, reply: Reply) -> Non
         return
     context.log(request).warning("request.restored", jobs=len(ahead))
     for job in request.jobs:
-        job.check.creating = job.check.id is None  # so that it is looked for before one is made
+        _look_before_creating(job.check)
     for job, report in ahead:
         if report.done:
             outcome = Outcome.model_validate(report.model_dump(include=set(Outcome.model_fields)))
@@ -171,22 +173,19 @@ def _take_results(context: DaemonContext, request: Request, reply: Reply) -> Non
             transitions.abandon_job(context, job, outcome)
 
 
-def note_other_daemon(context: DaemonContext, repository: Repository, other: DaemonName | None) -> None:
+def note_other_daemon(context: DaemonContext, repository: Repository, other: DaemonName) -> None:
     """A daemon that sees another take a request stands back, so that the two stop competing."""
     context.status.other_daemons[repository.name] = other
     outage = context.status.outages.get(("daemon", repository.name))
     outage = outage or context.status.new_outage("daemon", repository=repository.name)
-    outage.failed(f"Daemon {other or 'of an older release'} serves this queue too, so this one stands back")
+    outage.failed(f"Daemon {other} serves this queue too, so this one stands back")
 
 
 def head_start_seconds(context: DaemonContext, repository: Repository) -> float:
     """How long this daemon leaves each new request to another one. If both wait, the older one waits less."""
-    if repository.name not in context.status.other_daemons:
+    if (other := context.status.other_daemons.get(repository.name)) is None:
         return 0
-    other = context.status.other_daemons[repository.name]
-    return HEAD_START_SECONDS * (
-        1 if other and other.record_created_ms > context.name.record_created_ms else 2
-    )
+    return HEAD_START_SECONDS * (1 if other.record_created_ms > context.name.record_created_ms else 2)
 
 
 def forget_other_daemon(context: DaemonContext, repository: Repository) -> None:

@@ -57,7 +57,7 @@ def _has_room(context: DaemonContext, request: Request) -> bool:
 def _creations_owed(request: Request) -> int:
     if request.intent.deployment is None:
         return 0
-    statuses = 2 if request.status is None else 1 if request.status == "in_progress" else 0
+    statuses = {"admitted": 2, "accepted": 1, "owned": 1}.get(request.stage, 0)
     return statuses + (request.check.id is None)
 
 
@@ -65,7 +65,7 @@ async def can_spare_last_status(context: DaemonContext, request: Request) -> boo
     """Under the limit, a withdrawn request gets no status for its verdict, since `inactive` already ends it."""
     repository, deployment = request.origin.repository, request.intent.deployment
     is_limited = context.api.budget_of(repository).content["creations"].is_enforced(loop_time())
-    if not (is_limited and deployment and request.stop and request.status == "in_progress"):
+    if not (is_limited and deployment and request.stop and request.stage in ("accepted", "owned")):
         return False
     return bool(queue.withdrawn_by(await context.api.get(repository, queue.statuses_path(deployment.id))))
 

@@ -70,7 +70,7 @@ class Calls(Generic[T]):
         answers = await self._answers(attempts)
         results: list[tuple[Job, Handle, T]] = []
         async for job, handle in paced(attempts):
-            if handle.attempt.released:  # its job was abandoned during the call
+            if handle.attempt.stage == "released":  # its job was abandoned during the call
                 continue
             answer = answers.get(handle.mark)
             if isinstance(answer, Failed):

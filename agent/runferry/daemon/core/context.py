@@ -4,6 +4,7 @@ import asyncio
 import math
 import socket
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,8 +17,9 @@ from runferry.github.api import Api
 from runferry.github.source.fetcher import SourceFetcher
 from runferry.model.common.base import Clock
 from runferry.model.config.sections import Config, TargetConfig
-from runferry.model.data.state import Job, Phase, Request
+from runferry.model.data.state import Attempt, AttemptStage, Job, Request
 from runferry.model.protocol.acceptance import DaemonName
+from runferry.model.rules.progress import is_stopping
 from runferry.outage import Outage
 from runferry.store.control import PastRefusal, RejectedReload
 from runferry.store.record import Record
@@ -75,7 +77,7 @@ class Status:
     outages: dict[tuple[str, str], Outage] = field(default_factory=dict)  # those that loops keep
     missing: set[str] = field(default_factory=set)  # listed repositories that the App is not installed on
     refusals: deque[PastRefusal] = field(default_factory=lambda: deque(maxlen=5))
-    other_daemons: dict[str, DaemonName | None] = field(default_factory=dict)  # by repository; None: 0.1.0
+    other_daemons: dict[str, DaemonName] = field(default_factory=dict)  # by repository
     refused: int = 0
     rejected_reload: RejectedReload | None = None
     finished: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by target, conclusion, cause
@@ -107,17 +109,12 @@ class DaemonContext:
     def name(self) -> DaemonName:
         return DaemonName.make(self.record.created_at, socket.gethostname(), self.config.state_dir)
 
-    def jobs_on(self, target: TargetState, *phases: Phase) -> list[Job]:
-        return [job for job in self.record.jobs() if job.phase in phases and job.target == target.name]
-
-    def candidates_on(self, target: TargetState) -> list[tuple[Job, Handle]]:
-        """The candidates that the target's scheduler may still have, each with its job."""
-        return [
-            (job, Handle(job.request_id, job.spec, attempt, attempt.withdrawn, is_candidate=True))
-            for job in self.record.jobs()
-            for attempt in job.candidates
-            if attempt.target == target.name and not attempt.outcome
-        ]
+    def attempts_on(self, target: TargetState, *stages: AttemptStage) -> Iterator[tuple[Job, Attempt]]:
+        """The target's attempts in these stages, each with its job. The caller may await between two."""
+        for job in list(self.record.jobs()):
+            for attempt in job.all_attempts:
+                if attempt.stage in stages and attempt.target == target.name:
+                    yield job, attempt
 
     def log(self, row: Request | Job) -> Any:
         """A logger whose lines name the request and repository, and for a job its target and scheduler id."""
@@ -133,9 +130,15 @@ class DaemonContext:
         return structlog.get_logger().bind(**fields)
 
 
-def handle_of(job: Job) -> Handle:
-    """A handle of the job's latest attempt, for a call to its target."""
-    attempt, stopping, only_log_end = job.attempts[-1], job.stop is not None, job.log.dropped > 0
+def handle_of(job: Job, attempt: Attempt | None = None) -> Handle:
+    """A handle for a call to a target: of this attempt, or else of the job's latest."""
+    attempt = attempt or job.attempts[-1]
     return Handle(
-        job.request_id, job.spec, attempt, stopping, only_log_end, had_ended=attempt.outcome is not None
+        job.request_id,
+        job.spec,
+        attempt,
+        stopping=is_stopping(job, attempt),
+        only_log_end=job.log.dropped > 0,
+        is_candidate=attempt.role != "chosen",
+        had_ended=attempt.outcome is not None,
     )

@@ -1,20 +1,43 @@
-"""Every change of a job's phase. Each is stored, logged and put on the job's timeline here, and nowhere else.
+"""Every change of a job's or an attempt's stage is stored, logged and put on the timeline here, and nowhere else.
 
-    waiting ─▶ submitting ─▶ queued ⇄ running ─▶ ending ─▶ done
-       ▲───────────┘ (never queued)                │
-       └───────────────────────────────────────────┘ (a fault of the cluster, retried)
+    blocked ─▶ ready ─▶ (offered) ─▶ submitting ─▶ queued ⇄ running ─▶ ending ─▶ done
+                 ▲───────────────────────┘ (never queued)                │
+                 └───────────────────────────────────────────────────────┘ (retried)
 
-A job that is waiting or was never queued can also go straight to `done`. One with a list of targets
-waits while its candidates queue, and is `submitting` until the one that was chosen has its go-ahead.
+A candidate has run nothing, so whatever happens to it, its job may queue again. See model/rules/overflow.py.
 """
 
 from runferry.daemon.core import history
 from runferry.daemon.core.context import DaemonContext
 from runferry.model.data.outcome import Outcome
-from runferry.model.data.state import Attempt, Job, Request
-from runferry.model.rules import allocations, progress
+from runferry.model.data.state import Attempt, Job, JobStage, Phase, Request
+from runferry.model.rules import allocations, overflow, progress
 from runferry.store import passes
-from runferry.targets.interface import Accepted, Observation, make_mark
+from runferry.targets.interface import Accepted, Deferred, Observation, Refused, Untraceable, make_mark
+
+Answer = Accepted | Refused | Deferred | Untraceable
+
+# Any other change is a bug. A job that is abandoned or cancelled while it waits goes straight to `done`.
+NEXT_PHASES: dict[JobStage, tuple[Phase, ...]] = {
+    "blocked": ("done",),
+    "ready": ("submitting", "done"),
+    "offered": ("submitting", "done"),
+    "submitting": ("queued", "waiting", "ending", "done"),
+    "queued": ("running", "ending", "done"),
+    "running": ("queued", "ending", "done"),
+    "ending": ("waiting", "done"),
+    "done": (),
+}
+
+
+def _move(job: Job, phase: Phase) -> None:
+    """Call this before any other change, so that a bug leaves the job as it was."""
+    if phase not in NEXT_PHASES[job.stage]:
+        raise RuntimeError(f"Job {job.id} cannot go from {job.stage} to {phase}")
+    job.phase = phase
+    for attempt in job.all_attempts:
+        if attempt.stage == "ending":
+            attempt.stage = "ended"
 
 
 def make_ready(context: DaemonContext, job: Job) -> None:
@@ -29,115 +52,222 @@ def explain_wait(context: DaemonContext, job: Job, reason: str) -> None:
         context.record.changed(job, reason and f"Waiting: {reason}")
 
 
+def explain_wait_on(context: DaemonContext, job: Job, target: str, reason: str) -> None:
+    """Say why one target does not run a waiting job. With a list of targets, the job shows the reason of each."""
+    if job.phase == "waiting":
+        if job.choices:
+            job.choices[target].waiting_for = reason
+        explain_wait(context, job, overflow.describe_wait(job) if job.choices else reason)
+
+
 def begin_attempt(context: DaemonContext, job: Job, target: str) -> Attempt:
     """Give the job a new attempt. Commit it before the submit, so that after a crash its mark can be looked for."""
+    if not job.choices:
+        _move(job, "submitting")
     job.submits += 1
-    mark = make_mark(context.config.instance, job.id, job.submits)
-    attempt = Attempt(mark=mark, target=target, submitted_at=context.clock(), log_start=job.log.size)
-    attempt.within = allocations.place_for(context.record.request_of(job), job)
-    if job.choices:
-        job.candidates.append(attempt)
-    else:
-        job.attempts.append(attempt)
-        job.phase = "submitting"
+    attempt = Attempt(
+        mark=make_mark(context.config.instance, job.id, job.submits),
+        target=target,
+        role="candidate" if job.choices else "chosen",
+        submitted_at=context.clock(),
+        within=allocations.place_for(context.record.request_of(job), job),
+        log_start=job.log.size,
+    )
+    job.all_attempts.append(attempt)
     context.record.save(job)
     return attempt
 
 
-def choose_candidate(context: DaemonContext, job: Job, chosen: Attempt) -> None:
-    """Make a candidate the job's attempt and withdraw the others. Commit before the go-ahead, so only one gets it."""
-    job.candidates = [each for each in job.candidates if each is not chosen]
-    _withdraw_candidates(job)
-    job.attempts.append(chosen)
-    job.phase, job.target, job.demand = "submitting", chosen.target, job.choices[chosen.target].demand
-    context.record.changed(job)
+def take_answer(
+    context: DaemonContext, job: Job, attempt: Attempt, answer: Answer, pause_seconds: float
+) -> None:
+    """Store the target's answer to a submit or a go-ahead. After a "no", the job pauses before it asks again."""
+    if attempt.stage != "submitting":  # its job was abandoned during the call
+        return
+    if isinstance(answer, Accepted):
+        _accept(context, job, attempt, answer)
+    elif attempt.role != "chosen":
+        _discard(job, attempt)
+        choice = job.choices[attempt.target]
+        choice.not_before = context.clock() + pause_seconds
+        choice.refusal = answer.reason if isinstance(answer, Refused) else None
+        context.record.changed(job)
+        explain_wait_on(context, job, attempt.target, answer.reason)
+    elif isinstance(answer, Untraceable):
+        lose_attempt(context, job, attempt, answer.reason)
+    elif isinstance(answer, Refused):
+        _discard(job, attempt)
+        finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=answer.reason))
+    else:
+        _discard(job, attempt)
+        _defer(context, job, answer.reason, pause_seconds)
 
 
-def _withdraw_candidates(job: Job) -> None:
-    for candidate in job.candidates:
-        candidate.withdrawn = True
-    for choice in job.choices.values():
-        choice.waiting_for = ""
-
-
-def accept_attempt(context: DaemonContext, job: Job, accepted: Accepted) -> None:
-    attempt = job.attempts[-1]
+def _accept(context: DaemonContext, job: Job, attempt: Attempt, accepted: Accepted) -> None:
     attempt.native_id, attempt.location, attempt.memo = accepted.native_id, accepted.location, accepted.memo
-    job.phase, job.waiting_for = "queued", ""
-    context.record.changed(job, f"Submitted to {job.target} as {accepted.native_id}")
-    context.log(job).info("job.submitted", attempt=len(job.attempts), mark=attempt.mark)
-    context.targets[job.target].poll_soon()
-    context.targets[job.target].read_logs_now.set()
+    attempt.stage = "live"
+    if attempt.role == "chosen":
+        _move(job, "queued")
+        job.waiting_for = ""
+        context.record.changed(job, f"Submitted to {job.target} as {accepted.native_id}")
+        context.log(job).info("job.submitted", attempt=len(job.attempts), mark=attempt.mark)
+    else:
+        context.record.changed(job)
+        context.log(job).info("job.offered", on=attempt.target, mark=attempt.mark)
+        explain_wait_on(context, job, attempt.target, f"Queued as {accepted.native_id}")
+    context.targets[attempt.target].poll_soon()
+    context.targets[attempt.target].read_logs_now.set()
 
 
-def defer_attempt(context: DaemonContext, job: Job, reason: str, pause_seconds: float) -> None:
-    """The attempt ran nothing and never will, so it does not count, and the job waits for another."""
-    attempt = job.attempts.pop()
+def _discard(job: Job, attempt: Attempt) -> None:
+    """The attempt ran nothing and never will, so it does not count."""
     if attempt.native_id:  # its go-ahead came too late, and it has yet to be cleared away
-        attempt.withdrawn = True
-        job.candidates.append(attempt)
+        attempt.role, attempt.stage = "withdrawn", "live"
+    else:
+        job.all_attempts.remove(attempt)
+
+
+def _defer(context: DaemonContext, job: Job, reason: str, pause_seconds: float) -> None:
     if job.stop:
         finish_job(context, job, job.stop)
         return
-    job.phase, job.not_before = "waiting", context.clock() + pause_seconds
+    _move(job, "waiting")
+    job.not_before = context.clock() + pause_seconds
     context.record.changed(job)
     if job.waiting_for != reason:
         context.log(job).info("job.deferred", reason=reason)
     explain_wait(context, job, reason)
 
 
-def refuse_attempt(context: DaemonContext, job: Job, reason: str) -> None:
-    job.attempts.pop()
-    finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=reason))
-
-
-def follow_scheduler(context: DaemonContext, job: Job, seen: Observation) -> None:
-    """Move between `queued` and `running`, as the scheduler says."""
-    attempt, note = job.attempts[-1], ""
-    if (seen.phase, seen.state) == (job.phase, attempt.state):
+def take_observation(context: DaemonContext, job: Job, attempt: Attempt, seen: Observation) -> None:
+    """Store what the scheduler says of an attempt. The observation must be masked."""
+    if attempt.stage != "live":  # it was chosen or abandoned during the call
         return
+    if seen.memo is not None and seen.memo != attempt.memo:
+        attempt.memo = seen.memo
+        context.record.save(job)
+    if seen.phase == "ended":
+        assert seen.outcome is not None
+        attempt.started_at = attempt.started_at or seen.started_at
+        attempt.nodes, attempt.unhealthy = tuple(seen.nodes), {**attempt.unhealthy, **seen.unhealthy}
+        _end(context, job, attempt, seen.outcome, seen.ended_at)
+    elif attempt.role == "chosen":
+        _follow_chosen(context, job, attempt, seen)
+    elif attempt.role == "candidate":
+        _follow_candidate(context, job, attempt, seen)
+
+
+def _follow_chosen(context: DaemonContext, job: Job, attempt: Attempt, seen: Observation) -> None:
+    now = context.clock()
+    attempt.started_at = attempt.started_at or seen.started_at
     if seen.phase == "running" and job.phase == "queued":
-        attempt.started_at, note = attempt.started_at or context.clock(), "Started"
-        if attempt.requeued_at:
-            attempt.requeued_seconds += max(0, context.clock() - attempt.requeued_at)
-            attempt.requeued_at = None
+        _move(job, "running")
+        attempt.started_at = attempt.started_at or now
+        attempt.requeued_seconds += max(0, now - (attempt.requeued_at or now))
+        attempt.requeued_at = None
+        context.record.changed(job, "Started")
         context.log(job).info("job.started")
     elif seen.phase == "queued" and job.phase == "running":
-        attempt.requeued_at, note = context.clock(), "Requeued by the scheduler"
+        _move(job, "queued")
+        attempt.requeued_at = now
+        context.record.changed(job, "Requeued by the scheduler")
         context.log(job).info("job.requeued")
-    job.phase, attempt.state = "running" if seen.phase == "running" else "queued", seen.state
-    context.record.changed(job, note)
+    if seen.state != attempt.state:
+        attempt.state = seen.state
+        context.record.changed(job)
+    explain_wait(context, job, seen.waiting_for)
+    if outcome := seen.outcome or (seen.phase == "queued" and progress.queue_timeout(job, now)):
+        stop_job(context, job, outcome)
 
 
-def end_attempt(context: DaemonContext, job: Job, outcome: Outcome, ended_at: float | None = None) -> None:
-    """The scheduler is done with the attempt. Its log and files are read next."""
-    attempt = job.attempts[-1]
+def _follow_candidate(context: DaemonContext, job: Job, attempt: Attempt, seen: Observation) -> None:
+    if seen.outcome:
+        _miss(context, job, attempt, seen.outcome)
+    elif seen.phase == "running":
+        _choose(context, job, attempt)
+    else:
+        explain_wait_on(context, job, attempt.target, seen.waiting_for or f"Queued as {attempt.native_id}")
+
+
+def _choose(context: DaemonContext, job: Job, attempt: Attempt) -> None:
+    """Make a candidate the job's attempt. This is committed before the go-ahead, so that only one gets it."""
+    _move(job, "submitting")
+    attempt.role, attempt.stage = "chosen", "submitting"
+    job.target, job.demand = attempt.target, job.choices[attempt.target].demand
+    _withdraw_candidates(job)
+    context.record.changed(job)
+
+
+def _miss(context: DaemonContext, job: Job, attempt: Attempt, outcome: Outcome) -> None:
+    """A candidate will not get as far as a go-ahead."""
+    choice, reason = job.choices[attempt.target], outcome.reason or "It ended without a go-ahead"
+    attempt.role = "withdrawn"
+    choice.misses += 1
+    choice.refusal = reason if choice.misses >= overflow.MAX_MISSES else None
+    context.record.changed(job)
+    explain_wait_on(context, job, attempt.target, reason)
+
+
+def _withdraw_candidates(job: Job) -> None:
+    for candidate in job.candidates:
+        candidate.role = "withdrawn"
+    for choice in job.choices.values():
+        choice.waiting_for = ""
+
+
+def _end(
+    context: DaemonContext, job: Job, attempt: Attempt, outcome: Outcome, ended_at: float | None
+) -> None:
+    """The scheduler is done with the attempt. If it was chosen, its log and files are read next."""
+    if attempt.role == "chosen":
+        _move(job, "ending")
+    elif attempt.role == "candidate":
+        _miss(context, job, attempt, outcome)
     attempt.outcome, attempt.ended_at = outcome, ended_at or context.clock()
     attempt.state = outcome.state or attempt.state
-    job.phase, job.waiting_for = "ending", ""
+    if attempt.role != "chosen":
+        attempt.stage = "ended"
+        context.record.changed(job)
+        return
+    attempt.stage, job.waiting_for = "ending", ""
     context.record.changed(job, f"Attempt {len(job.attempts)} ended: {outcome.reason or outcome.conclusion}")
     context.log(job).info("job.ended", state=attempt.state, exitcode=outcome.exitcode)
     context.targets[job.target].read_logs_now.set()
 
 
-def lose_attempt(context: DaemonContext, job: Job, reason: str) -> None:
-    """Nobody can tell what became of the attempt, so the job fails and is not submitted again."""
-    end_attempt(context, job, Outcome(conclusion="failure", cause="lost", reason=reason))
+def lose_attempt(context: DaemonContext, job: Job, attempt: Attempt, reason: str) -> None:
+    """Nobody can tell what became of the attempt. If it was chosen, the job fails and is not submitted again."""
+    if attempt.is_on_cluster:
+        _end(context, job, attempt, Outcome(conclusion="failure", cause="lost", reason=reason), None)
 
 
-def retry_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
+def release_attempt(context: DaemonContext, job: Job, attempt: Attempt) -> None:
+    """The daemon is done with the attempt. Whatever its target still has of it is left to the sweep."""
+    attempt.stage = "released"
+    job.all_attempts = [each for each in job.all_attempts if each.role == "chosen" or each is not attempt]
+    context.record.save(job)
+
+
+def conclude_attempt(context: DaemonContext, job: Job, outcome: Outcome, retry: bool) -> None:
+    """The log and files of the job's attempt have been read, so the job is done or tries again."""
+    if job.phase == "ending":  # unless it was abandoned meanwhile
+        (_retry if retry else finish_job)(context, job, outcome)
+
+
+def _retry(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     if job.stop and not progress.is_clusters_fault(job.stop):  # it was cancelled while its log was closed
         finish_job(context, job, job.stop)
         return
+    _move(job, "waiting")
     context.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
-    job.attempts[-1].outcome = outcome
-    job.phase, job.stop = "waiting", None
+    job.attempts[-1].outcome, job.stop = outcome, None
     why = "the fault was the cluster's" if outcome.cause == "cluster" else "retry-on asks for it"
     context.record.changed(job, f"Trying again, since {why}")
 
 
 def finish_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
-    job.phase, job.waiting_for, job.outcome, job.ended_at = "done", "", outcome, context.clock()
+    _move(job, "done")
+    job.waiting_for, job.outcome, job.ended_at = "", outcome, context.clock()
     _withdraw_candidates(job)
     context.status.finished[job.target, outcome.conclusion, outcome.cause or ""] += not job.spec.is_allocation
     _remember_pass(context, job)
@@ -158,10 +288,9 @@ def _remember_pass(context: DaemonContext, job: Job) -> None:
 
 
 def abandon_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
-    """End the job without asking its target. Whatever it still has there is left to the sweep."""
-    for attempt in job.attempts:
-        attempt.released = True
-    job.candidates = []
+    """End the job without asking its target."""
+    for attempt in job.unreleased_attempts:
+        release_attempt(context, job, attempt)
     finish_job(context, job, outcome)
 
 
@@ -171,16 +300,12 @@ def give_up_request(
     """The request is not this daemon's to run. Its checks are set aside, unless they are the ones that count."""
     outcome = Outcome(conclusion="cancelled", reason=reason)
     for job in request.jobs_and_allocations:
-        job.check.closed |= keeps_checks
         if job.phase != "done":
             abandon_job(context, job, outcome)
-    request.check.closed |= keeps_checks
-    request.given_up, request.stop, request.outcome, request.ended_at = (
-        reason,
-        reason,
-        outcome,
-        context.clock(),
-    )
+    for check in (request.check, *(job.check for job in request.jobs)) if keeps_checks else ():
+        check.stage = "closed"
+    request.stage, request.stop = "given_up", reason
+    request.outcome, request.ended_at = outcome, context.clock()
     context.record.changed(request)
     context.log(request).warning("request.given_up", reason=reason)
 

@@ -84,7 +84,7 @@ def check_change(context: DaemonContext, new: Config) -> None:
     busy = {
         name
         for job in context.record.jobs()
-        if job.phase != "done" or job.candidates or not all(attempt.released for attempt in job.attempts)
+        if job.phase != "done" or job.unreleased_attempts
         for name in job.spec.targets
     }
     for name in sorted(busy & old.targets.keys()):

@@ -8,6 +8,7 @@ from runferry.github import checks
 from runferry.github.errors import RejectedError
 from runferry.model.data.origin import MANUAL, Origin
 from runferry.model.data.state import Request
+from runferry.model.rules.progress import has_succeeded
 
 KEY = "refusal-checks"
 REMEMBERED = 200
@@ -24,7 +25,7 @@ def remember_refusal(
 async def clear_refusals(context: DaemonContext, request: Request) -> None:
     """Only a whole request that succeeded clears a refusal, and only one that was posted before it."""
     submission, deployment = request.intent.submission, request.intent.deployment
-    if not deployment or submission.only or request.status != "success":
+    if not deployment or submission.only or not has_succeeded(request):
         return
     place = _place(request.origin, submission.file)
     for entry in context.record.get_value(KEY) or []:

@@ -16,7 +16,7 @@ from runferry.event_loop import loop_time
 from runferry.github import checks, queue
 from runferry.github.errors import RejectedError
 from runferry.github.retries import Retries
-from runferry.model.data.state import Request
+from runferry.model.data.state import Request, RequestStage
 from runferry.results.check_text import CheckOutput
 
 JOB_CHECK_SECONDS = 120  # how long after the verdict a job may still get a check of its own
@@ -67,8 +67,8 @@ class Closer:
             self._context.log(request).warning("request.abandoned")
             await self._close(request)
             return
-        if request.given_up and not self._writer.is_writing(request):
-            await self._set_checks_aside(request, request.given_up)
+        if request.stage == "given_up" and not self._writer.is_writing(request):
+            await self._set_checks_aside(request, request.stop or "")
             await self._close(request)
         if not self._ownership.may_write(request):
             return
@@ -86,21 +86,23 @@ class Closer:
         state, description = "in_progress", self._context.name.acceptance(request.id)
         if outcome and request.check.closed:
             state, description = "success" if outcome.conclusion == "success" else "failure", outcome.reason
-        if not deployment or not request.check.url or state == request.status:
+        is_due = request.stage == "admitted" or (state != "in_progress" and request.stage != "reported")
+        if not (deployment and request.check.url and is_due):
             return
+        stage: RequestStage = "accepted" if state == "in_progress" else "reported"
         try:
             repository = request.origin.repository
             if not await can_spare_last_status(self._context, request):
                 await queue.post_status(
                     self._context.api, repository, deployment.id, state, description, request.check.url
                 )
-            request.may_be_contested = state == "in_progress"
         except RejectedError as error:
             if not retries.is_hopeless:
                 raise
             self._context.log(request).warning("status.rejected", state=state, error=str(error))
+            stage = "owned" if stage == "accepted" else stage  # there is no status to look for
         store_creations(self._context, request, coming=0)
-        request.status = state
+        request.stage = "given_up" if request.stage == "given_up" else stage
         self._context.record.changed(request)  # its jobs have been waiting for the first status
 
     async def _set_checks_aside(self, request: Request, reason: str) -> None:
@@ -111,11 +113,11 @@ class Closer:
                     await checks.set_aside(
                         self._context.api, repository, pending.check.id, pending.name, reason
                     )
-                pending.check.closed = True
+                pending.check.stage = "closed"
 
     async def _close_twins(self, request: Request) -> None:
         """Complete the duplicates that a create without an answer may have left open."""
-        if request.check.doubted or any(job.check.doubted for job in request.jobs):
+        if request.check.may_have_duplicate or any(job.check.may_have_duplicate for job in request.jobs):
             origin, twin = request.origin, CheckOutput("Duplicate", "See the other check of this name.")
             try:
                 await checks.close_open_checks(
@@ -145,14 +147,12 @@ class Closer:
         if any(step.status == "pending" for step in request.steps.values()):
             return False
         for job in request.jobs_and_allocations:
-            if job.target in context.targets and not all(attempt.released for attempt in job.attempts):
-                return False
-            if any(candidate.target in context.targets for candidate in job.candidates):
+            if any(attempt.target in context.targets for attempt in job.unreleased_attempts):
                 return False
             if context.storage and not (job.uploaded or job.spec.is_allocation):
                 return False
         if request.intent.deployment is None:
             return True
-        told = request.check.closed and request.status in ("success", "failure")
+        told = request.check.closed and request.stage == "reported"
         job_checks = self._waited(request) < JOB_CHECK_SECONDS
         return told and not self._writer.is_behind(request, job_checks)

@@ -44,7 +44,11 @@ class CheckWriter:
             return True
         candidates = [
             PendingCheck(request),
-            *(PendingCheck(request, job) for job in request.jobs if job_checks or _exists(job.check)),
+            *(
+                PendingCheck(request, job)
+                for job in request.jobs
+                if job_checks or job.check.stage != "absent"
+            ),
         ]
         return any(pending.external_id in self._backlog(request) for pending in candidates)
 
@@ -91,7 +95,7 @@ class CheckWriter:
         if (
             pending.request.intent.deployment
             and pending.request.closed_at is None
-            and not pending.request.given_up
+            and pending.request.stage != "given_up"
         ):
             self._backlog(pending.request).add(pending, only_log)
 
@@ -120,10 +124,14 @@ class CheckWriter:
         context = self._context
         for pending in batch:
             self._backlog(pending.request).remove(pending.external_id)
-        doubted = [pending for pending in batch if not self._ownership.may_write(pending.request)]
-        for pending in doubted:
+        held_back = [pending for pending in batch if not self._ownership.may_write(pending.request)]
+        for pending in held_back:
             self._postpone(pending, TURN_SECONDS)
-        ready = [pending for pending in batch if pending not in doubted and await self._settle_doubt(pending)]
+        ready = [
+            pending
+            for pending in batch
+            if pending not in held_back and await self._settle_unanswered(pending)
+        ]
         for pending in [each for each in ready if self._must_wait(each)]:
             ready.remove(pending)
             self._postpone(pending, TURN_SECONDS)
@@ -138,7 +146,8 @@ class CheckWriter:
         if not due:
             return
         for pending, write in due:
-            pending.check.creating = write.node_id is None
+            if write.node_id is None:
+                pending.check.stage = "creating"
             pending.check.annotated |= bool(write.output.annotations)
             context.record.save(pending.row)
         if creations := sum(write.node_id is None for _, write in due):
@@ -187,14 +196,14 @@ class CheckWriter:
             self._queue(page)
         return len(missing)
 
-    async def _settle_doubt(self, pending: PendingCheck) -> bool:
+    async def _settle_unanswered(self, pending: PendingCheck) -> bool:
         """Learn what became of a create or annotations that were never answered, since neither is idempotent.
 
         Returns whether the check can be written now. If not, it is queued again.
         """
         check = pending.check
         try:
-            if check.creating and not await self._find_unanswered(pending):
+            if check.stage == "creating" and not await self._find_unanswered(pending):
                 self._postpone(pending, LOOK_AGAIN_SECONDS)
                 return False
             if check.annotated and not check.closed:
@@ -218,8 +227,8 @@ class CheckWriter:
             pending.misses += 1
             if pending.misses < LOOKS:
                 return False
-            check.doubted = True
-        check.creating, pending.misses = False, 0
+            check.may_have_duplicate = True
+        check.stage, pending.misses = "open" if found else "absent", 0
         return True
 
     def _note_result(
@@ -228,12 +237,12 @@ class CheckWriter:
         check = pending.check
         if isinstance(result, checks.CheckRun):
             check.id, check.node_id, check.url = result.id, result.node_id, result.url
-            check.creating, check.shown, check.closed = False, _digest(write), write.conclusion is not None
+            check.shown, check.stage = _digest(write), "closed" if write.conclusion else "open"
             if pending.job is None:
                 self._wrote_summary.set()
         else:
-            if isinstance(result, RejectedError | LimitedError):
-                check.creating = False
+            if isinstance(result, RejectedError | LimitedError) and check.stage == "creating":
+                check.stage = "absent"
             pending.rejections += isinstance(result, RejectedError) and result.status in ABOUT_CONTENT
             self._retry(pending, result)
         self._context.record.save(pending.row)
@@ -253,10 +262,6 @@ class CheckWriter:
     def _postpone(self, pending: PendingCheck, seconds: float) -> None:
         pending.retries.pause(seconds)
         self._queue(pending)
-
-
-def _exists(check: Check) -> bool:
-    return check.id is not None or check.creating
 
 
 def _digest(write: checks.CheckWrite) -> str:

@@ -1,11 +1,15 @@
-"""Moves requests on: cancels, skips, lets jobs through once their needs and locks allow, and gives the verdict."""
+"""Moves requests on: cancels, skips, lets jobs through once their needs and locks allow, and gives the verdict.
+
+It also requests shared allocations. To the loops of a target, those and their steps are jobs like any other.
+"""
 
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.core.transitions import abandon_job, explain_wait, finish_job, make_ready, stop_job
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job, Request
-from runferry.model.rules import carrying, locks, progress
+from runferry.model.rules import allocations, carrying, locks, progress
+from runferry.targets.kinds import kind_of
 
 SPACING_SECONDS = 0.02
 
@@ -35,11 +39,11 @@ def _advance(context: DaemonContext, request: Request) -> list[Job]:
     for job, outcome in list(progress.stops(request)):
         stop_job(context, job, outcome)
     earlier = carrying.awaited_request(request, context.record.requests)
-    for job, gate in list(progress.gates(request)):
-        if isinstance(gate, Outcome):
-            finish_job(context, job, gate)
-        elif gate:
-            explain_wait(context, job, gate)
+    for job, action in list(progress.next_actions(request)):
+        if isinstance(action, progress.Skip):
+            finish_job(context, job, Outcome(conclusion="skipped", reason=action.reason))
+        elif isinstance(action, progress.Wait):
+            explain_wait(context, job, action.reason)
         elif job.spec.awaited:
             continue  # until daemon/scheduling/outputs.py has put in the outputs of its needs
         elif earlier and job.spec.shared_from:
@@ -48,6 +52,8 @@ def _advance(context: DaemonContext, request: Request) -> list[Job]:
             wanting_lock.append(job)
         else:
             make_ready(context, job)
+    for name, steps in allocations.steps_by_allocation(request).items():
+        _request_or_give_back(context, request, name, steps)
     if verdict := progress.request_verdict(request):
         request.outcome, request.ended_at = verdict, context.clock()
         context.record.changed(request)
@@ -74,3 +80,28 @@ def _drop_jobs_without_target(context: DaemonContext, request: Request) -> None:
         if job.phase != "done" and job.target not in context.targets:
             reason = f"Its target {job.target} was removed from the daemon's config"
             abandon_job(context, job, Outcome(conclusion="failure", cause="lost", reason=reason))
+
+
+def _request_or_give_back(context: DaemonContext, request: Request, name: str, steps: list[Job]) -> None:
+    """Request a shared allocation when its first step is ready, and give it back when none can use it."""
+
+    def waits_for_lock(job: Job) -> bool:
+        return any(reason for _, reason in locks.hand_out([(request, job)], context.record.requests.values()))
+
+    requested = allocations.requested(request, name)
+    ready = [job for job in steps if job.stage == "ready"]
+    if requested and (current := requested[-1]).phase != "done":
+        if current.phase != "ending" and not allocations.is_needed(request, current, steps, waits_for_lock):
+            stop_job(context, current, allocations.GIVEN_BACK)
+        elif current.phase == "waiting" and current.waiting_for:
+            for job in ready:
+                explain_wait(context, job, f"Allocation {name}: {current.waiting_for}")
+    elif outcome := allocations.outcome_without_retry(requested, steps):
+        for job in ready:
+            finish_job(context, job, outcome)
+    elif ready and not request.stop and ready[0].target in context.targets:
+        spec = allocations.spec_of(ready[0].spec, request.id, len(requested) + 1)
+        config = context.targets[ready[0].target].config
+        allocation = Job(request_id=request.id, spec=spec, demand=kind_of(config).inspect(config, spec))
+        context.record.add_allocation(allocation)
+        make_ready(context, allocation)

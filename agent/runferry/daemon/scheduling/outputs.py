@@ -94,7 +94,11 @@ def _due(request: Request) -> list[Job]:
     """The jobs that wait for nothing but their outputs."""
     if not any(job.spec.awaited and job.phase == "waiting" for job in request.jobs):
         return []
-    return [job for job, gate in progress.gates(request) if gate is None and job.spec.awaited]
+    return [
+        job
+        for job, action in progress.next_actions(request)
+        if action == progress.Start() and job.spec.awaited
+    ]
 
 
 def output_of(groups: Mapping[str, Sequence[Job]], lookup: str) -> str:

@@ -69,7 +69,7 @@ class RequestUpload:
     def _is_over(self) -> bool:
         request = self._request
         left = [job for job in request.jobs if not job.uploaded]
-        if request.closed_at is not None or request.given_up or not left:
+        if request.closed_at is not None or request.stage == "given_up" or not left:
             return True
         if request.ended_at is None or self._context.clock() < request.ended_at + GIVE_UP_SECONDS:
             return False

@@ -66,7 +66,7 @@ class Finisher:
         context.record.log_grew(job)
         if retry:
             bad_nodes.count_failure(context, job, outcome)
-            transitions.retry_job(context, job, outcome)
+            transitions.conclude_attempt(context, job, outcome, retry=True)
         else:
             job.log.cut = job.log.cut or why_incomplete
             job.findings = await with_marks(context, job, outcome, await self._findings(job))
@@ -74,7 +74,7 @@ class Finisher:
             if verdict.conclusion == "success":
                 await passes.confirm_tags(context, job)
             bad_nodes.count_failure(context, job, verdict)
-            transitions.finish_job(context, job, verdict)
+            transitions.conclude_attempt(context, job, verdict, retry=False)
 
     def _close_log(self, job: Job, masker: Masker, remark: str | None) -> LogState:
         state = job.log.model_copy(deep=True)

@@ -1,7 +1,5 @@
 """A bisection as it is stored, and as it is told. Pure."""
 
-from pydantic import AliasChoices, Field
-
 from runferry.followup.bisect.image_range import ImageRange
 from runferry.followup.bisect.search import Finding, Trial, runs
 from runferry.followup.bisect.sources import Source
@@ -15,9 +13,7 @@ class Search(Value):
     """A bisection's progress: the job, the images to search, and the runs so far."""
 
     job: str  # its name
-    image_range: ImageRange = Field(  # the record has it under the key of 0.1.0
-        validation_alias=AliasChoices("image_range", "lineup"), serialization_alias="lineup"
-    )
+    image_range: ImageRange
     trials: tuple[Trial, ...] = ()
 
     def name(self, image: int) -> str:

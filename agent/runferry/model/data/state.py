@@ -24,6 +24,48 @@ Phase = Literal[
 ]
 
 
+# Users see the first three as the phase `waiting`.
+JobStage = Literal[
+    "blocked",  # by its needs, a lock or max-parallel
+    "ready",  # for a free slot and the source
+    "offered",  # candidates queue for it; see model/rules/overflow.py
+    "submitting",
+    "queued",
+    "running",
+    "ending",
+    "done",
+]
+
+AttemptStage = Literal[
+    "submitting",  # the submit, or the go-ahead, has had no answer yet
+    "live",  # the scheduler has it, queued or running
+    "ending",  # its log and files are being read
+    "ended",  # the target has yet to clean up after it
+    "released",
+]
+
+AttemptRole = Literal[
+    "chosen",  # it may run the job's commands. So is every attempt of a job with one target
+    "candidate",  # it queues on one of several targets, and runs nothing without a go-ahead
+    "withdrawn",  # it will get no go-ahead, and is dropped once it is cancelled and released
+]
+
+CheckStage = Literal[
+    "absent",
+    "creating",  # a create was sent and not answered, so the check is looked for before another is sent
+    "open",
+    "closed",  # the verdict is on GitHub, or this check was given up
+]
+
+RequestStage = Literal[
+    "admitted",  # its deployment has no status yet. A request that the daemon made itself stays so
+    "accepted",  # its first status is written, but another daemon may have accepted it earlier
+    "owned",
+    "reported",  # its last status is written
+    "given_up",  # it is not this daemon's to run or to write, and `stop` says why
+]
+
+
 class Demand(Value):
     """What a job asks of a cluster, over all its parts. `None` means that it cannot be counted."""
 
@@ -47,8 +89,12 @@ class Within(Value):
 
 
 class Attempt(BaseModel):
+    """One submit of a job to a target."""
+
     mark: str  # unique to this attempt; how it is recognised on the cluster
-    target: str = ""  # always set; a record of 0.1.0 lacks it
+    target: str
+    stage: AttemptStage = "submitting"
+    role: AttemptRole = "chosen"
     submitted_at: float
     within: Within | None = None  # set for a step
     native_id: str | None = None
@@ -64,8 +110,11 @@ class Attempt(BaseModel):
     memo: dict[str, JsonValue] = {}  # the target's own notes, handed back to it
     log_cursor: dict[str, JsonValue] = {}  # how far the target's logs are in the spool
     log_start: int = 0  # where in the job's log its output begins
-    released: bool = False  # the target has cleaned up after it
-    withdrawn: bool = False  # a candidate that is no longer wanted, and is being cancelled
+
+    @property
+    def is_on_cluster(self) -> bool:
+        """Whether the scheduler has it, or may have it."""
+        return self.stage in ("submitting", "live")
 
     def run_seconds(self, now: float) -> float:
         if self.started_at is None:
@@ -92,21 +141,25 @@ class LogState(BaseModel):
     dropped: int = 0  # bytes since it was cut, of which only the last are kept
     cut: str | None = None  # why a part of it is missing
     unfinished: str | None = None  # the stream whose line has no LF yet
-    # stream -> (secret's index, length): it ended as that secret begins
+    # The streams whose last bytes match the start of a secret, each with that secret's index and the number
+    # of bytes. They are withheld until more arrive.
     held: dict[str, tuple[int, int]] = {}
 
 
 class Check(BaseModel):
     """What GitHub has of one check."""
 
-    creating: bool = False  # a create was sent and not answered: look before sending another
-    doubted: bool = False  # it was created again after such a look, so a twin may turn up
+    stage: CheckStage = "absent"
+    may_have_duplicate: bool = False  # a create got no answer and was sent again
     id: int | None = None
     node_id: str | None = None
     url: str | None = None
     shown: str = ""  # a digest of what was last written
     annotated: bool = False  # annotations append, so they are sent at most once
-    closed: bool = False  # the verdict is on GitHub, or this check was given up
+
+    @property
+    def closed(self) -> bool:
+        return self.stage == "closed"
 
 
 class Pass(Value):
@@ -132,9 +185,8 @@ class Job(BaseModel):
     ready_at: float | None = None  # its needs were met: the queue timeout counts from here
     not_before: float = 0  # after the scheduler said "later"
     submits: int = 0  # deferred ones too, which leave no attempt
-    attempts: list[Attempt] = []
+    all_attempts: list[Attempt] = []  # of every role, oldest first
     choices: dict[str, Choice] = {}  # by target, in order of preference; empty if it has only one
-    candidates: list[Attempt] = []  # attempts without a go-ahead, until they are released
     stop: Outcome | None = None  # it is being cancelled, and will end with this
     outcome: Outcome | None = None
     ended_at: float | None = None
@@ -155,12 +207,29 @@ class Job(BaseModel):
         if self.needed_outputs:  # the stored spec is the one that was planned
             self.spec = with_outputs(self.spec, self.needed_outputs)
         self.target = self.target or self.spec.target or ""
-        for attempt in self.attempts:
-            attempt.target = attempt.target or self.target
 
     @property
     def id(self) -> str:
         return self.spec.id
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """The attempts that users see, and that count against `retries`."""
+        return [each for each in self.all_attempts if each.role == "chosen"]
+
+    @property
+    def candidates(self) -> list[Attempt]:
+        return [each for each in self.all_attempts if each.role == "candidate"]
+
+    @property
+    def unreleased_attempts(self) -> list[Attempt]:
+        return [each for each in self.all_attempts if each.stage != "released"]
+
+    @property
+    def stage(self) -> JobStage:
+        if self.phase != "waiting":
+            return self.phase
+        return "blocked" if self.ready_at is None else "offered" if self.candidates else "ready"
 
     def run_seconds(self, now: float) -> float:
         return sum(attempt.run_seconds(now) for attempt in self.attempts)
@@ -203,6 +272,7 @@ class Request(BaseModel):
     intent: Intent = Field(exclude=True)  # stored once, beside the row
     jobs: list[Job] = Field(default=[], exclude=True)
     allocations: list[Job] = Field(default=[], exclude=True)  # one for each time that one was requested
+    stage: RequestStage = "admitted"
     stop: str | None = None  # why it is being cancelled
     stopped_at: float | None = None  # when that began, if before its verdict
     outcome: Outcome | None = None
@@ -215,10 +285,7 @@ class Request(BaseModel):
     link: str | None = None  # presigned, to the index of its files in storage
     check: Check = Field(default_factory=Check)
     pages: list[Check] = []  # further checks, for a reply too long for one
-    status: str | None = None  # the last deployment status written
     given_secrets: str | None = None  # the values that its jobs got, encrypted, so that they stay masked
-    may_be_contested: bool = False  # it is accepted, but another daemon may have accepted it first
-    given_up: str | None = None  # why it is no longer this daemon's to run or to write
     closed_at: float | None = None  # nothing is left to do for it
 
     @property

@@ -22,7 +22,7 @@ class DaemonName:
 
     @classmethod
     def in_status(cls, description: str | None) -> "DaemonName | None":
-        """The name in a status's description. None if the status is no acceptance, or was written by 0.1.0."""
+        """The name in a status's description. None if it has none, like a refusal or a verdict."""
         found = _SIGNATURE.search(description or "")
         return cls(int(found[1], 16), found[2], found[3]) if found else None
 

@@ -65,10 +65,6 @@ def has_unhealthy_node(allocation: Job) -> bool:
     return any(attempt.unhealthy for attempt in allocation.attempts)
 
 
-def is_ready(job: Job) -> bool:
-    return job.phase == "waiting" and job.ready_at is not None
-
-
 def is_needed(
     request: Request, allocation: Job, steps: Sequence[Job], waits_for_lock: Callable[[Job], bool]
 ) -> bool:
@@ -79,7 +75,7 @@ def is_needed(
         return True
     if has_unhealthy_node(allocation):
         return False
-    if any(is_ready(job) or _may_be_retried(job) for job in steps):
+    if any(job.stage == "ready" or _may_be_retried(job) for job in steps):
         return True
     inside = {job.id for job in steps}
     own_locks = {job.spec.lock for job in steps if job.phase == "ending"}

@@ -36,8 +36,7 @@ def caches_in_use(requests: Iterable[Request]) -> set[str]:
     """The caches of all jobs that a target has, or may have."""
     used = set()
     for request in requests:
-        targets = {job.target for job in request.jobs if job.phase not in ("waiting", "done")}
-        targets |= {candidate.target for job in request.jobs for candidate in job.candidates}
+        targets = {attempt.target for job in request.jobs for attempt in job.unreleased_attempts}
         used |= {cache_name(target, request.origin) for target in targets}
     return used
 

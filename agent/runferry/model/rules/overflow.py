@@ -8,24 +8,16 @@ becomes the job's attempt and gets the go-ahead, and the others are withdrawn.
 from collections.abc import Callable
 
 from runferry.model.data.outcome import Outcome
-from runferry.model.data.state import Attempt, Job
+from runferry.model.data.state import Job
 
 MAX_MISSES = 3  # candidates on one target that may end without a go-ahead before the job stops trying there
-
-
-def live_candidates(job: Job) -> list[Attempt]:
-    return [each for each in job.candidates if not each.withdrawn]
-
-
-def is_candidate(job: Job, attempt: Attempt) -> bool:
-    return any(each is attempt for each in job.candidates)
 
 
 def may_queue_on(job: Job, target: str, now: float, is_usable: Callable[[str], bool]) -> bool:
     """Whether the job should get a candidate there now: it has waited `overflow-minutes` for each
     earlier target of its list that could take it.
     """
-    if job.choices[target].refusal or any(each.target == target for each in live_candidates(job)):
+    if job.choices[target].refusal or any(each.target == target for each in job.candidates):
         return False
     names = list(job.choices)
     before = [

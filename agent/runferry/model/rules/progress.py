@@ -2,11 +2,34 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from runferry.model.data.outcome import Findings, Outcome
-from runferry.model.data.state import Job, Request
+from runferry.model.data.state import Attempt, Job, Request
 
 ON_CLUSTER = ("submitting", "queued", "running")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Nothing in its request holds the job back."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Skip:
+    reason: str
+
+
+Action = Start | Wait | Skip
+
+
+def is_stopping(job: Job, attempt: Attempt) -> bool:
+    return job.stop is not None or attempt.role == "withdrawn"
 
 
 def has_failed(job: Job) -> bool:
@@ -36,44 +59,41 @@ def stops(request: Request) -> Iterator[tuple[Job, Outcome]]:
             )
 
 
-def gates(request: Request) -> Iterator[tuple[Job, Outcome | str | None]]:
-    """For each job that has not been let through: its outcome if skipped, why it waits, or None to let it go."""
-    if request.intent.deployment and (request.status is None or request.may_be_contested):
-        return  # A client that is never told of the acceptance withdraws, so no job starts before that status.
+def next_actions(request: Request) -> Iterator[tuple[Job, Action]]:
+    """What becomes of each blocked job now."""
+    if request.intent.deployment and request.stage in ("admitted", "accepted"):
+        return  # its client may yet withdraw for want of an answer, or another daemon may have it
     groups: defaultdict[str, list[Job]] = defaultdict(list)
     for job in request.jobs:
         groups[job.spec.key].append(job)
     for jobs in groups.values():
-        held = [job for job in jobs if job.phase == "waiting" and job.ready_at is None]
-        if not held:
-            continue
-        by_condition = {job.spec.condition: job for job in held}
-        verdicts = {condition: _condition(job, groups) for condition, job in by_condition.items()}
-        active = sum(job.ready_at is not None and job.phase != "done" for job in jobs)
-        for job in held:
-            verdict, limit = verdicts[job.spec.condition], job.spec.max_parallel
+        blocked = [job for job in jobs if job.stage == "blocked"]
+        by_condition = {job.spec.condition: job for job in blocked}
+        actions = {condition: _by_condition(job, groups) for condition, job in by_condition.items()}
+        active = sum(job.phase != "done" for job in jobs) - len(blocked)
+        for job in blocked:
+            action, limit = actions[job.spec.condition], job.spec.max_parallel
             # It is skipped only after its needs, or a job that follows it could start before they have ended.
-            if job.spec.left_out and not isinstance(verdict, str):
-                verdict = Outcome(conclusion="skipped", reason=job.spec.left_out)
-            if verdict is None and limit is not None and active >= limit:
-                yield job, f"max-parallel is {limit}"
-            else:
-                active += verdict is None
-                yield job, verdict
+            if job.spec.left_out and not isinstance(action, Wait):
+                action = Skip(job.spec.left_out)
+            if isinstance(action, Start) and limit is not None and active >= limit:
+                action = Wait(f"max-parallel is {limit}")
+            active += isinstance(action, Start)
+            yield job, action
 
 
-def _condition(job: Job, groups: dict[str, list[Job]]) -> Outcome | str | None:
+def _by_condition(job: Job, groups: dict[str, list[Job]]) -> Action:
     """As in Actions, `if` looks at everything upstream, and not only at the job's own `needs`."""
     if pending := [key for key in job.spec.needs if any(each.phase != "done" for each in groups[key])]:
-        return f"Needs {', '.join(pending)}"
+        return Wait(f"Needs {', '.join(pending)}")
     upstream = [each for key in upstream_keys(job, groups) for each in groups[key]]
-    if behind_a_pass := next((each for each in upstream if each.phase != "done"), None):
-        return f"Needs {behind_a_pass.spec.key}"  # a reused job is done before its own needs are
+    if unfinished_ancestor := next((each for each in upstream if each.phase != "done"), None):
+        return Wait(f"Needs {unfinished_ancestor.spec.key}")  # a reused job is done before its own needs are
     if job.spec.condition == "failure" and not any(map(has_failed, upstream)):
-        return Outcome(conclusion="skipped", reason="It runs only if a job that it needs has failed")
+        return Skip("It runs only if a job that it needs has failed")
     if job.spec.condition == "success" and (missed := [each for each in upstream if not has_passed(each)]):
-        return Outcome(conclusion="skipped", reason=f"It needs {missed[0].spec.name}, which did not succeed")
-    return None
+        return Skip(f"It needs {missed[0].spec.name}, which did not succeed")
+    return Start()
 
 
 def upstream_keys(job: Job, groups: dict[str, list[Job]]) -> list[str]:

@@ -216,7 +216,12 @@ async def _follow(
 
     def has_ended() -> bool:
         request = context.record.requests.get(session.request)
-        if cancel and request and request.status and all(job.phase in ON_TARGET for job in request.jobs):
+        if (
+            cancel
+            and request
+            and request.stage != "admitted"
+            and all(job.phase in ON_TARGET for job in request.jobs)
+        ):
             cancel.set()
         return client.done() or daemon.done()
 

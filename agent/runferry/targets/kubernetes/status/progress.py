@@ -8,8 +8,6 @@ counts as ended only once its pods have stopped.
 
 from dataclasses import dataclass
 
-from pydantic import AliasChoices, Field
-
 from runferry.model.common.base import Value
 from runferry.model.config.sections import KubernetesConfig
 from runferry.model.data.outcome import Outcome
@@ -75,10 +73,8 @@ class AttemptMemo(Value):
 
     workload: Reference
     companions: tuple[Reference, ...] = ()
-    # By the daemon's clock. Earlier releases counted run time from `admitted_at`.
-    running_since: float | None = Field(None, validation_alias=AliasChoices("running_since", "admitted_at"))
-    # Since when each stall has lasted, by its key. Earlier releases stored this as `troubles`.
-    stalls: dict[str, float] = Field({}, validation_alias=AliasChoices("stalls", "troubles"))
+    running_since: float | None = None  # by the daemon's clock
+    stalls: dict[str, float] = {}  # since when each has lasted, by its key
     verdict: Outcome | None = None  # the workload's, as first seen
     given_up: Outcome | None = None  # runferry's, after a grace time
 

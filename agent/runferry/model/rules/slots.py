@@ -1,18 +1,19 @@
-"""What a repository may hold at once, over all targets: `max_jobs` and `max_total_gpus`.
+"""Who gets a target's free slots, within what each repository may hold over all targets. Pure decisions.
 
 Counts come from the record each time, never from a counter beside it.
 """
 
+import heapq
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from runferry.model.config.policy import RepoConfig
 from runferry.model.data.state import Job, Request
-from runferry.model.rules.overflow import live_candidates
 from runferry.model.rules.progress import ON_CLUSTER
 
+LONGEST_DEFERRAL_SECONDS = 60
 MAX_JOBS = "max_jobs"
 KEYS = (MAX_JOBS, "max_total_gpus")
 
@@ -78,7 +79,7 @@ def _holds(job: Job) -> bool:
 
     It counts once however many candidates it has, since only one will run.
     """
-    return job.phase in ON_CLUSTER or bool(live_candidates(job))
+    return job.phase in ON_CLUSTER or job.stage == "offered"
 
 
 def _limits_by_request(section: RepoConfig, requests: Iterable[Request]) -> dict[str, list[_Limit]]:
@@ -94,3 +95,31 @@ def _limits_by_request(section: RepoConfig, requests: Iterable[Request]) -> dict
                 limit.held += sum(limit.cost(job) for job in request.counted_jobs if _holds(job))
                 limits[request.id].append(limit)
     return limits
+
+
+def share_slots(ready: Mapping[str, Sequence[Job]], active: Counter[str], slots: int) -> list[Job]:
+    """Each slot goes to the repository with the fewest jobs on the target, or else to the job that waited longest.
+
+    Both mappings are by repository: the jobs that its own limits let through, in order, and its jobs on this target.
+    """
+    lines = {name: deque(jobs[:slots]) for name, jobs in ready.items()}
+    turns = [(active[name], line[0].ready_at or 0, name) for name, line in lines.items() if line]
+    heapq.heapify(turns)
+    chosen: list[Job] = []
+    while turns and len(chosen) < slots:
+        count, _, name = heapq.heappop(turns)
+        line = lines[name]
+        chosen.append(line.popleft())
+        if line:
+            heapq.heappush(turns, (count + 1, line[0].ready_at or 0, name))
+    return chosen
+
+
+def deferral_seconds(job: Job, poll_seconds: float) -> float:
+    """How long a job pauses after a scheduler has said "later"."""
+    return min(poll_seconds * (job.submits - 1) / 2 + 0.5, LONGEST_DEFERRAL_SECONDS)
+
+
+def is_deferred(not_before: float, now: float) -> bool:
+    """A time that is further off than any pause comes from a clock that has stepped back."""
+    return 0 < not_before - now <= LONGEST_DEFERRAL_SECONDS

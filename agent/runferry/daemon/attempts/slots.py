@@ -1,0 +1,127 @@
+"""Decides which waiting jobs one target gets next. The others are told why they wait, or are ended."""
+
+import asyncio
+from collections import Counter, defaultdict
+
+from runferry.daemon.attempts.staging import Sources
+from runferry.daemon.coordination.ownership import Ownership
+from runferry.daemon.core import transitions
+from runferry.daemon.core.context import DaemonContext, TargetState
+from runferry.errors import InputError, describe_bug
+from runferry.model.data.outcome import Outcome
+from runferry.model.data.state import Job, Request
+from runferry.model.rules import allocations, overflow, progress
+from runferry.model.rules.slots import apply_limits, is_deferred, share_slots
+from runferry.trust.planning import check_again
+
+BATCH_SIZE = 25
+MAX_BATCHES = 40  # each is chosen by a pass over all jobs, so past 1,000 jobs they grow
+
+
+class Slots:
+    """One target's `max_jobs` slots. Its methods take all jobs that may run on that target."""
+
+    def __init__(
+        self, context: DaemonContext, target: TargetState, sources: Sources, ownership: Ownership
+    ) -> None:
+        self._context = context
+        self._target = target
+        self._sources = sources
+        self._ownership = ownership
+        # These were admitted before the last reload or restart, and so perhaps under another policy.
+        self._unjudged = {job.id for job in context.record.jobs() if job.phase != "done"}
+
+    async def end_hopeless(self, jobs: list[Job]) -> None:
+        """End the waiting jobs that can never be submitted."""
+        context = self._context
+        while due := [job for job in jobs if job.id in self._unjudged and job.phase == "waiting"]:
+            pairs = [(context.record.request_of(job), job) for job in due]
+            for job, reason in zip(due, await asyncio.to_thread(self._why_forbidden, pairs), strict=True):
+                self._unjudged.discard(job.id)
+                if reason and job.phase == "waiting":
+                    transitions.finish_job(context, job, Outcome(conclusion="cancelled", reason=reason))
+        for job in jobs:
+            if job.stage in ("ready", "offered") and (outcome := self._reason_to_end(job)):
+                transitions.finish_job(context, job, outcome)
+
+    def _why_forbidden(self, pairs: list[tuple[Request, Job]]) -> list[str | None]:
+        reasons: list[str | None] = []
+        for request, job in pairs:
+            try:
+                check_again(self._context.config, request.origin, job)
+                reasons.append(None)
+            except InputError as error:
+                reasons.append(f"The operator's policy has changed. {error}")
+            except Exception as error:  # one odd job must not stop its target's loop
+                self._context.log(job).exception("loop.failed", loop=f"submit:{job.target}")
+                reasons.append(describe_bug(error))
+        return reasons
+
+    def _reason_to_end(self, job: Job) -> Outcome | None:
+        """The outcome of a waiting job that can never be submitted."""
+        if self._context.record.request_of(job).stop:
+            return None
+        if (transfer := self._sources.pending(job, self._target.name)) and transfer.given_up:
+            return Outcome(conclusion="failure", cause="job", reason=transfer.problem)
+        return overflow.refused_everywhere(job) or progress.queue_timeout(job, self._context.clock())
+
+    def choose(self, mine: list[Job]) -> list[Job]:
+        """Return the next batch of jobs to submit, and tell every job that is left waiting why."""
+        context, limit = self._context, self._target.config.max_jobs
+        ready: defaultdict[str, list[Job]] = defaultdict(list)
+        active: Counter[str] = Counter()
+        steps: list[Job] = []  # their allocation has the slot, and counts for the limits
+        for job in mine:
+            if any(each.target == self._target.name and each.is_on_cluster for each in job.all_attempts):
+                active[self._repository(job)] += not job.spec.allocation
+            elif job.stage in ("ready", "offered") and self._is_due(job):
+                if self._target.drained and not job.spec.allocation:  # a step's allocation is held instead
+                    self._explain(job, self._target.drained)
+                elif (transfer := self._sources.pending(job, self._target.name)) is None:
+                    (steps if job.spec.allocation else ready[self._repository(job)]).append(job)
+                elif transfer.problem:
+                    self._explain(job, self._outage() or transfer.problem)
+        slots = max(0, limit - active.total())
+        obstacle = self._obstacle(slots)
+        requests: defaultdict[str, list[Request]] = defaultdict(list)
+        for request in context.record.requests.values():
+            requests[request.origin.repository.name].append(request)
+        for name, jobs in ready.items():
+            jobs.sort(key=lambda job: job.not_before)  # deferred ones last, so that they hold up no other
+            ready[name], limited = apply_limits(context.config.repo_section(name), requests[name], jobs)
+            for job in jobs:
+                if reason := limited.get(job.id) or obstacle:
+                    self._explain(job, reason)
+        size = max(BATCH_SIZE, len(mine) // MAX_BATCHES)
+        return steps[:size] + share_slots(ready, active, min(slots, size))
+
+    def _is_due(self, job: Job) -> bool:
+        """Whether a waiting job may be submitted to this target now, if there is a slot and its source is there."""
+        request = self._context.record.request_of(job)
+        if request.stop or not self._ownership.may_submit(request):
+            return False
+        if job.spec.allocation and not allocations.place_for(request, job):
+            return False
+        name, now = self._target.name, self._context.clock()
+        if job.choices and not overflow.may_queue_on(job, name, now, self._is_usable):
+            return False
+        return not is_deferred(job.choices[name].not_before if job.choices else job.not_before, now)
+
+    def _is_usable(self, name: str) -> bool:
+        return name in self._context.targets and self._context.targets[name].is_usable
+
+    def _obstacle(self, slots: int) -> str | None:
+        target = self._target
+        if slots <= 0:
+            return f"All {target.config.max_jobs} slots of {target.name} are taken (max_jobs)"
+        return self._outage()
+
+    def _outage(self) -> str | None:
+        target = self._target
+        return target.outage.error and f"{target.name} does not answer: {target.outage.error}"
+
+    def _repository(self, job: Job) -> str:
+        return self._context.record.request_of(job).origin.repository.name
+
+    def _explain(self, job: Job, reason: str) -> None:
+        transitions.explain_wait_on(self._context, job, self._target.name, reason)
