@@ -15,7 +15,7 @@ from random import Random
 from unittest import mock
 
 from bench.figures import main, show, show_delays
-from runferry.client.api import Api
+from runferry.client.api import CallerApi
 from runferry.client.caller import find_caller
 from runferry.client.output.view import View
 from runferry.client.request.compose import Order
@@ -125,7 +125,7 @@ class Traffic:
 
     async def _submit(self, push, ci_job, order):
         world, env = self.world, ci_job.env
-        api = Api(find_caller(env, None), Wire(world.github), world.now, push.view.say)
+        api = CallerApi(find_caller(env, None), Wire(world.github), world.now, push.view.say)
         session = Session(api, None, Surroundings(env, push.view, signalled=push.signalled))
         try:
             push.code = await session.submit(order)

@@ -60,15 +60,15 @@ async def measure(tests=50_000, runs=1000, jobs=50, failures=100):
         delays = []
         for job in request.jobs:
             began = time.perf_counter()
-            job.findings = await history.with_marks(context, job, job.outcome, job.findings)
+            job.findings = await history.with_histories(context, job, job.outcome, job.findings)
             history.remember(context, job)
             delays.append(time.perf_counter() - began)
-            assert all(case.mark.is_compared for case in job.findings.tests.failures)
+            assert all(case.history.is_compared for case in job.findings.tests.failures)
         began = time.perf_counter()
         await record.commit()
         delay = sum(delays) + time.perf_counter() - began
         record.disconnect()
-        title = f"History of {tests:,} tests over {runs:,} runs"
+        title = f"PastResults of {tests:,} tests over {runs:,} runs"
         show(f"{title} adds to the record", (path.stat().st_size - empty) / 1e6, "MB", TARGET_MEGABYTES)
         note = f"{jobs} jobs that fail at once; at most {max(delays):.3f} s for one"
         show(f"{title} adds to a request's verdict", delay, "s", TARGET_SECONDS, note)

@@ -3,7 +3,7 @@
 import pytest
 
 from runferry.daemon.followup import cancel_steps, holds_verdict
-from runferry.operator.reading import Found, open_reader
+from runferry.operator.reading import Selection, open_reader
 from tests.support.night import FAILED, NODE_DIED, PASSED
 from tests.support.waiting import until
 
@@ -125,10 +125,10 @@ async def test_it_does_not_hold_the_verdict_and_is_cancelled_with_its_request(ni
     assert (request.steps["bisect"].status, "by the operator" in rerun.stop) == ("skipped", True)
     await night.record.commit()
     with open_reader(night.context.config.state_dir) as reader:  # as `cancel --wait` sees it
-        assert not reader.has_ended(Found(request))
+        assert not reader.has_ended(Selection(request))
         night.end(rerun, FAILED)
         await night.record.commit()
-        assert reader.has_ended(Found(request))
+        assert reader.has_ended(Selection(request))
 
 
 async def test_no_more_runs_are_spent_once_a_newer_run_has_passed(night, images, digests):

@@ -2,14 +2,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runferry.followup.bisect.search import Finding, Trial, next_move, runs
+from runferry.followup.bisect.search import Finding, ImageTrial, next_move, runs
 from runferry.followup.bisect.sources import compare_sources
 
 
 def search(count, result_of, max_runs=10):
     trials = []
     while not isinstance(move := next_move(count, trials, max_runs), Finding):
-        trials.append(Trial(image=move, result=result_of(move, len(trials))))
+        trials.append(ImageTrial(image=move, result=result_of(move, len(trials))))
     return move, trials
 
 

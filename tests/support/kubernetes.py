@@ -132,12 +132,14 @@ class Cluster:
 
     def __init__(self, folder):
         from runferry.targets.kubernetes.cluster.api import (
-            Api,  # large, and every test run imports this module
+            KubernetesApi,  # large, and every test run imports this module
         )
 
         self.namespace = f"test-{secrets.token_hex(5)}"
         self.kubeconfig = folder / "kubeconfig"
-        self.api = Api(config_of(namespace=self.namespace, kubeconfig=Path(LAB["K8S_LAB_ADMIN_KUBECONFIG"])))
+        self.api = KubernetesApi(
+            config_of(namespace=self.namespace, kubeconfig=Path(LAB["K8S_LAB_ADMIN_KUBECONFIG"]))
+        )
         self._foreign = []
 
     def settings(self, **more):

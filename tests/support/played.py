@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
-from runferry.client.api import Api
+from runferry.client.api import CallerApi
 from runferry.client.caller import find_caller
 from runferry.client.output.out import OutFolder
 from runferry.client.output.view import View
@@ -79,7 +79,7 @@ class Client:
 
     @asynccontextmanager
     async def session(self):
-        api = Api(find_caller(self.around.env, None), Wire(self.github), now, self.view.say)
+        api = CallerApi(find_caller(self.around.env, None), Wire(self.github), now, self.view.say)
         async with aiohttp.ClientSession() as storage:
             yield Session(api, storage, self.around)
 

@@ -22,7 +22,7 @@ from runferry.results.wording import duration
 MAX_STRAY_401S = 5  # one stray answer must not end a request that has run for hours
 
 
-class Api:
+class CallerApi:
     """The client's connection to GitHub. A `path` is relative to the repository, such as "/deployments"."""
 
     def __init__(

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import aiohttp
 
-from runferry.client.api import Api
+from runferry.client.api import CallerApi
 from runferry.client.caller import find_caller, in_workflow
 from runferry.client.output.actions_view import ActionsView
 from runferry.client.output.out import OutFolder
@@ -75,4 +75,4 @@ def _hang_up(terminals: list[int], signalled: asyncio.Event) -> None:
 async def open_session(around: Surroundings, repository: str | None = None) -> AsyncIterator[Session]:
     caller = find_caller(around.env, repository)
     async with open_transport() as transport, aiohttp.ClientSession(trust_env=True) as storage:
-        yield Session(Api(caller, transport, time.time, around.view.say), storage, around)
+        yield Session(CallerApi(caller, transport, time.time, around.view.say), storage, around)

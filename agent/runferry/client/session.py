@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from runferry.client.api import Api
+from runferry.client.api import CallerApi
 from runferry.client.caller import Environment, find_issuer
 from runferry.client.following.follow import Follower
 from runferry.client.following.pace import Pace
@@ -48,7 +48,7 @@ class Surroundings:
 class Session:
     """Posts or finds one request, follows it, and turns its end into an exit code."""
 
-    def __init__(self, api: Api, storage: aiohttp.ClientSession, around: Surroundings) -> None:
+    def __init__(self, api: CallerApi, storage: aiohttp.ClientSession, around: Surroundings) -> None:
         self._api = api
         self._storage = storage
         self._around = around

@@ -78,8 +78,8 @@ async def _copy_to_host(destination: DestinationConfig, files: Mapping[str, Path
         making = ["set -e", "umask 022", *(f"mkdir -p -- {shell_word(folder)}" for folder in folders)]
         (await host.run("\n".join(making))).checked("create the folders")
         for final, path in finals.items():
-            mark = hashlib.sha256(f"{request_id} {final}".encode(errors="replace")).hexdigest()[:16]
-            draft = posixpath.join(posixpath.dirname(final), f".runferry-{mark}")
+            digest = hashlib.sha256(f"{request_id} {final}".encode(errors="replace")).hexdigest()[:16]
+            draft = posixpath.join(posixpath.dirname(final), f".runferry-{digest}")
             await host.put(path, draft)
             moves += [
                 f"chmod 644 -- {shell_word(draft)}",

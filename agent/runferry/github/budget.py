@@ -18,7 +18,7 @@ from runferry.github.limits import NOTICE_SECONDS, Quota
 Resource = Literal["core", "graphql"]
 Write = Literal["creations", "updates"]
 
-CONTENT_AN_HOUR = 500
+CREATIONS_PER_HOUR = 500
 MAX_BORROWED = 25  # writes that may be borrowed from the reserve of new content
 REMEMBER_SECONDS = 7 * 24 * 3600  # for how long a limit on new content is obeyed after a refusal
 LONGEST_CALL_SECONDS = 10  # GitHub ends a call then, so the rest of a longer wait was not its work
@@ -98,7 +98,7 @@ class ContentLimit:
     """GitHub's limit on new content, as it would apply to one kind of write."""
 
     def __init__(self) -> None:
-        self.minute, self.hour = Window(80, 61), Window(CONTENT_AN_HOUR, 3610)
+        self.minute, self.hour = Window(80, 61), Window(CREATIONS_PER_HOUR, 3610)
         self.enforced_until = -math.inf
         self.paused_until = -math.inf
 

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 
 from runferry.errors import InputError
 from runferry.model.data.state import Job
-from runferry.operator.reading import Found, Reader, listing
+from runferry.operator.reading import Reader, Selection, listing
 from runferry.store.spool import Spool
 
 CHUNK_BYTES = 1 << 20
 FOLLOW_SECONDS = 0.5
 
 
-def job_of(found: Found) -> Job:
+def job_of(found: Selection) -> Job:
     jobs = [found.job] if found.job else found.request.jobs
     if len(jobs) != 1:
         raise InputError(
-            f"The {found} has several jobs:{listing([Found(found.request, job) for job in jobs])}"
+            f"The {found} has several jobs:{listing([Selection(found.request, job) for job in jobs])}"
         )
     return jobs[0]
 

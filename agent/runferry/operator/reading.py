@@ -8,7 +8,7 @@ from pathlib import Path
 from runferry.errors import InputError
 from runferry.model.common.wording import quoted
 from runferry.model.data.state import RERUN, Job, Request
-from runferry.model.rules.flakiness import Result
+from runferry.model.rules.flakiness import JobResult
 from runferry.results.markdown import one_line
 from runferry.store import database, history, queries, rows
 
@@ -17,7 +17,7 @@ LISTED = 10
 
 
 @dataclass(frozen=True)
-class Found:
+class Selection:
     """A request, or one of its jobs, that the operator has named."""
 
     request: Request
@@ -60,7 +60,7 @@ class Reader:
     def active_since(self, time: float) -> Iterator[Request]:
         return self._load(queries.ids_open_since(time, self.connection))
 
-    def histories(self, since: float) -> Iterator[list[Result]]:
+    def histories(self, since: float) -> Iterator[list[JobResult]]:
         return history.all_results(since, self.connection)
 
     def unfinished_jobs(self) -> int:
@@ -70,7 +70,7 @@ class Reader:
         """How many jobs the target has, with those whose files are still being read from it."""
         return sum(_is_on(job, target) for each in self.open_requests() for job in each.jobs_and_allocations)
 
-    def select_live(self, repository: str | None, target: str | None) -> list[Found]:
+    def select_live(self, repository: str | None, target: str | None) -> list[Selection]:
         """A repository's open requests; or, with a target, the jobs that are on it or can go nowhere else."""
         requests = [
             each
@@ -78,9 +78,9 @@ class Reader:
             if repository is None or each.origin.repository.name.lower() == repository.lower()
         ]
         if target is None:
-            return [each for each in map(Found, requests) if not self.has_ended(each)]
+            return [each for each in map(Selection, requests) if not self.has_ended(each)]
         return [
-            Found(request, job)
+            Selection(request, job)
             for request in requests
             for job in request.jobs
             if job.phase != "done" and job.target == target and not (job.phase == "waiting" and job.choices)
@@ -99,7 +99,7 @@ class Reader:
     def refresh(self, job: Job) -> Job:
         return queries.reload_job(job, self.connection)
 
-    def has_ended(self, found: Found) -> bool:
+    def has_ended(self, found: Selection) -> bool:
         """Whether nothing of it runs or will run. A request's bisection counts."""
         if found.job:
             return self.refresh(found.job).phase == "done"
@@ -109,7 +109,7 @@ class Reader:
         reruns = self._load(str(step.memo[RERUN]) for step in steps if RERUN in step.memo)
         return all(step.status != "pending" for step in steps) and all(each.outcome for each in reruns)
 
-    def find(self, word: str) -> Found:
+    def find(self, word: str) -> Selection:
         """Look up an id, a scheduler's id, a name, or the start of an id.
 
         If several have that name, the newest is meant.
@@ -121,12 +121,12 @@ class Reader:
         requests = self._load(queries.ids_starting(word, LISTED, self.connection))
         return _only([each for each in _everything(requests) if _starts(each, word)], word)
 
-    def find_live(self, word: str) -> Found:
+    def find_live(self, word: str) -> Selection:
         """For `cancel`, which must not guess: the word has to fit just one thing that has not ended."""
         live = [
             each for each in _everything(self.open_requests()) if each.job is None or each.job.phase != "done"
         ]
-        rules: list[Callable[[Found], bool]] = [
+        rules: list[Callable[[Selection], bool]] = [
             lambda each: each.id == word,
             lambda each: word in _names(each),
         ]
@@ -147,24 +147,24 @@ def _is_on(job: Job, target: str) -> bool:
     return any(each.target == target and each.stage != "ended" for each in job.unreleased_attempts)
 
 
-def _everything(requests: Iterable[Request]) -> Iterator[Found]:
+def _everything(requests: Iterable[Request]) -> Iterator[Selection]:
     for request in requests:
-        yield Found(request)
-        yield from (Found(request, job) for job in request.jobs)
+        yield Selection(request)
+        yield from (Selection(request, job) for job in request.jobs)
 
 
-def _names(found: Found) -> set[str | None]:
+def _names(found: Selection) -> set[str | None]:
     if job := found.job:
         spec = job.spec
         return {job.id, spec.name, spec.key, spec.slug, *(attempt.native_id for attempt in job.attempts)}
     return {found.id, found.request.intent.settings.name}
 
 
-def _starts(found: Found, word: str) -> bool:
+def _starts(found: Selection, word: str) -> bool:
     return len(word) >= SHORTEST_PREFIX and found.id.startswith(word)
 
 
-def _only(fitting: list[Found], word: str) -> Found:
+def _only(fitting: list[Selection], word: str) -> Selection:
     if not fitting:
         raise InputError(f"No request or job is called {quoted(word)}. `runferry status` lists them.")
     if len(fitting) > 1:
@@ -172,6 +172,6 @@ def _only(fitting: list[Found], word: str) -> Found:
     return fitting[0]
 
 
-def listing(several: list[Found]) -> str:
+def listing(several: list[Selection]) -> str:
     more = [f"and {len(several) - LISTED} more"] if len(several) > LISTED else []
     return "".join(f"\n  {each}" for each in (*several[:LISTED], *more))

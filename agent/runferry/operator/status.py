@@ -7,7 +7,7 @@ from runferry.model.common.base import Json
 from runferry.model.config.sections import Config
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.bad_nodes import NodeHistory, history_key
-from runferry.operator.reading import Found, Reader
+from runferry.operator.reading import Reader, Selection
 from runferry.results.wording import saved_gpu_hours, standing, tally
 from runferry.store import queries
 from runferry.store.control import DRAIN, Control, Health
@@ -43,7 +43,7 @@ def overview(config: Config, reader: Reader, now: float) -> Json:
     }
 
 
-def details(config: Config, reader: Reader, found: Found, now: float) -> Json:
+def details(config: Config, reader: Reader, found: Selection, now: float) -> Json:
     head = {
         "version": VERSION,
         "time": now,

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from runferry.model.common.base import Json
-from runferry.model.rules.flakiness import JOB, History, Result
+from runferry.model.rules.flakiness import JOB, JobResult, PastResults
 from runferry.operator.status import VERSION
 
 LISTED = 50  # jobs, and as many tests
 
 
-def flaky(histories: Iterable[Sequence[Result]], since: float, now: float) -> Json:
+def flaky(histories: Iterable[Sequence[JobResult]], since: float, now: float) -> Json:
     jobs: list[Json] = []
     tests: list[Json] = []
     for results in histories:
@@ -26,10 +26,10 @@ def flaky(histories: Iterable[Sequence[Result]], since: float, now: float) -> Js
     }
 
 
-def _lines(results: Sequence[Result]) -> Iterator[Json]:
+def _lines(results: Sequence[JobResult]) -> Iterator[Json]:
     """A failed run costs all its GPU-hours, for each test that failed in it. A run that passed costs none."""
-    flakes: defaultdict[str, list[Result]] = defaultdict(list)
-    for name, result in History(results).flakes():
+    flakes: defaultdict[str, list[JobResult]] = defaultdict(list)
+    for name, result in PastResults(results).flakes():
         flakes[name].append(result)
     for name, runs in flakes.items():
         yield {

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Sequence
 
-from runferry.model.data.outcome import Mark, Measurement, TestCase, TestReport
+from runferry.model.data.outcome import FailureHistory, Measurement, TestCase, TestReport
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.bad_nodes import name_nodes
 from runferry.model.rules.fingerprint import by_key
@@ -38,7 +38,7 @@ def reason(job: Job) -> str:
 
 def fault(job: Job) -> str:
     """Whose fault a failure is, as Markdown: the cluster's, or else what the default branch's history says."""
-    return _FAULTS.get(job.outcome.cause or "", mark_label(job.findings.mark)) if job.outcome else ""
+    return _FAULTS.get(job.outcome.cause or "", history_label(job.findings.history)) if job.outcome else ""
 
 
 def nodes_of_failure(job: Job) -> str:
@@ -46,20 +46,20 @@ def nodes_of_failure(job: Job) -> str:
     return markdown.text(f"It ran on {name_nodes(nodes)}.") if nodes else ""
 
 
-def mark_label(mark: Mark | None) -> str:
-    """A failure's mark (new, flaky or also failing) as one line of Markdown, which also fits a table's cell."""
-    if mark is None:
+def history_label(history: FailureHistory | None) -> str:
+    """A failure's history (new, flaky or also failing) as one line of Markdown, which also fits a table's cell."""
+    if history is None:
         return ""
-    branch = markdown.text(mark.branch, 100)
-    if mark.kind == "also_failing":
-        return f"**also failing on {branch}** since {markdown.code(mark.since[:7])}"
-    if mark.kind == "flaky":
-        return f"**flaky**: failed {mark.flakes:,} of {wording.plural(mark.runs, 'run')} on code that also passed"
-    return "**new**" if mark.is_compared else f"**new** ({branch} has no earlier result)"
+    branch = markdown.text(history.branch, 100)
+    if history.kind == "also_failing":
+        return f"**also failing on {branch}** since {markdown.code(history.since[:7])}"
+    if history.kind == "flaky":
+        return f"**flaky**: failed {history.flakes:,} of {wording.plural(history.runs, 'run')} on code that also passed"
+    return "**new**" if history.is_compared else f"**new** ({branch} has no earlier result)"
 
 
-def with_mark(text: str, mark: Mark | None) -> str:
-    return f"{text} · {mark_label(mark)}" if mark else text
+def with_history(text: str, history: FailureHistory | None) -> str:
+    return f"{text} · {history_label(history)}" if history else text
 
 
 def origin_of_pass(job: Job) -> str:
@@ -135,7 +135,7 @@ def _failures(report: TestReport, limit: int) -> str:
 def _failure(case: TestCase, limit: int) -> str:
     place = f" at {markdown.code(f'{case.file}:{case.line or 1}', 200)}" if case.file else ""
     sections = [
-        with_mark(f"❌ {markdown.code(case.name, 300)}{place}", case.mark),
+        with_history(f"❌ {markdown.code(case.name, 300)}{place}", case.history),
         markdown.block(case.message, min(limit, 1000)),
     ]
     room = limit - markdown.size(sections[1])

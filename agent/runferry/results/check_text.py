@@ -184,7 +184,7 @@ def _request_headline(request: Request) -> str:
 def _explanations(request: Request, jobs: Sequence[Job]) -> Iterator[str]:
     """New failures come first. Then jobs without a check of their own, for which only this place can speak."""
     failed = sorted(
-        filter(wording.is_red, jobs), key=lambda job: (rank(job.findings.mark), job.check.url is not None)
+        filter(wording.is_red, jobs), key=lambda job: (rank(job.findings.history), job.check.url is not None)
     )
     explained = failed[:_EXPLAINED_JOBS]
     for job in explained:
@@ -218,7 +218,7 @@ def _table(jobs: Sequence[Job], now: float, limit: int) -> str:
 def _result(job: Job) -> str:
     title = markdown.text(_job_title(job))
     allowed = " (allowed)" if _is_tolerated(job) else ""
-    return sections.with_mark(f"{wording.icon(job)} {title}{allowed}", job.findings.mark)
+    return sections.with_history(f"{wording.icon(job)} {title}{allowed}", job.findings.history)
 
 
 def _measurements(jobs: Sequence[Job]) -> str:

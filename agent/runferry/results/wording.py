@@ -28,7 +28,7 @@ def standing(job: Job) -> str:
 
 def severity(job: Job) -> tuple[bool, int, int]:
     """A sort key that puts failures first, and of those the new ones."""
-    return not is_red(job), rank(job.findings.mark), list(_STANDINGS).index(standing(job))
+    return not is_red(job), rank(job.findings.history), list(_STANDINGS).index(standing(job))
 
 
 def is_red(job: Job) -> bool:

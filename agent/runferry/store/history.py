@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 
-from runferry.model.rules.flakiness import Result
+from runferry.model.rules.flakiness import JobResult
 from runferry.store.rows import Statement
 
 MAX_RESULTS_PER_JOB = 100
@@ -14,7 +14,7 @@ DAYS = 90
 _NEWEST_FIRST = "ORDER BY run DESC, ended_at DESC"
 
 
-def add(series: str, job_id: str, ended_at: float, result: Result) -> list[Statement]:
+def add(series: str, job_id: str, ended_at: float, result: JobResult) -> list[Statement]:
     """`series` names the job across requests."""
     surplus = f"SELECT rowid FROM history WHERE series = ? {_NEWEST_FIRST} LIMIT -1 OFFSET ?"
     row = (job_id, series, result.run, ended_at, result.model_dump_json(exclude_defaults=True).encode())
@@ -24,14 +24,14 @@ def add(series: str, job_id: str, ended_at: float, result: Result) -> list[State
     ]
 
 
-def results(series: str, since: float, connection: sqlite3.Connection) -> list[Result]:
+def results(series: str, since: float, connection: sqlite3.Connection) -> list[JobResult]:
     """Oldest first."""
     query = f"SELECT result FROM history WHERE series = ? AND ended_at >= ? {_NEWEST_FIRST}"
     found = connection.execute(query, (series, since)).fetchall()
-    return [Result.model_validate_json(result) for (result,) in reversed(found)]
+    return [JobResult.model_validate_json(result) for (result,) in reversed(found)]
 
 
-def all_results(since: float, connection: sqlite3.Connection) -> Iterator[list[Result]]:
+def all_results(since: float, connection: sqlite3.Connection) -> Iterator[list[JobResult]]:
     """Job by job."""
     for (series,) in connection.execute("SELECT DISTINCT series FROM history").fetchall():
         yield results(series, since, connection)

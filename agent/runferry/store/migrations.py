@@ -111,6 +111,8 @@ def _stage_attempts(job: Json) -> None:
 def _update_job(job: Json) -> None:
     _stage_attempts(job)
     _stage_check(job["check"])
+    for failed in (job["findings"], *(job["findings"]["tests"] or {}).get("failures", ())):
+        _rename(failed, mark="history")
     if job["log"]["dropped"] and not job["log"].get("cut"):
         job["log"]["cut"] = "the log is over its cap"
     for attempt in job["all_attempts"]:

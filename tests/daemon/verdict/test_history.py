@@ -1,4 +1,4 @@
-"""Every failure is marked by the default branch's history, which is bounded and changes no verdict."""
+"""Every failure is compared with the default branch's history, which is bounded and changes no verdict."""
 
 from contextlib import closing
 
@@ -7,7 +7,7 @@ from rich.console import Console
 
 from runferry.model.data import outcome
 from runferry.model.rules import flakiness
-from runferry.model.rules.flakiness import JOB, History, Result
+from runferry.model.rules.flakiness import JOB, JobResult, PastResults
 from runferry.operator import status_flaky, status_view
 from runferry.store import database
 from runferry.store import history as stored
@@ -82,7 +82,7 @@ async def test_untrusted_requests_and_other_branches_leave_no_history(world):
 
 def result(code, *failed, tests=5, **fields):
     names = dict.fromkeys((JOB, *failed), code) if failed else {}
-    return Result(repository="r", file="f", job="j", code=code, failed=names, tests=tests, **fields)
+    return JobResult(repository="r", file="f", job="j", code=code, failed=names, tests=tests, **fields)
 
 
 STORIES = {
@@ -99,14 +99,16 @@ STORIES = {
 
 
 @pytest.mark.parametrize(("results", "kind"), STORIES.values(), ids=STORIES)
-def test_a_tests_mark(results, kind):
-    assert History(results).mark("t", result("now", "t"), "main").kind == kind
+def test_a_tests_history(results, kind):
+    assert PastResults(results).history_of("t", result("now", "t"), "main").kind == kind
 
 
 def test_a_job_with_more_failures_than_are_listed_is_not_called_known():
     findings = outcome.Findings(tests=outcome.TestReport(failures=(outcome.TestCase(name="t"),)))
-    found = flakiness.marked(findings, History([result("1", "t")]), result("2", "t", tests=0), "main")
-    assert (found.mark, found.tests.failures[0].mark.kind) == (None, "also_failing")
+    found = flakiness.with_histories(
+        findings, PastResults([result("1", "t")]), result("2", "t", tests=0), "main"
+    )
+    assert (found.history, found.tests.failures[0].history.kind) == (None, "also_failing")
 
 
 def test_the_history_is_bounded_for_a_job_and_in_bytes_and_age(tmp_path, monkeypatch):

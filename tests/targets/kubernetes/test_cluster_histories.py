@@ -43,7 +43,7 @@ class History:
         self.workload["metadata"] |= {"uid": "workload", "resourceVersion": "1", "creationTimestamp": at(0)}
         self.seen, self.events = KnownObjects(workload=self.workload), []
         self.queue_entry = None
-        self.memo = progress.AttemptMemo(workload=progress.Reference.to(self.workload)).model_dump(
+        self.memo = progress.AttemptMemo(workload=progress.ObjectReference.to(self.workload)).model_dump(
             mode="json"
         )
 

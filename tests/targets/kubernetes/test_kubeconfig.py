@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from runferry.errors import UnavailableError
-from runferry.targets.kubernetes.cluster.api import Api
+from runferry.targets.kubernetes.cluster.api import KubernetesApi
 from tests.support.certificates import server_tls
 from tests.support.kubernetes import config_of
 
@@ -32,7 +32,7 @@ async def call(tmp_path):
             "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
         }
         (tmp_path / "kubeconfig").write_text(json.dumps(content))
-        api = Api(config_of(kubeconfig=tmp_path / "kubeconfig"))
+        api = KubernetesApi(config_of(kubeconfig=tmp_path / "kubeconfig"))
         try:
             return await api.call("GET", "/version")
         finally:

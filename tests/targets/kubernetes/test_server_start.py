@@ -27,7 +27,7 @@ def reserved():
 
 @pytest.fixture
 async def api(tmp_path, reserved):
-    from runferry.targets.kubernetes.cluster.api import Api
+    from runferry.targets.kubernetes.cluster.api import KubernetesApi
 
     kubeconfig = {
         "current-context": "a",
@@ -36,7 +36,7 @@ async def api(tmp_path, reserved):
         "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
     }
     (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
-    api = Api(config_of(kubeconfig=tmp_path / "kubeconfig"))
+    api = KubernetesApi(config_of(kubeconfig=tmp_path / "kubeconfig"))
     yield api
     await api.close()
 

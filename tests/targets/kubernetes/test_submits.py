@@ -9,7 +9,7 @@ import pytest
 from runferry.errors import UnavailableError
 from runferry.targets.interface import Accepted, Deferred, Failed, LeaseHeldError, Refused, Untraceable
 from runferry.targets.kubernetes import attempt_tasks
-from runferry.targets.kubernetes.cluster.api import Api, KubernetesError
+from runferry.targets.kubernetes.cluster.api import KubernetesApi, KubernetesError
 from runferry.targets.kubernetes.cluster.diagnose import KUEUE_RIGHTS, RIGHTS
 from runferry.targets.kubernetes.rendering import render
 from runferry.targets.kubernetes.workloads import RESOURCES, Resource
@@ -24,7 +24,7 @@ WITH_SECRET = {"secrets": ["TOKEN"], "values": {"TOKEN": "s3cret"}}
 
 async def interrupted_submit(kube, monkeypatch, kind, arrives, script="echo ran"):
     """The daemon dies on the call that creates this kind, before or after the server takes it."""
-    create = Api.create
+    create = KubernetesApi.create
 
     async def dying(api, content):
         if content["kind"] != kind:
@@ -35,7 +35,7 @@ async def interrupted_submit(kube, monkeypatch, kind, arrives, script="echo ran"
 
     run = kube.prepare([*COMPANIONS, job(script)], **WITH_SECRET)
     with monkeypatch.context() as patch:
-        patch.setattr(Api, "create", dying)
+        patch.setattr(KubernetesApi, "create", dying)
         assert await kube.start().submit([run.launch]) == {}
     assert await kube.target.find([run.handle]) == {run.launch.mark: Failed("cut off")}
     await kube.stop()
@@ -172,12 +172,12 @@ async def test_only_a_refusal_that_passes_is_tried_again(kube, monkeypatch, stat
     async def refusing(api, content):
         raise KubernetesError(status, json.dumps({"message": message}).encode())
 
-    monkeypatch.setattr(Api, "create", refusing)
+    monkeypatch.setattr(KubernetesApi, "create", refusing)
     assert isinstance((await kube.submit([job("true")])).answer, answer)
 
 
 async def test_a_job_whose_calls_hang_or_fail_holds_up_no_other(kube, k8s, monkeypatch):
-    create, delete, answers = Api.create, Api.delete, asyncio.Event()
+    create, delete, answers = KubernetesApi.create, KubernetesApi.delete, asyncio.Event()
 
     async def slow(api, content):
         if content["metadata"]["name"] == "slow":
@@ -189,7 +189,7 @@ async def test_a_job_whose_calls_hang_or_fail_holds_up_no_other(kube, k8s, monke
             raise KeyError("a bug")
         await delete(api, content)
 
-    monkeypatch.setattr(Api, "create", slow)
+    monkeypatch.setattr(KubernetesApi, "create", slow)
     monkeypatch.setattr(attempt_tasks, "PATIENCE_SECONDS", 0.1)
     stuck, neighbour = (kube.prepare([job("true", name, suspend=True)]) for name in ("slow", "neighbour"))
     [(mark, accepted)] = (await kube.start().submit([stuck.launch, neighbour.launch])).items()
@@ -200,7 +200,7 @@ async def test_a_job_whose_calls_hang_or_fail_holds_up_no_other(kube, k8s, monke
     assert isinstance(kube.take(stuck, accepted).answer, Accepted)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Api, "delete", broken)
+        patch.setattr(KubernetesApi, "delete", broken)
         failures = await kube.target.cancel([stuck.handle, neighbour.handle])
     assert failures[stuck.launch.mark] == Failed("An error in runferry (KeyError)")
     await neighbour.ended()

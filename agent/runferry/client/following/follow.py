@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from runferry.client.api import Api
+from runferry.client.api import CallerApi
 from runferry.client.following.pace import Pace
 from runferry.client.following.relay import Relay
 from runferry.client.following.stored import StorageReader
@@ -26,7 +26,13 @@ class Follower:
     """Waits for one posted request to be accepted, and then for its verdict."""
 
     def __init__(
-        self, api: Api, posted: Posted, view: View, out: OutFolder | None, stored: StorageReader, pace: Pace
+        self,
+        api: CallerApi,
+        posted: Posted,
+        view: View,
+        out: OutFolder | None,
+        stored: StorageReader,
+        pace: Pace,
     ) -> None:
         self._api = api
         self._submission = posted.submission

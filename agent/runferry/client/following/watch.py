@@ -4,7 +4,7 @@ import math
 import re
 from datetime import datetime
 
-from runferry.client.api import Api
+from runferry.client.api import CallerApi
 from runferry.client.request.posting import Posted
 from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.github.errors import RejectedError
@@ -33,7 +33,7 @@ class WithdrawnError(RunferryError):
 class RequestWatch:
     """Reads one request's statuses and summary check, and keeps what they last said."""
 
-    def __init__(self, api: Api, posted: Posted) -> None:
+    def __init__(self, api: CallerApi, posted: Posted) -> None:
         self._api = api
         self._posted = posted
         self._strangers: set[int] = set()  # statuses that proved not to be the App's

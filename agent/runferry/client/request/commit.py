@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from runferry.client.api import Api
+from runferry.client.api import CallerApi
 from runferry.client.caller import Environment, git
 from runferry.client.request.forks import approval_comment_id
 from runferry.errors import InputError
@@ -30,7 +30,7 @@ class PostedCommit:
         return self.context["sha"]
 
 
-async def find_commit(api: Api, env: Environment, ref: str | None, in_workflow: bool) -> PostedCommit:
+async def find_commit(api: CallerApi, env: Environment, ref: str | None, in_workflow: bool) -> PostedCommit:
     if not in_workflow:
         return await _persons_commit(api, ref)
     sha = env.get("GITHUB_SHA")
@@ -41,7 +41,7 @@ async def find_commit(api: Api, env: Environment, ref: str | None, in_workflow: 
     return PostedCommit(sha, github_context(env), _triggering_run(env), approval_comment_id(env))
 
 
-async def _persons_commit(api: Api, ref: str | None) -> PostedCommit:
+async def _persons_commit(api: CallerApi, ref: str | None) -> PostedCommit:
     repository = api.caller.repository
     local = None if ref else git("rev-parse", "--verify", "HEAD")
     if not ref and not local:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from runferry.client.api import Api
+from runferry.client.api import CallerApi
 from runferry.client.caller import Environment
 from runferry.errors import InputError
 from runferry.github.errors import RejectedError
@@ -28,7 +28,7 @@ def unapproved_head(env: Environment) -> str | None:
     return None if (head["repo"] or {}).get("id") == event["repository"]["id"] else str(head["sha"])
 
 
-async def passed_request(api: Api, sha: str, check_name: str) -> str:
+async def passed_request(api: CallerApi, sha: str, check_name: str) -> str:
     """The approved request that passed on this commit. Without one, raises InputError with the comment to write."""
     try:
         params = {"check_name": check_name, "filter": "latest"}

@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 
-from runferry.client.api import Api
+from runferry.client.api import CallerApi
 from runferry.client.caller import Issuer
 from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.event_loop import end_tasks
@@ -31,7 +31,7 @@ class Posted:
         return (self.sha, self.submission) == (other.sha, at_the_same_time)
 
 
-async def find_request(api: Api, queue: str, request: str, pages: int, until: float) -> list[Posted]:
+async def find_request(api: CallerApi, queue: str, request: str, pages: int, until: float) -> list[Posted]:
     """The deployments that carry a request, oldest first. The daemon runs only one of them."""
     found = []
     for page in range(1, pages + 1):
@@ -50,7 +50,7 @@ async def find_request(api: Api, queue: str, request: str, pages: int, until: fl
 class Posting:
     """One request's way into the queue, and out again if it is withdrawn."""
 
-    def __init__(self, api: Api, submission: Submission, ref: str, issuer: Issuer | None) -> None:
+    def __init__(self, api: CallerApi, submission: Submission, ref: str, issuer: Issuer | None) -> None:
         self._api = api
         self._submission = submission
         self._ref = ref
@@ -147,7 +147,7 @@ class Posting:
         self._made |= {posted.deployment: posted for posted in found}
 
 
-async def withdraw(api: Api, deployment: int, reason: str) -> None:
+async def withdraw(api: CallerApi, deployment: int, reason: str) -> None:
     status = {"state": "inactive", "description": reason, "auto_inactive": False}
     while True:
         try:

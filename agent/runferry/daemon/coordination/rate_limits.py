@@ -14,7 +14,7 @@ from runferry.daemon.core.loops import repeat
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import queue
-from runferry.github.budget import CONTENT_AN_HOUR, Budget, Cost, Priority
+from runferry.github.budget import CREATIONS_PER_HOUR, Budget, Cost, Priority
 from runferry.github.errors import LimitedError
 from runferry.github.limits import CONTENT_NOTICE, NOTICE_SECONDS
 from runferry.github.retries import Retries
@@ -80,7 +80,7 @@ def store_creations(context: DaemonContext, request: Request, coming: int) -> No
     creations = {
         str(installation): [
             (round(at + offset, 1), count)
-            for at, count in list(budget.content["creations"].hour.spent)[-CONTENT_AN_HOUR:]
+            for at, count in list(budget.content["creations"].hour.spent)[-CREATIONS_PER_HOUR:]
         ]
         for installation, budget in context.api.budgets.items()
     }

@@ -1,4 +1,4 @@
-"""Keeps the results of jobs on the default branch, and marks each failure by them. No verdict depends on a mark."""
+"""Keeps the results of jobs on the default branch, and compares each failure with them. No verdict depends on that."""
 
 import posixpath
 from contextlib import suppress
@@ -10,28 +10,30 @@ from runferry.model.data.outcome import Findings, Outcome, TestReport
 from runferry.model.data.state import Job, Request
 from runferry.model.rules import flakiness, progress
 from runferry.model.rules.fingerprint import definition, digest
-from runferry.model.rules.flakiness import JOB, History, Result, short_name
+from runferry.model.rules.flakiness import JOB, JobResult, PastResults, short_name
 from runferry.results.wording import failed_tests
 from runferry.store import history as stored
 from runferry.store.database import Connection
 
 
-async def with_marks(context: DaemonContext, job: Job, outcome: Outcome, findings: Findings) -> Findings:
-    """The findings of a job that is about to end, with its failures marked and the new ones first."""
+async def with_histories(context: DaemonContext, job: Job, outcome: Outcome, findings: Findings) -> Findings:
+    """The findings of a job that is about to end, with the history of each failure and the new ones first."""
     if not progress.is_own_failure(progress.job_verdict(outcome, findings)):
         return findings
     request = context.record.request_of(job)
     now = _result(request, job, findings, has_failed=True)
 
-    def mark(connection: Connection) -> Findings:
+    def compare(connection: Connection) -> Findings:
         results = stored.results(_series(request, job), 0, connection)
         if speaks_for_default_branch(request):
             # A slow run or a re-run is not judged by the commits that came after it.
             results = [each for each in results if each.run <= now.run]
-        return flakiness.marked(findings, History(results), now, request.origin.repository.default_branch)
+        return flakiness.with_histories(
+            findings, PastResults(results), now, request.origin.repository.default_branch
+        )
 
-    with suppress(DiskError):  # the record's outage is logged, and no verdict waits for its marks
-        found = await context.record.query(mark)
+    with suppress(DiskError):  # the record's outage is logged, and no verdict waits for this
+        found = await context.record.query(compare)
         if findings.problem and findings.tests and found.tests:  # it names the first failure
             problem = findings.problem.replace(failed_tests(findings.tests), failed_tests(found.tests))
             return found.model_copy(update={"problem": problem})
@@ -55,17 +57,19 @@ def _series(request: Request, job: Job) -> str:
     return digest([request.origin.repository.id, file, submission.name_suffix, job.spec.name])[:24]
 
 
-def _result(request: Request, job: Job, findings: Findings, has_failed: bool) -> Result:
+def _result(request: Request, job: Job, findings: Findings, has_failed: bool) -> JobResult:
     origin, report = request.origin, findings.tests or TestReport()
-    marks = {JOB: findings.mark} | {short_name(case.name): case.mark for case in report.failures}
-    failed = {name: (mark and mark.since) or origin.sha[:12] for name, mark in marks.items() if has_failed}
+    histories = {JOB: findings.history} | {short_name(case.name): case.history for case in report.failures}
+    failed = {
+        name: (each and each.since) or origin.sha[:12] for name, each in histories.items() if has_failed
+    }
     retried = [short_name(case.name) for case in report.flaky if job.attempts]
     if not has_failed and any(
         each.outcome and progress.is_own_failure(each.outcome) for each in job.attempts
     ):
         retried.append(JOB)
     are_all_named = report.counts.failed + report.counts.errors <= len(report.failures)
-    return Result(
+    return JobResult(
         repository=origin.repository.name,
         file=posixpath.normpath(request.intent.submission.file),
         job=job.spec.name,

@@ -18,7 +18,7 @@ from runferry.store.storage import Storage
 GIVE_UP_SECONDS = 24 * 3600  # after the request's last job has ended
 ROUND_SECONDS = 0.5
 SMALL_TRANSFERS = 4
-SECONDS_A_WRITE = 0.05  # many talkative jobs make the rounds longer, not the load higher
+SECONDS_PER_WRITE = 0.05  # many talkative jobs make the rounds longer, not the load higher
 
 
 class RequestUpload:
@@ -58,7 +58,7 @@ class RequestUpload:
                 writes = self._files.writes
                 if await self._try_round(group, recovering=backoff.failures > 0):
                     backoff.worked()
-                    await asyncio.sleep(max(ROUND_SECONDS, (self._files.writes - writes) * SECONDS_A_WRITE))
+                    await asyncio.sleep(max(ROUND_SECONDS, (self._files.writes - writes) * SECONDS_PER_WRITE))
                 else:
                     await backoff.wait()
             for transfer in self._transfers.values():

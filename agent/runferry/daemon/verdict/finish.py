@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from runferry.backoff import Backoff
 from runferry.daemon.core import transitions
 from runferry.daemon.core.context import DaemonContext, handle_of
-from runferry.daemon.core.history import with_marks
+from runferry.daemon.core.history import with_histories
 from runferry.daemon.core.loops import report_failure, report_success
 from runferry.daemon.reuse import passes
 from runferry.daemon.verdict import bad_nodes
@@ -69,7 +69,7 @@ class Finisher:
             transitions.conclude_attempt(context, job, outcome, retry=True)
         else:
             job.log.cut = job.log.cut or why_incomplete
-            job.findings = await with_marks(context, job, outcome, await self._findings(job))
+            job.findings = await with_histories(context, job, outcome, await self._findings(job))
             verdict = with_attempts(job, progress.job_verdict(outcome, job.findings))
             if verdict.conclusion == "success":
                 await passes.confirm_tags(context, job)

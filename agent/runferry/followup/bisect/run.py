@@ -5,8 +5,8 @@ import asyncio
 from runferry.errors import InputError
 from runferry.followup.bisect.image_range import find_image_range
 from runferry.followup.bisect.reruns import child_submission, run_child
-from runferry.followup.bisect.search import Finding, Trial, next_move, runs
-from runferry.followup.bisect.sources import Source, read_sources
+from runferry.followup.bisect.search import Finding, ImageTrial, next_move, runs
+from runferry.followup.bisect.sources import SourceCommits, read_sources
 from runferry.followup.bisect.text import Search, comment, headline
 from runferry.followup.conditions import failed_jobs, series_of
 from runferry.followup.context import Context, Ending
@@ -90,28 +90,28 @@ class Bisection:
         self._step.summary = summary
         self._context.record.changed(self._request)
 
-    async def _try(self, search: Search, number: int) -> Trial:
+    async def _try(self, search: Search, number: int) -> ImageTrial:
         context, request, var = self._context, self._request, self._settings.image
         image = search.image_range.images[number]
         submission = child_submission(request, str(len(search.trials)), only=(self._job.spec.slug,))
         if await context.record.find(submission.id) is None:
             async with open_registry(context.config, self._failed.host) as registry:
                 if await registry.resolve(Reference.parse(image.pinned)) is None:
-                    return Trial(image=number, result="missing", reason="The registry no longer has it")
+                    return ImageTrial(image=number, result="missing", reason="The registry no longer has it")
             try:  # the policy judges an image by its tag
                 overrides = {**request.intent.settings.vars, var: image.name}
                 await asyncio.to_thread(
                     context.plan, submission, request.origin, overrides, [str(self._failed)]
                 )
             except InputError as error:
-                return Trial(image=number, result="missing", reason=str(error))
+                return ImageTrial(image=number, result="missing", reason=str(error))
         overrides = {**request.intent.settings.vars, var: image.pinned}
         child = await run_child(context, request, self._step, submission, overrides, [image.pinned])
         if child.stop:
             raise InputError(f"A rerun was cancelled: {child.stop}")
         return _judge(child, self._job, number).model_copy(update={"request": child.id})
 
-    async def _sources(self, search: Search, finding: Finding) -> tuple[list[Source], str]:
+    async def _sources(self, search: Search, finding: Finding) -> tuple[list[SourceCommits], str]:
         folders = self._settings.sources
         if not folders or finding.kind not in ("culprit", "range"):
             return [], ""
@@ -166,10 +166,12 @@ class Bisection:
         return None
 
 
-def _judge(child: Request, failed: Job, number: int) -> Trial:
+def _judge(child: Request, failed: Job, number: int) -> ImageTrial:
     job = next((job for job in child.jobs if job.spec.slug == failed.spec.slug), None)
     if job is None or job.outcome is None:
-        return Trial(image=number, result="skipped", reason="The job did not run")
+        return ImageTrial(image=number, result="skipped", reason="The job did not run")
     if job.outcome.conclusion == "success":
-        return Trial(image=number, result="good")
-    return Trial(image=number, result="bad" if _is_own_fault(job) else "skipped", reason=job.outcome.reason)
+        return ImageTrial(image=number, result="good")
+    return ImageTrial(
+        image=number, result="bad" if _is_own_fault(job) else "skipped", reason=job.outcome.reason
+    )

@@ -13,7 +13,7 @@ TRIES_PER_IMAGE = 2  # where the cluster gets in the way
 SUSPICIOUS_STREAK = 3
 
 
-class Trial(Value):
+class ImageTrial(Value):
     """The result of running the job on one image."""
 
     image: int
@@ -37,11 +37,11 @@ class Finding(Value):
     confirmed: bool = False
 
 
-def runs(trials: Sequence[Trial]) -> int:
+def runs(trials: Sequence[ImageTrial]) -> int:
     return sum(trial.result != "missing" for trial in trials)
 
 
-def next_move(count: int, trials: Sequence[Trial], max_runs: int) -> int | Finding:
+def next_move(count: int, trials: Sequence[ImageTrial], max_runs: int) -> int | Finding:
     may_run = runs(trials) < max_runs
     passed = {trial.image for trial in trials if trial.result == "good"}
     failed = {trial.image for trial in trials if trial.result == "bad"} | {count - 1}
@@ -60,7 +60,7 @@ def next_move(count: int, trials: Sequence[Trial], max_runs: int) -> int | Findi
     return min(untried, key=lambda image: (_tries(image, trials), abs(2 * image - good - bad)))
 
 
-def _confirm(good: int, bad: int, count: int, trials: Sequence[Trial], may_run: bool) -> int | Finding:
+def _confirm(good: int, bad: int, count: int, trials: Sequence[ImageTrial], may_run: bool) -> int | Finding:
     """Ask for one more run before an image is blamed.
 
     A search alone would blame one for a flaky job or a broken cluster.
@@ -74,10 +74,10 @@ def _confirm(good: int, bad: int, count: int, trials: Sequence[Trial], may_run: 
     return image if may_run and _may_try(image, trials) else Finding(kind="culprit", good=good, bad=bad)
 
 
-def _tries(image: int, trials: Sequence[Trial]) -> int:
+def _tries(image: int, trials: Sequence[ImageTrial]) -> int:
     return sum(trial.image == image for trial in trials)
 
 
-def _may_try(image: int, trials: Sequence[Trial]) -> bool:
+def _may_try(image: int, trials: Sequence[ImageTrial]) -> bool:
     results = [trial.result for trial in trials if trial.image == image]
     return "missing" not in results and results.count("skipped") < TRIES_PER_IMAGE

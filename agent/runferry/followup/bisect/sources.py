@@ -29,7 +29,7 @@ _LINE = re.compile(r"runferry-source (\d{1,6}) ([0-9a-f]{40,64}) (\S*)")
 _REMOTE = re.compile(r"(?:https://|ssh://(?:git@)?|git@)([\w.-]+)[:/]([\w./-]+?)(?:\.git)?/?", re.ASCII)
 
 
-class Source(Value):
+class SourceCommits(Value):
     """One source folder's commits in the last good image and the first bad one."""
 
     folder: str
@@ -40,7 +40,7 @@ class Source(Value):
 
 async def read_sources(
     context: Context, request: Request, step: Step, job: Job, images: tuple[str, str], folders: Sequence[str]
-) -> list[Source]:
+) -> list[SourceCommits]:
     """`images` are the last good one and the first bad one."""
     jobs = {
         name: _inspection(job, image, folders) for name, image in zip(("good", "bad"), images, strict=True)
@@ -78,7 +78,7 @@ def _inspection(job: Job, image: str, folders: Sequence[str]) -> dict[str, JsonV
     return definition
 
 
-def compare_sources(folders: Sequence[str], good_log: str, bad_log: str) -> list[Source]:
+def compare_sources(folders: Sequence[str], good_log: str, bad_log: str) -> list[SourceCommits]:
     before, after = (
         {int(number): (commit, remote) for number, commit, remote in _LINE.findall(log)}
         for log in (good_log, bad_log)
@@ -89,5 +89,5 @@ def compare_sources(folders: Sequence[str], good_log: str, bad_log: str) -> list
         bad, remote = after.get(number, (None, ""))
         home = _REMOTE.fullmatch(remote)
         url = f"https://{home[1]}/{home[2]}/compare/{good}...{bad}" if home and good and good != bad else None
-        sources.append(Source(folder=folder, good=good, bad=bad, compare_url=url))
+        sources.append(SourceCommits(folder=folder, good=good, bad=bad, compare_url=url))
     return sources

@@ -1,8 +1,8 @@
 """A bisection as it is stored, and as it is told. Pure."""
 
 from runferry.followup.bisect.image_range import ImageRange
-from runferry.followup.bisect.search import Finding, Trial, runs
-from runferry.followup.bisect.sources import Source
+from runferry.followup.bisect.search import Finding, ImageTrial, runs
+from runferry.followup.bisect.sources import SourceCommits
 from runferry.model.common.base import Value
 from runferry.results import markdown, wording
 
@@ -14,7 +14,7 @@ class Search(Value):
 
     job: str  # its name
     image_range: ImageRange
-    trials: tuple[Trial, ...] = ()
+    trials: tuple[ImageTrial, ...] = ()
 
     def name(self, image: int) -> str:
         return self.image_range.images[image].name
@@ -36,7 +36,7 @@ def headline(search: Search, finding: Finding) -> str:
     }[finding.kind]
 
 
-def comment(search: Search, finding: Finding, sources: list[Source], notes: list[str]) -> str:
+def comment(search: Search, finding: Finding, sources: list[SourceCommits], notes: list[str]) -> str:
     ends = {"Last good": finding.good, "First known bad": finding.bad}
     images = (
         f"- {end}: {markdown.code(search.image_range.images[image].pinned)}" for end, image in ends.items()
@@ -46,7 +46,7 @@ def comment(search: Search, finding: Finding, sources: list[Source], notes: list
         f"**{markdown.text(headline(search, finding))}.**",
         "\n".join(images) if finding.kind in ("culprit", "range") else "",
         markdown.table(
-            ("Source", "Commits"), ([markdown.text(each.folder), _range(each)] for each in sources)
+            ("SourceCommits", "Commits"), ([markdown.text(each.folder), _range(each)] for each in sources)
         ),
         *(f"{markdown.text(note)}." for note in notes if note),
         f"It took {wording.plural(runs(search.trials), 'run')}.",
@@ -57,12 +57,12 @@ def comment(search: Search, finding: Finding, sources: list[Source], notes: list
     return markdown.document(parts, 60_000)
 
 
-def _row(search: Search, trial: Trial) -> list[str]:
+def _row(search: Search, trial: ImageTrial) -> list[str]:
     name, reason = markdown.text(search.name(trial.image)), markdown.text(trial.reason, 200)
     return [name, _RESULTS[trial.result], reason, trial.request]
 
 
-def _range(source: Source) -> str:
+def _range(source: SourceCommits) -> str:
     if not (source.good and source.bad):
         return f"could not be read in the {'good' if source.bad else 'bad'} image"
     if source.good == source.bad:

@@ -52,9 +52,9 @@ def _run(request: Request) -> str:
 
 def _failing_tests(jobs: list[Job]) -> Iterator[str]:
     cases = [(job, case) for job in jobs if job.findings.tests for case in job.findings.tests.failures]
-    for job, case in sorted(cases, key=lambda pair: rank(pair[1].mark)):
-        yield sections.with_mark(
-            f"{markdown.code(case.name, 300)} in {markdown.text(job.spec.name, 100)}", case.mark
+    for job, case in sorted(cases, key=lambda pair: rank(pair[1].history)):
+        yield sections.with_history(
+            f"{markdown.code(case.name, 300)} in {markdown.text(job.spec.name, 100)}", case.history
         )
 
 

@@ -31,7 +31,7 @@ class TestCounts(Value):
     skipped: int = 0
 
 
-class Mark(Value):
+class FailureHistory(Value):
     """What the default branch's history says of a failure. See model/rules/flakiness.py."""
 
     kind: Literal["new", "also_failing", "flaky"]
@@ -51,7 +51,7 @@ class TestCase(Value):
     file: str | None = None  # set only where it is a path in the repository
     line: int | None = None
     seconds: float | None = None
-    mark: Mark | None = None
+    history: FailureHistory | None = None
 
 
 class TestReport(Value):
@@ -90,5 +90,5 @@ class Findings(Value):
     handover_problem: str | None = None  # why jobs that need its artifacts or outputs cannot have them all
     unpublished: str | None = None  # why a file that `publish` names was not collected
     notes: tuple[str, ...] = ()  # caps that were hit, links that were not followed
-    mark: Mark | None = None  # for a job that failed by its own fault
+    history: FailureHistory | None = None  # for a job that failed by its own fault
     problem: str | None = None  # why the job fails, whatever the scheduler said

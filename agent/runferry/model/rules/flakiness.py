@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from runferry.model.common.base import Value
-from runferry.model.data.outcome import Findings, Mark
+from runferry.model.data.outcome import FailureHistory, Findings
 from runferry.model.rules.fingerprint import digest
 
 JOB = ""  # stands for the job as a whole, where a test's name is expected
@@ -12,7 +12,7 @@ MAX_NAME = 300
 _KINDS = ("new", "flaky", "also_failing")  # in the order in which failures are shown
 
 
-class Result(Value):
+class JobResult(Value):
     """One verdict of a job. Tests that passed are only counted, which keeps it small."""
 
     repository: str
@@ -32,16 +32,16 @@ def short_name(test: str) -> str:
     return name if len(name) <= MAX_NAME else f"{name[: MAX_NAME - 10]}… {digest(name)[:8]}"
 
 
-class History:
+class PastResults:
     """The results of one job, oldest first."""
 
-    def __init__(self, results: Sequence[Result]) -> None:
+    def __init__(self, results: Sequence[JobResult]) -> None:
         self._results = results
-        self._by_code: defaultdict[str, list[Result]] = defaultdict(list)
+        self._by_code: defaultdict[str, list[JobResult]] = defaultdict(list)
         for result in results:
             self._by_code[result.code].append(result)
 
-    def latest(self, name: str) -> Result | None:
+    def latest(self, name: str) -> JobResult | None:
         """The last result that tells how it went. A job that crashed before its tests says nothing of them."""
         telling = (
             each
@@ -50,7 +50,7 @@ class History:
         )
         return next(telling, None)
 
-    def is_flake(self, name: str, result: Result) -> bool:
+    def is_flake(self, name: str, result: JobResult) -> bool:
         """Whether it failed in this result, on code on which it has also passed."""
         if name not in result.failed:
             return name in result.retried
@@ -60,40 +60,40 @@ class History:
             for other in self._by_code.get(result.code, ())
         )
 
-    def flakes(self) -> Iterator[tuple[str, Result]]:
+    def flakes(self) -> Iterator[tuple[str, JobResult]]:
         for result in self._results:
             yield from (
                 (name, result) for name in (*result.failed, *result.retried) if self.is_flake(name, result)
             )
 
-    def mark(self, name: str, now: Result, branch: str) -> Mark:
+    def history_of(self, name: str, now: JobResult, branch: str) -> FailureHistory:
         """For a failure in `now`, which is not among the results. What fails for good is no longer flaky."""
         latest = self.latest(name)
         if latest and name in latest.failed and not self.is_flake(name, latest):
-            return Mark(kind="also_failing", branch=branch, since=latest.failed[name])
+            return FailureHistory(kind="also_failing", branch=branch, since=latest.failed[name])
         counted = [*self._results, now] if self.is_flake(name, now) else self._results
         if flakes := sum(self.is_flake(name, each) for each in counted):
-            return Mark(kind="flaky", branch=branch, flakes=flakes, runs=len(counted))
-        return Mark(kind="new", branch=branch, is_compared=latest is not None)
+            return FailureHistory(kind="flaky", branch=branch, flakes=flakes, runs=len(counted))
+        return FailureHistory(kind="new", branch=branch, is_compared=latest is not None)
 
 
-def rank(mark: Mark | None) -> int:
+def rank(history: FailureHistory | None) -> int:
     """A sort key that puts new failures first."""
-    return _KINDS.index(mark.kind) if mark else len(_KINDS)
+    return _KINDS.index(history.kind) if history else len(_KINDS)
 
 
-def marked(findings: Findings, history: History, now: Result, branch: str) -> Findings:
-    """A job whose tests failed gets the mark of the first, so that a known failure never hides a new one."""
+def with_histories(findings: Findings, past: PastResults, now: JobResult, branch: str) -> Findings:
+    """A job whose tests failed gets the history of the first, so that a known failure never hides a new one."""
     report = findings.tests
     if not (report and report.failures):
-        return findings.model_copy(update={"mark": history.mark(JOB, now, branch)})
+        return findings.model_copy(update={"history": past.history_of(JOB, now, branch)})
     cases = [
-        case.model_copy(update={"mark": history.mark(short_name(case.name), now, branch)})
+        case.model_copy(update={"history": past.history_of(short_name(case.name), now, branch)})
         for case in report.failures
     ]
-    cases.sort(key=lambda case: rank(case.mark))
-    mark = cases[0].mark
-    if not now.tests and rank(mark):  # those that the report does not list may be new
-        mark = None
+    cases.sort(key=lambda case: rank(case.history))
+    history = cases[0].history
+    if not now.tests and rank(history):  # those that the report does not list may be new
+        history = None
     report = report.model_copy(update={"failures": tuple(cases)})
-    return findings.model_copy(update={"tests": report, "mark": mark})
+    return findings.model_copy(update={"tests": report, "history": history})

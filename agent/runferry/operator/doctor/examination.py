@@ -40,9 +40,9 @@ class Report:
         self._begin(section)
         for diagnosis in found:
             self.findings.append({"section": section, **asdict(diagnosis)})
-            mark, colour = LABELS[diagnosis.status]
+            label, colour = LABELS[diagnosis.status]
             text = diagnosis.detail + (f"\nFix: {diagnosis.fix}" if diagnosis.fix else "")
-            head = f"  {typer.style(f'{mark:<4}', fg=colour)}  {diagnosis.subject:<{SUBJECT_COLUMNS - 1}} "
+            head = f"  {typer.style(f'{label:<4}', fg=colour)}  {diagnosis.subject:<{SUBJECT_COLUMNS - 1}} "
             self._show(head + indent(_wrapped(printable(text)), MARGIN).lstrip())
 
     async def follow(self, section: str, found: AsyncIterator[Diagnosis]) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from runferry.client.api import Api
+from runferry.client.api import CallerApi
 from runferry.client.caller import Caller, find_caller
 from runferry.client.output.view import View
 from runferry.client.request.compose import Order
@@ -35,7 +35,7 @@ from runferry.operator.doctor.recording import Recorder
 from runferry.targets.interface import Diagnosis
 
 QUEUE_MINUTES = 10
-STEP_SECONDS = 120  # for anything but a wait in a cluster's queue
+WAIT_SECONDS = 120  # for anything but a wait in a cluster's queue
 POLL_SECONDS = 0.25
 RUN_FILE = "doctor.yml"
 ON_TARGET = ("queued", "running")
@@ -85,10 +85,10 @@ async def _round_trip(trip: RoundTrip, transport: Transport) -> AsyncIterator[Di
         _daemon(config, transport, sent) as (context, daemon),
         aiohttp.ClientSession() as unused_storage,
     ):
-        api = Api(trip.caller, transport, time.time, trip.view.say)
+        api = CallerApi(trip.caller, transport, time.time, trip.view.say)
 
         async def send(name: str, command: str, cancel: bool) -> Request:
-            around = Surroundings({}, trip.view, confirm_seconds=STEP_SECONDS)
+            around = Surroundings({}, trip.view, confirm_seconds=WAIT_SECONDS)
             session = Session(api, unused_storage, around)
             sent.append(session)
             order = Order(
@@ -97,7 +97,7 @@ async def _round_trip(trip: RoundTrip, transport: Transport) -> AsyncIterator[Di
                 queue=config.github.queue,
                 text=_run_file(trip, name, command),
                 ref=branch,
-                accept_seconds=STEP_SECONDS,
+                accept_seconds=WAIT_SECONDS,
             )
             return await _follow(context, daemon, session, order, around.signalled if cancel else None)
 
@@ -180,7 +180,7 @@ async def _clean_up(context: DaemonContext) -> None:
         stop_request(context, request, "The round trip was given up")
     with suppress(RoundTripError):
         await _until(lambda: all(job.phase == "done" for job in context.record.jobs()), "the jobs to end")
-    deadline = loop_time() + STEP_SECONDS
+    deadline = loop_time() + WAIT_SECONDS
     for target in (each for each in context.targets.values() if each.leased):
         try:
             async with asyncio.timeout_at(deadline):
@@ -226,7 +226,7 @@ async def _follow(
         return client.done() or daemon.done()
 
     try:
-        await _until(has_ended, "the verdict", QUEUE_MINUTES * 60 + 3 * STEP_SECONDS)
+        await _until(has_ended, "the verdict", QUEUE_MINUTES * 60 + 3 * WAIT_SECONDS)
         await (daemon if daemon.done() else client)  # the daemon ends only with an error
     finally:
         await end_tasks(client)
@@ -247,7 +247,7 @@ async def _check(subject: str, context: DaemonContext, request: Request, expecte
     return Diagnosis(subject, "ok", f"GitHub shows {expected}: {check['html_url']}")
 
 
-async def _until(condition: Callable[[], bool], what: str, seconds: float = STEP_SECONDS) -> None:
+async def _until(condition: Callable[[], bool], what: str, seconds: float = WAIT_SECONDS) -> None:
     deadline = loop_time() + seconds
     while not condition():
         if loop_time() > deadline:

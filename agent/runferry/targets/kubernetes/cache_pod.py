@@ -9,7 +9,7 @@ from uuid import uuid4
 from runferry.errors import UnavailableError
 from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.caches import CacheFolder
-from runferry.targets.kubernetes.cluster.api import Api
+from runferry.targets.kubernetes.cluster.api import KubernetesApi
 from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, execute
 from runferry.targets.kubernetes.objects import LABEL_PREFIX, Object, dig, name_of
 from runferry.targets.kubernetes.rendering.cache import VOLUME, caches_folder, claim_volume
@@ -29,7 +29,9 @@ sh -c "$0"; code=$?; kill $!; exit $code
 
 
 @asynccontextmanager
-async def open_caches(api: Api, config: KubernetesConfig, instance: str) -> AsyncIterator[CacheFolder | None]:
+async def open_caches(
+    api: KubernetesApi, config: KubernetesConfig, instance: str
+) -> AsyncIterator[CacheFolder | None]:
     if not config.cache_claim:
         yield None
         return
@@ -69,7 +71,7 @@ def _pod(config: KubernetesConfig, claim: str, instance: str) -> Object:
     }
 
 
-async def _until_running(api: Api, pod: Object) -> None:
+async def _until_running(api: KubernetesApi, pod: Object) -> None:
     for _ in range(START_SECONDS):
         found, _ = await api.list(POD, fieldSelector=f"metadata.name={name_of(pod)}")
         phase = dig(found[0], "status.phase") if found else "Failed"
@@ -81,7 +83,7 @@ async def _until_running(api: Api, pod: Object) -> None:
     raise UnavailableError("The pod that mounts `cache_claim` did not start. See the namespace's events")
 
 
-async def _run(api: Api, pod: Object, script: str, seconds: float) -> str:
+async def _run(api: KubernetesApi, pod: Object, script: str, seconds: float) -> str:
     output = bytearray()
 
     async def keep(data: bytes) -> None:

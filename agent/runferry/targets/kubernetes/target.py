@@ -32,7 +32,7 @@ from runferry.targets.interface import (
 )
 from runferry.targets.kubernetes.attempt_tasks import AttemptTasks, reason_of
 from runferry.targets.kubernetes.cache_pod import open_caches
-from runferry.targets.kubernetes.cluster.api import Api, ignoring
+from runferry.targets.kubernetes.cluster.api import KubernetesApi, ignoring
 from runferry.targets.kubernetes.cluster.context import Cluster
 from runferry.targets.kubernetes.cluster.diagnose import diagnose
 from runferry.targets.kubernetes.cluster.lease import hold_lease
@@ -63,7 +63,7 @@ class KubernetesTarget:
     def __init__(self, config: KubernetesConfig, site: Site) -> None:
         self._config, self._site = config, site
         self._folder = site.state_dir / "kubernetes" / site.name
-        self._api = Api(config)
+        self._api = KubernetesApi(config)
         self._tasks = Tasks()
         self._watches = Watches(self._api, site.instance, self._tasks, self._changed)
         self._submitter = ObjectSubmitter(self._api, site.clock)

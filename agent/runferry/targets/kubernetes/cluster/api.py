@@ -52,7 +52,7 @@ def ignoring(*statuses: int) -> Iterator[None]:
             raise
 
 
-class Api:
+class KubernetesApi:
     """A client for the target's namespace. Every failure is an UnavailableError."""
 
     def __init__(self, config: KubernetesConfig) -> None:

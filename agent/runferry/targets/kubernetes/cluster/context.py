@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.interface import Site
-from runferry.targets.kubernetes.cluster.api import Api
+from runferry.targets.kubernetes.cluster.api import KubernetesApi
 from runferry.targets.kubernetes.cluster.tasks import Tasks
 from runferry.targets.kubernetes.cluster.watches import Watches
 
@@ -17,7 +17,7 @@ class Cluster:
 
     config: KubernetesConfig
     site: Site
-    api: Api
+    api: KubernetesApi
     tasks: Tasks
     watches: Watches
     folder: Path  # holds each attempt's fetched files

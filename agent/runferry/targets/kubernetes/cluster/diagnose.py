@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from runferry.errors import UnavailableError
 from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.interface import Diagnosis
-from runferry.targets.kubernetes.cluster.api import Api, KubernetesError, ignoring
+from runferry.targets.kubernetes.cluster.api import KubernetesApi, KubernetesError, ignoring
 from runferry.targets.kubernetes.objects import dig
 from runferry.targets.kubernetes.workloads import (
     COMPANIONS,
@@ -28,7 +28,7 @@ RIGHTS: dict[Resource, tuple[str, ...]] = {
 KUEUE_RIGHTS = ("list", "watch")
 
 
-async def diagnose(api: Api, config: KubernetesConfig) -> Sequence[Diagnosis]:
+async def diagnose(api: KubernetesApi, config: KubernetesConfig) -> Sequence[Diagnosis]:
     try:
         version = await api.call("GET", "/version")
         found = [Diagnosis("API server", "ok", f"Kubernetes {version.get('gitVersion')}")]
@@ -44,7 +44,9 @@ async def diagnose(api: Api, config: KubernetesConfig) -> Sequence[Diagnosis]:
         return [Diagnosis("API server", "failure", str(error), fix)]
 
 
-async def _rights(api: Api, config: KubernetesConfig, subject: str, resources: list[Resource]) -> Diagnosis:
+async def _rights(
+    api: KubernetesApi, config: KubernetesConfig, subject: str, resources: list[Resource]
+) -> Diagnosis:
     missing = [
         f"{verb} {resource.plural}"
         for resource in resources
@@ -60,7 +62,7 @@ async def _rights(api: Api, config: KubernetesConfig, subject: str, resources: l
     return Diagnosis(subject, "warning" if resources[0].is_custom else "failure", detail, fix)
 
 
-async def _may(api: Api, namespace: str, resource: Resource, verb: str) -> bool:
+async def _may(api: KubernetesApi, namespace: str, resource: Resource, verb: str) -> bool:
     plural, _, subresource = resource.plural.partition("/")
     asked = {
         "namespace": namespace,
@@ -73,7 +75,7 @@ async def _may(api: Api, namespace: str, resource: Resource, verb: str) -> bool:
     return bool(dig(await api.call("POST", path, {"spec": {"resourceAttributes": asked}}), "status.allowed"))
 
 
-async def _namespace(api: Api, config: KubernetesConfig) -> Diagnosis:
+async def _namespace(api: KubernetesApi, config: KubernetesConfig) -> Diagnosis:
     try:
         await api.call(
             "POST", api.path(CONFIG_MAP), {"metadata": {"generateName": "runferry-"}}, dryRun="All"
@@ -85,14 +87,14 @@ async def _namespace(api: Api, config: KubernetesConfig) -> Diagnosis:
     return Diagnosis("namespace", "ok", f"{config.namespace} takes new objects")
 
 
-async def _is_served(api: Api, resource: Resource) -> bool:
+async def _is_served(api: KubernetesApi, resource: Resource) -> bool:
     with ignoring(404):
         served = await api.call("GET", f"/apis/{resource.api_version}")
         return any(entry["name"] == resource.plural for entry in served["resources"])
     return False
 
 
-async def _queue(api: Api, config: KubernetesConfig) -> Diagnosis:
+async def _queue(api: KubernetesApi, config: KubernetesConfig) -> Diagnosis:
     for resource in KUEUE_WORKLOADS:
         if await _is_served(api, resource):
             return await _rights(api, config, "Kueue", [resource])

@@ -5,14 +5,16 @@ from datetime import UTC, datetime
 
 from runferry.errors import UnavailableError
 from runferry.targets.interface import LeaseHeldError, Site
-from runferry.targets.kubernetes.cluster.api import Api, ignoring
+from runferry.targets.kubernetes.cluster.api import KubernetesApi, ignoring
 from runferry.targets.kubernetes.objects import dig, seconds_of
 from runferry.targets.kubernetes.workloads import LEASE
 
 LONGEST_SECONDS = 600  # that another's lease counts without being renewed, whatever it says
 
 
-async def hold_lease(api: Api, site: Site, first_seen: dict[str, float], holder: str, seconds: float) -> None:
+async def hold_lease(
+    api: KubernetesApi, site: Site, first_seen: dict[str, float], holder: str, seconds: float
+) -> None:
     """`first_seen` is kept between calls: since when another's lease has been unchanged, by its version."""
     name = f"runferry-{site.instance}"
     for _ in range(3):

@@ -12,7 +12,7 @@ from runferry.targets.interface import Accepted, Deferred, Handle, Refused, Untr
 from runferry.targets.kubernetes.cluster.api import (
     CALL_SECONDS,
     METADATA_ONLY,
-    Api,
+    KubernetesApi,
     KubernetesError,
     ignoring,
 )
@@ -30,7 +30,7 @@ from runferry.targets.kubernetes.objects import (
 from runferry.targets.kubernetes.rendering.render import ObjectBundle
 from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, SMALL, ZERO, resources_like
 from runferry.targets.kubernetes.status.describe import is_passing, last_seen
-from runferry.targets.kubernetes.status.progress import AttemptMemo, Reference
+from runferry.targets.kubernetes.status.progress import AttemptMemo, ObjectReference
 from runferry.targets.kubernetes.workloads import COMPANIONS, EVENT, POD, Resource, resource_of
 
 EVENTS_LAST_SECONDS = 50 * 60  # clusters keep them for an hour
@@ -40,7 +40,7 @@ CLOCK_SKEW_SECONDS = 60
 class ObjectSubmitter:
     """Creates, finds and deletes the objects of attempts."""
 
-    def __init__(self, api: Api, clock: Clock) -> None:
+    def __init__(self, api: KubernetesApi, clock: Clock) -> None:
         self._api, self._clock = api, clock
         self._missed_since: dict[str, float] = {}
 
@@ -120,7 +120,9 @@ class ObjectSubmitter:
             patch = {"metadata": {"uid": uid_of(item), "ownerReferences": [owner]}}
             with ignoring(403, 404, 409, 422):  # `release` and the sweep do not depend on it
                 await self._api.call("PATCH", self._api.path(resource_of(item), name_of(item)), patch)
-        notes = AttemptMemo(workload=Reference.to(workload), companions=tuple(map(Reference.to, companions)))
+        notes = AttemptMemo(
+            workload=ObjectReference.to(workload), companions=tuple(map(ObjectReference.to, companions))
+        )
         return Accepted(title_of(workload), memo=notes.model_dump(mode="json"))
 
     async def _explain(self, item: Object, error: KubernetesError) -> Refused | Deferred:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from runferry.backoff import Backoff
 from runferry.errors import UnavailableError
-from runferry.targets.kubernetes.cluster.api import Api, KubernetesError
+from runferry.targets.kubernetes.cluster.api import KubernetesApi, KubernetesError
 from runferry.targets.kubernetes.cluster.tasks import Tasks
 from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, dig, each, labels_of, uid_of
 from runferry.targets.kubernetes.status.known import KnownObjects
@@ -23,7 +23,9 @@ NOT_OFFERED_SECONDS = 300
 class Watches:
     """Keeps what is known of this instance's objects current, with one watch for each kind."""
 
-    def __init__(self, api: Api, instance: str, tasks: Tasks, changed: Callable[[str | None], None]) -> None:
+    def __init__(
+        self, api: KubernetesApi, instance: str, tasks: Tasks, changed: Callable[[str | None], None]
+    ) -> None:
         """`changed` gets the mark, or None if the change is not one attempt's."""
         self.known: dict[str, KnownObjects] = defaultdict(KnownObjects)
         self._api, self._instance, self._tasks, self._changed = api, instance, tasks, changed

@@ -9,7 +9,7 @@ import aiohttp
 
 from runferry.errors import RunferryError, UnavailableError
 from runferry.event_loop import end_tasks, loop_time
-from runferry.targets.kubernetes.cluster.api import Api
+from runferry.targets.kubernetes.cluster.api import KubernetesApi
 from runferry.targets.kubernetes.objects import Object, each, name_of
 from runferry.targets.kubernetes.rendering.run_job import pod_command
 from runferry.targets.kubernetes.status.describe import shortened_text
@@ -25,7 +25,7 @@ class ExecFailedError(RunferryError):
 
 
 async def run_in(
-    api: Api,
+    api: KubernetesApi,
     pod: Object,
     container: str,
     *arguments: str,
@@ -36,7 +36,7 @@ async def run_in(
 
 
 async def execute(
-    api: Api,
+    api: KubernetesApi,
     pod: Object,
     container: str,
     command: list[str],

@@ -44,7 +44,7 @@ from runferry.targets.kubernetes.workloads import (
 SLACK_SECONDS = 30  # a job that passes this soon after its limit counts, since the daemon looks only so often
 
 
-class Reference(Value):
+class ObjectReference(Value):
     """Names one object by uid, so that a later object of the same name is never mistaken for it."""
 
     kind: str
@@ -52,7 +52,7 @@ class Reference(Value):
     uid: str
 
     @classmethod
-    def to(cls, item: Object) -> "Reference":
+    def to(cls, item: Object) -> "ObjectReference":
         return cls(kind=item["kind"], name=name_of(item), uid=uid_of(item))
 
     @property
@@ -71,8 +71,8 @@ class Reference(Value):
 class AttemptMemo(Value):
     """What the daemon stores for an attempt, and hands back with each call."""
 
-    workload: Reference
-    companions: tuple[Reference, ...] = ()
+    workload: ObjectReference
+    companions: tuple[ObjectReference, ...] = ()
     running_since: float | None = None  # by the daemon's clock
     stalls: dict[str, float] = {}  # since when each has lasted, by its key
     verdict: Outcome | None = None  # the workload's, as first seen
