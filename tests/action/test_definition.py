@@ -12,9 +12,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from ruamel.yaml import YAML
 
-from runferry.client.action_inputs import JOB_INPUTS, Inputs, workflow_job_name
+from runferry.cli.action import JOB_INPUTS, Inputs, workflow_job_name
 from runferry.errors import InputError
-from runferry.model.runfile.context import github_context
+from runferry.model.data.origin import github_context
 from runferry.model.runfile.files import draft_submission
 from runferry.model.runfile.keys.job import JOB
 from runferry.model.runfile.plan import make_plan

@@ -7,8 +7,8 @@ import pytest
 import typer
 from ruamel.yaml import YAML
 
+from runferry.cli.action import Inputs
 from runferry.cli.main import COMMANDS
-from runferry.client.action_inputs import Inputs
 from runferry.client.output.out import RESULT_FIELDS
 from tests.support.lab import ROOT
 from tests.support.manual import names_in, names_under, rows_under

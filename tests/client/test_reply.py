@@ -4,7 +4,7 @@ import pytest
 
 from runferry.errors import InputError
 from runferry.model.data import outcome
-from runferry.model.protocol.packing import pack
+from runferry.model.protocol.payload import pack
 from runferry.model.protocol.reply import Tail, decode_reply, encode_reply, join_pages
 from runferry.model.protocol.sealing import PrivateKey
 from tests.support.replies import SUBMISSION, a_job, a_request, noise

@@ -47,7 +47,7 @@ class Unreachable(Lagging):
 )
 @played
 async def test_the_log_is_as_whole_as_storage_allows(play, monkeypatch, feed, lines, note):
-    monkeypatch.setattr("runferry.client.following.stored.Feed", feed)
+    monkeypatch.setattr("runferry.client.following.feed.Feed", feed)
     client = play.client()
     submit = client.submit()
     daemon = await play.accept()

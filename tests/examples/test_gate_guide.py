@@ -3,7 +3,7 @@
 import pytest
 from ruamel.yaml import YAML
 
-from runferry.client.action_inputs import Inputs
+from runferry.cli.action import Inputs
 from tests.support.lab import ROOT
 from tests.support.operating import blocks_of
 

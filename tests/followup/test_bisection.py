@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from runferry.followup.bisect.reruns import compare_sources
 from runferry.followup.bisect.search import Finding, ImageTrial, next_move, runs
-from runferry.followup.bisect.sources import compare_sources
 
 
 def search(count, result_of, max_runs=10):

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from runferry.model.common.yaml import read_documents, to_data
 from runferry.model.config import sections
 from runferry.model.config.load import load_config
-from runferry.model.runfile.context import PLACEHOLDERS
+from runferry.model.data.origin import PLACEHOLDERS
 from runferry.model.runfile.schema import schema_text
 from tests.support.manual import names_in, rows_under
 from tests.support.run_files import plan_of, refusal, with_job

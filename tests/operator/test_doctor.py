@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from runferry.model.protocol.acceptance import DaemonName
-from runferry.operator.doctor import host, recording
-from runferry.operator.doctor.repositories import is_triggered
+from runferry.operator.doctor import host, live
+from runferry.operator.doctor.github import is_triggered
 from runferry.trust.exposure import own_user
 from tests.support.slurm import slurm, ssh_settings
 
@@ -292,7 +292,7 @@ async def test_live_makes_a_round_trip_and_leaves_nothing(doctor, stack, person,
 def test_every_kind_of_token_is_hidden():
     reply = b'{"token": "one", "temp_clone_token":"two", "url": "/a?token=three", "x": "ghs_four"}'
 
-    assert not re.search('one"(?!:)|two|three|four', recording._shown(reply))
+    assert not re.search('one"(?!:)|two|three|four', live._shown(reply))
 
 
 @pytest.mark.slurm

@@ -5,7 +5,7 @@ import pytest
 from runferry.errors import InputError
 from runferry.sandbox import folder
 from runferry.sandbox.commits import File
-from runferry.sandbox.programs import git
+from runferry.sandbox.git_folder import git
 
 
 def write(root, *names, text=""):

@@ -5,8 +5,8 @@ import textwrap
 import pytest
 
 from runferry.errors import InputError
+from runferry.model.data.origin import github_context
 from runferry.model.data.submission import Submission
-from runferry.model.runfile.context import github_context
 from runferry.model.runfile.plan import make_plan
 
 FILES = {"a.sub": "#!/bin/bash\ntrue\n", "m.yml": "kind: Job\n", "base.json": "{}", "b.sh": "echo b\n"}

@@ -18,18 +18,17 @@ from runferry.client.caller import find_root
 from runferry.client.request.compose import path_in
 from runferry.errors import InputError
 from runferry.model.common.images import registry_of
-from runferry.model.common.problems import Problems
+from runferry.model.common.wording import Problems
 from runferry.model.config.load import load_config
 from runferry.model.config.sections import KubernetesConfig, SlurmConfig, TargetConfig
+from runferry.model.data.origin import github_context
 from runferry.model.data.outputs import with_stand_ins
 from runferry.model.data.plan import JobSpec, Plan
 from runferry.model.data.state import Demand
 from runferry.model.protocol.payload import write_body
 from runferry.model.rules import allocations
-from runferry.model.runfile.context import github_context
 from runferry.model.runfile.files import draft_submission, read_files
-from runferry.model.runfile.plan import make_plan
-from runferry.model.runfile.targets import assign_targets
+from runferry.model.runfile.plan import assign_targets, make_plan
 from runferry.results.metrics import check_baselines
 from runferry.results.wording import plural
 from runferry.targets.interface import Launch, Login, make_mark

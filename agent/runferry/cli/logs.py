@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from runferry.cli.options import OperatorConfig
-from runferry.operator.logs import job_of, read_log
 from runferry.operator.places import load_config_in_use
-from runferry.operator.reading import open_reader
+from runferry.operator.reading import job_of, open_reader, read_log
 from runferry.results.tail import LineBuffer, readable
 from runferry.store.spool import Spool
 

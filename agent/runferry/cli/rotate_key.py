@@ -6,7 +6,7 @@ from runferry.cli.options import OperatorConfig
 from runferry.model.config.load import load_config
 from runferry.operator.ordering import reload_daemon
 from runferry.operator.places import find_config
-from runferry.operator.setup.sealing_keys import add_sealing_key
+from runferry.operator.setup.installing import add_sealing_key
 from runferry.store.control import Control
 
 

@@ -12,7 +12,7 @@ from rich.live import Live
 from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError
 from runferry.model.common.base import Json
-from runferry.operator import status, status_flaky, status_view, usage_report
+from runferry.operator import status, status_view, usage_report
 from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import open_reader
 
@@ -69,7 +69,7 @@ def command(
         with open_reader(settings.state_dir) as reader:
             since = now - days * 86400
             if flaky:
-                return status_flaky.flaky(reader.histories(since), since, now)
+                return usage_report.flaky(reader.histories(since), since, now)
             if usage:
                 return usage_report.grouped(status.usage(reader.active_since(since), since, now), by)
             if name is not None:

@@ -10,15 +10,15 @@ import aiohttp
 
 from runferry.client.api import CallerApi
 from runferry.client.caller import Environment, find_issuer
+from runferry.client.following.feed import StorageReader
 from runferry.client.following.follow import Follower
 from runferry.client.following.pace import Pace
-from runferry.client.following.stored import StorageReader
 from runferry.client.following.watch import RefusedError, WithdrawnError
 from runferry.client.output import step
 from runferry.client.output.out import OutFolder
 from runferry.client.output.view import View
-from runferry.client.request import forks, keys
-from runferry.client.request.commit import find_commit
+from runferry.client.request import keys
+from runferry.client.request.commit import find_commit, passed_request, unapproved_head
 from runferry.client.request.compose import Order, compose, expected_check_name
 from runferry.client.request.posting import SEARCHED_PAGES, Posted, Posting, find_request
 from runferry.errors import InputError, RunferryError
@@ -70,9 +70,9 @@ class Session:
 
     async def _submit(self, order: Order) -> int:
         env = self._around.env
-        if head := forks.unapproved_head(env):
+        if head := unapproved_head(env):
             name = expected_check_name(order, await find_commit(self._api, env, order.ref, in_workflow=True))
-            return await self._wait(await forks.passed_request(self._api, head, name), order.queue)
+            return await self._wait(await passed_request(self._api, head, name), order.queue)
         issuer = find_issuer(env)
         commit = await find_commit(self._api, env, order.ref, in_workflow=issuer is not None)
         key = PrivateKey.generate()

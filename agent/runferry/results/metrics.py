@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from runferry.errors import InputError
-from runferry.model.common.problems import Problems
+from runferry.model.common.wording import Problems
 from runferry.model.data.outcome import Measurement
 from runferry.model.data.plan import Gate, MetricsSpec, Plan
 from runferry.results.metrics_files import Series, read_metrics

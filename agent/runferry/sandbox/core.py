@@ -14,12 +14,12 @@ from urllib.parse import urlencode
 
 import runferry.sandbox.routes  # noqa: F401 (fills the routers)
 from runferry.errors import RunferryError
-from runferry.sandbox.actions import WorldWithActions
 from runferry.sandbox.faults import Fault, Faults
 from runferry.sandbox.http.auth import ANONYMOUS, authenticate, authorize, is_member
 from runferry.sandbox.http.limits import Limits, QuotaExceededError
 from runferry.sandbox.http.routing import API, SITE, Call, Offload, Route
 from runferry.sandbox.http.wire import ApiError, HttpRequest, HttpResponse, not_found, reply
+from runferry.sandbox.workflows import WorldWithActions
 
 API_VERSIONS = ("2022-11-28", "2026-03-10")
 LOG_ENTRIES = 100_000

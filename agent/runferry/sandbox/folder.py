@@ -9,8 +9,7 @@ from pathlib import Path
 
 from runferry.errors import InputError
 from runferry.sandbox.commits import EXECUTABLE, PLAIN, SYMLINK, Commit, File, Files
-from runferry.sandbox.git_folder import GitHistory
-from runferry.sandbox.programs import git
+from runferry.sandbox.git_folder import GitHistory, git
 from runferry.sandbox.repository import StoredRepository
 from runferry.sandbox.world import World
 

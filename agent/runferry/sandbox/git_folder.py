@@ -1,8 +1,10 @@
 """Keeps a repository of the sandbox in a temporary folder as well, from which git answers fetches."""
 
 import hashlib
+import os
 import shutil
 import struct
+import subprocess
 import tempfile
 import threading
 import weakref
@@ -11,10 +13,30 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from runferry.errors import UnavailableError
 from runferry.sandbox.commits import Commit
-from runferry.sandbox.programs import git
 
+TIMEOUT_SECONDS = 120
 _PACKED_KINDS = {b"commit": 1, b"tree": 2, b"blob": 3}
+
+
+def git(*arguments: str, cwd: Path | None = None, stdin: bytes = b"", protocol: str = "") -> bytes:
+    if not shutil.which("git"):
+        raise UnavailableError("The sandbox needs git, which is not on PATH")
+    # Inside a git hook, variables such as GIT_DIR would point git at another repository.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    try:
+        return subprocess.run(
+            ["git", *arguments],
+            cwd=cwd,
+            env=env | {"GIT_PROTOCOL": protocol},
+            input=stdin,
+            capture_output=True,
+            check=True,
+            timeout=TIMEOUT_SECONDS,
+        ).stdout
+    except subprocess.TimeoutExpired:
+        raise UnavailableError(f"git took more than {TIMEOUT_SECONDS} s in {cwd}") from None
 
 
 @dataclass(frozen=True)

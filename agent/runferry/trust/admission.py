@@ -14,8 +14,7 @@ from runferry.model.data.state import Deployment, Intent, Request
 from runferry.model.data.submission import LONGEST_WAIT_SECONDS, Submission, check_name
 from runferry.model.protocol.payload import read_payload
 from runferry.model.protocol.sealing import seal
-from runferry.trust.approval import approved_origin
-from runferry.trust.approved_files import with_approved_scripts
+from runferry.trust.approval import approved_origin, with_approved_scripts
 from runferry.trust.callers import check_caller
 from runferry.trust.identity import Authenticator
 from runferry.trust.planning import Checked, listed_section, plan_checked

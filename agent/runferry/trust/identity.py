@@ -7,14 +7,14 @@ from typing import Any
 from urllib.parse import quote
 
 from runferry.errors import InputError, UnavailableError
-from runferry.github.api import Api, parse_time
+from runferry.github.api import Api, Params, parse_time
+from runferry.github.errors import RejectedError
 from runferry.github.transport import API_HEADERS
 from runferry.model.common.base import Clock, Json
 from runferry.model.config.policy import RepoConfig
 from runferry.model.data.origin import ACTIONS_BOT, MANUAL, Origin, Repository
 from runferry.model.protocol.payload import Envelope
 from runferry.trust.callers import WORKFLOW_RUN, Trigger, check_event
-from runferry.trust.lookups import can_write, look_up
 from runferry.trust.oidc import Claims, Verifier, issuer_of
 
 PULL_REF = re.compile(r"refs/pull/(\d+)/merge")
@@ -126,3 +126,20 @@ class Authenticator:
             raise
         self._api.issuer_outage.worked(url)
         return content
+
+
+async def look_up(api: Api, repository: Repository, path: str, params: Params | None = None) -> Any:
+    """None if GitHub has nothing at that path."""
+    try:
+        return await api.get(repository, path, params)
+    except RejectedError as error:
+        if error.status in (404, 422):
+            return None
+        if error.status == 403:
+            raise InputError(f"origin: the App lacks a permission to read {path}. {error}") from None
+        raise
+
+
+async def can_write(api: Api, repository: Repository, login: str) -> bool:
+    access = await look_up(api, repository, f"/collaborators/{quote(login)}/permission")
+    return access is not None and access["permission"] in ("write", "admin")

@@ -13,8 +13,7 @@ from runferry.model.data.state import Choice, Demand, Job, Step
 from runferry.model.data.submission import Submission
 from runferry.model.rules import allocations
 from runferry.model.rules.fingerprint import images_of
-from runferry.model.runfile.plan import make_plan
-from runferry.model.runfile.targets import assign_targets
+from runferry.model.runfile.plan import assign_targets, make_plan
 from runferry.results.metrics import check_baselines
 from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS
 from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN, check_caller

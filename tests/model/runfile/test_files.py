@@ -5,7 +5,7 @@ import pytest
 
 from runferry.errors import InputError
 from runferry.model.config.load import load_config
-from runferry.model.runfile.context import github_context
+from runferry.model.data.origin import github_context
 from runferry.model.runfile.files import draft_submission, read_files
 from runferry.model.runfile.plan import make_plan
 from tests.support.run_files import FILES, plan_of, refusal, with_job

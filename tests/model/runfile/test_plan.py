@@ -3,10 +3,9 @@ import re
 import pytest
 
 from runferry.errors import InputError
-from runferry.model.data.origin import Origin, Repository
+from runferry.model.data.origin import Origin, Repository, github_context
 from runferry.model.data.plan import Badge, Bisect, FailureIssue, Plan, Promote, Publish, Settings, When
-from runferry.model.runfile.context import github_context
-from runferry.model.runfile.targets import assign_targets
+from runferry.model.runfile.plan import assign_targets
 from tests.support.run_files import plan_of, refusal, with_job
 
 JOBS = "\njobs: {a: {run: make}}"

@@ -10,13 +10,11 @@ from runferry.client.request.compose import Order
 from runferry.errors import InputError
 from runferry.model.common.globs import S3
 from runferry.model.config.sections import Config
-from runferry.model.data.origin import Repository
+from runferry.model.data.origin import Repository, github_context
 from runferry.model.data.plan import Plan
 from runferry.model.data.state import Request, Step
-from runferry.model.runfile.context import github_context
 from runferry.model.runfile.files import draft_submission, read_files
-from runferry.model.runfile.plan import make_plan
-from runferry.model.runfile.targets import assign_targets
+from runferry.model.runfile.plan import assign_targets, make_plan
 from runferry.sandbox.core import Sandbox
 from runferry.sandbox.options import Options
 from runferry.trust.admission import Admission

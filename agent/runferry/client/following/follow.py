@@ -4,9 +4,9 @@ import asyncio
 import math
 
 from runferry.client.api import CallerApi
+from runferry.client.following.feed import StorageReader
 from runferry.client.following.pace import Pace
 from runferry.client.following.relay import Relay
-from runferry.client.following.stored import StorageReader
 from runferry.client.following.watch import RequestWatch
 from runferry.client.output.out import OutFolder
 from runferry.client.output.view import View

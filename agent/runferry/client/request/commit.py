@@ -1,4 +1,7 @@
-"""Which commit a request is about, and what `${{ github.X }}` will be as far as the client can tell."""
+"""Which commit a request is about, and what the client can tell of its origin from the clone or the workflow's event.
+
+A fork's pull request has two workflows: its own, which cannot post, and that of the comment that approves it.
+"""
 
 import json
 from dataclasses import dataclass
@@ -7,11 +10,11 @@ from urllib.parse import quote
 
 from runferry.client.api import CallerApi
 from runferry.client.caller import Environment, git
-from runferry.client.request.forks import approval_comment_id
 from runferry.errors import InputError
 from runferry.github.errors import RejectedError
-from runferry.model.data.origin import MANUAL
-from runferry.model.runfile.context import github_context
+from runferry.model.common.base import Json
+from runferry.model.data.origin import MANUAL, github_context
+from runferry.model.protocol.acceptance import COMMAND, is_meant_as_approval
 
 LOOKUP_SECONDS = 20
 
@@ -38,7 +41,7 @@ async def find_commit(api: CallerApi, env: Environment, ref: str | None, in_work
         raise InputError("GITHUB_SHA is not set, though this looks like a workflow job")
     if ref:
         raise InputError("--ref is for a person's request: a workflow's runs the workflow's own commit")
-    return PostedCommit(sha, github_context(env), _triggering_run(env), approval_comment_id(env))
+    return PostedCommit(sha, github_context(env), _triggering_run_id(env), approval_comment_id(env))
 
 
 async def _persons_commit(api: CallerApi, ref: str | None) -> PostedCommit:
@@ -66,10 +69,47 @@ async def _persons_commit(api: CallerApi, ref: str | None) -> PostedCommit:
     return PostedCommit(ref, github_context({}) | known)
 
 
-def _triggering_run(env: Environment) -> int | None:
-    if env.get("GITHUB_EVENT_NAME") != "workflow_run":
+def _triggering_run_id(env: Environment) -> int | None:
+    return (_event(env, "workflow_run").get("workflow_run") or {}).get("id")
+
+
+def approval_comment_id(env: Environment) -> int | None:
+    """The comment that started this workflow run, if it is meant as an approval. The daemon judges it."""
+    comment = _event(env, "issue_comment").get("comment") or {}
+    return comment["id"] if is_meant_as_approval(comment.get("body") or "") else None
+
+
+def unapproved_head(env: Environment) -> str | None:
+    """The head commit, if this is the `pull_request` run of a fork, to which GitHub gives no proof of origin."""
+    event = _event(env, "pull_request")
+    if env.get("ACTIONS_ID_TOKEN_REQUEST_URL") or "pull_request" not in event:
         return None
+    head = event["pull_request"]["head"]
+    return None if (head["repo"] or {}).get("id") == event["repository"]["id"] else str(head["sha"])
+
+
+async def passed_request(api: CallerApi, sha: str, check_name: str) -> str:
+    """The approved request that passed on this commit. Without one, raises InputError with the comment to write."""
     try:
-        return int(json.loads(Path(env["GITHUB_EVENT_PATH"]).read_bytes())["workflow_run"]["id"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError("GITHUB_EVENT_PATH does not name the run that triggered this one") from error
+        params = {"check_name": check_name, "filter": "latest"}
+        listed = await api.get(f"/commits/{sha}/check-runs", params, api.clock() + LOOKUP_SECONDS)
+    except RejectedError:  # the way on is the same
+        listed = None
+    for check in listed["check_runs"] if listed else ():
+        if check["conclusion"] == "success" and (check["app"] or {}).get("slug") != "github-actions":
+            return str(check["external_id"])
+    raise InputError(
+        "a pull request from a fork runs only after approval. A maintainer who has read this commit can comment:\n\n"
+        f"{COMMAND} {sha}\n\n"
+        f"The verdict is then the check '{check_name}'. Once that is green, a re-run of this job passes too"
+    )
+
+
+def _event(env: Environment, name: str) -> Json:
+    """The payload of the event that started this run. It is empty if that is another event."""
+    if env.get("GITHUB_EVENT_NAME") != name or not env.get("GITHUB_EVENT_PATH"):
+        return {}
+    try:
+        return dict(json.loads(Path(env["GITHUB_EVENT_PATH"]).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"GITHUB_EVENT_PATH does not hold the {name} event: {error}") from error

@@ -1,13 +1,37 @@
-"""Requests that the daemon makes for itself while it bisects. GitHub sees nothing of them."""
+"""Requests that the daemon makes for itself while it bisects. GitHub sees nothing of them.
+
+Most rerun the failed job. The last reads the source folders' commits in two images, and needs no GPU.
+"""
 
 import asyncio
 import hashlib
-from collections.abc import Collection, Mapping
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from pydantic import JsonValue
 
 from runferry.followup.context import Context
+from runferry.model.common.base import Value
 from runferry.model.data.plan import Settings
-from runferry.model.data.state import RERUN, Intent, Request, Step
+from runferry.model.data.state import RERUN, Intent, Job, Request, Step
 from runferry.model.data.submission import Submission
+
+RUN_FILE = "sources.yml"
+LONGEST_MINUTES = 30  # mostly for pulling the image
+PLACEMENT_OPTIONS = ("partition", "account", "qos", "reservation", "constraint")
+# The remote's address may hold a token, which must not reach the log.
+SCRIPT = r"""
+number=0
+printf '%s\n' "$SOURCE_FOLDERS" | while IFS= read -r folder; do
+  commit=$(git -c safe.directory='*' -C "$folder" rev-parse HEAD) || commit=
+  remote=$(git -c safe.directory='*' -C "$folder" config remote.origin.url | sed 's|//.*@|//|') || remote=
+  echo "runferry-source $number $commit $remote"
+  number=$((number + 1))
+done
+"""
+_LINE = re.compile(r"runferry-source (\d{1,6}) ([0-9a-f]{40,64}) (\S*)")
+_REMOTE = re.compile(r"(?:https://|ssh://(?:git@)?|git@)([\w.-]+)[:/]([\w./-]+?)(?:\.git)?/?", re.ASCII)
 
 
 def child_submission(parent: Request, name: str, **changes: object) -> Submission:
@@ -51,3 +75,67 @@ def stop_child(context: Context, step: Step, reason: str) -> None:
     if child and not (child.outcome or child.stop):
         child.stop = reason
         context.record.changed(child)
+
+
+class SourceCommits(Value):
+    """One source folder's commits in the last good image and the first bad one."""
+
+    folder: str
+    good: str | None = None  # commits; None where the folder is no git checkout
+    bad: str | None = None
+    compare_url: str | None = None
+
+
+async def read_sources(
+    context: Context, request: Request, step: Step, job: Job, images: tuple[str, str], folders: Sequence[str]
+) -> list[SourceCommits]:
+    """`images` are the last good one and the first bad one."""
+    jobs = {
+        name: _inspection(job, image, folders) for name, image in zip(("good", "bad"), images, strict=True)
+    }
+    files = {RUN_FILE: json.dumps({"jobs": jobs}, ensure_ascii=False, indent=1)}
+    submission = child_submission(request, "sources", file=RUN_FILE, files=files, vars={}, only=())
+    child = await run_child(context, request, step, submission, {}, images)
+    tails = [await asyncio.to_thread(context.spool.tail, each, 256 * 1024) for each in child.jobs]
+    good_log, bad_log = (tail.data.decode(errors="replace") for tail in tails)
+    return compare_sources(folders, good_log, bad_log)
+
+
+def _inspection(job: Job, image: str, folders: Sequence[str]) -> dict[str, JsonValue]:
+    """A job that prints the folders' commits in an image.
+
+    It has the failed job's target, placement and registry login.
+    """
+    spec, demand = job.spec, job.demand
+    slurm: dict[str, JsonValue] = {name: spec.slurm[name] for name in PLACEMENT_OPTIONS if name in spec.slurm}
+    for option, names in (("partition", demand.partitions), ("account", demand.accounts)):
+        if names:
+            slurm.setdefault(option, names[0])
+    definition: dict[str, JsonValue] = {
+        "target": job.target,
+        "image": image,
+        "checkout": False,
+        "timeout-minutes": min(demand.minutes or LONGEST_MINUTES, LONGEST_MINUTES),
+        "slurm": slurm,
+        "kubernetes": spec.kubernetes,
+        "env": {"SOURCE_FOLDERS": "\n".join(folders)},
+        "run": SCRIPT,
+    }
+    if login := spec.credentials:
+        definition["credentials"] = {"username": login.username, "password-secret": login.password_secret}
+    return definition
+
+
+def compare_sources(folders: Sequence[str], good_log: str, bad_log: str) -> list[SourceCommits]:
+    before, after = (
+        {int(number): (commit, remote) for number, commit, remote in _LINE.findall(log)}
+        for log in (good_log, bad_log)
+    )
+    sources = []
+    for number, folder in enumerate(folders):
+        good, _ = before.get(number, (None, ""))
+        bad, remote = after.get(number, (None, ""))
+        home = _REMOTE.fullmatch(remote)
+        url = f"https://{home[1]}/{home[2]}/compare/{good}...{bad}" if home and good and good != bad else None
+        sources.append(SourceCommits(folder=folder, good=good, bad=bad, compare_url=url))
+    return sources

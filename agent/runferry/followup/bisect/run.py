@@ -4,9 +4,8 @@ import asyncio
 
 from runferry.errors import InputError
 from runferry.followup.bisect.image_range import find_image_range
-from runferry.followup.bisect.reruns import child_submission, run_child
+from runferry.followup.bisect.reruns import SourceCommits, child_submission, read_sources, run_child
 from runferry.followup.bisect.search import Finding, ImageTrial, next_move, runs
-from runferry.followup.bisect.sources import SourceCommits, read_sources
 from runferry.followup.bisect.text import Search, comment, headline
 from runferry.followup.conditions import failed_jobs, series_of
 from runferry.followup.context import Context, Ending

@@ -1,8 +1,8 @@
 """A bisection as it is stored, and as it is told. Pure."""
 
 from runferry.followup.bisect.image_range import ImageRange
+from runferry.followup.bisect.reruns import SourceCommits
 from runferry.followup.bisect.search import Finding, ImageTrial, runs
-from runferry.followup.bisect.sources import SourceCommits
 from runferry.model.common.base import Value
 from runferry.results import markdown, wording
 

@@ -1,17 +1,26 @@
-"""What the failure issue says. Pure."""
+"""What the failure issue says, with each node's own error from a log that interleaves ranks, pods or files."""
 
-from collections.abc import Iterator, Mapping
+import io
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from runferry.followup.conditions import failed_jobs
-from runferry.followup.issue.node_errors import NodeErrors
 from runferry.followup.issue.streak import Streak, run_url
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.flakiness import rank
 from runferry.results import check_sections as sections
 from runferry.results import markdown, wording
+from runferry.results.failure import find_failure
+from runferry.store.spool import Spool
 
 BODY_BYTES = 60_000  # leaves room for the marker
 EXPLAINED_JOBS = 10
+SEARCHED_BYTES = 16 * 2**20  # at the log's end
+KEPT_LINES = 2000  # of each stream
+
+NodeErrors = dict[str, list[str]]
+"""Each error, with the streams that show it."""
 
 
 def failure_body(request: Request, streak: Streak, errors: Mapping[str, NodeErrors]) -> str:
@@ -71,3 +80,26 @@ def _explanation(job: Job, errors: NodeErrors, limit: int) -> str:
     for error, streams in errors.items():
         parts.append(f"Error in {markdown.code(', '.join(streams), 200)}:\n\n{markdown.block(error, share)}")
     return markdown.document(parts, limit)
+
+
+def node_errors(spool: Spool, job: Job) -> NodeErrors:
+    """Blocks."""
+    if len(job.log.streams) < 2 or not job.attempts:
+        return {}
+    with suppress(FileNotFoundError), spool.log_path(job).open("rb") as log:
+        log.seek(max(job.attempts[-1].log_start, job.log.size - SEARCHED_BYTES))
+        return errors_by_stream(io.BytesIO(log.read(SEARCHED_BYTES)), job.log.streams)
+    return {}
+
+
+def errors_by_stream(lines: Iterable[bytes], streams: Iterable[str]) -> NodeErrors:
+    kept: dict[bytes, deque[bytes]] = {f"[{name}".encode(): deque(maxlen=KEPT_LINES) for name in streams}
+    for line in lines:
+        start, _, rest = line.partition(b"] ")
+        if start in kept:
+            kept[start].append(rest)
+    errors: NodeErrors = {}
+    for start, own in sorted(kept.items()):
+        if error := find_failure(io.BytesIO(b"".join(own))).excerpt:
+            errors.setdefault(error, []).append(start[1:].decode())
+    return errors

@@ -4,9 +4,8 @@ import asyncio
 
 from runferry.followup.conditions import failed_jobs, series_of
 from runferry.followup.context import Context, Ending
-from runferry.followup.issue.node_errors import node_errors
 from runferry.followup.issue.streak import Streak
-from runferry.followup.issue.text import EXPLAINED_JOBS, failure_body, passing_comment
+from runferry.followup.issue.text import EXPLAINED_JOBS, failure_body, node_errors, passing_comment
 from runferry.followup.issue.tracker import IssueTracker, OpenIssue
 from runferry.model.data.state import Request, Step
 from runferry.results import markdown

@@ -1,4 +1,4 @@
-"""Reads the text files that people write, so that the editor they were saved with makes no difference."""
+"""Files from outside: text that reads the same whichever editor saved it, and names that must stay in their folder."""
 
 from pathlib import Path
 
@@ -29,3 +29,16 @@ def clean_text(text: str, shown: str) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{shown}:{line}: has a NUL character, so {SAVE_AS_UTF8}")
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def is_plain(name: str) -> bool:
+    """Whether it is a relative path that only leads downwards."""
+    return "\0" not in name and all(part not in ("", ".", "..") for part in name.split("/"))
+
+
+def inside(folder: Path, name: str) -> Path | None:
+    """The place for `name`, unless its parts or a link that is already there would lead elsewhere."""
+    if not is_plain(name):
+        return None
+    path = folder / name
+    return path if path.resolve() == folder.resolve() / name else None

@@ -1,10 +1,30 @@
 """Where a request came from, as the daemon verified it."""
 
+from collections.abc import Mapping
+
 from runferry.model.common.base import Value
 
 MANUAL = "manual"
 ACTIONS_BOT = "github-actions[bot]"  # who GITHUB_TOKEN writes as
 TRUSTED_SCOPE = "trusted"
+PLACEHOLDERS = {
+    "repository": "owner/repo",
+    "repository_id": "1",
+    "repository_owner": "owner",
+    "server_url": "https://github.com",
+    "sha": "0" * 40,
+    "ref": "refs/heads/main",
+    "ref_name": "main",
+    "ref_type": "branch",
+    "base_ref": "",
+    "head_ref": "",
+    "event_name": "push",
+    "actor": "actor",
+    "run_id": "1",
+    "run_attempt": "1",
+    "run_number": "1",
+    "workflow": "workflow",
+}
 
 
 class Repository(Value):
@@ -91,3 +111,8 @@ class Origin(Value):
             "run_number": str(self.run_number or ""),
             "workflow": self.workflow,
         }
+
+
+def github_context(environ: Mapping[str, str]) -> dict[str, str]:
+    """The names of `Origin.context()`, each from its GITHUB_* variable, else with a placeholder."""
+    return {name: environ.get(f"GITHUB_{name.upper()}") or value for name, value in PLACEHOLDERS.items()}

@@ -1,10 +1,12 @@
-"""The status with which a daemon accepts a request. It names that daemon, so that two can notice each other."""
+"""The texts on GitHub that runferry reads back: a daemon's acceptance, and a maintainer's approval of a fork."""
 
 import hashlib
 import re
 from dataclasses import dataclass
 
 _SIGNATURE = re.compile(r" by daemon ([0-9a-f]+)\.([0-9a-f]{4}) on (\S+)$")
+COMMAND = "/runferry test"
+_APPROVAL = re.compile(rf"{COMMAND}[ \t]+([0-9a-f]{{40}}|[0-9a-f]{{64}})", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,3 +33,14 @@ class DaemonName:
 
     def acceptance(self, request_id: str) -> str:
         return f"Admitted as request {request_id} by daemon {self}"
+
+
+def is_meant_as_approval(comment: str) -> bool:
+    """Case is ignored, as it is by `startsWith` in a workflow."""
+    return comment.lstrip().lower().startswith(COMMAND)
+
+
+def approved_sha(comment: str) -> str | None:
+    """The full commit id that the comment's first line approves. A short id would be cheap to collide with."""
+    found = _APPROVAL.fullmatch(comment.strip().partition("\n")[0].strip())
+    return found[1].lower() if found else None

@@ -1,15 +1,22 @@
-"""A request on the wire: the payload of a deployment. docs/protocol.md describes it."""
+"""A request on the wire: the payload of a deployment. docs/protocol.md describes it.
 
+JSON travels through GitHub in gzip and then base64, in replies too.
+"""
+
+import base64
+import gzip
 import hashlib
 import json
+import zlib
 from dataclasses import dataclass
+from io import BytesIO
+from typing import TypeVar
 
-from pydantic import JsonValue, StrictInt
+from pydantic import BaseModel, JsonValue, StrictInt, ValidationError
 
 from runferry.errors import InputError
 from runferry.model.common.base import Value
 from runferry.model.data.submission import Submission
-from runferry.model.protocol.packing import pack, parse, unpack
 
 # Raise it when a submission gets a field that must not be ignored, or a run file changes its meaning.
 # An older daemon then refuses the request and cannot misread it. Every older version is still read.
@@ -17,6 +24,7 @@ VERSION = 3
 TASK = "runferry"  # of the deployment
 MAX_BYTES = 60_000
 MAX_INFLATED_BYTES = 2_000_000
+Model = TypeVar("Model", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -94,3 +102,28 @@ def _too_large(submission: Submission, figures: str) -> InputError:
         f"the request has {figures}. Its largest file is {largest}: "
         "let the job read large files from its checkout instead"
     )
+
+
+def pack(text: str) -> str:
+    return base64.b64encode(gzip.compress(text.encode(errors="replace"), 6, mtime=0)).decode()
+
+
+def unpack(packed: str, model: type[Model], what: str, max_bytes: int) -> Model:
+    """Read what anyone may have written. `what` names it in the error."""
+    try:
+        with gzip.open(BytesIO(base64.b64decode(packed))) as stream:
+            data = stream.read(max_bytes + 1)
+    except (ValueError, OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{what} is not gzip in base64") from error
+    if len(data) > max_bytes:
+        raise InputError(f"{what} inflates to more than {max_bytes:,} bytes")
+    return parse(data, model, what)
+
+
+def parse(data: str | bytes, model: type[Model], what: str) -> Model:
+    try:
+        return model.model_validate_json(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))[:80]
+        raise InputError(f"{what} is not valid: {field}{': ' if field else ''}{first['msg']}") from error

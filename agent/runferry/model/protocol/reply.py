@@ -7,6 +7,7 @@ Records that take too much of it are thinned while the request runs, and move to
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 from pydantic import JsonValue, RootModel
@@ -16,9 +17,9 @@ from runferry.model.common.base import Json, Value
 from runferry.model.data.outcome import Measurement, TestCase, TestCounts
 from runferry.model.data.state import Job, Request
 from runferry.model.protocol import sealing
-from runferry.model.protocol.packing import pack, unpack
-from runferry.model.protocol.tails import Tail, share_out
+from runferry.model.protocol.payload import pack, unpack
 
+SMALLEST_SHARE = 500  # characters; less would show nothing useful
 __all__ = ["JobReport", "Reply", "Tail", "decode_reply", "encode_reply", "join_pages", "page_name"]
 
 VERSION = 1
@@ -29,6 +30,42 @@ MAX_PAGES = 20
 MAX_NODES = 256  # of one job
 MAX_INFLATED_BYTES = 64_000_000
 CAPTION = "This section holds data for `runferry submit`."
+
+
+@dataclass(frozen=True)
+class Tail:
+    """The last lines of one job's log."""
+
+    first_line: int  # the number of the text's first line in the whole log, from 0
+    text: str  # already readable, with its colour codes; its last line may be unfinished
+
+    def cut_to(self, characters: int) -> "Tail":
+        """Keep the last whole lines that fit, or else the end of the last line."""
+        start = len(self.text) - characters
+        if start <= 0:
+            return self
+        whole = self.text.find("\n", start - 1, -1) + 1
+        text = self.text[whole:] if whole else "…" + self.text[start:]
+        return Tail(self.first_line + self.text.count("\n", 0, whole or start), text)
+
+
+def share_out(wanted: Mapping[str, tuple[int, Tail]], characters: int) -> dict[str, Tail]:
+    """Give each (weight, tail) a share by its weight. What a short tail leaves goes to the others."""
+    chosen = []
+    spare = characters
+    for key, (weight, tail) in sorted(wanted.items(), key=lambda item: -item[1][0]):
+        least = min(len(tail.text), SMALLEST_SHARE)
+        if 0 < least <= spare:
+            spare -= least
+            chosen.append((key, weight, tail, least))
+    weights = sum(weight for _, weight, _, _ in chosen)
+    kept = {}
+    for key, weight, tail, least in sorted(chosen, key=lambda each: (len(each[2].text) - each[3]) / each[1]):
+        more = min(len(tail.text) - least, spare * weight // weights)
+        kept[key] = tail.cut_to(least + more)
+        spare -= more
+        weights -= weight
+    return kept
 
 
 class JobReport(Value):

@@ -6,8 +6,7 @@ from typing import Any
 
 from runferry.model.common.expressions import EXPRESSION, look_up
 from runferry.model.common.globs import is_s3
-from runferry.model.common.problems import Problems
-from runferry.model.common.wording import quoted
+from runferry.model.common.wording import Problems, quoted
 from runferry.model.common.yaml import Located, Scalar, Table, to_data
 from runferry.model.data.plan import JobSpec, ManifestBody, RunBody, ScriptBody, Settings, TextFile
 from runferry.model.runfile.keys import matrix

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from runferry.errors import InputError
 from runferry.model.common.expressions import OPENING
-from runferry.model.common.problems import Problems
-from runferry.model.common.wording import quoted, suggestion
+from runferry.model.common.wording import Problems, quoted, suggestion
 from runferry.model.common.yaml import Node, Scalar, Table
 from runferry.model.runfile import naming
 from runferry.model.runfile.keys import matrix

@@ -1,14 +1,13 @@
 """Expands a run file to a plan. The daemon calls this on whatever it is sent: only InputError comes out."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from runferry.errors import InputError
-from runferry.model.common.problems import Problems
 from runferry.model.common.text_files import clean_text
-from runferry.model.common.wording import quoted, suggestion
+from runferry.model.common.wording import Problems, quoted, suggestion
 from runferry.model.common.yaml import MAX_BYTES, NOT_TEXT, Located, Table, read_documents
 from runferry.model.data.plan import CACHE_PLACEHOLDER, JobSpec, Plan, Settings
 from runferry.model.data.submission import Submission
@@ -199,3 +198,26 @@ def _needed_ids(needed: Mapping[str, list[Outline]]) -> tuple[dict[str, str], di
                 f"has no single value: {quoted(key)} is a matrix of {len(jobs)} jobs."
             )
     return ids, reasons
+
+
+def assign_targets(plan: Plan, allowed: Collection[str]) -> Plan:
+    """Fill in a target that was left out, where there is only one. Refuse any that is not allowed."""
+    jobs, problems = [], Problems()
+    for job in plan.jobs:
+        with problems:
+            jobs.append(_assigned(job, allowed))
+    problems.raise_any()
+    return plan.model_copy(update={"jobs": tuple(jobs)})
+
+
+def _assigned(job: JobSpec, allowed: Collection[str]) -> JobSpec:
+    forbidden = [name for name in job.targets if name not in allowed]
+    if job.target and not forbidden:
+        return job
+    names = sorted(set(allowed))
+    # A job that is left out never runs, so any target will do.
+    if names and (job.left_out or (job.target is None and len(names) == 1)):
+        return job.model_copy(update={"target": names[0], "other_targets": ()})
+    problem = f"cannot use the target {quoted(forbidden[0])}" if forbidden else "needs a 'target'"
+    choices = f"Its choices of targets: {', '.join(names)}." if names else "No targets are configured for it."
+    raise InputError(f"{job.where}: the job {quoted(job.name)} {problem}. {choices}")

@@ -12,7 +12,7 @@ import typer
 from runferry.errors import InputError
 from runferry.model.config.load import load_config
 from runferry.model.config.sections import Config
-from runferry.operator.doctor import clusters, github, host, policy, stores
+from runferry.operator.doctor import clusters, github, host, policy
 from runferry.results.tail import printable
 from runferry.results.wording import plural
 from runferry.targets.interface import Diagnosis
@@ -87,4 +87,4 @@ async def examine(config: Config, config_file: Path, report: Report) -> None:
     for name in config.targets:
         await report.follow(f"target {name}", clusters.diagnose_target(config, name))
     if config.storage or config.registries or config.destinations:
-        await report.follow("stores", stores.diagnose(config))
+        await report.follow("stores", clusters.diagnose_stores(config))

@@ -6,11 +6,14 @@ its own, to a daemon in this process whose policy admits only that person. The i
 
 import asyncio
 import json
+import re
 import shutil
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
 
@@ -23,15 +26,15 @@ from runferry.daemon.app import open_context, run_daemon
 from runferry.daemon.cleanup.sweep import remove_all
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.transitions import stop_request
-from runferry.errors import InputError, RunferryError
+from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.event_loop import end_tasks, loop_time
 from runferry.github import checks
-from runferry.github.transport import API_HEADERS, Transport, open_transport
+from runferry.github.transport import API_HEADERS, Response, Transport, open_transport
 from runferry.model.config.policy import RepoConfig
 from runferry.model.config.sections import Config, KubernetesConfig
 from runferry.model.data.origin import MANUAL
 from runferry.model.data.state import Job, Request
-from runferry.operator.doctor.recording import Recorder
+from runferry.results.markdown import one_line
 from runferry.targets.interface import Diagnosis
 
 QUEUE_MINUTES = 10
@@ -41,6 +44,9 @@ RUN_FILE = "doctor.yml"
 ON_TARGET = ("queued", "running")
 GREETING = "runferry doctor was here"
 FIX = "If the cause is not clear from this, report it with these lines. They hold no secret."
+SHOWN = 4
+BODY_BYTES = 1000
+_SECRET = re.compile(r'(?<=token":)\s*"[^"]*"?|(?<=[?&]token=)[^&"\s]+|\b(gh[a-z]|github_pat)_[\w.-]+')
 
 
 class RoundTripError(RunferryError):
@@ -253,3 +259,46 @@ async def _until(condition: Callable[[], bool], what: str, seconds: float = WAIT
         if loop_time() > deadline:
             raise RoundTripError(f"Gave up after waiting {seconds:.0f} s for {what}")
         await asyncio.sleep(POLL_SECONDS)
+
+
+class Recorder:
+    """A transport that keeps the last calls. Of the headers, which carry tokens, it keeps only GitHub's request id."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._odd: deque[str] = deque(maxlen=SHOWN)
+        self._latest: deque[str] = deque(maxlen=SHOWN)
+
+    def transcript(self) -> str:
+        """The last calls that failed; if none did, the last that brought news."""
+        return "\n".join(self._odd or self._latest)
+
+    async def send(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
+    ) -> Response:
+        asked = f"> {method} {_shown(url.encode())} {_shown(body or b'')}".rstrip()
+        try:
+            response = await self._transport.send(method, url, headers, body)
+        except UnavailableError as error:
+            self._odd.append(f"{asked}\n< {error}")
+            raise
+        reference = response.headers.get("x-github-request-id", "no request id")
+        exchange = f"{asked}\n< {response.status} ({reference}) {_shown(response.body)}"
+        if response.status in (404, 422) and "/commits/refs/" in url:  # how a branch is told from a tag
+            return response
+        if response.status >= 400 or (url.endswith("/graphql") and b'"errors":' in response.body):
+            self._odd.append(exchange)
+        elif response.status != 304:
+            self._latest.append(exchange)
+        return response
+
+    async def download(self, url: str, destination: Path, max_bytes: int) -> None:
+        try:
+            await self._transport.download(url, destination, max_bytes)
+        except UnavailableError as error:
+            self._odd.append(f"> GET {url.partition('?')[0]}\n< {error}")
+            raise
+
+
+def _shown(data: bytes) -> str:
+    return one_line(_SECRET.sub("***", data.decode(errors="replace")), BODY_BYTES)

@@ -10,10 +10,10 @@ from urllib.parse import unquote, urlencode
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from runferry.sandbox.actions import WorldWithActions
 from runferry.sandbox.http.limits import Limits
 from runferry.sandbox.http.wire import ApiError, HttpRequest, HttpResponse, Json, not_found, reply
 from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.workflows import WorldWithActions
 from runferry.sandbox.world import ApiCaller
 
 PER_PAGE, MAX_PER_PAGE = 30, 100

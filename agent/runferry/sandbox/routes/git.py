@@ -4,10 +4,10 @@ import hashlib
 import subprocess
 from collections.abc import Callable
 
+from runferry.sandbox.git_folder import git
 from runferry.sandbox.http.auth import ANONYMOUS, authenticate, authorize
 from runferry.sandbox.http.routing import SITE, Body, Call
 from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply
-from runferry.sandbox.programs import git
 from runferry.sandbox.repository import StoredRepository
 
 CHALLENGE = {"www-authenticate": 'Basic realm="GitHub"'}

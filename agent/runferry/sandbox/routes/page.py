@@ -5,9 +5,11 @@ from html import escape
 from importlib.resources import files
 from string import Template
 
+import nh3
+from markdown_it import MarkdownIt
+
 from runferry.sandbox.http.routing import SITE, Call
 from runferry.sandbox.http.wire import HttpResponse, Json, not_found
-from runferry.sandbox.markdown import render
 from runferry.sandbox.records import StoredCheck
 
 POLICY = "default-src 'self'; style-src-attr 'unsafe-inline'; img-src data:; form-action 'none'"
@@ -21,6 +23,9 @@ OUTCOMES = {
     "in_progress": "in progress",
 }
 NO_CHECKS = '<p class="empty">No checks yet. They appear here as soon as a request is accepted.</p>'
+_MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+_CELL = {"style"}
+_ATTRIBUTES = {"a": {"href", "title"}, "img": {"alt"}, "details": {"open"}, "th": _CELL, "td": _CELL}
 
 
 @SITE.add("GET /")
@@ -104,3 +109,7 @@ def _annotation(annotation: Json) -> str:
         f"<strong>{escape(annotation['title'] or '')}</strong>"
         f"<pre>{escape(annotation['message'])}</pre></div>"
     )
+
+
+def render(text: str) -> str:
+    return nh3.clean(_MARKDOWN.render(text), attributes=_ATTRIBUTES, filter_style_properties={"text-align"})

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from runferry.errors import InputError
-from runferry.model.common.problems import Problems
-from runferry.model.common.wording import quoted, suggestion
+from runferry.model.common.wording import Problems, quoted, suggestion
 from runferry.model.common.yaml import Node, Table
 from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, Allocation, JobSpec
 from runferry.model.runfile.keys.defaults import over_defaults

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from runferry.model.common.wording import quoted
 from runferry.model.common.yaml import NOT_TEXT
-from runferry.model.runfile.context import PLACEHOLDERS
+from runferry.model.data.origin import PLACEHOLDERS
 from runferry.model.runfile.syntax.shapes import BadValueError
 
 MAX_VALUE_BYTES = 100 * 1024  # Linux starts no program with a variable of over 128 KiB

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from runferry.model.common.problems import InputErrors
-from runferry.model.common.wording import quoted
+from runferry.model.common.wording import InputErrors, quoted
 from runferry.model.data.outputs import LOOKUP, split_lookup
 from runferry.model.data.plan import JobSpec
 from runferry.model.runfile.syntax.shapes import Shape

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from runferry.model.common.expressions import OPENING, substitute, whole_expression
-from runferry.model.common.problems import FatalInputError
+from runferry.model.common.wording import FatalInputError
 from runferry.model.common.yaml import Items, Located, Node, Scalar, Table
 
 MAX_PLAN_SIZE = 32 * 1024 * 1024

@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
-from runferry.model.common.problems import Problems
-from runferry.model.common.wording import quoted, suggestion
+from runferry.model.common.wording import Problems, quoted, suggestion
 from runferry.model.common.yaml import Items, Node, Scalar, Table
 from runferry.model.runfile.syntax.scope import Scope
 
