@@ -1,8 +1,10 @@
 """Real faults of a file system, each confined to one folder. They need root."""
 
 import os
+import signal
 import subprocess
-from contextlib import contextmanager, suppress
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tests.support.lab import ROOT
@@ -34,6 +36,23 @@ def dead_folder(folder, fault):
                 device.close()
 
 
+@contextmanager
+def unreadable_file(path):
+    """Its name and size are still known, but a read hangs until the block ends, as when its storage server is gone."""
+    unmount = ["umount", "--no-canonicalize", "--internal-only", "--lazy"]
+    with tempfile.TemporaryDirectory() as real, tempfile.TemporaryDirectory() as view, ExitStack() as undo:
+        Path(real, "file").write_bytes(path.read_bytes())
+        subprocess.run(["bindfs", "-o", "attr_timeout=3600,entry_timeout=3600", real, view], check=True)
+        undo.callback(subprocess.run, [*unmount, view], check=True)
+        subprocess.run(["mount", "--bind", f"{view}/file", path], check=True)
+        undo.callback(subprocess.run, [*unmount, path], check=True)
+        path.stat()
+        [server] = _processes("bindfs", view)
+        os.kill(server, signal.SIGSTOP)
+        undo.callback(os.kill, server, signal.SIGCONT)
+        yield
+
+
 def small_disk(folder, kilobytes):
     return _mounted(folder, "tmpfs", f"size={kilobytes}k,mode=777")
 
@@ -50,9 +69,14 @@ def make_many_files(folder, count):
 
 def finds_in(text):
     """How many `find` processes have this text among their arguments."""
-    count = 0
+    return len(_processes("find", text))
+
+
+def _processes(program, text):
+    pids = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):
             command = path.read_bytes()
-            count += command.startswith(b"find\0") and text.encode() in command
-    return count
+            if command.startswith(f"{program}\0".encode()) and text.encode() in command:
+                pids.append(int(path.parent.name))
+    return pids

@@ -104,7 +104,7 @@ class Span(NamedTuple):
 
 
 class Unreadable(NamedTuple):
-    """A read that failed for a fault of the file system, such as an I/O error. It may work later."""
+    """A read that failed for a fault of the file system, such as an I/O error or a hang. It may work later."""
 
     reason: str
 
@@ -131,11 +131,14 @@ class Host(Protocol):
         Paths are relative to `base`. Neighbouring roots that differ only in their folder are cheapest.
         """
 
-    async def resolve(self, paths: Sequence[str]) -> Sequence[str]:
+    async def resolve(self, paths: Sequence[str]) -> Sequence[str | Unreadable]:
         """Each path with its links replaced by where they lead."""
 
     async def read(self, spans: Sequence[Span]) -> Sequence[bytes | Unreadable | None]:
-        """Short only at a file's end. None where there is no readable, regular file, or a link on the way."""
+        """Short only at a file's end. None where there is no readable, regular file, or a link on the way.
+
+        A file that hangs holds up the others only for the few seconds that it takes to find it.
+        """
 
 
 async def is_process_running(host: Host, pid: int) -> bool:

@@ -14,8 +14,10 @@ from concurrent.futures import Future
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 
 from runferry.errors import UnavailableError
+from runferry.targets.hosts.hangs import HangGuard, Item, Probe, probe_links, probe_span
 from runferry.targets.hosts.interface import (
     BASH,
     COMMAND_SECONDS,
@@ -31,6 +33,8 @@ from runferry.targets.hosts.interface import (
 INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "SLURM_CONF", "SLURM_CONF_SERVER")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO)
 
+T = TypeVar("T")
+
 
 def plain_environment() -> dict[str, str]:
     """Enough to find programs and Slurm. The rest of the daemon's environment may hold credentials."""
@@ -43,6 +47,9 @@ def plain_environment() -> dict[str, str]:
 
 class LocalHost:
     """Runs commands as child processes, and reads files in threads."""
+
+    def __init__(self) -> None:
+        self._guard = HangGuard(self)
 
     @property
     def bulk(self) -> "LocalHost":
@@ -100,16 +107,24 @@ class LocalHost:
         *finished, unfinished = walk.found
         return Scan(finished, replace(unfinished, entries=unfinished.entries[:]), not walk.room, is_running)
 
-    async def resolve(self, paths: Sequence[str]) -> Sequence[str]:
-        return await asyncio.to_thread(lambda: [os.path.realpath(path) for path in paths])
+    async def resolve(self, paths: Sequence[str]) -> Sequence[str | Unreadable]:
+        return await self.map_files(os.path.realpath, paths, probe_links)
 
     async def read(self, spans: Sequence[Span]) -> Sequence[bytes | Unreadable | None]:
-        return await asyncio.to_thread(lambda: [_read(span) for span in spans])
+        return await self.map_files(_read, spans, probe_span)
+
+    async def map_files(
+        self, work: Callable[[Item], T], items: Sequence[Item], probe: Callable[[Item], Probe]
+    ) -> list[T | Unreadable]:
+        """Do blocking work on files. An item that hangs holds up no other."""
+        return await self._guard.run(
+            lambda usable: asyncio.wrap_future(_in_own_thread(lambda: [*map(work, usable)])), items, probe
+        )
 
 
-def _in_own_thread(work: Callable[[], object]) -> Future[object]:
+def _in_own_thread(work: Callable[[], T]) -> Future[T]:
     """For work that may hang or take long. In the shared pool it would hold up other work, and the exit."""
-    future: Future[object] = Future()
+    future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:

@@ -15,6 +15,7 @@ from runferry.event_loop import loop_time
 from runferry.model.config.sections import SshConfig
 from runferry.targets.hosts.connection import as_unavailable, connect
 from runferry.targets.hosts.find import find_script, read_rows
+from runferry.targets.hosts.hangs import HangGuard, probe_links, probe_span
 from runferry.targets.hosts.interface import (
     COMMAND_SECONDS,
     HostError,
@@ -33,6 +34,7 @@ SLOWEST_UPLOAD = 100_000  # bytes a second
 UPLOAD_BLOCK_BYTES = 32 << 10
 UPLOAD_BLOCKS = 32  # in flight at once. Each request of another upload waits behind them
 LONG_LISTING_ROWS = 5000  # more are read in a thread
+RESOLVE_SECONDS = 20
 RETRY_SECONDS = 2  # after a failed login; many in a row get an address banned
 
 _STUCK = (TimeoutError, asyncssh.ChannelOpenError, asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection)
@@ -45,6 +47,7 @@ class SshSession:
         self.connection = connection
         self.idle: list[Shell] = []
         self.sftp: Sftp | None = None
+        self.uploads = 0  # under way
         self._is_dropped = False
 
     @property
@@ -66,6 +69,7 @@ class SshHost:
         self._opening = asyncio.Lock()
         self._shells = asyncio.Semaphore(SHELLS)
         self._bulk: SshHost | None = None
+        self._guard = HangGuard(self, self._abandon_sftp)
 
     @property
     def bulk(self) -> "SshHost":
@@ -99,13 +103,17 @@ class SshHost:
             size = (await asyncio.to_thread(source.stat)).st_size
             async with self._using(COMMAND_SECONDS + size / SLOWEST_UPLOAD) as session:
                 sftp = await self._sftp(session)
-                await sftp.client.put(
-                    source,
-                    os.fsencode(destination),
-                    follow_symlinks=True,
-                    block_size=UPLOAD_BLOCK_BYTES,
-                    max_requests=UPLOAD_BLOCKS,
-                )
+                session.uploads += 1
+                try:
+                    await sftp.client.put(
+                        source,
+                        os.fsencode(destination),
+                        follow_symlinks=True,
+                        block_size=UPLOAD_BLOCK_BYTES,
+                        max_requests=UPLOAD_BLOCKS,
+                    )
+                finally:
+                    session.uploads -= 1
 
     async def scan(self, base: str, roots: Sequence[Root], seconds: float, limit: int) -> Scan:
         result = await self.run(find_script(base, roots, seconds, limit), seconds + COMMAND_SECONDS)
@@ -117,17 +125,35 @@ class SshHost:
         is_at_limit = len(rows) >= limit + len(roots)
         return Scan(finished, unfinished, is_at_limit, partial(is_process_running, self, int(pid)))
 
-    async def resolve(self, paths: Sequence[str]) -> Sequence[str]:
+    async def resolve(self, paths: Sequence[str]) -> Sequence[str | Unreadable]:
+        return await self._guard.run(self._resolve, paths, probe_links)
+
+    async def _resolve(self, paths: Sequence[str]) -> Sequence[str]:
+        """The shell waits for `cat` alone, and not for ever: a link may lead to a mount that hangs."""
         if not paths:
             return []
-        result = await self.run(f"printf '%s\\0' {join(paths)} | xargs -0 realpath -mz --")
-        result.checked("resolve links")
-        return os.fsdecode(result.stdout).split("\0")[:-1]
+        resolving = f"exec 2>/dev/null; printf '%s\\0' {join(paths)} | xargs -0 realpath -mz --"
+        result = await self.run(f"timeout {RESOLVE_SECONDS} cat < <({resolving})")
+        if len(reals := os.fsdecode(result.stdout).split("\0")[:-1]) != len(paths):
+            raise UnavailableError(f"Could not resolve links: {result.complaint}")
+        return reals
 
     async def read(self, spans: Sequence[Span]) -> Sequence[bytes | Unreadable | None]:
+        return await self._guard.run(self._read, spans, probe_span)
+
+    async def _read(self, spans: Sequence[Span]) -> Sequence[bytes | Unreadable | None]:
         with as_unavailable(self._config.ssh):
             async with self._using(COMMAND_SECONDS) as session:
                 return await (await self._sftp(session)).read(spans)
+
+    def _abandon_sftp(self) -> None:
+        """An SFTP server answers in order, so one that is stuck is of no more use."""
+        session = self._session
+        if session and session.uploads:  # they would wait for ever. This way they fail, and are sent again
+            session.drop()
+        elif session and session.sftp:
+            session.sftp.client.exit()
+            session.sftp = None
 
     async def _connected(self) -> SshSession:
         async with self._opening:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import TypeVar
 
 from runferry.errors import UnavailableError
 from runferry.model.common.globs import Globs, fixed_parts
@@ -18,6 +19,8 @@ ANY_DEPTH = 64
 CHUNK_BYTES = 4 << 20
 BATCH_FILES = 32  # small files are fetched together, to hide the network's delay
 SMALL_BYTES = 128 << 10
+
+T = TypeVar("T")
 
 DELETED = "The job's folder on the cluster was deleted before runferry had read it"
 
@@ -146,7 +149,7 @@ class _Search:
         ways |= {n for n, entry in named.items() if entry.kind == "link" and self._globs.may_match_under(n)}
         base = await self._folder.attempts()
         paths = {way: f"{base}/{self._work}/{way}".rstrip("/") for way in sorted(ways)}
-        reals = await self._folder.host.resolve(list(paths.values()))
+        reals = _all_read(await self._folder.host.resolve(list(paths.values())))
         return {
             way: real.removeprefix(f"{base}/") if f"{real}/".startswith(f"{base}/{self._work}/") else None
             for (way, path), real in zip(paths.items(), reals, strict=True)
@@ -175,12 +178,16 @@ def _ways_to(path: str) -> list[str]:
 
 
 async def _read(host: Host, spans: Sequence[Span]) -> list[bytes | None]:
-    contents = []
-    for content in await host.read(spans):
-        if isinstance(content, Unreadable):
-            raise UnavailableError(content.reason)
-        contents.append(content)
-    return contents
+    return _all_read(await host.read(spans))
+
+
+def _all_read(results: Sequence[T | Unreadable]) -> list[T]:
+    read = []
+    for result in results:
+        if isinstance(result, Unreadable):
+            raise UnavailableError(result.reason)
+        read.append(result)
+    return read
 
 
 async def _content(host: Host, path: str, head: bytes) -> AsyncIterator[bytes]:
