@@ -45,3 +45,20 @@ def test_a_tail_knows_its_line_number_also_past_the_cap(tmp_path, cap, size):
 
     assert tail.data.split() == [b"%d" % number for number in range(tail.first_line, 100)]
     assert 0 < len(tail.data) <= size
+
+
+@pytest.mark.parametrize("next_step", ["append", "seal"])
+def test_the_end_that_a_power_cut_took_is_marked_and_moves_no_later_line(tmp_path, next_step):
+    spool, job = Spool(tmp_path, 1000), a_job("a")
+    job.log = LogState()
+    spool.append(job, job.log, b"kept\nlost\n")
+    spool.log_path(job).write_bytes(b"kept\n")
+
+    if next_step == "append":
+        spool.append(job, job.log, b"later\n")
+    spool.seal(job, job.log)
+
+    log = spool.log_path(job).read_bytes()
+    assert log.startswith(b"kept\n     \n[runferry] 5 bytes are missing here")
+    assert (len(log), log.endswith(b"later\n")) == (job.log.size, next_step == "append")
+    assert "power cut" in job.log.cut  # so that tests in the log are not judged by what is left

@@ -13,7 +13,7 @@ from runferry.targets.interface import Login
 from runferry.trust.oidc import issuer_of
 from runferry.trust.planning import check_again
 from runferry.trust.refusal import Refusal
-from runferry.trust.secrets import job_secrets, request_masker
+from runferry.trust.secrets import job_secrets, known_secrets
 from tests.support.posting import submission
 
 PROMOTING = {
@@ -195,12 +195,15 @@ async def test_a_job_gets_the_secrets_that_it_names_and_all_are_masked(gate, git
     found = job_secrets(gate.config(), request, request.jobs[0], request.jobs[0].target)
     assert found.values == {"GRANTED": "granted-value"}
     assert found.logins == [Login("nvcr.io", "op", "registry-value"), Login("ghcr.io", "ci", "pull-value")]
-    printed = "granted-value unused-value registry-value pull-value"
-    assert request_masker(gate.config(), request).mask_text(printed) == "*** *** *** ***"
+    sent, by_file = known_secrets(gate.config(), request)
+    assert (sent, {*by_file.values()}) == (
+        ["pull-value"],
+        {"granted-value", "unused-value", "registry-value"},
+    )
     assert "-value" not in request.intent.model_dump_json() + repr(found)
 
     (tmp_path / "unused").unlink()
-    assert request_masker(gate.config(), request).mask_text(printed) == "*** unused-value *** ***"
+    assert known_secrets(gate.config(), request)[1][tmp_path / "unused"] == ""
 
 
 async def test_a_baseline_that_lacks_a_gates_key_is_refused_before_the_job_runs(gate, github):

@@ -61,7 +61,10 @@ def test_wrapped_base64_of_a_long_secret_is_masked():
 
 
 def test_each_line_of_a_secret_is_masked_but_for_bare_punctuation():
-    assert Masker([PEM]).mask_text(PEM.replace("\r", "")) == "***\n***\n  ***\n}\n***\n"
+    assert (
+        Masker([PEM]).mask_text(PEM.replace("\r", ""))
+        == "-----BEGIN KEY-----\n***\n  ***\n}\n-----END KEY-----\n"
+    )
 
 
 def test_a_short_secret_is_masked_and_an_empty_one_is_not():
@@ -104,3 +107,26 @@ def test_colour_inside_a_secret_does_not_hide_it_and_other_lines_keep_theirs():
     printed = red % b"ok" + b"\nTOKEN=" + red % b"hf_" + b"Zq8Tb7LmN0\n"
 
     assert stream(Masker(["hf_Zq8Tb7LmN0"]), [printed]) == red % b"ok" + b"\nTOKEN=***\n"
+
+
+@pytest.mark.parametrize(
+    ("common", "own"),
+    [
+        ("-----BEGIN CERTIFICATE-----\n-----END CERTIFICATE-----\n", "AAAABBBBCCCC\n"),
+        ("[default]\n", "aws_secret_access_key = abcd\n"),
+        ("apiVersion: v1\nkind: Config\nusers:\n- user:\n", "    token: abcdef\n"),
+        (
+            '"type": "service_account",\n"token_uri": "https://oauth2.googleapis.com/token",\n',
+            '"id": "12",\n',
+        ),
+    ],
+)
+def test_a_line_that_all_files_of_a_kind_share_is_no_secret(common, own):
+    assert Masker([common + own]).mask_text(common + own) == common + own.replace(own.strip(), "***")
+
+
+def test_the_start_of_a_secret_stays_held_while_another_is_added():
+    masker = Masker(["first-secret"])
+    start, held = masker.feed(b"a first-", None)
+    rest, _ = masker.including(["another-longer-secret"]).feed(b"secret b\n", held)
+    assert start + rest == b"a *** b\n"

@@ -18,6 +18,7 @@ ENDING_BYTES = 256 * 1024  # of a log that is cut
 BEGINNING_BYTES = 64 * 1024  # of a log, kept even when the disk is nearly full
 CHUNK_BYTES = 1 << 20
 MAX_NAMED_STREAMS = 128
+HOLE = "the daemon's disk lost a part of the log, as in a power cut"
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ class Spool:
             self._write(job, state, ending)
             state.dropped = 0
         if state.size:
+            self._write(job, state, b"")
             with _open_to_write(self.log_path(job)) as file:
                 file.truncate(state.size)
                 os.fsync(file.fileno())
@@ -147,6 +149,11 @@ class Spool:
 
     def _write(self, job: Job, state: LogState, data: bytes) -> None:
         with _open_to_write(self.log_path(job)) as file:
+            if (lost := state.size - file.seek(0, os.SEEK_END)) > 0:
+                # A running job's log is not synced, so a power cut can take its end. Blanks keep the offsets true.
+                file.writelines(b" " * min(CHUNK_BYTES, lost - at) for at in range(0, lost, CHUNK_BYTES))
+                notice = f"\n[runferry] {lost:,} bytes are missing here: {HOLE}\n".encode()
+                data, state.cut, state.lines = notice + data, state.cut or HOLE, state.lines + 2
             file.seek(state.size)
             file.write(data)
         state.size += len(data)

@@ -19,6 +19,18 @@ SHORTEST_DERIVED = 4  # masking a line such as `{` would ruin the log and hide n
 SHORTEST_CUT_OFF = 8  # output that ends this far into a secret was cut while printing it
 BASE64_COLUMNS = 76
 GENERATIONS = 1 << 16
+KEPT_GENERATIONS = 8  # for streams whose output was held back just as a value was added
+# Lines that many files of a kind share. Masking them would hide nothing, and would damage those other files.
+_COMMON_LINE = re.compile(
+    r"""
+    -----(BEGIN|END)\ [A-Z0-9\ ]+-----                       # PEM
+    | \[[\w\ .-]+\]                                          # a section of an INI file
+    | (-\ )?"?[\w.-]+"?:\ ?[{\[]?                            # a key whose value is in the next lines
+    | (apiVersion:\ v1 | kind:\ Config | preferences:\ \{\})  # a kubeconfig
+    | "type":\ "service_account",? | "\w+":\ "(https://[\w.]+\.google(apis)?\.com/[\w/]*|googleapis\.com)",?
+    """,
+    re.VERBOSE,
+)
 _COLOUR = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B)")
 
 
@@ -31,6 +43,7 @@ class Masker:
         self._forms = sorted(forms, key=lambda form: (-len(form), form))  # the longest match wins
         # Part of each index: one stored before the secrets changed must not select, and so reveal, another.
         self._generation = zlib.crc32(b"\n".join(self._forms)) % GENERATIONS
+        self._forms_by_generation = {self._generation: self._forms}
 
     def including(self, values: Iterable[str]) -> "Masker":
         """A masker that also hides these values.
@@ -38,7 +51,12 @@ class Masker:
         After a rotation, earlier jobs hold the old value and later ones the new.
         """
         all_values = self._values.union(values)
-        return self if all_values == self._values else Masker(all_values)
+        if all_values == self._values:
+            return self
+        wider = Masker(all_values)
+        recent = list(self._forms_by_generation.items())[-KEPT_GENERATIONS:]
+        wider._forms_by_generation = dict(recent) | wider._forms_by_generation
+        return wider
 
     def feed(self, data: bytes, held: Held | None) -> tuple[bytes, Held | None]:
         """Return what is safe to write, and the `held` to pass with the stream's next read."""
@@ -75,9 +93,8 @@ class Masker:
         if held is None:
             return b""
         index, generation = divmod(held[0], GENERATIONS)
-        if generation != self._generation or index >= len(self._forms):
-            return MASK
-        return self._forms[index][: held[1]]
+        forms = self._forms_by_generation.get(generation, [])
+        return forms[index][: held[1]] if index < len(forms) else MASK
 
     def _uncover(self, data: bytes) -> bytes:
         """Take the colour out of lines in which it splits a secret, as `grep --color` does."""
@@ -113,7 +130,8 @@ def _forms(value: str) -> set[str]:
     lines = {line.strip() for line in value.splitlines()} - {""}
     if not lines:
         return set()
-    derived = lines | set(_encodings(value)) | set(_encodings(value.strip()))
+    own_lines = {line for line in lines if not _COMMON_LINE.fullmatch(line)}
+    derived = own_lines | set(_encodings(value)) | set(_encodings(value.strip()))
     forms = {form for form in derived if len(form) >= SHORTEST_DERIVED and "\n" not in form}
     return forms | lines if len(lines) == 1 else forms
 

@@ -16,7 +16,6 @@ from runferry.model.data.state import Job, Request
 from runferry.model.data.submission import Submission
 from runferry.model.protocol.sealing import PrivateKey, open_secrets
 from runferry.targets.interface import Login
-from runferry.trust.masking import Masker
 
 MAX_SECRET_BYTES = 64 * 1024
 
@@ -36,10 +35,10 @@ def job_secrets(config: Config, request: Request, job: Job, target: str) -> JobS
     return JobSecrets(source.values(job.spec), source.logins(job.spec.on(target), images))
 
 
-def request_masker(config: Config, request: Request) -> Masker:
-    """A masker for every secret that any job of the request could know, since they share files.
+def known_secrets(config: Config, request: Request) -> tuple[list[str], dict[Path, str]]:
+    """Every secret that any job of the request could know, since they share files.
 
-    It skips unreadable ones.
+    Returns those that it sent, and the operator's by their files. An unreadable one is empty.
     """
     policy = config.policy(request.origin)
     targets = [
@@ -51,13 +50,14 @@ def request_masker(config: Config, request: Request) -> Masker:
     hosts = {host for target in targets for host in target.registries} & config.registries.keys()
     files = [config.secrets[name].file for name in names]
     files += filter(None, (config.registries[host].password_file for host in hosts))
-    values: list[str] = []
+    sent: list[str] = []
+    by_file = dict.fromkeys(files, "")
     with suppress(InputError):
-        values += _sent_secrets(config, request.intent.submission, request.origin).values()
+        sent += _sent_secrets(config, request.intent.submission, request.origin).values()
     for file in files:
         with suppress(InputError):
-            values.append(_read_secret(file, "a secret"))
-    return Masker(values)
+            by_file[file] = _read_secret(file, "a secret")
+    return sent, by_file
 
 
 def secret_names(spec: JobSpec) -> list[str]:

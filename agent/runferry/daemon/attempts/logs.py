@@ -99,7 +99,8 @@ class LogReader:
         if not grown:
             return
         context = self._context
-        work = [(job, read, await context.maskers.of(job)) for job, read in grown]
+        heeded = [(job, *await context.maskers.heed_commands(job, read)) for job, read in grown]
+        work = [(job, read, withheld, await context.maskers.of(job)) for job, read, withheld in heeded]
         try:
             states = await asyncio.to_thread(lambda: [_append(context.spool, *each) for each in work])
         except OSError as error:
@@ -107,13 +108,13 @@ class LogReader:
         for (job, read), state in zip(grown, states, strict=True):
             if state.cut and not job.log.cut:
                 context.log(job).warning("log.cut", reason=state.cut)
-                context.record.changed(job, f"Only the end of its log is kept from now on: {state.cut}")
+                context.record.changed(job, f"A part of its log is not kept: {state.cut}")
             job.log, job.attempts[-1].log_cursor = state, read.cursor
             context.record.log_grew(job)
 
 
-def _append(spool: Spool, job: Job, read: LogRead, masker: Masker) -> LogState:
-    state = job.log.model_copy(deep=True)
+def _append(spool: Spool, job: Job, read: LogRead, withheld: dict[str, str], masker: Masker) -> LogState:
+    state = job.log.model_copy(update={"withheld": withheld}, deep=True)
     lines: list[bytes] = []
     for piece in read.pieces:
         held = state.held.pop(piece.stream, None)

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from runferry.daemon.core.context import DaemonContext
@@ -43,7 +44,7 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
     tests = await reader.tests(spec.tests) if spec.tests else None
     judgement = await reader.metrics(spec.metrics) if spec.metrics else Judgement()
     artifacts = await reader.artifacts(spec.artifacts) if spec.artifacts or spec.gives_artifacts else {}
-    unpublished = (await reader.extras("publish", publish.files)).gaps if publish else []
+    unpublished = await reader.files_to_publish(publish.files) if publish else []
 
     failure = await reader.failure(tests)
     return Findings(
@@ -62,6 +63,10 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
         notes=tuple(masker.mask_text(note) for note in _few([*reader.notes, *reader.asides])),
         problem=masker.mask_text("; ".join(reader.problems)) or None,
     )
+
+
+def _altered(name: str) -> str:
+    return f"{quoted(name)} held a secret, so masking has changed it"
 
 
 def _few(notes: Sequence[str]) -> list[str]:
@@ -128,10 +133,6 @@ class _FindingsReader:
 
     async def artifacts(self, globs: Sequence[str]) -> dict[str, int]:
         context, spec = self._context, self._job.spec
-        if context.storage is None and not spec.gives_artifacts:
-            place = self._handle.attempt.location or self._job.target
-            self.notes.append(f"Artifacts were not copied, since no storage is configured. See {place}")
-            return {}
         result = await self.extras("artifacts", globs)
         if not (result.sizes or result.gaps):
             self.notes.append(f"No artifact matches {', '.join(globs)}")
@@ -142,10 +143,26 @@ class _FindingsReader:
             )
             problem = await asyncio.to_thread(pack_artifacts, result, spec, archive, min_free)
             self.handover_problem = self.handover_problem or problem
-        if context.storage is None:
-            await _remove(result.folder)
-            return {}
-        return result.sizes
+        self.notes += (f"artifacts: {_altered(name)}" for name in sorted(result.masked))
+        if context.storage is None and result.sizes:
+            until = datetime.fromtimestamp(context.clock(), UTC) + timedelta(
+                context.config.housekeeping.log_days
+            )
+            self.notes.insert(
+                0,
+                f"Since no storage is configured, the artifacts are in {result.folder} on the daemon's host. "
+                f"They stay until {until:%Y-%m-%d}, unless the daemon runs out of room",
+            )
+        return result.sizes if context.storage else {}
+
+    async def files_to_publish(self, globs: Sequence[str]) -> list[str]:
+        """Fetch them, and return why any will not be published. One that masking has changed never is."""
+        result = await self.extras("publish", globs)
+        for name in result.masked:
+            await asyncio.to_thread((result.folder / name).unlink, missing_ok=True)
+        altered = [_altered(name) for name in sorted(result.masked)]
+        self.notes += (f"publish: {each}" for each in altered)
+        return altered + result.gaps
 
     async def extras(self, purpose: str, globs: Sequence[str]) -> FetchResult:
         """Fetch files that the verdict does not depend on.

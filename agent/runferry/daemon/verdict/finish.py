@@ -61,8 +61,11 @@ class Finisher:
             outcome = outcome.model_copy(update={"reason": f"{outcome.reason} ({rule})"})
         retry = (rule or progress.should_retry(job, outcome)) and not context.record.request_of(job).stop
         retrying = f"Attempt {len(job.attempts)} ended: {outcome.reason}. Trying again."
-        masker = await context.maskers.of(job)
-        job.log = await asyncio.to_thread(self._close_log, job, masker, retrying if retry else why_incomplete)
+        remark = retrying if retry else why_incomplete
+        last_lines = await context.maskers.release_withheld(job)
+        job.log = await asyncio.to_thread(
+            self._close_log, job, await context.maskers.of(job), last_lines, remark
+        )
         context.record.log_grew(job)
         if retry:
             bad_nodes.count_failure(context, job, outcome)
@@ -76,10 +79,13 @@ class Finisher:
             bad_nodes.count_failure(context, job, verdict)
             transitions.conclude_attempt(context, job, verdict, retry=False)
 
-    def _close_log(self, job: Job, masker: Masker, remark: str | None) -> LogState:
+    def _close_log(
+        self, job: Job, masker: Masker, last_lines: dict[str, bytes], remark: str | None
+    ) -> LogState:
         state = job.log.model_copy(deep=True)
         rest = [add_lines(state, stream, masker.flush(held)) for stream, held in state.held.items()]
-        state.held = {}
+        rest += (add_lines(state, stream, line) for stream, line in last_lines.items())
+        state.held, state.withheld = {}, {}
         if remark:
             rest.append(add_lines(state, "runferry", f"{remark}\n".encode()))
         try:

@@ -144,6 +144,7 @@ class LogState(BaseModel):
     # The streams whose last bytes match the start of a secret, each with that secret's index and the number
     # of bytes. They are withheld until more arrive.
     held: dict[str, tuple[int, int]] = {}
+    withheld: dict[str, str] = {}  # by stream, encrypted: an unfinished line that may be an `::add-mask::`
 
 
 class Check(BaseModel):
