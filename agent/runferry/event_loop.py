@@ -1,11 +1,11 @@
-"""What all code on the event loop needs: its time, an end to tasks, and ways not to block it."""
+"""What all code on the event loop needs: its time, owners for its tasks, and ways not to block it."""
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 CHUNK_BYTES = 256 * 1024
 SLICE = 50
@@ -23,6 +23,53 @@ async def end_tasks(*tasks: asyncio.Task[Any]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class KeyedTasks(Generic[T]):
+    """Background tasks, at most one for each key.
+
+    Their owner ends them, and raises what they did not handle. It is `group`, or else whoever calls `own`.
+    """
+
+    def __init__(self, group: asyncio.TaskGroup | None = None) -> None:
+        self.running: dict[T, asyncio.Task[None]] = {}
+        self._group = group
+        self._crashes: asyncio.Queue[Exception] = asyncio.Queue()
+        self._is_closed = False
+
+    def start(self, key: T, work: Callable[[], Awaitable[object]]) -> None:
+        """Start the work, unless it is running under this key."""
+        if key not in self.running and not self._is_closed:
+            self.running[key] = (self._group or asyncio).create_task(self._run(key, work))
+
+    def cancel(self, key: T) -> None:
+        if task := self.running.pop(key, None):
+            task.cancel()
+
+    async def stop(self, chosen: Callable[[T], bool] = lambda _: True) -> None:
+        """Cancel the tasks of the chosen keys, and return once they have ended."""
+        await end_tasks(*[self.running.pop(key) for key in list(self.running) if chosen(key)])
+
+    async def own(self) -> None:
+        """Run until cancelled, or until a task has crashed."""
+        self._is_closed = False
+        try:
+            raise await self._crashes.get()
+        finally:
+            self._is_closed = True
+            await self.stop()
+
+    async def _run(self, key: T, work: Callable[[], Awaitable[object]]) -> None:
+        task = asyncio.current_task()
+        try:
+            await work()
+        except Exception as error:
+            if self._group:
+                raise
+            self._crashes.put_nowait(error)
+        finally:  # a callback would free the key a moment later, and a start in between would be lost
+            if self.running.get(key) is task:
+                del self.running[key]
 
 
 class Turns:

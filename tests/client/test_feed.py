@@ -106,7 +106,7 @@ class Scene:
 @pytest.fixture
 async def scene(tmp_path, monkeypatch):
     monkeypatch.setattr(upload_request, "ROUND_SECONDS", 0.01)
-    monkeypatch.setattr(upload_request, "SECONDS_A_WRITE", 0)
+    monkeypatch.setattr(upload_request, "SECONDS_PER_WRITE", 0)
     monkeypatch.setattr("runferry.backoff.backoff_seconds", lambda failures, longest: 0.01)
     async with open_folder_storage(tmp_path / "storage") as storage, aiohttp.ClientSession() as session:
         scene = Scene(tmp_path, storage, session)

@@ -149,7 +149,7 @@ async def _run_loops(
             # Lets a job go when its needs are met, requests allocations, and gives the request its verdict.
             dispatch.run(context),
             # Puts the outputs of its needs into a job, and has the policy judge it again.
-            OutputResolver(context, tasks).run(),
+            OutputResolver(context).run(),
             # Notices that a request was withdrawn, or that its CI job or pull request has ended.
             watcher.run(),
             # Writes checks until GitHub shows what the record says.

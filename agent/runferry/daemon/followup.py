@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 
-from runferry.backoff import backoff_seconds
+from runferry.backoff import Backoff, retry
 from runferry.daemon.core import loops
 from runferry.daemon.core.context import DaemonContext
-from runferry.errors import InputError, UnavailableError, describe_bug
+from runferry.errors import InputError, describe_error
+from runferry.event_loop import KeyedTasks
 from runferry.followup.bisect.reruns import stop_child
 from runferry.followup.bisect.run import bisect
 from runferry.followup.conditions import due_steps, is_cancelled, why_skipped
@@ -84,8 +85,7 @@ class Followup:
     def __init__(self, context: DaemonContext, group: asyncio.TaskGroup) -> None:
         self.changes = context.record.follow()
         self._context = context
-        self._group = group
-        self._tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._tasks = KeyedTasks[tuple[str, str]](group)
         plan = partial(_plan_rerun, context.config)
         self._step_context = Context(
             context.config,
@@ -103,7 +103,7 @@ class Followup:
                 self._add_steps(request)
                 self._tend_steps(request)
         self._step_context.notice_change()
-        return HOLDS_SECONDS if self._tasks else None
+        return HOLDS_SECONDS if self._tasks.running else None
 
     def _add_steps(self, request: Request) -> None:
         passed = request.outcome is not None and request.outcome.conclusion == "success"
@@ -115,46 +115,41 @@ class Followup:
 
     def _tend_steps(self, request: Request) -> None:
         for name in _pending(request):
-            key = (request.id, name)
             if is_cancelled(request):
-                if task := self._tasks.pop(key, None):
-                    task.cancel()
+                self._tasks.cancel((request.id, name))
                 self._end(request, name, Ending("skipped", f"Cancelled: {request.stop}"))
-            elif key not in self._tasks:
-                self._tasks[key] = self._group.create_task(self._carry_out(request, name))
+            else:
+                self._tasks.start((request.id, name), partial(self._carry_out, request, name))
 
     async def _carry_out(self, request: Request, name: str) -> None:
-        minutes = KINDS[name].minutes
-        try:
-            async with asyncio.timeout(minutes and minutes * 60):
-                ending = await self._keep_trying(request, name)
-        except TimeoutError:
-            ending = Ending("failed", f"Not finished after {minutes} minutes")
-        except (InputError, UnavailableError, OSError) as error:
-            ending = Ending("failed", str(error))
-        except Exception as error:
-            self._context.log(request).exception("step.crashed", step=name)
-            ending = Ending("failed", describe_bug(error))
-        del self._tasks[request.id, name]
-        self._end(request, name, ending)
+        kind, step = KINDS[name], request.steps[name]
+        record, log = self._context.record, self._context.log(request)
 
-    async def _keep_trying(self, request: Request, name: str) -> Ending:
-        kind, step, record = KINDS[name], request.steps[name], self._context.record
-        while True:
-            try:
-                await record.commit()  # the verdict is on disk before anything acts on it
-                return await kind.work(self._step_context, request, step)
-            except (UnavailableError, OSError) as error:
-                failures = step.memo["failures"] = _failures(step) + 1
-                if failures >= kind.tries or (
-                    isinstance(error, RejectedError) and error.status in FINAL_STATUSES
-                ):
-                    raise
-                if failures == 1:
-                    self._context.log(request).warning("step.delayed", step=name, error=str(error))
-                step.summary = f"Trying again: {error}"
-                record.changed(request)
-                await asyncio.sleep(backoff_seconds(failures + 1, LONGEST_PAUSE_SECONDS))
+        async def work() -> Ending:
+            await record.commit()  # the verdict is on disk before anything acts on it
+            return await kind.work(self._step_context, request, step)
+
+        def note(error: Exception, _: Backoff) -> None:
+            failures = step.memo["failures"] = _failures(step) + 1  # stored, so that a restart counts on
+            if failures >= kind.tries or (
+                isinstance(error, RejectedError) and error.status in FINAL_STATUSES
+            ):
+                raise error
+            if failures == 1:
+                log.warning("step.delayed", step=name, error=str(error))
+            step.summary = f"Trying again: {error}"
+            record.changed(request)
+
+        longest = LONGEST_PAUSE_SECONDS
+        backoff = Backoff(longest, longest, longest, failures=_failures(step) + 1)
+        try:
+            async with asyncio.timeout(kind.minutes and kind.minutes * 60):
+                ending = await retry(work, note, backoff)
+        except TimeoutError:
+            ending = Ending("failed", f"Not finished after {kind.minutes} minutes")
+        except Exception as error:
+            ending = Ending("failed", describe_error(error, name, log))
+        self._end(request, name, ending)
 
     def _end(self, request: Request, name: str, ending: Ending) -> None:
         step = request.steps[name]

@@ -123,10 +123,10 @@ class Record:
     def changed(self, row: Request | Job, note: str = "") -> None:
         """Store a change at the next commit, and wake the other loops. A job's `note` goes on its timeline."""
         self.save(row)
-        request = self.requests.get(row.request_id) if isinstance(row, Job) else row
+        request = self.requests.get(row.request_id if isinstance(row, Job) else row.id)
         if note and isinstance(row, Job):
             self._inserts += rows.insert_note(row, self._clock(), note)
-        if request is None:
+        if request is None:  # it has closed meanwhile
             return
         for reader in self._readers:
             reader.requests[request.id] = request

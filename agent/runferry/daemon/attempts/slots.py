@@ -7,7 +7,7 @@ from runferry.daemon.attempts.staging import Sources
 from runferry.daemon.coordination.ownership import Ownership
 from runferry.daemon.core import transitions
 from runferry.daemon.core.context import DaemonContext, TargetState
-from runferry.errors import InputError, describe_bug
+from runferry.errors import InputError, describe_error
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job, Request
 from runferry.model.rules import allocations, overflow, progress
@@ -53,8 +53,7 @@ class Slots:
             except InputError as error:
                 reasons.append(f"The operator's policy has changed. {error}")
             except Exception as error:  # one odd job must not stop its target's loop
-                self._context.log(job).exception("loop.failed", loop=f"submit:{job.target}")
-                reasons.append(describe_bug(error))
+                reasons.append(describe_error(error, f"submit:{job.target}", self._context.log(job)))
         return reasons
 
     def _reason_to_end(self, job: Job) -> Outcome | None:

@@ -12,20 +12,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from runferry.backoff import Backoff
+from runferry.backoff import Backoff, retry
 from runferry.daemon.core.context import DaemonContext, handle_of
 from runferry.daemon.core.loops import repeat
-from runferry.errors import InputError, UnavailableError
-from runferry.event_loop import end_tasks
-from runferry.github.errors import RejectedError
+from runferry.errors import InputError, describe_error
+from runferry.event_loop import KeyedTasks
 from runferry.model.data.plan import Checkout
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.fingerprint import by_key
 
 AT_ONCE = 8  # downloads
-MAX_TRANSFERS_PER_REPOSITORY = (
-    3  # downloads, and uploads to each target, so that a huge source holds up no other
-)
+MAX_TRANSFERS_PER_REPOSITORY = 3  # to each place, so that a huge source holds up no other
 TRIES_WHEN_REJECTED = 5
 TRIM_TRIES = 5  # then the files are left to the sweep
 
@@ -36,7 +33,6 @@ Work = Callable[[], Awaitable[None]]
 class Transfer:
     """The progress of one archive to the daemon's disk, or from there to a target."""
 
-    task: asyncio.Task[None] | None = None
     is_done: bool = False
     problem: str = ""  # why its last try failed
     given_up: bool = False
@@ -47,7 +43,8 @@ class Sources:
 
     def __init__(self, context: DaemonContext, tasks: asyncio.TaskGroup) -> None:
         self._context = context
-        self._tasks = tasks
+        self._group = tasks
+        self._tasks = KeyedTasks[tuple[str, Path, str | None]](tasks)
         self._changes = context.record.follow()
         # By request, then by archive and target. A download has no target.
         self._transfers: defaultdict[str, dict[tuple[Path, str | None], Transfer]] = defaultdict(dict)
@@ -88,7 +85,7 @@ class Sources:
                 self._start_transfers(request)
             elif request.id not in self._trimmed:
                 self._trimmed.add(request.id)
-                self._tasks.create_task(self._clear_away(request))
+                self._group.create_task(self._clear_away(request))
 
     def _start_transfers(self, request: Request) -> None:
         spool = self._context.spool
@@ -115,32 +112,30 @@ class Sources:
 
     def _start(self, request: Request, archive: Path, target: str | None, doing: str, work: Work) -> Transfer:
         transfer = self._transfers[request.id].setdefault((archive, target), Transfer())
-        if transfer.task is None:
-            transfer.task = self._tasks.create_task(self._keep_trying(request, target, doing, work, transfer))
+        if not (transfer.is_done or transfer.given_up):
+            carry_out = partial(self._carry_out, request, target, doing, work, transfer)
+            self._tasks.start((request.id, archive, target), carry_out)
         return transfer
 
-    async def _keep_trying(
+    async def _carry_out(
         self, request: Request, target: str | None, doing: str, work: Work, transfer: Transfer
     ) -> None:
-        context, backoff, rejections = self._context, Backoff(), 0
-        while True:
-            try:
-                async with self._slots[request.origin.repository.id, target]:
-                    await work()
-                transfer.is_done = True
-            except Exception as error:  # one request's source must not end the daemon
-                rejections += isinstance(error, RejectedError)
-                may_pass = isinstance(error, UnavailableError | OSError) and rejections < TRIES_WHEN_REJECTED
-                transfer.problem, transfer.given_up = f"Cannot {doing}: {error}", not may_pass
-                if not isinstance(error, InputError | UnavailableError | OSError):
-                    context.log(request).exception("loop.failed", loop="source")
-                elif not backoff.failures:
-                    context.log(request).warning("source.delayed", error=transfer.problem)
-            if request.id in context.record.requests:
-                context.record.changed(request)
-            if transfer.is_done or transfer.given_up:
-                return
-            await backoff.wait()
+        record, log = self._context.record, self._context.log(request)
+
+        def note(error: Exception, backoff: Backoff) -> None:
+            transfer.problem = f"Cannot {doing}: {error}"
+            if backoff.failures + backoff.limits == 1:
+                log.warning("source.delayed", error=transfer.problem)
+            record.changed(request)
+
+        slots = self._slots[request.origin.repository.id, target]
+        try:
+            await retry(work, note, Backoff(max_rejections=TRIES_WHEN_REJECTED), slots=slots)
+            transfer.is_done = True
+        except Exception as error:  # one request's source must not end the daemon
+            transfer.problem = f"Cannot {doing}: {describe_error(error, 'source', log)}"
+            transfer.given_up = True
+        record.changed(request)
 
     async def _download(self, request: Request, checkout: Checkout, archive: Path) -> None:
         context = self._context
@@ -152,9 +147,9 @@ class Sources:
             request.notes.append(note)
 
     async def _clear_away(self, request: Request) -> None:
-        transfers = self._transfers.pop(request.id, {})
+        self._transfers.pop(request.id, {})
         self._groups.pop(request.id, None)
-        await end_tasks(*(each.task for each in transfers.values() if each.task))
+        await self._tasks.stop(lambda key: key[0] == request.id)
         unpackers = (job for job in request.jobs if job.spec.checkout or job.spec.download)
         used = {name for job in unpackers for name in job.spec.targets}
         await asyncio.gather(
@@ -162,22 +157,21 @@ class Sources:
         )
 
     async def _trim(self, request: Request, target: str) -> None:
-        context, backoff = self._context, Backoff()
+        context = self._context
         passed = [
             handle_of(job)
             for job in (request.jobs if context.trims_workspaces else ())
             if job.target == target and job.attempts and job.outcome and job.outcome.conclusion == "success"
         ]
-        while True:
-            try:
-                await context.record.commit()  # so that no job needs the source again after a crash
-                async with self._trimming[target]:
-                    return await context.targets[target].backend.trim(request.id, passed)
-            except Exception as error:
-                if backoff.failures + 1 == TRIM_TRIES:
-                    context.log(request).warning("trim.abandoned", target=target, error=str(error))
-                    return None
-            await backoff.wait()
+
+        async def trim() -> None:
+            await context.record.commit()  # so that no job needs the source again after a crash
+            await context.targets[target].backend.trim(request.id, passed)
+
+        try:
+            await retry(trim, backoff=Backoff(max_failures=TRIM_TRIES), slots=self._trimming[target])
+        except Exception as error:
+            context.log(request).warning("trim.abandoned", target=target, error=describe_error(error, "trim"))
 
 
 async def _confirm(giver: Job, archive: Path) -> None:

@@ -9,8 +9,6 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import structlog
-
 from runferry.daemon.attempts.slots import BATCH_SIZE, Slots
 from runferry.daemon.attempts.staging import Sources
 from runferry.daemon.coordination.ownership import Ownership
@@ -20,7 +18,7 @@ from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
 from runferry.daemon.core.loops import repeat, scan_spacing
 from runferry.daemon.core.transitions import Answer
 from runferry.daemon.verdict import bad_nodes
-from runferry.errors import InputError, UnavailableError, describe_bug
+from runferry.errors import InputError, UnavailableError, describe_error
 from runferry.event_loop import loop_time
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Attempt, Job
@@ -38,8 +36,6 @@ from runferry.targets.interface import (
     last_serials,
 )
 from runferry.trust.secrets import job_secrets
-
-log = structlog.get_logger()
 
 
 class Submitter:
@@ -162,8 +158,8 @@ class Submitter:
         except (UnavailableError, OSError):
             raise
         except Exception as error:
-            log.exception("loop.failed", loop=f"submit:{self._target.name}")
-            outcome = Outcome(conclusion="failure", cause="job", reason=describe_bug(error))
+            reason = describe_error(error, f"submit:{self._target.name}")
+            outcome = Outcome(conclusion="failure", cause="job", reason=reason)
             for job, _ in launches:
                 transitions.stop_job(
                     self._context, job, outcome

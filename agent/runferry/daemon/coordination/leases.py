@@ -8,8 +8,9 @@ import asyncio
 import math
 import socket
 from contextlib import suppress
+from functools import partial
 
-from runferry.backoff import Backoff
+from runferry.backoff import Backoff, retry
 from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.daemon.core.loops import report_failure, report_success
 from runferry.errors import RunferryError, UnavailableError
@@ -45,35 +46,32 @@ class Leases:
         self._end_if_second()
 
     async def _keep(self, target: TargetState) -> None:
-        backoff = Backoff()
         while True:
-            is_held = await self._take(target)
-            self._tried[target.name].set()
-            if self._has_started:
-                self._end_if_second()
-            if is_held:
-                backoff.worked()
-            await asyncio.sleep(RENEW_SECONDS if is_held else backoff.failed())
+            await retry(partial(self._take, target), partial(self._note_failure, target), errors=Exception)
+            await asyncio.sleep(RENEW_SECONDS)
 
-    async def _take(self, target: TargetState) -> bool:
-        context, name, asked_at = self._context, f"lease:{target.name}", loop_time()
-        try:
-            if context.status.predecessor and not target.leased:
-                with suppress(LeaseHeldError):  # then the lease is no longer the predecessor's
-                    await target.backend.hold_lease(context.status.predecessor, 0)
-            await target.backend.hold_lease(holder(context.config), LEASE_SECONDS)
-        except LeaseHeldError as error:
+    async def _take(self, target: TargetState) -> None:
+        context, asked_at = self._context, loop_time()
+        if context.status.predecessor and not target.leased:
+            with suppress(LeaseHeldError):  # then the lease is no longer the predecessor's
+                await target.backend.hold_lease(context.status.predecessor, 0)
+        await target.backend.hold_lease(holder(context.config), LEASE_SECONDS)
+        target.leased_until, target.other_holder = asked_at + LEASE_SECONDS, None
+        self._is_first_daemon = True
+        report_success(context, f"lease:{target.name}", target.outage)
+        self._tried[target.name].set()
+
+    def _note_failure(self, target: TargetState, error: Exception, _: Backoff) -> None:
+        name = f"lease:{target.name}"
+        if isinstance(error, LeaseHeldError):
             target.leased_until, target.other_holder = -math.inf, str(error)
             target.outage.failed(_held(target), name)
-        except Exception as error:
-            report_failure(context, name, error, target.outage)
-            target.outage.failed(error, name)  # also for a bug
         else:
-            target.leased_until, target.other_holder = asked_at + LEASE_SECONDS, None
-            self._is_first_daemon = True
-            report_success(context, name, target.outage)
-            return True
-        return False
+            report_failure(self._context, name, error, target.outage)
+            target.outage.failed(error, name)  # also for a bug
+        self._tried[target.name].set()
+        if self._has_started:
+            self._end_if_second()
 
     def _end_if_second(self) -> None:
         for target in self._context.targets.values():

@@ -9,16 +9,17 @@ copy, and GitHub's results stand.
 """
 
 import asyncio
+from functools import partial
 from typing import Any
 
+from runferry.backoff import Backoff, retry
 from runferry.daemon.core import transitions
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
-from runferry.errors import UnavailableError
-from runferry.event_loop import loop_time
+from runferry.errors import UnavailableError, describe_error
+from runferry.event_loop import KeyedTasks, loop_time
 from runferry.github import checks, queue
 from runferry.github.budget import Priority
-from runferry.github.retries import Retries
 from runferry.model.data.origin import Repository
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Check, Request
@@ -38,10 +39,9 @@ class Ownership:
 
     def __init__(self, context: DaemonContext, tasks: asyncio.TaskGroup) -> None:
         self._context = context
-        self._tasks = tasks
+        self._tasks = KeyedTasks[str](tasks)
         self._changes = context.record.follow()
         self._slots = asyncio.Semaphore(AT_ONCE)
-        self._asking: set[str] = set()
         self._recheck_all_against_github()
 
     def may_write(self, request: Request) -> bool:
@@ -72,34 +72,25 @@ class Ownership:
             self._recheck_all_against_github()
         self._ticked_at = loop_time()
         for request in self._changes.take_requests():
-            if (
-                request.stage == "accepted" or request.id in self._unchecked
-            ) and request.id not in self._asking:
-                self._asking.add(request.id)
-                self._tasks.create_task(self._keep_asking(request))
+            if request.stage == "accepted" or request.id in self._unchecked:
+                self._tasks.start(request.id, partial(self._settle, request))
         return TICK_SECONDS
 
-    async def _keep_asking(self, request: Request) -> None:
-        context, retries = self._context, Retries()
-        while not retries.is_hopeless:
-            try:
-                async with self._slots:
-                    await self._ask(request)
-                break
-            except UnavailableError as error:
-                seconds = retries.failed(error)
-                if retries.is_newly_persistent and not context.api.outage.error:
-                    context.log(request).warning("status.delayed", error=str(error))
-                await asyncio.sleep(seconds)
-            except Exception:
-                context.log(request).exception("loop.failed", loop="ownership")
-                break
-        self._asking.discard(request.id)
+    async def _settle(self, request: Request) -> None:
+        log = self._context.log(request)
+
+        def note(error: Exception, backoff: Backoff) -> None:
+            if backoff.is_newly_persistent and not self._context.api.outage.error:
+                log.warning("status.delayed", error=str(error))
+
+        try:
+            await retry(partial(self._ask, request), note, Backoff.for_github(), slots=self._slots)
+        except Exception as error:  # asking has failed for good, so the request goes on
+            describe_error(error, "ownership", log)
         self._unchecked.discard(request.id)
         if request.stage == "accepted":
             request.stage = "owned"
-        if request.id in context.record.requests:
-            context.record.changed(request)
+        self._context.record.changed(request)
 
     async def _ask(self, request: Request) -> None:
         """Give the request up if another daemon accepted it first.

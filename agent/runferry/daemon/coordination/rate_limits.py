@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import structlog
 
+from runferry.backoff import Backoff
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.errors import UnavailableError
@@ -17,7 +18,6 @@ from runferry.github import queue
 from runferry.github.budget import CREATIONS_PER_HOUR, Budget, Cost, Priority
 from runferry.github.errors import LimitedError
 from runferry.github.limits import CONTENT_NOTICE, NOTICE_SECONDS
-from runferry.github.retries import Retries
 from runferry.model.data.state import Request
 
 log = structlog.get_logger()
@@ -105,7 +105,7 @@ class RateLimits:
 
     async def wait_for_room(self, request: Request) -> None:
         """Return when the request should be looked at again: it is first and fits, or its client has given up."""
-        context, retries = self._context, Retries()
+        context, backoff = self._context, Backoff.for_github()
         line = self._lines[context.api.installation_of(request.origin.repository)]
         deadline = loop_time() + min(
             request.intent.submission.accept_by - context.clock(), LONGEST_WAIT_SECONDS
@@ -115,14 +115,14 @@ class RateLimits:
             while loop_time() < deadline - TELLING_SECONDS:
                 if line[0] is request and _has_room(context, request):
                     return
-                if loop_time() >= retries.not_before:
-                    await self._post_notice(request, retries)
+                if backoff.is_due:
+                    await self._post_notice(request, backoff)
                 await asyncio.sleep(1)
         finally:
             line[:] = [each for each in line if each is not request]
         await asyncio.sleep(max(0, deadline - loop_time()) + TELLING_SECONDS)  # by then it is withdrawn
 
-    async def _post_notice(self, request: Request, retries: Retries) -> None:
+    async def _post_notice(self, request: Request, backoff: Backoff) -> None:
         """Tell the client why it waits, unless it can read that on an earlier request of its repository."""
         context, repository, deployment = self._context, request.origin.repository, request.intent.deployment
         key = f"limit-notice:{repository.id}"
@@ -134,8 +134,8 @@ class RateLimits:
         try:
             await queue.post_status(context.api, repository, deployment.id, "queued", CONTENT_NOTICE)
         except UnavailableError as error:
-            retries.failed(error)
-            if retries.is_newly_persistent:
+            backoff.failed(error)
+            if backoff.is_newly_persistent:
                 context.log(request).warning("status.rejected", state="queued", error=str(error))
         else:
             context.record.set_value(key, deployment.created_at)

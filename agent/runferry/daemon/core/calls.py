@@ -10,10 +10,12 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import structlog
+
 from runferry.backoff import Backoff
 from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.daemon.core.loops import report_failure, report_success
-from runferry.errors import UnavailableError, describe_bug
+from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import loop_time, paced
 from runferry.model.data.state import Job
 from runferry.targets.interface import Failed, Handle
@@ -95,9 +97,9 @@ class Calls(Generic[T]):
                 half = len(attempts) // 2
                 return {**await self._answers(attempts[:half]), **await self._answers(attempts[half:])}
             [(job, handle)] = attempts
-            if handle.mark not in self._failing:
-                self.context.log(job).exception("loop.failed", loop=f"{self.name}:{self.target.name}")
-            return {handle.mark: Failed(describe_bug(error))}
+            # The traceback is logged only the first time.
+            log = structlog.ReturnLogger() if handle.mark in self._failing else self.context.log(job)
+            return {handle.mark: Failed(describe_error(error, f"{self.name}:{self.target.name}", log))}
 
     async def _note_failure(self, job: Job, handle: Handle, reason: str) -> None:
         context = self.context

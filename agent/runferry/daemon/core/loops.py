@@ -3,17 +3,21 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 import structlog
 
-from runferry.backoff import Backoff
+from runferry.backoff import retry
 from runferry.daemon.core.context import DaemonContext
-from runferry.errors import DiskError, UnavailableError
-from runferry.event_loop import loop_time
+from runferry.errors import DiskError, Transient, UnavailableError
+from runferry.event_loop import KeyedTasks, loop_time
+from runferry.model.data.state import Request
 from runferry.outage import Outage
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
 Step = Callable[[], Awaitable[float | None]]
 """Does what is due. Returns the seconds until it is due again, or None to wait for its event."""
 
@@ -42,25 +46,52 @@ async def repeat(
 
     The watchdog takes a long step for a stuck one, unless it is meant to be `endless`.
     """
-    wake, backoff = wake or asyncio.Event(), Backoff()
-    while True:
+    wake = wake or asyncio.Event()
+
+    async def watched_step() -> float | None:
         wake.clear()
         if not endless:
             context.status.busy_since[name] = loop_time()
         try:
-            seconds = await step()
-        except Exception as error:
-            report_failure(context, name, error, outage)
-            pause, seconds = backoff.failed(), 0
-        else:
-            report_success(context, name, outage)
-            backoff.worked()
-            pause = spacing
+            return await step()
         finally:
             context.status.busy_since.pop(name, None)
-        await asyncio.sleep(pause)
-        if seconds is None or seconds > pause:
-            await rest(wake, seconds and seconds - pause)
+
+    while True:
+        seconds = await keep_trying(context, name, watched_step, outage)
+        await asyncio.sleep(spacing)
+        if seconds is None or seconds > spacing:
+            await rest(wake, seconds and seconds - spacing)
+
+
+async def for_each_request(
+    context: DaemonContext,
+    name: str,
+    is_due: Callable[[Request], object],
+    work: Callable[[Request], Awaitable[None]],
+) -> None:
+    """Give each request a task whenever its work is due, so that a slow one delays no other."""
+    changes = context.record.follow()
+
+    async def step() -> None:
+        for request in changes.take_requests():
+            if request.id not in tasks.running and is_due(request):
+                tasks.start(request.id, partial(work, request))
+
+    async with asyncio.TaskGroup() as group:
+        tasks = KeyedTasks[str](group)
+        await repeat(context, name, step, changes.wake)
+
+
+async def keep_trying(
+    context: DaemonContext, name: str, call: Callable[[], Awaitable[T]], outage: Outage | None = None
+) -> T:
+    """Repeat the call until it works, whatever its error. `outage` hears whether it got its answers."""
+    result = await retry(
+        call, lambda error, _: report_failure(context, name, error, outage), errors=Exception
+    )
+    report_success(context, name, outage)
+    return result
 
 
 def report_failure(context: DaemonContext, loop: str, error: Exception, outage: Outage | None = None) -> None:
@@ -69,7 +100,7 @@ def report_failure(context: DaemonContext, loop: str, error: Exception, outage: 
     context.status.loop_errors[loop] = repr(error)
     if isinstance(error, DiskError):  # no fault of the service that this loop talks to
         context.record.outage.failed(error, loop)
-    elif outage and isinstance(error, UnavailableError | OSError):
+    elif outage and isinstance(error, Transient):
         outage.failed(error, loop)
     elif isinstance(error, UnavailableError):
         if is_new and not context.api.outage.error:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from runferry.backoff import Backoff
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.core.transitions import stop_request
@@ -17,7 +18,6 @@ from runferry.event_loop import loop_time
 from runferry.github import queue
 from runferry.github.budget import Priority
 from runferry.github.errors import RejectedError
-from runferry.github.retries import Retries
 from runferry.model.data.origin import ACTIONS_BOT
 from runferry.model.data.state import Request
 
@@ -35,7 +35,7 @@ class CancelProbe:
     reason: Callable[[Any], str | None]
     due: float = 0  # event loop time
     etag: str | None = None
-    retries: Retries = field(default_factory=Retries)
+    backoff: Backoff = field(default_factory=Backoff.for_github)
 
 
 def _withdrawal(statuses: Any) -> str | None:
@@ -124,14 +124,14 @@ class Watcher:
                 request.origin.repository, probe.path, None, probe.etag, Priority.POLL
             )
         except RejectedError as error:  # unlike a 304 it costs quota, which the queue poll needs too
-            probe.retries.failed(error)
-            probe.due = max(probe.due, probe.retries.not_before)
-            if probe.retries.is_newly_persistent:
+            probe.backoff.failed(error)
+            probe.due = max(probe.due, probe.backoff.not_before)
+            if probe.backoff.is_newly_persistent:
                 context.log(request).warning("watch.rejected", path=probe.path, error=str(error))
             return
         except UnavailableError:  # an outage or a rate limit, each of which is logged as such
             return
-        probe.retries = Retries()
+        probe.backoff.worked()
         if response.status == 200:
             probe.etag = response.headers.get("etag")
             if reason := probe.reason(response.json()):

@@ -6,18 +6,19 @@ repositories for that, one GraphQL query says which of them have news, and the q
 
 import asyncio
 from dataclasses import dataclass, field
+from functools import partial
 
 import structlog
 
-from runferry.backoff import Backoff
+from runferry.backoff import Backoff, retry
 from runferry.daemon.coordination.rate_limits import NoRoomError, RateLimits
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat, rest
 from runferry.daemon.intake.admission import Admitter
 from runferry.daemon.intake.cancel_watch import Watcher
 from runferry.daemon.intake.repositories import Repositories
-from runferry.errors import UnavailableError
-from runferry.event_loop import loop_time
+from runferry.errors import describe_error
+from runferry.event_loop import KeyedTasks, loop_time
 from runferry.github.budget import POLL_SECONDS_PER_MINUTE
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.queue import (
@@ -27,7 +28,6 @@ from runferry.github.queue import (
     DeploymentQueue,
     latest_deployments,
 )
-from runferry.github.retries import Retries
 from runferry.model.data.origin import Repository
 from runferry.outage import Outage
 
@@ -52,7 +52,7 @@ class Inbox:
     queue: DeploymentQueue
     cursor: Cursor
     outage: Outage
-    in_hand: set[int] = field(default_factory=set)
+    in_hand: KeyedTasks[int]  # the deployments that are being decided on
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4))
     updated: dict[int, str] = field(default_factory=dict)  # each deployment's last change, as polled
     scanned: dict[int, str] | None = None  # the same from the GraphQL query, while that answers
@@ -60,7 +60,7 @@ class Inbox:
     poll_now: asyncio.Event = field(default_factory=asyncio.Event)
 
     def is_new(self, deployment_id: int) -> bool:
-        return deployment_id not in self.cursor and deployment_id not in self.in_hand
+        return deployment_id not in self.cursor and deployment_id not in self.in_hand.running
 
     def note_scan(self, latest: dict[int, str] | None) -> None:
         """Ask for a poll if the query shows news."""
@@ -85,7 +85,7 @@ class Intake:
         self._watcher = watcher
         self._repositories = Repositories(context)
         self._inboxes: dict[int, Inbox] = {}  # kept for good, since deployments may still be in hand
-        self._polls: dict[int, asyncio.Task[None]] = {}
+        self._polls = KeyedTasks[int](tasks)  # by repository
         self._installations: dict[int, list[Inbox]] = {}  # of the repositories that are served now
         self._limits = RateLimits(context)
         self._discover_now = asyncio.Event()
@@ -97,8 +97,8 @@ class Intake:
 
     async def _discover(self) -> float:
         served = {repository.id: repository for repository in await self._repositories.find()}
-        for gone in self._polls.keys() - served.keys():
-            self._polls.pop(gone).cancel()
+        for gone in self._polls.running.keys() - served.keys():
+            self._polls.cancel(gone)
             self._context.status.outages.pop(("queue", self._inboxes[gone].outage.name), None)
         self._installations = {installation: [] for installation in self._installations}
         for place, repository in enumerate(served.values()):
@@ -107,10 +107,8 @@ class Intake:
             if repository.installation not in self._installations:
                 self._tasks.create_task(self._scan_forever(repository.installation))
             self._installations.setdefault(repository.installation, []).append(inbox)
-            if repository.id not in self._polls:
-                self._context.status.outages["queue", inbox.outage.name] = inbox.outage
-                polling = self._poll_forever(inbox, place * SECONDS_PER_REPOSITORY)
-                self._polls[repository.id] = self._tasks.create_task(polling)
+            self._context.status.outages["queue", inbox.outage.name] = inbox.outage
+            self._polls.start(repository.id, partial(self._poll_forever, inbox, place))
         self._repositories.raise_if_incomplete()
         return DISCOVERY_SECONDS_WHILE_MISSING if self._context.status.missing else DISCOVERY_SECONDS
 
@@ -118,9 +116,9 @@ class Intake:
         stored = self._context.record.get_value(f"cursor:{repository.id}")
         cursor = Cursor(stored["floor"], set(stored["seen"])) if stored else Cursor()
         outage = self._context.status.new_outage("queue", repository=repository.name)
-        return Inbox(DeploymentQueue(self._context.api, repository), cursor, outage)
+        return Inbox(DeploymentQueue(self._context.api, repository), cursor, outage, KeyedTasks(self._tasks))
 
-    async def _poll_forever(self, inbox: Inbox, delay: float) -> None:
+    async def _poll_forever(self, inbox: Inbox, place: int) -> None:
         async def step() -> float:
             began = loop_time()
             try:
@@ -134,11 +132,13 @@ class Intake:
                 pass  # RateLimits reports it. Asking the budget again costs nothing, so there is no back-off.
             installation = inbox.queue.repository.installation
             period = max(
-                POLL_SECONDS, len(self._polls) * SECONDS_PER_REPOSITORY, self._round_seconds(installation)
+                POLL_SECONDS,
+                len(self._polls.running) * SECONDS_PER_REPOSITORY,
+                self._round_seconds(installation),
             )
             return max(0, began + period * (1 if inbox.scanned is None else QUIET_FACTOR) - loop_time())
 
-        await rest(inbox.poll_now, delay)
+        await rest(inbox.poll_now, place * SECONDS_PER_REPOSITORY)
         await repeat(self._context, f"intake:{inbox.queue.repository.id}", step, inbox.poll_now)
 
     def _round_seconds(self, installation: int) -> float:
@@ -168,7 +168,7 @@ class Intake:
         await repeat(self._context, f"scan:{installation}", step, outage=outage)
 
     async def _poll(self, inbox: Inbox) -> None:
-        if len(inbox.in_hand) > IN_HAND // 2:  # listing a backlog again costs many pages
+        if len(inbox.in_hand.running) > IN_HAND // 2:  # listing a backlog again costs many pages
             return
         listed = await inbox.queue.poll(inbox.cursor.floor)
         if listed is None:
@@ -179,57 +179,42 @@ class Intake:
                 self._watcher.hurry(number)  # it has a new status, which may be a withdrawal
             if not inbox.is_new(number):
                 continue
-            if len(inbox.in_hand) >= IN_HAND:
+            if len(inbox.in_hand.running) >= IN_HAND:
                 inbox.queue.forget()
                 return
-            inbox.in_hand.add(number)
-            self._tasks.create_task(self._handle(inbox, deployment))
+            inbox.in_hand.start(number, partial(self._handle, inbox, deployment))
         inbox.updated = {deployment["id"]: deployment["updated_at"] for deployment in listed}
         inbox.cursor.advance(listed, self._context.clock())
 
     async def _handle(self, inbox: Inbox, deployment: Deployment) -> None:
-        await self._keep_offering(inbox, deployment)
-        cursor = inbox.cursor
-        cursor.seen.add(deployment["id"])
-        inbox.in_hand.discard(deployment["id"])
-        stored = {"floor": cursor.floor, "seen": sorted(cursor.seen)}
-        self._context.record.set_value(f"cursor:{inbox.queue.repository.id}", stored)
+        context, cursor, repository = self._context, inbox.cursor, inbox.queue.repository
+        named = log.bind(repository=repository.name, deployment=deployment["id"])
+        backoff = Backoff.for_github(HELD_SECONDS)  # each try costs quota, even one that ends at a limit
 
-    async def _keep_offering(self, inbox: Inbox, deployment: Deployment) -> None:
-        named = {"repository": inbox.queue.repository.name, "deployment": deployment["id"]}
-        context, retries = self._context, Retries()
-        limited = Backoff(HELD_SECONDS)  # each try costs quota, even one that ends at a limit
+        def note(error: Exception, _: Backoff) -> None:
+            is_held = context.status.other_daemons or context.admission_blockers
+            is_reported = is_held or context.api.outage.error or context.api.issuer_outage.error
+            if backoff.is_newly_persistent and not backoff.rejections and not is_reported:
+                named.warning("request.delayed", error=str(error))
+
+        try:
+            await retry(partial(self._offer, inbox, deployment, backoff), note, backoff)
+        except Exception as error:  # such as for a deployment that was deleted meanwhile
+            named.warning("request.refused", reason=describe_error(error, "admit", named))
+        cursor.seen.add(deployment["id"])
+        context.record.set_value(
+            f"cursor:{repository.id}", {"floor": cursor.floor, "seen": sorted(cursor.seen)}
+        )
+
+    async def _offer(self, inbox: Inbox, deployment: Deployment, backoff: Backoff) -> None:
+        """Have the deployment decided on. A second try first waits a while for whatever blocks admission."""
+        for _ in range(HELD_SECONDS if backoff.failures else 0):
+            if not self._context.admission_blockers:
+                break
+            await asyncio.sleep(1)
         while True:
             try:
                 async with inbox.turns:
-                    await self._admitter.handle(inbox.queue.repository, deployment)
-                return
+                    return await self._admitter.handle(inbox.queue.repository, deployment)
             except NoRoomError as error:
                 await self._limits.wait_for_room(error.request)
-                continue
-            except LimitedError:
-                seconds = limited.failed()
-            except (UnavailableError, OSError) as error:
-                seconds = retries.failed(error)
-                if retries.is_hopeless:  # such as a deployment that was deleted meanwhile
-                    log.warning("request.refused", reason=str(error), **named)
-                    return
-                is_reported = (
-                    context.status.other_daemons
-                    or context.admission_blockers
-                    or context.api.outage.error
-                    or context.api.issuer_outage.error
-                )
-                if retries.is_newly_persistent and not retries.rejections and not is_reported:
-                    log.warning("request.delayed", error=str(error), **named)
-            except Exception:  # one deployment must not end the daemon
-                log.exception("loop.failed", loop="admit", **named)
-                return
-            await asyncio.sleep(seconds)
-            await self._wait_out_holds()
-
-    async def _wait_out_holds(self) -> None:
-        for _ in range(HELD_SECONDS):
-            if not self._context.admission_blockers:
-                return
-            await asyncio.sleep(1)

@@ -100,7 +100,7 @@ class Backlog:
                 is_full = summaries == MAX_SUMMARIES_PER_BATCH or (
                     priority is TAIL and rows >= MAX_ROWS_PER_BATCH
                 )
-                if (pending.retries.failures and batch) or (is_summary and is_full):
+                if (pending.backoff.failures and batch) or (is_summary and is_full):
                     continue
                 new = creations + 1 if is_new else 0  # an update does not wait for room for creations
                 if not self._budget.allows(Cost("graphql", new, len(batch) + 1 - new), priority.share, now):
@@ -108,7 +108,7 @@ class Backlog:
                 batch.append(pending)
                 creations, summaries = creations + is_new, summaries + is_summary
                 rows += len(pending.request.jobs) * is_summary
-                if pending.retries.failures or len(batch) >= self._budget.batch_size(now):
+                if pending.backoff.failures or len(batch) >= self._budget.batch_size(now):
                     return batch
         return batch
 
@@ -118,4 +118,4 @@ class Backlog:
         return [priority for priority in ORDER if priority.is_urgent]
 
     def _due(self, priority: WritePriority, now: float) -> Iterator[PendingCheck]:
-        return (each for each in self._queues[priority].values() if each.retries.not_before <= now)
+        return (each for each in self._queues[priority].values() if each.backoff.not_before <= now)

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from runferry.backoff import Backoff
 from runferry.daemon.followup import holds_verdict
 from runferry.github.checks import CheckWrite
-from runferry.github.retries import Retries
 from runferry.model.data.state import Check, Job, Request
 from runferry.model.protocol.reply import Tail, encode_reply, page_name
 from runferry.model.rules import progress
@@ -36,7 +36,7 @@ class PendingCheck:
     job: Job | None = None
     page: int = 0
     text: str = ""  # of a page
-    retries: Retries = field(default_factory=Retries)
+    backoff: Backoff = field(default_factory=Backoff.for_github)
     rejections: int = 0  # how often its content was rejected, or could not be rendered
     misses: int = 0  # how often a create that was never answered has been looked for in vain
 

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from runferry.backoff import Backoff
 from runferry.daemon.coordination.ownership import Ownership
 from runferry.daemon.coordination.rate_limits import can_spare_last_status, store_creations
 from runferry.daemon.core.context import DaemonContext
@@ -15,7 +16,6 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import checks, queue
 from runferry.github.errors import RejectedError
-from runferry.github.retries import Retries
 from runferry.model.data.state import Request, RequestStage
 from runferry.results.check_text import CheckOutput
 
@@ -33,7 +33,7 @@ class Closer:
         self._context = context
         self._writer = writer
         self._wake = wrote_summary
-        self._retries: dict[str, Retries] = {}  # of requests whose last call failed
+        self._backoffs: dict[str, Backoff] = {}  # of requests whose last call failed
 
     async def run(self) -> None:
         await repeat(self._context, "close", self._step, self._wake)
@@ -41,16 +41,16 @@ class Closer:
     async def _step(self) -> float:
         context, now = self._context, loop_time()
         for request in sorted(context.record.requests.values(), key=self._rank):
-            retries = self._retries.get(request.id) or Retries()
-            if now < retries.not_before:
+            backoff = self._backoffs.get(request.id) or Backoff.for_github()
+            if now < backoff.not_before:
                 continue
             try:
-                await self._tend(request, retries)
-                self._retries.pop(request.id, None)
+                await self._tend(request, backoff)
+                self._backoffs.pop(request.id, None)
             except UnavailableError as error:
-                retries.failed(error)
-                self._retries[request.id] = retries
-                if retries.is_newly_persistent and not context.api.outage.error:
+                backoff.failed(error)
+                self._backoffs[request.id] = backoff
+                if backoff.is_newly_persistent and not context.api.outage.error:
                     context.log(request).warning("status.delayed", error=str(error))
                 if context.api.outage.error:  # a timeout for each request would look like a stuck loop
                     break
@@ -59,10 +59,10 @@ class Closer:
 
     def _rank(self, request: Request) -> tuple[float, bool]:
         """Those that failed last go last. Otherwise verdicts first, since a client is waiting for each."""
-        retries = self._retries.get(request.id)
-        return retries.not_before if retries else 0, not request.check.closed
+        backoff = self._backoffs.get(request.id)
+        return backoff.not_before if backoff else 0, not request.check.closed
 
-    async def _tend(self, request: Request, retries: Retries) -> None:
+    async def _tend(self, request: Request, backoff: Backoff) -> None:
         if self._waited(request) > GIVE_UP_SECONDS and not holds_verdict(request):
             self._context.log(request).warning("request.abandoned")
             await self._close(request)
@@ -72,7 +72,7 @@ class Closer:
             await self._close(request)
         if not self._ownership.may_write(request):
             return
-        await self._post_status(request, retries)
+        await self._post_status(request, backoff)
         if self._is_settled(request):
             await self._close_twins(request)
             await clear_refusals(self._context, request)
@@ -81,7 +81,7 @@ class Closer:
     def _waited(self, request: Request) -> float:
         return 0 if request.ended_at is None else self._context.clock() - request.ended_at
 
-    async def _post_status(self, request: Request, retries: Retries) -> None:
+    async def _post_status(self, request: Request, backoff: Backoff) -> None:
         deployment, outcome = request.intent.deployment, request.outcome
         state, description = "in_progress", self._context.name.acceptance(request.id)
         if outcome and request.check.closed:
@@ -97,7 +97,7 @@ class Closer:
                     self._context.api, repository, deployment.id, state, description, request.check.url
                 )
         except RejectedError as error:
-            if not retries.is_hopeless:
+            if not backoff.is_hopeless:
                 raise
             self._context.log(request).warning("status.rejected", state=state, error=str(error))
             stage = "owned" if stage == "accepted" else stage  # there is no status to look for

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from dataclasses import replace
 
+from runferry.backoff import PERSISTENT
 from runferry.daemon.coordination.ownership import Ownership
 from runferry.daemon.coordination.rate_limits import store_creations
 from runferry.daemon.core.context import DaemonContext
@@ -14,7 +15,6 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import checks
 from runferry.github.errors import LimitedError, RejectedError
-from runferry.github.retries import PERSISTENT
 from runferry.model.data.state import Check, Request
 from runferry.model.rules.superseding import must_wait_for_older_check
 
@@ -249,18 +249,18 @@ class CheckWriter:
 
     def _retry(self, pending: PendingCheck, error: Exception) -> None:
         context = self._context
-        pending.retries.failed(error)
+        pending.backoff.failed(error)
         is_logged_elsewhere = (
             isinstance(error, LimitedError) or context.api.outage.error or context.record.outage.error
         )
         is_news = not is_logged_elsewhere and pending.external_id not in self._complained
-        if is_news and pending.retries.failures >= PERSISTENT:
+        if is_news and pending.backoff.failures >= PERSISTENT:
             self._complained.add(pending.external_id)
             context.log(pending.row).warning("check.rejected", name=pending.name, error=str(error))
         self._queue(pending)
 
     def _postpone(self, pending: PendingCheck, seconds: float) -> None:
-        pending.retries.pause(seconds)
+        pending.backoff.pause(seconds)
         self._queue(pending)
 
 

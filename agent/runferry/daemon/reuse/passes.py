@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from runferry.backoff import Backoff
+from runferry.backoff import retry
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.transitions import finish_job
 from runferry.daemon.reuse import keys
@@ -347,13 +347,9 @@ async def _image_digests(config: Config, images: Collection[str]) -> Mapping[str
 
 async def _answer(call: Callable[[], Awaitable[T]], otherwise: T) -> T:
     """The call's result, tried again while there is time."""
-    backoff = Backoff()
     with suppress(TimeoutError, InputError):
         async with asyncio.timeout(ANSWER_SECONDS):
-            while True:
-                with suppress(UnavailableError):
-                    return await call()
-                await backoff.wait()
+            return await retry(call, errors=UnavailableError)
     return otherwise
 
 

@@ -7,10 +7,10 @@ import asyncio
 from collections.abc import Mapping, Sequence
 
 from runferry.daemon.core.context import DaemonContext
-from runferry.daemon.core.loops import repeat
+from runferry.daemon.core.loops import for_each_request
 from runferry.daemon.core.transitions import finish_job
 from runferry.daemon.reuse import keys
-from runferry.errors import InputError, describe_bug
+from runferry.errors import InputError, describe_error
 from runferry.model.common.images import registry_of
 from runferry.model.common.wording import quoted, suggestion
 from runferry.model.data.outcome import Outcome
@@ -28,38 +28,24 @@ from runferry.trust.planning import check_with_outputs
 class OutputResolver:
     """The loop that completes jobs. Each request has a task, since judging many manifests takes a while."""
 
-    def __init__(self, context: DaemonContext, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, context: DaemonContext) -> None:
         self._context = context
-        self._tasks = tasks
-        self._changes = context.record.follow()
-        self._busy: set[str] = set()  # request ids
 
     async def run(self) -> None:
-        await repeat(self._context, "outputs", self._step, self._changes.wake)
-
-    async def _step(self) -> None:
-        for request in self._changes.take_requests():
-            if request.id not in self._busy and _due(request):
-                self._busy.add(request.id)
-                self._tasks.create_task(self._complete_all(request))
+        await for_each_request(self._context, "outputs", _due, self._complete_all)
 
     async def _complete_all(self, request: Request) -> None:
-        try:
-            groups = by_key(request.jobs)
-            while jobs := _due(request):
-                for job in jobs:
-                    await self._complete(request, job, groups)
-        finally:
-            self._busy.discard(request.id)
+        groups = by_key(request.jobs)
+        while jobs := _due(request):
+            for job in jobs:
+                await self._complete(request, job, groups)
 
     async def _complete(self, request: Request, job: Job, groups: Mapping[str, Sequence[Job]]) -> None:
         context = self._context
         try:
             values, judged = await asyncio.to_thread(self._judged, request, job, groups)
         except Exception as error:  # one odd job must not end the daemon
-            if not isinstance(error, InputError):
-                context.log(job).exception("loop.failed", loop="outputs")
-            reason = str(error) if isinstance(error, InputError) else describe_bug(error)
+            reason = describe_error(error, "outputs", context.log(job))
             if job.phase == "waiting":
                 finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=reason))
             return

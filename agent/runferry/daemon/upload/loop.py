@@ -7,12 +7,10 @@ from functools import partial
 import structlog
 
 from runferry.daemon.core.context import DaemonContext
-from runferry.daemon.core.loops import repeat
+from runferry.daemon.core.loops import for_each_request, repeat
 from runferry.daemon.upload.objects import REQUESTS, day_folder
 from runferry.daemon.upload.request import RequestUpload
-from runferry.model.config.sections import StorageConfig
 from runferry.model.data.state import Request, Step
-from runferry.outage import Outage
 from runferry.store import queries
 from runferry.store.storage import Storage
 
@@ -24,41 +22,27 @@ _REQUEST_FOLDER = re.compile(rf"{REQUESTS}\d{{4}}-\d\d-\d\d/\d+-(?P<request>[a-z
 
 
 async def keep_uploading(context: DaemonContext) -> None:
-    changes = context.record.follow()
+    storage, config = context.storage, context.config.storage
     outage = context.status.new_outage("storage")
     slots, badge_lock = asyncio.Semaphore(TRANSFERS), asyncio.Lock()
-    started: set[str] = set()
 
-    def start(request: Request) -> None:
-        if context.storage:
-            group.create_task(
-                RequestUpload(context, context.storage, request, outage, slots, badge_lock).run()
-            )
+    async def upload(request: Request) -> None:
+        if storage:
+            await RequestUpload(context, storage, request, outage, slots, badge_lock).run()
         elif request.intent.settings.badge and "badge" not in request.steps:
             request.steps["badge"] = Step(status="skipped", summary="No storage is configured")
             context.record.changed(request)
 
-    async def step() -> None:
-        started.intersection_update(context.record.requests)
-        for request in changes.take_requests():
-            if request.id not in started:
-                started.add(request.id)
-                start(request)
-
-    async with asyncio.TaskGroup() as group:
-        if (storage := context.storage) and (config := context.config.storage):
-            group.create_task(_keep_expiring(context, storage, config, outage))
-        await repeat(context, "upload", step, changes.wake)
-
-
-async def _keep_expiring(
-    context: DaemonContext, storage: Storage, config: StorageConfig, outage: Outage
-) -> None:
-    async def step() -> float:
-        await remove_expired(context, storage, context.clock() - config.retention_days * 86400)
+    async def expire() -> float | None:
+        if storage and config:
+            await remove_expired(context, storage, context.clock() - config.retention_days * 86400)
         return RETENTION_PERIOD_SECONDS
 
-    await repeat(context, "retention", step, outage=outage)
+    async with asyncio.TaskGroup() as group:
+        group.create_task(repeat(context, "retention", expire, outage=outage))
+        await for_each_request(
+            context, "upload", lambda request: storage or request.intent.settings.badge, upload
+        )
 
 
 async def remove_expired(context: DaemonContext, storage: Storage, cutoff: float) -> None:

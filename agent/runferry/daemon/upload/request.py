@@ -3,13 +3,15 @@
 import asyncio
 import shutil
 from contextlib import suppress
+from functools import partial
 
-from runferry.backoff import Backoff
+from runferry.backoff import Backoff, retry
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.followup import holds_verdict
 from runferry.daemon.upload.badge import publish_badge
 from runferry.daemon.upload.objects import SMALL_BYTES, RequestStorage
-from runferry.errors import UnavailableError
+from runferry.errors import Transient, UnavailableError, describe_error
+from runferry.event_loop import KeyedTasks
 from runferry.model.data.state import Job, Request
 from runferry.model.protocol.feed import HEARTBEAT_SECONDS, FeedJob, Index
 from runferry.outage import Outage
@@ -47,24 +49,23 @@ class RequestUpload:
         self._files = RequestStorage(context, storage, request)
         self._entries: dict[str, FeedJob] = {}  # by slug
         self._written: Index | None = None
-        self._transfers: dict[str, asyncio.Task[None]] = {}
+        self._backoff = Backoff()  # of the rounds
         self._stored = {job.id for job in request.jobs if job.uploaded}
-        self._struggling: set[str] = set()
+        self._struggling: set[str] = set()  # jobs whose last transfer failed
 
     async def run(self) -> None:
-        backoff = Backoff()
+        request = self._request
         async with asyncio.TaskGroup() as group:
+            transfers = KeyedTasks[str](group)
             while not self._is_over():
-                writes = self._files.writes
-                if await self._try_round(group, recovering=backoff.failures > 0):
-                    backoff.worked()
-                    await asyncio.sleep(max(ROUND_SECONDS, (self._files.writes - writes) * SECONDS_PER_WRITE))
-                else:
-                    await backoff.wait()
-            for transfer in self._transfers.values():
-                transfer.cancel()
-        for user in (self._request.id, *self._struggling):
-            self._outage.worked(user)
+                writes, report = self._files.writes, partial(self._report, request)
+                await retry(partial(self._round, transfers), report, self._backoff, Exception)
+                self._backoff.worked()
+                self._outage.worked(request.id)
+                await asyncio.sleep(max(ROUND_SECONDS, (self._files.writes - writes) * SECONDS_PER_WRITE))
+            await transfers.stop()
+        for job_id in self._struggling:
+            self._outage.worked(job_id)
 
     def _is_over(self) -> bool:
         request = self._request
@@ -79,35 +80,28 @@ class RequestUpload:
             self._context.record.changed(job, "Gave up on storage")
         return True
 
-    async def _try_round(self, group: asyncio.TaskGroup, recovering: bool) -> bool:
-        writes = self._files.writes
-        try:
-            if recovering:
-                await self._files.put_index(self._written or Index(written_at=self._context.clock()))
-                self._files.renew_at = 0  # storage is back, perhaps through credentials that replace the old
-            await self._round(group)
-        except Exception as error:
-            self._report(error, self._request.id)
-            return False
-        if self._files.writes > writes:
-            self._outage.worked(self._request.id)
-        return True
-
-    def _report(self, error: Exception, user: str) -> None:
-        if isinstance(error, UnavailableError | OSError):
-            self._outage.failed(error, user)
+    def _report(self, row: Request | Job, error: Exception, _: Backoff) -> None:
+        if isinstance(row, Job):
+            self._struggling.add(row.id)
+        if isinstance(error, Transient):
+            self._outage.failed(error, row.id)
         else:
-            self._context.log(self._request).exception("loop.failed", loop="upload")
+            describe_error(error, "upload", self._context.log(row))
 
-    async def _round(self, group: asyncio.TaskGroup) -> None:
+    async def _round(self, transfers: KeyedTasks[str]) -> None:
+        if self._backoff.failures:
+            if self._is_over():
+                return
+            await self._files.put_index(self._written or Index(written_at=self._context.clock()))
+            self._files.renew_at = 0  # storage is back, perhaps through credentials that replace the old
         if self._context.clock() >= self._files.renew_at:
             await self._renew_links()
         jobs = [(job, job.log.size, job.phase == "done") for job in self._request.jobs]
         if any(self._has_news(job, size) for job, size, _ in jobs):
             await self._context.record.commit()  # a crash must not take back bytes that a client has seen
         for job, size, done in jobs:
-            if done and job.id not in self._stored and job.id not in self._transfers:
-                self._transfers[job.id] = group.create_task(self._transfer(job))
+            if done and job.id not in self._stored:
+                transfers.start(job.id, partial(self._transfer, job))
             if self._has_news(job, size):
                 await self._update_entry(job, size)
         await self._write_index()
@@ -140,19 +134,14 @@ class RequestUpload:
             self._entries[job.spec.slug] = await self._files.put_growing_log(job, size)
 
     async def _transfer(self, job: Job) -> None:
-        backoff = Backoff()
-        while True:
+        async def put_files() -> None:
             try:
-                async with self._big_slots if _is_big(job) else self._small_slots:
-                    await self._files.put_files(job)
-                break
+                await self._files.put_files(job)
             except FileNotFoundError as error:
                 self._context.log(job).error("upload.abandoned", jobs=1, error=str(error))
-                break
-            except Exception as error:
-                self._struggling.add(job.id)
-                self._report(error, job.id)
-                await backoff.wait()
+
+        slots = self._big_slots if _is_big(job) else self._small_slots
+        await retry(put_files, partial(self._report, job), errors=Exception, slots=slots)
         self._stored.add(job.id)
         self._struggling.discard(job.id)
         self._outage.worked(job.id)
