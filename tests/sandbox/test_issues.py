@@ -36,8 +36,3 @@ async def test_comments_are_listed_oldest_first(api):
     for body in ("first", "second"):
         await api.app(f"POST {url}", {"body": body})
     assert [comment["body"] for comment in (await api.app(f"GET {url}")).json()] == ["first", "second"]
-
-
-async def test_a_label_is_made_once(api):
-    assert [(await api.app("POST ~/labels", {"name": name})).status for name in ("GPU", "gpu")] == [201, 422]
-    assert (await api.app("GET ~/labels")).json() == [(await api.app("GET ~/labels/gpu")).json()]

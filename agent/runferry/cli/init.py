@@ -97,6 +97,6 @@ def command(
         installing.install(home, settings, text, choices)
     except OSError as error:
         raise InputError(f"Cannot use {error.filename}: {error.strerror}") from None
-    steps = installing.next_steps(home, settings, choices.personal, has_app=not installing.lacks_app(text))
-    for number, step in enumerate(steps, start=1):
-        typer.echo(f"\n{number}. {indent(step, '   ').lstrip()}")
+    to_do = installing.instructions(home, settings, choices.personal, has_app=not installing.lacks_app(text))
+    for number, text in enumerate(to_do, start=1):
+        typer.echo(f"\n{number}. {indent(text, '   ').lstrip()}")

@@ -5,7 +5,7 @@ The sweep needs the lease, a grace time and a second look. A cache is never clea
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from runferry.daemon.cleanup.caches import remove_unless_used
@@ -25,23 +25,30 @@ from runferry.targets.interface import LeaseHeldError, Leftover, Target
 Say = Callable[[str], None]
 
 
-async def sweep(config: Config, dry_run: bool, say: Say) -> bool:
-    """Whether every target could be swept. One that fails does not stop the others."""
+async def _on_each_target(config: Config, work: Callable[[Target, str], Awaitable[None]], say: Say) -> bool:
+    """Whether the work, which gets a target and its name, was done on all. One that fails does not stop the others."""
     require_record(config.state_dir)
 
-    async def one(name: str) -> bool:
+    async def visit(name: str) -> bool:
         try:
             async with connected(config, name) as target:
-                await _sweep(config, target, dry_run, lambda line: say(f"{name}: {line}"))
+                await work(target, name)
         except LeaseHeldError as error:
             say(f"{name}: not swept, since another daemon of this App and queue holds it: {error}")
         except (RunferryError, OSError) as error:
-            say(f"{name}: not swept: {error}")
+            say(f"{name}: {error}")
         else:
             return True
         return False
 
-    return all(await asyncio.gather(*map(one, config.targets)))
+    return all(await asyncio.gather(*map(visit, config.targets)))
+
+
+async def sweep(config: Config, dry_run: bool, say: Say) -> bool:
+    """Whether every target could be swept."""
+    return await _on_each_target(
+        config, lambda target, name: _sweep(config, target, dry_run, lambda line: say(f"{name}: {line}")), say
+    )
 
 
 async def _sweep(config: Config, target: Target, dry_run: bool, say: Say) -> None:
@@ -107,30 +114,25 @@ class Caches:
         self._words = {word.lower() for word in words}
         self._unmatched = set(self._words)
         self._uses = CacheUses(config.state_dir)
-        self._is_complete = True
+        self._are_all_cleared = True
 
     async def run(self) -> bool:
-        """Whether all of it could be done. A target that fails does not stop the others."""
-        require_record(self._config.state_dir)
-        await asyncio.gather(*map(self._visit, self._config.targets))
-        if self._unmatched and self._is_complete:
+        """Whether all of it could be done."""
+        is_complete = await _on_each_target(self._config, self._visit, self._say) and self._are_all_cleared
+        if self._unmatched and is_complete:
             raise InputError(f"There is no cache of {min(self._unmatched)}. `runferry cache` lists them.")
-        return self._is_complete
+        return is_complete
 
-    async def _visit(self, target: str) -> None:
-        try:
-            async with connected(self._config, target) as backend, backend.open_caches() as folder:
-                names = [name for name in await folder.names() if target_of(name) == target] if folder else []
-                if not (names or self._words):
-                    self._say(f"{target}: no caches")
-                if folder:
-                    for name in names:
-                        await self._treat(folder, name)
-                    if self._clear:
-                        await folder.purge()
-        except (RunferryError, OSError) as error:
-            self._is_complete = False
-            self._say(f"{target}: {error}")
+    async def _visit(self, backend: Target, target: str) -> None:
+        async with backend.open_caches() as folder:
+            names = [name for name in await folder.names() if target_of(name) == target] if folder else []
+            if not (names or self._words):
+                self._say(f"{target}: no caches")
+            if folder:
+                for name in names:
+                    await self._treat(folder, name)
+                if self._clear:
+                    await folder.purge()
 
     async def _treat(self, folder: CacheFolder, name: str) -> None:
         now = time.time()
@@ -146,7 +148,7 @@ class Caches:
         elif await remove_unless_used(folder, self._uses, name, self._in_use):
             self._say(f"{title}: cleared")
         else:
-            self._is_complete = False
+            self._are_all_cleared = False
             self._say(
                 f"{title}: not cleared, since a job is using it. Wait for it, or `runferry drain` first"
             )

@@ -100,16 +100,6 @@ class StoredCheck:
 
 
 @dataclass(eq=False, slots=True)
-class Label:
-    """A label for issues."""
-
-    id: int
-    name: str
-    color: str = "ededed"
-    description: str | None = None
-
-
-@dataclass(eq=False, slots=True)
 class Comment:
     """A comment on an issue or pull request."""
 

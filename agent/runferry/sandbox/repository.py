@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from runferry.sandbox.commits import Changes, Commit, Files, apply_changes
 from runferry.sandbox.git_folder import GitFolder
-from runferry.sandbox.records import Account, Issue, Label, StoredCheck, StoredDeployment
+from runferry.sandbox.records import Account, Issue, StoredCheck, StoredDeployment
 
 
 class StoredRepository:
@@ -31,7 +31,6 @@ class StoredRepository:
         self.deployments: dict[int, StoredDeployment] = {}
         self.checks_by_commit: defaultdict[str, list[StoredCheck]] = defaultdict(list)
         self.issues: dict[int, Issue] = {}  # by number; pull requests are among them, as on GitHub
-        self.labels: dict[str, Label] = {}  # by name in lower case
 
     def __repr__(self) -> str:
         return f"<Repository {self.full_name}>"

@@ -139,7 +139,7 @@ def _workspaces_here(config: Config) -> Iterator[str]:
             yield target.workspace
 
 
-def next_steps(home: Home, config: Config, personal: bool, has_app: bool) -> Iterator[str]:
+def instructions(home: Home, config: Config, personal: bool, has_app: bool) -> Iterator[str]:
     folder = home.config_file.parent
     key = shlex.quote(str(folder / texts.APP_KEY))
     if not has_app:

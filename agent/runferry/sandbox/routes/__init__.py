@@ -1,6 +1,6 @@
 """GitHub's routes, one module for each family. Importing this package registers them, in this order."""
 
-from runferry.sandbox.routes import (
+from runferry.sandbox.routes import (  # noqa: F401
     actions,
     apps,
     checks,
@@ -13,17 +13,3 @@ from runferry.sandbox.routes import (
     page,
     repos,
 )
-
-__all__ = [
-    "actions",
-    "apps",
-    "checks",
-    "contents",
-    "deployments",
-    "git",
-    "graphql",
-    "issues",
-    "oidc",
-    "page",
-    "repos",
-]

@@ -89,9 +89,9 @@ def _large_objects(repo: StoredRepository) -> dict[str, bytes]:
     return {hashlib.sha256(content).hexdigest(): content for content in contents if content is not None}
 
 
-def _upload_pack(call: Call, repo: StoredRepository, step: str) -> HttpResponse:
+def _upload_pack(call: Call, repo: StoredRepository, answer: str) -> HttpResponse:
     protocol = call.request.headers.get("git-protocol", "")
-    advertise = step == "advertisement"
+    advertise = answer == "advertisement"
     if advertise and repo.head.read_files() != repo.head.files:
         raise ApiError(
             403, "The folder has changed, and a commit cannot. Restart the sandbox to serve it with git."
@@ -108,5 +108,5 @@ def _upload_pack(call: Call, repo: StoredRepository, step: str) -> HttpResponse:
         output = git(*command, str(folder), stdin=call.request.body, protocol=protocol)
     except subprocess.CalledProcessError as error:
         output = error.stdout  # git has put the reason there, for the client to show
-    headers = {"content-type": f"application/x-git-upload-pack-{step}"}
+    headers = {"content-type": f"application/x-git-upload-pack-{answer}"}
     return HttpResponse(200, headers, SERVICE_LINE + output if advertise else output)

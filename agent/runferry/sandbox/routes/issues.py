@@ -1,4 +1,4 @@
-"""Issues, comments and labels. The list of issues includes pull requests, as GitHub's does."""
+"""Issues and comments. The list of issues includes pull requests, as GitHub's does."""
 
 from datetime import datetime
 from typing import Literal
@@ -8,8 +8,8 @@ from pydantic import Field
 from runferry.sandbox.http.auth import authorize
 from runferry.sandbox.http.routing import API, Body, Call
 from runferry.sandbox.http.shapes import identity, links, repo_page, repo_url, show_account
-from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply, timestamp
-from runferry.sandbox.records import Comment, Issue, Label
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, reply, timestamp
+from runferry.sandbox.records import Comment, Issue
 
 TITLE_CHARACTERS, BODY_CHARACTERS, LABEL_CHARACTERS = 256, 65_536, 50
 
@@ -36,14 +36,6 @@ class NewComment(Body):
     body: str = Field(min_length=1, max_length=BODY_CHARACTERS)
 
 
-class NewLabel(Body):
-    """The body of a call that creates a label."""
-
-    name: str = Field(min_length=1, max_length=LABEL_CHARACTERS)
-    color: str = Field("ededed", pattern="^[0-9a-fA-F]{6}$")
-    description: str | None = Field(None, max_length=100)
-
-
 @API.add("GET {repo}/issues", "issues:read")
 def list_issues(call: Call) -> HttpResponse:
     found = [issue for issue in call.listed(list(call.repo.issues.values())) if _matches(issue, call.query)]
@@ -57,7 +49,7 @@ def create_issue(call: Call) -> HttpResponse:
     if not call.repo.has_issues:
         raise ApiError(410, "Issues has been disabled in this repository.")
     new = call.body(NewIssue)
-    labels = _labels(call, new.labels or [])
+    labels = _labels(new.labels or [])
     issue = call.world.open_issue(call.repo, new.title, call.caller.account)
     issue.body, issue.labels = new.body, labels
     return reply(_show(call, issue), 201)
@@ -72,7 +64,7 @@ def get_issue(call: Call) -> HttpResponse:
 def update_issue(call: Call) -> HttpResponse:
     issue, change = call.lookup(call.repo.issues, "number"), call.body(IssueChange)
     if change.labels is not None:
-        issue.labels = _labels(call, change.labels)
+        issue.labels = _labels(change.labels)
     if "body" in change.model_fields_set:
         issue.body = change.body
     issue.title = change.title or issue.title
@@ -112,27 +104,6 @@ def get_comment(call: Call) -> HttpResponse:
     return reply(_show_comment(call, issue, comment))
 
 
-@API.add("GET {repo}/labels", "issues:read")
-def list_labels(call: Call) -> HttpResponse:
-    return call.page(list(call.repo.labels), lambda name: _show_label(call, name))
-
-
-@API.add("GET {repo}/labels/{name}", "issues:read")
-def get_label(call: Call) -> HttpResponse:
-    if call.params["name"].lower() not in call.repo.labels:
-        raise not_found()
-    return reply(_show_label(call, call.params["name"]))
-
-
-@API.add("POST {repo}/labels", "issues:write", writes="content")
-def create_label(call: Call) -> HttpResponse:
-    new = call.body(NewLabel)
-    if new.name.lower() in call.repo.labels:
-        raise ApiError(422, "Validation Failed: name already_exists")
-    call.repo.labels[new.name.lower()] = Label(call.world.next_id(), new.name, new.color, new.description)
-    return reply(_show_label(call, new.name), 201)
-
-
 def _matches(issue: Issue, query: dict[str, str]) -> bool:
     wanted = {name.strip().lower() for name in query.get("labels", "").split(",") if name}
     return (
@@ -150,27 +121,10 @@ def _since(query: dict[str, str]) -> float:
         raise ApiError(422, "The since parameter needs to be in ISO 8601 format.") from None
 
 
-def _labels(call: Call, names: list[str]) -> list[str]:
-    """A label that does not exist yet is made."""
+def _labels(names: list[str]) -> list[str]:
     if not all(0 < len(name) <= LABEL_CHARACTERS for name in names):
         raise ApiError(422, "Validation Failed: a label's name is invalid")
-    return [
-        call.repo.labels.setdefault(name.lower(), Label(call.world.next_id(), name)).name for name in names
-    ]
-
-
-def _show_label(call: Call, name: str) -> Json:
-    label = call.repo.labels.get(name.lower()) or Label(0, name)
-    return {
-        **identity("LA", label.id),
-        "name": label.name,
-        "color": label.color,
-        "description": label.description,
-        "default": False,
-        "archived_at": None,
-        "archived_by": None,
-        "url": f"{repo_url(call.world, call.repo)}/labels/{label.id}",
-    }
+    return names
 
 
 def _show(call: Call, issue: Issue) -> Json:
@@ -181,7 +135,7 @@ def _show(call: Call, issue: Issue) -> Json:
         **{name: getattr(issue, name) for name in ("number", "title", "body", "state", "state_reason")},
         **{name: timestamp(getattr(issue, name)) for name in ("created_at", "updated_at", "closed_at")},
         "user": show_account(call.world, issue.creator),
-        "labels": [_show_label(call, name) for name in issue.labels],
+        "labels": [{"name": name} for name in issue.labels],
         "comments": len(issue.comments),
         "assignee": None,
         "milestone": None,

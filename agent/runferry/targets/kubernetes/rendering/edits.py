@@ -10,16 +10,16 @@ from runferry.model.common.wording import quoted, suggestion
 from runferry.targets.kubernetes.objects import Object, name_of
 
 _OBJECT = re.compile(r"""(?P<kind>\w+)(?:/(?:"(?P<quoted>[^"]+)"|(?P<name>[^.\[]+)))?(?=[.\[])""")
-_STEP = re.compile(r"""\.(?P<key>[^.\[\]"]+)|\[(?P<index>\d{1,6}|\*)\]|\.?\[?["'](?P<quoted>[^"']+)["']\]?""")
+_PART = re.compile(r"""\.(?P<key>[^.\[\]"]+)|\[(?P<index>\d{1,6}|\*)\]|\.?\[?["'](?P<quoted>[^"']+)["']\]?""")
 
-Step = str | int | slice
+PathPart = str | int | slice
 
 
 def apply_set(objects: Sequence[Object], edits: dict[str, Any]) -> None:
     """Objects are chosen by the names that they had before any edit, so the order of edits does not matter."""
     named = [(item, name_of(item)) for item in objects]
     for key, value in edits.items():
-        kind, name, steps = _parse(key)
+        kind, name, parts = _parse(key)
         chosen = [item for item, own in named if item.get("kind") == kind and name in (None, own)]
         try:
             if not chosen:
@@ -28,7 +28,7 @@ def apply_set(objects: Sequence[Object], edits: dict[str, Any]) -> None:
                     f"the manifest has no such object.{suggestion(key.partition('.')[0], known)}"
                 )
             for item in chosen:
-                _put(item, steps, value)
+                _put(item, parts, value)
         except LookupError as error:
             raise InputError(f"`set` key {key!r} matches nothing: {error}") from None
 
@@ -55,25 +55,25 @@ def patch(base: Any, changes: Any) -> Any:
     return items
 
 
-def _parse(key: str) -> tuple[str, str | None, list[Step]]:
+def _parse(key: str) -> tuple[str, str | None, list[PathPart]]:
     start = _OBJECT.match(key)
-    steps: list[Step] = []
+    parts: list[PathPart] = []
     position = start.end() if start else 0
-    while step := _STEP.match(key, position):
-        index, position = step["index"], step.end()
-        steps.append(slice(None) if index == "*" else int(index) if index else step["key"] or step["quoted"])
+    while part := _PART.match(key, position):
+        index, position = part["index"], part.end()
+        parts.append(slice(None) if index == "*" else int(index) if index else part["key"] or part["quoted"])
     if not start or position < len(key):
         raise InputError(
             f'`set` key {key!r} does not read Kind[/name].a.b[0]. Write a key with dots as ["a.b"].'
         )
-    return start["kind"], start["quoted"] or start["name"], steps
+    return start["kind"], start["quoted"] or start["name"], parts
 
 
-def _put(parent: Any, steps: list[Step], value: Any) -> None:
+def _put(parent: Any, parts: list[PathPart], value: Any) -> None:
     """Only the last key may be new, so that a typing error on the way is caught."""
-    step, *rest = steps
-    places: Sequence[Any] = [step]
-    if isinstance(step, slice):
+    part, *rest = parts
+    places: Sequence[Any] = [part]
+    if isinstance(part, slice):
         places = (
             list(parent)
             if isinstance(parent, dict)
@@ -81,11 +81,11 @@ def _put(parent: Any, steps: list[Step], value: Any) -> None:
         )
         if not places:
             raise LookupError("there are no items at [*].")
-    elif isinstance(step, int) and not (isinstance(parent, list) and step < len(parent)):
-        raise LookupError(f"there is no item [{step}].")
-    elif isinstance(step, str) and not (isinstance(parent, dict) and (step in parent or not rest)):
+    elif isinstance(part, int) and not (isinstance(parent, list) and part < len(parent)):
+        raise LookupError(f"there is no item [{part}].")
+    elif isinstance(part, str) and not (isinstance(parent, dict) and (part in parent or not rest)):
         raise LookupError(
-            f"there is no {quoted(step)}.{suggestion(step, parent if isinstance(parent, dict) else ())}"
+            f"there is no {quoted(part)}.{suggestion(part, parent if isinstance(parent, dict) else ())}"
         )
     for place in places:
         if rest:
