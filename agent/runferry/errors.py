@@ -33,11 +33,11 @@ Transient = UnavailableError | OSError
 """The errors that may pass by themselves."""
 
 
-def describe_error(error: Exception, loop: str, log: Any = None) -> str:
+def describe_error(error: Exception, loop: str, bound_log: Any = None) -> str:
     """The words for a job's check. A bug's traceback is logged, and it is only named: it may quote a secret."""
     if isinstance(error, RunferryError | OSError):
         return str(error)
     import structlog  # the client starts faster without it
 
-    (log or structlog.get_logger()).error("loop.failed", loop=loop, exc_info=error)
+    (bound_log or structlog.get_logger()).error("loop.failed", loop=loop, exc_info=error)
     return f"An error in runferry ({type(error).__name__}); see the daemon's log"

@@ -1,6 +1,7 @@
 """Staying alive without systemd: the entry for cron or scrontab, the script that it runs, and the log file."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import sys
 import pytest
 import structlog
 
-from runferry.daemon.process import log_file
+from runferry.daemon.process import logging as daemon_logging
 from runferry.errors import InputError
 from runferry.model.config.load import load_config
 from runferry.operator import places
@@ -122,33 +123,36 @@ def test_a_unit_of_an_earlier_release_imports_nothing_from_the_home_either(home)
     assert (done.returncode, done.stderr) == (0, b"")
 
 
-def test_two_writers_share_a_log_that_rotates(tmp_path, monkeypatch):
-    monkeypatch.setattr(log_file, "MAX_BYTES", 10)
-    standby = log_file.LogFile(path := tmp_path / "logs/daemon.log")
+def write(log_file, text):
+    log_file.handle(logging.makeLogRecord({"msg": text}))
+
+
+def test_two_writers_share_a_private_log_that_rotates(tmp_path, monkeypatch):
+    monkeypatch.setattr(daemon_logging, "MAX_BYTES", 25)
+    standby = daemon_logging.LogFile(path := tmp_path / "logs/daemon.log")
+    write(standby, "first")
+    daemon = daemon_logging.LogFile(path)
     for number in range(8):
-        daemon = log_file.LogFile(path)
-        daemon.info(f"a long line {number}")
-        daemon.close()
-    standby.info("short")
-    standby.close()
+        write(daemon, f"a long line {number}")
+    write(standby, "short")
 
     texts = {each.suffix: each.read_text() for each in path.parent.iterdir()}
-    assert texts == {".log": "short\n"} | {f".{age}": f"a long line {8 - age}\n" for age in range(1, 6)}
+    old = {f".{age}": f"a long line {7 - age}\n" for age in range(1, 6)}
+    assert texts == {".log": "a long line 7\nshort\n"} | old
+    assert {each.stat().st_mode & 0o777 for each in path.parent.iterdir()} == {0o600}
 
 
-async def test_lines_that_could_not_be_written_are_counted(tmp_path):
-    log = log_file.LogFile(path := tmp_path / "daemon.log")
+def test_lines_that_could_not_be_written_are_counted(tmp_path):
+    log = daemon_logging.LogFile(path := tmp_path / "daemon.log")
     path.unlink()
     path.symlink_to("/dev/full")
     with structlog.testing.capture_logs() as events:
-        log.info("lost")
-        await until(lambda: log._lost)
+        write(log, "lost")
         path.unlink()
-        log.info("kept")
-        log.close()
+        write(log, "kept")
 
     assert path.read_text() == "kept\n" and [(each["event"], each["lines"]) for each in events] == [
         ("logging.lost", 1)
     ]
     with pytest.raises(InputError, match="Cannot write the log file"):
-        log_file.LogFile(tmp_path)
+        daemon_logging.LogFile(tmp_path)

@@ -123,7 +123,7 @@ class Followup:
 
     async def _carry_out(self, request: Request, name: str) -> None:
         kind, step = KINDS[name], request.steps[name]
-        record, log = self._context.record, self._context.log(request)
+        record, request_log = self._context.record, self._context.log(request)
 
         async def work() -> Ending:
             await record.commit()  # the verdict is on disk before anything acts on it
@@ -136,7 +136,7 @@ class Followup:
             ):
                 raise error
             if failures == 1:
-                log.warning("step.delayed", step=name, error=str(error))
+                request_log.warning("step.delayed", step=name, error=str(error))
             step.summary = f"Trying again: {error}"
             record.changed(request)
 
@@ -148,7 +148,7 @@ class Followup:
         except TimeoutError:
             ending = Ending("failed", f"Not finished after {kind.minutes} minutes")
         except Exception as error:
-            ending = Ending("failed", describe_error(error, name, log))
+            ending = Ending("failed", describe_error(error, name, request_log))
         self._end(request, name, ending)
 
     def _end(self, request: Request, name: str, ending: Ending) -> None:

@@ -1,17 +1,18 @@
 """When the daemon gives memory back. How much it holds is measured by bench/soak.py."""
 
-from runferry.daemon.process import memory
+from runferry.daemon.process import service
 
 
 async def test_memory_is_released_after_each_request_and_garbage_collected_after_the_last(monkeypatch):
     done = []
-    monkeypatch.setattr(memory, "_malloc_trim", lambda _: done.append("trim"))
-    monkeypatch.setattr(memory.gc, "collect", lambda: done.append("collect"))
-    releaser = memory.MemoryReleaser()
+    monkeypatch.setattr(service, "_malloc_trim", lambda _: done.append("trim"))
+    monkeypatch.setattr(service.gc, "collect", lambda: done.append("collect"))
+    seen = [set()]
 
     async def work_with(*open_requests):
         done.clear()
-        await releaser.release(open_requests)
+        seen.append(set(open_requests))
+        await service.release_memory(*seen[-2:])
         return done
 
     assert await work_with() == []

@@ -11,13 +11,13 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import aiohttp
 import pytest
 import structlog
 from ruamel.yaml import YAML
 
+from runferry.daemon.core.context import STUCK_SECONDS, Status
 from runferry.daemon.process import systemd
 from runferry.daemon.process.logging import configure_logging
 from runferry.store import database
@@ -129,8 +129,9 @@ async def test_notify_reload_and_metrics(stack, manager, attentive, operate):
 # A daemon that stops gives up on its lease after a moment, which a busy machine can miss.
 UNHURRIED = """
 from runferry.cli.main import main
-from runferry.daemon import lease, service
-service.STOP_SECONDS = lease.GIVE_UP_SECONDS = 60
+from runferry.daemon.coordination import leases
+from runferry.daemon.process import service
+service.STOP_SECONDS = leases.GIVE_UP_SECONDS = 60
 main()
 """
 
@@ -251,12 +252,12 @@ def test_the_watchdog_starves_while_a_loop_is_stuck(manager, monkeypatch):
         return len(manager.listen()) - before
 
     async def story():
-        context = SimpleNamespace(status=SimpleNamespace(busy_since={}))
-        feeding = asyncio.create_task(systemd.feed_watchdog(context))
+        status = Status(time.time)
+        feeding = asyncio.create_task(systemd.feed_watchdog(status))
         assert await fed_over(120) >= 2
-        context.status.busy_since["observe"] = -systemd.STUCK_SECONDS
+        status.busy_since["observe"] = -STUCK_SECONDS
         assert await fed_over(240) == 0
-        context.status.busy_since.clear()
+        status.busy_since.clear()
         assert await fed_over(120) >= 2
         feeding.cancel()
 

@@ -5,6 +5,7 @@ import json
 from functools import partial
 
 import pytest
+import structlog
 
 from runferry.errors import UnavailableError
 from runferry.targets.interface import Accepted, Deferred, Failed, LeaseHeldError, Refused, Untraceable
@@ -199,10 +200,11 @@ async def test_a_job_whose_calls_hang_or_fail_holds_up_no_other(kube, k8s, monke
     [accepted] = (await until(lambda: kube.target.find([stuck.handle]))).values()
     assert isinstance(kube.take(stuck, accepted).answer, Accepted)
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, structlog.testing.capture_logs() as logged:
         patch.setattr(KubernetesApi, "delete", broken)
         failures = await kube.target.cancel([stuck.handle, neighbour.handle])
-    assert failures[stuck.launch.mark] == Failed("An error in runferry (KeyError)")
+    assert failures[stuck.launch.mark] == Failed("An error in runferry (KeyError); see the daemon's log")
+    assert [(line["event"], type(line["exc_info"])) for line in logged] == [("loop.failed", KeyError)]
     await neighbour.ended()
     assert await k8s.get("Job", "slow")
 

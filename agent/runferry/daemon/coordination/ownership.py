@@ -77,16 +77,16 @@ class Ownership:
         return TICK_SECONDS
 
     async def _settle(self, request: Request) -> None:
-        log = self._context.log(request)
+        request_log = self._context.log(request)
 
         def note(error: Exception, backoff: Backoff) -> None:
             if backoff.is_newly_persistent and not self._context.api.outage.error:
-                log.warning("status.delayed", error=str(error))
+                request_log.warning("status.delayed", error=str(error))
 
         try:
             await retry(partial(self._ask, request), note, Backoff.for_github(), slots=self._slots)
         except Exception as error:  # asking has failed for good, so the request goes on
-            describe_error(error, "ownership", log)
+            describe_error(error, "ownership", request_log)
         self._unchecked.discard(request.id)
         if request.stage == "accepted":
             request.stage = "owned"

@@ -28,6 +28,7 @@ from runferry.store.storage import Storage
 from runferry.targets.interface import Handle, Target
 
 TRANSFERS_AT_ONCE = 4
+STUCK_SECONDS = 1800  # longer than any call's own timeout
 
 
 @dataclass
@@ -81,6 +82,10 @@ class Status:
     refused: int = 0
     rejected_reload: RejectedReload | None = None
     finished: Counter[tuple[str, str, str]] = field(default_factory=Counter)  # by target, conclusion, cause
+
+    @property
+    def stuck_loops(self) -> list[str]:
+        return [name for name, since in self.busy_since.items() if loop_time() - since > STUCK_SECONDS]
 
     def new_outage(self, service: str, **fields: str) -> Outage:
         outage = Outage(service, self.clock, **fields)

@@ -188,19 +188,19 @@ class Intake:
 
     async def _handle(self, inbox: Inbox, deployment: Deployment) -> None:
         context, cursor, repository = self._context, inbox.cursor, inbox.queue.repository
-        named = log.bind(repository=repository.name, deployment=deployment["id"])
+        deployment_log = log.bind(repository=repository.name, deployment=deployment["id"])
         backoff = Backoff.for_github(HELD_SECONDS)  # each try costs quota, even one that ends at a limit
 
         def note(error: Exception, _: Backoff) -> None:
             is_held = context.status.other_daemons or context.admission_blockers
             is_reported = is_held or context.api.outage.error or context.api.issuer_outage.error
             if backoff.is_newly_persistent and not backoff.rejections and not is_reported:
-                named.warning("request.delayed", error=str(error))
+                deployment_log.warning("request.delayed", error=str(error))
 
         try:
             await retry(partial(self._offer, inbox, deployment, backoff), note, backoff)
         except Exception as error:  # such as for a deployment that was deleted meanwhile
-            named.warning("request.refused", reason=describe_error(error, "admit", named))
+            deployment_log.warning("request.refused", reason=describe_error(error, "admit", deployment_log))
         cursor.seen.add(deployment["id"])
         context.record.set_value(
             f"cursor:{repository.id}", {"floor": cursor.floor, "seen": sorted(cursor.seen)}

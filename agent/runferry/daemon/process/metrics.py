@@ -14,7 +14,6 @@ from prometheus_client.registry import Collector
 from runferry.daemon.cleanup.state_folder import DISK
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.process.status_report import quotas_left, troubles
-from runferry.daemon.process.systemd import stuck_loops
 from runferry.daemon.verdict.bad_nodes import avoided_on
 from runferry.errors import InputError
 from runferry.model.config.sections import MonitoringConfig
@@ -37,7 +36,7 @@ async def serving(context: DaemonContext, config: MonitoringConfig) -> AsyncIter
 
     async def healthz(_: web.Request) -> web.Response:
         """Fail only for the daemon's own faults, since a restart would not bring a cluster back."""
-        problems = [f"The loop {name} is stuck" for name in stuck_loops(context)]
+        problems = [f"The loop {name} is stuck" for name in context.status.stuck_loops]
         problems += [context.admission_blockers[DISK]] if DISK in context.admission_blockers else []
         return web.Response(text="\n".join(problems or ["ok"]) + "\n", status=503 if problems else 200)
 
@@ -115,7 +114,7 @@ class _Figures(Collector):
         yield _gauge(
             "repositories_missing", "Listed, and without the App.", "", {(): len(context.status.missing)}
         )
-        yield _gauge("loops_stuck", "Loops that make no progress.", "", {(): len(stuck_loops(context))})
+        yield _gauge("loops_stuck", "Loops that make no progress.", "", {(): len(context.status.stuck_loops)})
 
 
 def _gauge(name: str, meaning: str, labels: str, values: Mapping[Any, float]) -> Metric:

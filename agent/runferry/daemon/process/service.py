@@ -1,12 +1,15 @@
-"""The daemon as a process: signals, reloads, and the loops that only `serve` runs."""
+"""The daemon as a process: signals, reloads, standing by, and the loops that only `serve` runs."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import signal
+import socket
 import sys
 import threading
 import time
+from collections.abc import Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, suppress
 from importlib.metadata import version
@@ -20,15 +23,13 @@ from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.intake import orders
 from runferry.daemon.process import systemd
-from runferry.daemon.process.memory import MemoryReleaser
 from runferry.daemon.process.reload import Reloads, check_change, read_config
-from runferry.daemon.process.standby import stand_by
 from runferry.daemon.process.status_report import HealthReporter
 from runferry.errors import DiskError, RunferryError
 from runferry.event_loop import end_tasks
 from runferry.model.config.sections import Config
 from runferry.store.control import Control
-from runferry.store.lock import StateLock
+from runferry.store.lock import LOOK_SECONDS, InUseError, StateLock, lock_file
 from runferry.trust.exposure import OWN_USER_FIX, own_user, targets_of_own_user
 
 log = structlog.get_logger()
@@ -38,6 +39,8 @@ THREADS = 24  # so that a few slow files cannot keep the others waiting
 CONTROL_SECONDS = 1
 GC_THRESHOLD = 5000  # at 700, what each pass over all jobs holds for a moment brings on full collections
 SWITCH_SECONDS = 0.0005  # after each system call the loop waits this long for every thread that computes
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 
 
 async def serve(config_file: Path, standby: bool = False) -> None:
@@ -84,7 +87,7 @@ class Service:
         self._ready = asyncio.Event()
         self._lock: StateLock | None = None
         self._predecessor: str | None = None
-        self._memory = MemoryReleaser()
+        self._open_requests: set[str] = set()  # when memory was last looked after
 
     async def run(self, standby: bool) -> None:
         config = await asyncio.to_thread(read_config, self._config_file)
@@ -145,7 +148,8 @@ class Service:
             await reporter.report()
             if answered:
                 await asyncio.to_thread(control.take_back, *answered)
-            await self._memory.release(context.record.requests)
+            before, self._open_requests = self._open_requests, set(context.record.requests)
+            await release_memory(before, self._open_requests)
             return CONTROL_SECONDS
 
         await state_folder.watch_disk(context)
@@ -154,7 +158,7 @@ class Service:
         chores = [
             repeat(context, "control", attend),
             state_folder.run(context),
-            systemd.feed_watchdog(context),
+            systemd.feed_watchdog(context.status),
         ]
         tasks = [asyncio.create_task(chore) for chore in chores]
         try:
@@ -193,3 +197,39 @@ class Service:
             except Exception as error:  # whatever is wrong with the new one, the old one works
                 self.reloads.reject(error)
                 systemd.notify("READY=1")
+
+
+async def stand_by(state_dir: Path, locks: ExitStack) -> tuple[StateLock, str | None] | None:
+    """Wait until the daemon that has the state folder is gone, on this host or on another.
+
+    Returns the folder's lock, and the holder of the leases that came free with it.
+    None says that this host has a standby already, so that cron may start one every minute.
+    """
+    try:
+        locks.enter_context(await asyncio.to_thread(lock_file, state_dir / f"standby-{socket.gethostname()}"))
+    except InUseError:
+        return None
+    has_waited = False
+    while True:
+        try:
+            lock = await asyncio.to_thread(StateLock, state_dir)
+        except InUseError as error:
+            if not has_waited:
+                log.info("daemon.standing_by", reason=str(error))
+            has_waited = True
+            await asyncio.sleep(LOOK_SECONDS)
+        else:
+            # Only a daemon that was seen in this very folder is known to be gone. A copy of a folder proves nothing.
+            health = await asyncio.to_thread(Control(state_dir).read_health) if has_waited else None
+            is_remote = health and health.host != socket.gethostname()
+            return lock, health.lease_holder if health and is_remote else None
+
+
+async def release_memory(open_before: Set[str], open_now: Set[str]) -> None:
+    """If a request has ended, give its memory back. glibc would keep it, and a login node is shared."""
+    if open_before <= open_now:
+        return
+    if not open_now:
+        gc.collect()  # closed connections refer to themselves. This stalls the loop, so no job may be open
+    if _malloc_trim:
+        await asyncio.to_thread(_malloc_trim, 0)

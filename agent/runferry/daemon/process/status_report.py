@@ -8,7 +8,6 @@ from importlib.metadata import version
 
 from runferry.daemon.coordination import leases
 from runferry.daemon.core.context import DaemonContext
-from runferry.daemon.process.systemd import stuck_loops
 from runferry.event_loop import loop_time
 from runferry.store.control import HEARTBEAT_SECONDS, Control, Health, QuotaLeft, Trouble
 
@@ -61,7 +60,7 @@ class HealthReporter:
             "outages": troubles(context),
             "missing_repositories": tuple(sorted(context.status.missing)),
             "refusals": tuple(context.status.refusals),
-            "stuck_loops": tuple(stuck_loops(context)),
+            "stuck_loops": tuple(context.status.stuck_loops),
             "drained_targets": tuple(name for name, target in context.targets.items() if target.drained),
             "rejected_reload": context.status.rejected_reload,
         }

@@ -7,12 +7,9 @@ from contextlib import suppress
 
 import structlog
 
-from runferry.daemon.core.context import DaemonContext
-from runferry.event_loop import loop_time
+from runferry.daemon.core.context import Status
 
 log = structlog.get_logger()
-
-STUCK_SECONDS = 1800  # longer than any call's own timeout
 
 
 def notify(*assignments: str) -> None:
@@ -26,17 +23,12 @@ def notify(*assignments: str) -> None:
             )
 
 
-def stuck_loops(context: DaemonContext) -> list[str]:
-    now = loop_time()
-    return [name for name, since in context.status.busy_since.items() if now - since > STUCK_SECONDS]
-
-
-async def feed_watchdog(context: DaemonContext) -> None:
+async def feed_watchdog(status: Status) -> None:
     """Ping systemd's watchdog for as long as no loop is stuck, so that systemd restarts a daemon that hangs."""
     microseconds = int(os.environ.get("WATCHDOG_USEC", 0))
     was_stuck = False
     while microseconds:
-        stuck = stuck_loops(context)
+        stuck = status.stuck_loops
         if not stuck:
             notify("WATCHDOG=1")
         elif not was_stuck:

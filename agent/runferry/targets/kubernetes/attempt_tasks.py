@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-from runferry.errors import RunferryError
+from runferry.errors import describe_error
 from runferry.event_loop import end_tasks
 from runferry.targets.interface import Failed
 
@@ -39,7 +39,7 @@ class AttemptTasks:
         """
         slots = asyncio.Semaphore(AT_ONCE)
         new = {
-            mark: asyncio.create_task(_guarded(slots, partial(work, item)))
+            mark: asyncio.create_task(_guarded(mark, slots, partial(work, item)))
             for mark, item in items.items()
             if mark not in self._tasks
         }
@@ -67,16 +67,11 @@ class AttemptTasks:
         )
 
 
-async def _guarded(slots: asyncio.Semaphore, work: Callable[[], Awaitable[Result]]) -> Result | Failed:
+async def _guarded(
+    mark: str, slots: asyncio.Semaphore, work: Callable[[], Awaitable[Result]]
+) -> Result | Failed:
     try:
         async with slots:
             return await work()
     except Exception as error:
-        return Failed(reason_of(error))
-
-
-def reason_of(error: Exception) -> str:
-    """The words for a job's check. An unexpected error is only named, since its text could hold a secret."""
-    if isinstance(error, RunferryError | OSError):
-        return str(error)
-    return f"An error in runferry ({type(error).__name__})"
+        return Failed(describe_error(error, f"kubernetes:{mark}"))

@@ -9,6 +9,8 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TypeVar
 
+from runferry.errors import describe_error
+from runferry.event_loop import KeyedTasks
 from runferry.model.config.sections import KubernetesConfig
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.step_files import StepFiles
@@ -30,14 +32,13 @@ from runferry.targets.interface import (
     Site,
     Untraceable,
 )
-from runferry.targets.kubernetes.attempt_tasks import AttemptTasks, reason_of
+from runferry.targets.kubernetes.attempt_tasks import AttemptTasks
 from runferry.targets.kubernetes.cache_pod import open_caches
 from runferry.targets.kubernetes.cluster.api import KubernetesApi, ignoring
 from runferry.targets.kubernetes.cluster.context import Cluster
 from runferry.targets.kubernetes.cluster.diagnose import diagnose
 from runferry.targets.kubernetes.cluster.lease import hold_lease
 from runferry.targets.kubernetes.cluster.submit import ObjectSubmitter
-from runferry.targets.kubernetes.cluster.tasks import Tasks
 from runferry.targets.kubernetes.cluster.watches import Watches
 from runferry.targets.kubernetes.files.fetched import FetchedFiles
 from runferry.targets.kubernetes.follower import AttemptFollower
@@ -64,7 +65,7 @@ class KubernetesTarget:
         self._config, self._site = config, site
         self._folder = site.state_dir / "kubernetes" / site.name
         self._api = KubernetesApi(config)
-        self._tasks = Tasks()
+        self._tasks = KeyedTasks[object]()  # watches and streams, which calls start and `serve` ends
         self._watches = Watches(self._api, site.instance, self._tasks, self._changed)
         self._submitter = ObjectSubmitter(self._api, site.clock)
         self._followed: dict[str, AttemptFollower] = {}
@@ -72,26 +73,13 @@ class KubernetesTarget:
         self._turns = itertools.count()
         self._lease_first_seen: dict[str, float] = {}
         self._submit_failures: dict[str, Failed] = {}  # until `find` has told them
-        self._submits, self._observations = AttemptTasks(), AttemptTasks(site.wake)
-        self._go_aheads, self._cancels, self._releases, self._removals = (
-            AttemptTasks(),
-            AttemptTasks(),
-            AttemptTasks(),
-            AttemptTasks(),
-        )
+        self._calls = defaultdict(AttemptTasks, observe=AttemptTasks(site.wake))  # by method
 
     async def serve(self) -> None:
         try:
             await self._tasks.own()
         finally:
-            for tasks in (
-                self._submits,
-                self._go_aheads,
-                self._observations,
-                self._cancels,
-                self._releases,
-                self._removals,
-            ):
+            for tasks in list(self._calls.values()):
                 await tasks.stop()
             while self._followed:
                 self._followed.popitem()[1].logs.close()
@@ -123,7 +111,7 @@ class KubernetesTarget:
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Accepted | Refused | Deferred]:
         if problem := await self._watches.problem(POD):
             return {launch.mark: Deferred(str(problem)) for launch in launches}
-        answers = await self._each(self._submits, _by_mark(launches), self._submit)
+        answers = await self._each("submit", _by_mark(launches), self._submit)
         self._submit_failures |= {
             mark: answer for mark, answer in answers.items() if isinstance(answer, Failed)
         }
@@ -144,7 +132,7 @@ class KubernetesTarget:
                 await self._forget(handle.mark)
             return result
 
-        answers = await self._each(self._submits, _by_mark(handles), find)
+        answers = await self._each("submit", _by_mark(handles), find)
         return {mark: answer for mark, answer in answers.items() if answer}
 
     async def go_ahead(self, handles: Sequence[Handle]) -> Mapping[str, Accepted | Deferred | Failed]:
@@ -154,7 +142,7 @@ class KubernetesTarget:
         async def go_ahead(handle: Handle) -> Accepted | Deferred | None:
             return await self._follow(handle.mark, handle.spec, handle.attempt.log_cursor).go_ahead(handle)
 
-        answers = await self._each(self._go_aheads, _by_mark(handles), go_ahead)
+        answers = await self._each("go_ahead", _by_mark(handles), go_ahead)
         return {mark: answer for mark, answer in answers.items() if answer}
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
@@ -167,7 +155,7 @@ class KubernetesTarget:
             follower = self._follow(handle.mark, handle.spec, handle.attempt.log_cursor)
             return await follower.observe(handle, warnings, queue)
 
-        return await self._each(self._observations, _by_mark(handles), observe)
+        return await self._each("observe", _by_mark(handles), observe)
 
     async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
         """The streams have done the slow part, so this only empties their buffers."""
@@ -179,7 +167,7 @@ class KubernetesTarget:
                 logs = self._follow(handle.mark, handle.spec, handle.attempt.log_cursor).logs
                 read = await logs.read(handle, room // min(len(handles) - index, READ_SHARES))
             except Exception as error:
-                reads[handle.mark] = Failed(reason_of(error))
+                reads[handle.mark] = Failed(describe_error(error, f"logs:{handle.mark}"))
                 continue
             room -= sum(len(piece.data) for piece in read.pieces)
             may_have_missed_pods = bool(handle.attempt.outcome) and not is_current
@@ -191,7 +179,7 @@ class KubernetesTarget:
             if handle.attempt.memo and not self._watches.known[handle.mark].deleted:
                 await self._api.delete(AttemptMemo.model_validate(handle.attempt.memo).workload.stub)
 
-        return await self._failures(self._cancels, _by_mark(handles), cancel)
+        return await self._failures("cancel", _by_mark(handles), cancel)
 
     async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
         if handle.spec.manifest or not kept_globs(handle.spec).patterns:
@@ -203,8 +191,8 @@ class KubernetesTarget:
 
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         async def release(handle: Handle) -> None:
-            for tasks in (self._observations, self._cancels):
-                await tasks.stop(handle.mark)
+            for method in ("observe", "cancel"):
+                await self._calls[method].stop(handle.mark)
             if handle.attempt.memo:
                 notes = AttemptMemo.model_validate(handle.attempt.memo)
                 for item in (notes.workload, *notes.companions):
@@ -214,7 +202,7 @@ class KubernetesTarget:
             await self._forget(handle.mark)
             self._watches.release(handle.mark)
 
-        return await self._failures(self._releases, _by_mark(handles), release)
+        return await self._failures("release", _by_mark(handles), release)
 
     async def leftovers(self) -> Sequence[Leftover]:
         found = [
@@ -242,25 +230,25 @@ class KubernetesTarget:
                 if leftover.mark and leftover.kind == "workspace":
                     await self._forget(leftover.mark)
 
-        failures = await self._failures(self._removals, groups, remove)
+        failures = await self._failures("remove", groups, remove)
         return {leftover.name: failure for key, failure in failures.items() for leftover in groups[key]}
 
     async def _each(
-        self, tasks: AttemptTasks, items: Mapping[str, Item], work: Callable[[Item], Awaitable[Result]]
+        self, method: str, items: Mapping[str, Item], work: Callable[[Item], Awaitable[Result]]
     ) -> dict[str, Result | Failed]:
         """Raises only if the work failed for all, and the watch on pods shows that the cluster is the cause."""
-        results = await tasks.run(items, work)
+        results = await self._calls[method].run(items, work)
         all_failed = results and all(isinstance(result, Failed) for result in results.values())
         if all_failed and (problem := await self._watches.problem(POD)):
             raise problem
         return results
 
     async def _failures(
-        self, tasks: AttemptTasks, items: Mapping[str, Item], work: Callable[[Item], Awaitable[None]]
+        self, method: str, items: Mapping[str, Item], work: Callable[[Item], Awaitable[None]]
     ) -> dict[str, Failed]:
         """For the methods where no result means success, so that unfinished work must count as failed."""
         results = dict.fromkeys(items, Failed("Kubernetes has not answered yet")) | await self._each(
-            tasks, items, work
+            method, items, work
         )
         return {key: failure for key, failure in results.items() if failure}
 
@@ -268,7 +256,7 @@ class KubernetesTarget:
         try:
             bundle = await asyncio.to_thread(render, self._config, launch)
         except Exception as error:  # the config has changed since admission, or the job has met a bug
-            return Refused(reason_of(error))
+            return Refused(describe_error(error, f"submit:{launch.mark}"))
         self._follow(launch.mark, launch.spec, {})
         if launch.source or launch.downloads:
             await asyncio.to_thread(self._fetched(launch.mark).link_archives, launch.source, launch.downloads)

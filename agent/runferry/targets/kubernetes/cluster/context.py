@@ -4,10 +4,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from runferry.event_loop import KeyedTasks
 from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.interface import Site
 from runferry.targets.kubernetes.cluster.api import KubernetesApi
-from runferry.targets.kubernetes.cluster.tasks import Tasks
 from runferry.targets.kubernetes.cluster.watches import Watches
 
 
@@ -18,7 +18,7 @@ class Cluster:
     config: KubernetesConfig
     site: Site
     api: KubernetesApi
-    tasks: Tasks
+    tasks: KeyedTasks[object]
     watches: Watches
     folder: Path  # holds each attempt's fetched files
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 
 from runferry.backoff import Backoff
 from runferry.errors import UnavailableError
+from runferry.event_loop import KeyedTasks
 from runferry.targets.kubernetes.cluster.api import KubernetesApi, KubernetesError
-from runferry.targets.kubernetes.cluster.tasks import Tasks
 from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, dig, each, labels_of, uid_of
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.status.stalls import is_creation_failure
@@ -24,7 +24,11 @@ class Watches:
     """Keeps what is known of this instance's objects current, with one watch for each kind."""
 
     def __init__(
-        self, api: KubernetesApi, instance: str, tasks: Tasks, changed: Callable[[str | None], None]
+        self,
+        api: KubernetesApi,
+        instance: str,
+        tasks: KeyedTasks[object],
+        changed: Callable[[str | None], None],
     ) -> None:
         """`changed` gets the mark, or None if the change is not one attempt's."""
         self.known: dict[str, KnownObjects] = defaultdict(KnownObjects)
@@ -93,7 +97,7 @@ class Watches:
                     and error.status in (403, 404)
                 ):
                     await asyncio.sleep(NOT_OFFERED_SECONDS)
-            await backoff.wait()
+            await asyncio.sleep(backoff.failed())
 
     async def _watch(self, resource: Resource, query: dict[str, str], version: str) -> str:
         """Return the version to go on from, or "" if the server no longer has it."""

@@ -6,12 +6,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
-from runferry.backoff import Backoff
-from runferry.errors import UnavailableError
+from runferry.backoff import Backoff, retry
+from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import read_chunks
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.step_files import READ_BYTES, StepFiles, parse_step_files
-from runferry.targets.kubernetes.attempt_tasks import reason_of
 from runferry.targets.kubernetes.cluster.context import Cluster, spare_bytes
 from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
 from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, run_in
@@ -80,22 +79,20 @@ class Transfers:
             self._cluster.tasks.start((self._mark, key), partial(self._transfer_until_done, pod, container))
 
     async def _transfer_until_done(self, pod: Object, container: str) -> None:
-        uid, backoff = uid_of(pod), Backoff(LONGEST_PAUSE_SECONDS)
-        while uid not in self._seen.gone and _is_running(self._seen.pods[uid], container):
-            try:
-                await {GATE: self._open_gate, SOURCE: self._feed, FILES: self._fetch_and_release}[container](
-                    pod
-                )
-                self.source_stall = None
-                return
-            except Exception as error:  # whatever it is, it concerns this job alone
-                if container == SOURCE:
-                    grace = (
-                        self._cluster.config.start_grace_seconds if isinstance(error, UnavailableError) else 0
-                    )
-                    reason = f"The source could not be put into pod {name_of(pod)}: {reason_of(error)}"
-                    self.source_stall = Stall("source", grace, "job", "Failed", reason, pod)
-            await backoff.wait()
+        work = {GATE: self._open_gate, SOURCE: self._feed, FILES: self._fetch_and_release}[container]
+
+        async def transfer() -> None:
+            if uid_of(pod) not in self._seen.gone and _is_running(self._seen.pods[uid_of(pod)], container):
+                await work(pod)
+
+        def note(error: Exception, _: Backoff) -> None:  # whatever it is, it concerns this job alone
+            problem = describe_error(error, f"transfer:{self._mark}")
+            if container == SOURCE:
+                grace = self._cluster.config.start_grace_seconds if isinstance(error, UnavailableError) else 0
+                reason = f"The source could not be put into pod {name_of(pod)}: {problem}"
+                self.source_stall = Stall("source", grace, "job", "Failed", reason, pod)
+
+        await retry(transfer, note, Backoff(LONGEST_PAUSE_SECONDS), Exception)
         self.source_stall = None
 
     async def _open_gate(self, pod: Object) -> None:
@@ -121,7 +118,7 @@ class Transfers:
             try:
                 await self._fetch(pod)
             except Exception as error:
-                self._fetched.problems[node_of(pod)] = reason_of(error)
+                self._fetched.problems[node_of(pod)] = describe_error(error, f"collect:{self._mark}")
                 self._fetches[uid_of(pod)] += 1
                 if isinstance(error, UnavailableError) and self._fetches[uid_of(pod)] < MAX_FETCHES:
                     raise

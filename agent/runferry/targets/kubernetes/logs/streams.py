@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from runferry.backoff import backoff_seconds
-from runferry.errors import UnavailableError
+from runferry.errors import UnavailableError, describe_error
 from runferry.model.data.plan import JobSpec
 from runferry.targets.interface import Handle, LogRead, Memo
 from runferry.targets.kubernetes.cluster.api import KubernetesError
@@ -103,7 +103,8 @@ class LogStreams:
                 # An outage of the API server is waited out; a node that is gone is not.
                 if over and (isinstance(error, KubernetesError) or isinstance(error.__cause__, TimeoutError)):
                     failures += 1
-            except Exception:  # a line that cannot be parsed, say. It ends this stream, and no other job's
+            except Exception as error:  # a line that cannot be parsed, say. It ends only this stream
+                describe_error(error, f"logs:{self._mark}")
                 whole = False
                 break
             await self._pause(uid, container, over, backoff_seconds(2 + failures, longest=8))
