@@ -44,7 +44,7 @@ async def test_it_trains_in_the_image_on_a_whole_node_and_reports_slurms_state(s
     job = slurm("scontrol", "show", "job", client.jobs["fuji-1B"]["native_id"]).split()
     assert {"TimeLimit=00:30:00", "OverSubscribe=NO", "NumNodes=1", "NumCPUs=128"} <= set(job)
     [attempt] = cluster_folder.glob("*/attempts/*")
-    assert "rf_image='ghcr.io#acme/jax:x'" in (attempt / "job/batch.sh").read_text()
+    assert "rf_image_name='ghcr.io#acme/jax:x'" in (attempt / "job/values.sh").read_text()
     assert (attempt / "work/output/checkpoint.txt").read_text() == "step 3\n"
     assert not list(client.out.rglob("checkpoint.txt"))
     assert stack.check("runferry: axlearn").conclusion == "success"

@@ -8,7 +8,7 @@ import pytest
 
 from runferry.operator import status_view
 from runferry.operator.usage_report import Grouping, as_csv, grouped
-from runferry.targets.slurm.script import _comment
+from runferry.targets.slurm.sbatch.submission import _comment
 from tests.support.kubernetes import FOREVER, container, item, job, template
 from tests.support.slurm import slurm
 from tests.support.waiting import until

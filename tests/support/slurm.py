@@ -22,7 +22,8 @@ from runferry.model.data.state import Attempt
 from runferry.targets.batch import commands
 from runferry.targets.interface import Accepted, Handle, Launch, LogRead, Observation, Site, make_mark
 from runferry.targets.kinds import kind_of
-from runferry.targets.slurm import diagnose, observer
+from runferry.targets.slurm import diagnose
+from runferry.targets.slurm.states import observer
 from tests.support.lab import lab_env
 from tests.support.waiting import until
 

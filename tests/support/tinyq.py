@@ -1,7 +1,6 @@
 """A whole kind of target on the batch layer, for the scheduler of tinyq.sh. Its jobs really run."""
 
 import math
-from functools import partial
 from pathlib import Path
 from shlex import join
 from typing import Literal
@@ -13,14 +12,15 @@ from runferry.model.config.sections import BatchConfig
 from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES
 from runferry.model.data.state import Demand
 from runferry.targets import kinds
+from runferry.targets.batch import scripts
 from runferry.targets.batch.commands import Commands, clean_environment
-from runferry.targets.batch.scheduler import BatchSubmission, Forgotten, Listed
-from runferry.targets.batch.script import start_task
+from runferry.targets.batch.scheduler import Forgotten, Listed, Scheduler
 from runferry.targets.batch.target import BatchTarget
 from runferry.targets.hosts import open_host
 from runferry.targets.interface import Diagnosis, Observation, Refused
+from runferry.targets.shell import SCRIPTS, Piece
+from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
-from runferry.targets.workspace.script import Frame, check_text, make_bundle
 from tests.support.slurm import driving
 
 POLICY_KEYS = kinds.PolicyKeys(partitions=True, accounts=False, qos=False)
@@ -36,20 +36,15 @@ def tinyq(config, *arguments):
 
 
 def make_submission(config, layout, launch):
-    frame = Frame(
-        identity="rf_id=$TINYQ_JOB",
-        prepare="export RUNFERRY_NODES=1 RUNFERRY_HEAD=127.0.0.1",
-        start=start_task(launch.spec),
-    )
     folder, seconds = layout.attempt(launch.mark), math.ceil(inspect(config, launch.spec).minutes * 60)
     submit = tinyq(
         config, "submit", launch.mark, str(seconds), f"{folder}/out/{MAIN_LOG}", f"{folder}/job/batch.sh"
     )
-    bundle = make_bundle(layout, launch, config.setup, frame)
-    return BatchSubmission(bundle, f'within 45 env -i "${{job_environment[@]}}" {submit}')
+    command = f'within 45 env -i "${{job_environment[@]}}" {submit}'
+    return scripts.BatchSubmission(launch, command, [Piece(["tinyq/job.sh"])])
 
 
-class Tinyq:
+class Tinyq(Scheduler):
     name = "tinyq"
 
     def __init__(self, config, folder):
@@ -63,9 +58,6 @@ class Tinyq:
         if reply.was_killed:
             return None
         return Refused(reply.text) if reply.code else reply.text.strip()
-
-    def memo(self, job):
-        return {}
 
     async def rows(self):
         result = await self.commands.run(tinyq(self.config, "list"))
@@ -87,7 +79,7 @@ class Tinyq:
 
 
 def inspect(config, spec):
-    check_text(spec)
+    scripts.check_job(config, spec)
     if (spec.nodes or 1) * (spec.tasks_per_node or 1) > 1:
         raise InputError(f"{spec.where}: tinyq runs one task for each job")
     return Demand(minutes=spec.timeout_minutes or DEFAULT_TIMEOUT_MINUTES)
@@ -95,16 +87,18 @@ def inspect(config, spec):
 
 def preview(config, launch):
     layout = Layout.of(config.workspace, launch.mark)
-    return make_submission(config, layout, launch).preview(layout)
+    return scripts.preview(config, layout, make_submission(config, layout, launch))
 
 
 def open_target(config, site):
-    return BatchTarget(open_host(config), config.workspace, site, partial(Tinyq, config))
+    folder = Folder(open_host(config), Layout(config.workspace, site.instance))
+    return BatchTarget(config, site, folder, Tinyq(config, folder))
 
 
 @pytest.fixture
 def tinyq_config(tmp_path, monkeypatch):
     monkeypatch.setitem(kinds.KINDS, "tinyq", __name__)
+    monkeypatch.setitem(SCRIPTS, "tinyq/job.sh", Path(__file__).with_name("tinyq_job.sh").read_text())
     return TinyqConfig(workspace=str(tmp_path / "work space"), spool=str(tmp_path / "tinyq"))
 
 

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from shlex import quote
+from shlex import join
 from uuid import uuid4
 
 from runferry.errors import UnavailableError
 from runferry.model.rules.caches import NAME_PATTERN
+from runferry.targets.shell import with_values
 
 QUICK_SECONDS, SLOW_SECONDS = 45, 1800
 
@@ -18,27 +19,25 @@ class CacheFolder:
     """Lists, measures and removes caches. It does not know which of them are in use."""
 
     def __init__(self, path: str, shell: RunScript) -> None:
-        self._enter = f"[ -d {quote(path)} ] || exit 0; cd {quote(path)} || exit\n"
+        self._functions = with_values("caches.sh", caches=path)
         self._shell = shell
 
+    async def _run(self, seconds: float, *command: str) -> str:
+        return await self._shell(self._functions + join(command), seconds)
+
     async def names(self) -> list[str]:
-        listing = await self._shell(self._enter + "ls", QUICK_SECONDS)
+        listing = await self._run(QUICK_SECONDS, "ls")
         return [name for name in listing.split("\n") if re.fullmatch(NAME_PATTERN, name)]
 
     async def size(self, name: str) -> int:
-        """In bytes. `du` complains of files that a running job removes meanwhile, so only its total counts."""
-        said = await self._shell(f"{self._enter}du -sk ./{quote(name)} 2>/dev/null; :", SLOW_SECONDS)
-        if not (total := re.match(r"\s*(\d+)", said)):
+        """In bytes."""
+        if not (total := re.match(r"\s*(\d+)", await self._run(SLOW_SECONDS, "measure", name))):
             raise UnavailableError(f"Could not measure the cache {name}")
         return int(total[1]) * 1024
 
     async def move_away(self, name: str) -> None:
-        """One rename, so that no job ever finds half a cache. `purge` frees the room."""
-        move = f"mkdir -p .removed && mv ./{quote(name)} .removed/{uuid4().hex}"
-        await self._shell(f"{self._enter}[ ! -e ./{quote(name)} ] || {{ {move}; }}", QUICK_SECONDS)
+        """`purge` frees the room."""
+        await self._run(QUICK_SECONDS, "move_away", name, uuid4().hex)
 
     async def purge(self) -> None:
-        """Jobs leave read-only folders, as Go and Bazel do."""
-        remove = "rm -rf .removed/*"
-        script = f"{remove} 2>/dev/null || {{ chmod -R u+rwX .removed; {remove}; }}"
-        await self._shell(self._enter + script, SLOW_SECONDS)
+        await self._run(SLOW_SECONDS, "purge")

@@ -1,30 +1,30 @@
-"""A target's `health_check`: the shell text that runs it on a node, and what its failure means for an attempt.
+"""A target's `health_check`: the values with which it runs on a node, and what its failure means for an attempt.
 
 The result travels apart from the job's exit code and log, so that a job cannot pass its bug off as a bad node.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
 from shlex import join
 
 from runferry.model.config.sections import TargetSection
 from runferry.model.rules.bad_nodes import name_nodes
 from runferry.targets.interface import Observation
+from runferry.targets.shell import Values
 
 EVIDENCE_CHARACTERS = 500
 
-_FUNCTION = Path(__file__).with_name("health_check.sh").read_text()
+
+def check_values(config: TargetSection, shell: str) -> Values:
+    """For health_check.sh."""
+    lines, seconds = join(config.health_check), config.health_check_seconds
+    return {"health_lines": lines, "health_seconds": seconds, "health_shell": shell}
 
 
-def check_function(config: TargetSection, shell: str) -> str:
-    """Defines `rf_check`, which fails and prints one line of evidence if this node is unhealthy."""
-    script = "".join(
-        f'{{ {line}\n}} || {{ code=$?; echo "(line {number} exited with code $code)"; exit $code; }}\n'
-        for number, line in enumerate(config.health_check, start=1)
-    )
-    call = join(["rf_check_node", shell, str(config.health_check_seconds), script])
-    return f"{_FUNCTION}rf_check() {{ {call}; }}\n"
+def read_report(text: str, nodes: Collection[str]) -> dict[str, str]:
+    """The evidence by node. Where the scheduler has named the attempt's nodes, no other is believed."""
+    lines = (line.partition(" ") for line in text.split("\n"))
+    return {node: evidence for node, _, evidence in lines if evidence and (node in nodes or not nodes)}
 
 
 def blame_nodes(seen: Observation, unhealthy: Mapping[str, str]) -> Observation:

@@ -6,13 +6,13 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
-from shlex import quote
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from runferry.targets.batch import images
+from runferry.targets.batch import containers
 from runferry.targets.interface import Launch, Login
+from runferry.targets.shell import SCRIPTS, assignments
 from runferry.targets.workspace.layout import Layout
 from tests.support.registry import basic, digest_of
 from tests.support.slurm import make_spec
@@ -22,13 +22,16 @@ OLD, NEW, NEWEST = (digest_of(name) for name in (b"old", b"new", b"newest"))
 PASSWORD = 'a "b\\ $(c)'
 TRUSTED, FORK, OTHER_FORK = "dgx.1.trusted", "dgx.1.pull-7", "dgx.1.pull-8"
 # An image is its digest and 400 kB, of which the second part comes once the file `hold` is gone.
-RUNTIME = images.Runtime(
-    program="bash",
-    suffix="sif",
-    pull='echo "$1" | tee -a pulls >"$2"; while [ -e hold ]; do sleep 0.02; done; '
-    '[ ! -e broken ] && head -c 400000 /dev/zero >>"$2"',
-    allows_http="[ ! -e tls-only ]",
-)
+JOB = """
+rf_pull() {
+    echo "$1" | tee -a pulls >"$2"; while [ -e hold ]; do sleep 0.02; done
+    [ ! -e broken ] && head -c 400000 /dev/zero >>"$2"
+}
+rf_allows_http() { [ ! -e tls-only ]; }
+rf_id=$$ rf_part=0 rf_run=0
+rf_use_cached_image bash sif
+printf %s "$rf_image" >"$rf_dir/image"
+"""
 
 
 class Registry(BaseHTTPRequestHandler):
@@ -82,11 +85,13 @@ class Workspace:
     def start(self, image="public", cache=TRUSTED, password=None, max_mb=10):
         host, own = f"127.0.0.1:{self.registry.server_port}", self.folder / f"job {next(self._numbers)}"
         (own / "job/private").mkdir(parents=True)
-        (own / "job/private/curl").write_text(images.curl_config(password and Login(host, "ci", password)))
-        launch = Launch("request", make_spec("true", image=f"{host}/{image}"), "mark", cache=cache)
-        script = f"rf_dir={quote(str(own))} rf_id=$$ rf_part=0 rf_run=0\n"
-        script += images.use_cached_image(self.layout, launch, RUNTIME, max_mb)
-        script += 'printf %s "$rf_image" >"$rf_dir/image"'
+        logins = [Login(host, "ci", password)] if password else []
+        spec = make_spec("true", image=f"{host}/{image}")
+        piece = containers.any_runtime(
+            self.layout, Launch("request", spec, "mark", logins=logins, cache=cache), max_mb
+        )
+        (own / "job/private/curl").write_text(piece.private["curl"])
+        script = assignments({**piece.values, "dir": str(own)}) + SCRIPTS["batch/images.sh"] + JOB
         with (own / "log").open("w") as log:
             settings = {"cwd": self.folder, "env": {"PATH": os.defpath}, "start_new_session": True}
             job = subprocess.Popen(["bash", "-c", script], stdout=log, stderr=log, **settings)
@@ -147,7 +152,7 @@ async def test_jobs_that_want_it_at_once_share_one_fetch(workspace):
 @pytest.mark.parametrize("ending", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 async def test_another_job_takes_over_a_fetch_that_died_half_way(workspace, monkeypatch, ending):
     if ending == signal.SIGKILL:  # after a cancel, nobody has to wait
-        monkeypatch.setattr(images, "PATIENCE_SECONDS", 1)
+        monkeypatch.setattr(containers, "PATIENCE_SECONDS", 1)
     os.killpg((await start_held_fetch(workspace)).pid, ending)
     taker = workspace.start()
     await until(lambda: len(workspace.pulls) == 2, "the second fetch", 20)

@@ -12,6 +12,7 @@ from runferry.errors import RunferryError
 from runferry.model.config.sections import RepoConfig
 from runferry.targets import kinds
 from runferry.targets.interface import Accepted, Deferred, Failed, Refused
+from runferry.targets.shell import SCRIPTS
 from runferry.trust.limits import check_job
 from tests.support import tinyq
 from tests.support.slurm import make_spec
@@ -46,6 +47,33 @@ async def test_a_call_may_run_beside_itself(tinyq_target):
     await asyncio.gather(*map(tinyq_target.submit, runs))
     await asyncio.gather(*(tinyq_target.follow(lambda run=run: run.outcome, run) for run in runs))
     assert [run.outcome.exitcode for run in runs] == [0, 1, 2]
+
+
+async def test_the_layer_adds_the_health_check(tinyq_target):
+    await tinyq_target.restart(health_check=("true", "echo no GPU; false"))
+    run = await tinyq_target.run("echo ran")
+    assert (run.outcome.cause, list(run.seen.unhealthy.values())) == (
+        "cluster",
+        ["no GPU (line 2 exited with code 1)"],
+    )
+    assert "ran" not in run.log.split()
+
+
+async def test_the_layer_adds_the_container(tinyq_target, tmp_path):
+    """Apptainer is a stand-in here, which prints its arguments."""
+    (tmp_path / "apptainer").write_text('#!/bin/sh\necho "$@"; exit 3\n')
+    (tmp_path / "apptainer").chmod(0o755)
+    await tinyq_target.restart(setup=(f"PATH={tmp_path}:$PATH",))
+    run = await tinyq_target.run("echo on the bare host", image="/images/a.sif", gpus_per_node=1)
+    assert run.outcome.exitcode == 3
+    assert run.log.startswith("exec --no-home --nv --bind ") and " /images/a.sif sh " in run.log
+
+
+async def test_a_scheduler_that_cannot_check_its_nodes_runs_no_job(tinyq_target, monkeypatch):
+    monkeypatch.setitem(SCRIPTS, "tinyq/job.sh", SCRIPTS["tinyq/job.sh"].replace("rf_on_each_node", "other"))
+    run = await tinyq_target.start("echo ran")
+    await tinyq_target.until_logged(run, "lacks one of the functions")
+    assert not (run.folder / "work").exists()
 
 
 def test_every_kind_says_which_policy_keys_apply():

@@ -4,7 +4,8 @@ import pytest
 
 from runferry.errors import UnavailableError
 from runferry.targets.interface import Accepted, Deferred, Failed, Observation, Untraceable
-from runferry.targets.slurm import commands, observer
+from runferry.targets.slurm import commands
+from runferry.targets.slurm.states import observer
 from tests.support.slurm import slurm, slurm_jobs
 from tests.support.waiting import until
 

@@ -10,7 +10,8 @@ import pytest
 
 from runferry.errors import UnavailableError
 from runferry.targets.interface import Accepted, Deferred, Refused
-from runferry.targets.slurm import commands, observer
+from runferry.targets.slurm import commands
+from runferry.targets.slurm.states import observer
 from tests.support.lab import LAB, ROOT, lab_env
 from tests.support.slurm import nodes_are_up, resume_node, slurm, slurm_jobs
 from tests.support.waiting import until

@@ -11,9 +11,10 @@ from runferry.errors import InputError
 from runferry.model.config.sections import SlurmConfig
 from runferry.model.data.plan import Mount, TextFile
 from runferry.targets.interface import Launch, Login
-from runferry.targets.slurm import kind, options
-from runferry.targets.slurm.components import components_of, minutes_in
+from runferry.targets.slurm import kind
 from runferry.targets.slurm.pyxis import enroot_credentials, enroot_name
+from runferry.targets.slurm.sbatch import options
+from runferry.targets.slurm.sbatch.components import components_of, minutes_in
 from tests.support.slurm import make_spec
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runferry.errors import UnavailableError
-from runferry.targets.slurm import verdict
-from runferry.targets.slurm.output import UNREADABLE, Row, read_job_id, read_sacct, read_squeue
+from runferry.targets.slurm.states import verdict
+from runferry.targets.slurm.states.output import UNREADABLE, Row, read_job_id, read_sacct, read_squeue
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 HEADER = "JobID|State\n"

@@ -7,7 +7,7 @@ import pytest
 
 from runferry.model.data.plan import Allocation, AllocationBody
 from runferry.model.data.state import Within
-from runferry.targets.slurm import step_scripts
+from runferry.targets.slurm import srun
 from tests.support.slurm import resume_node, slurm
 from tests.support.waiting import until
 
@@ -155,7 +155,7 @@ async def test_a_lost_node_is_the_clusters_fault(slurm_here):
 
 async def test_without_a_daemon_it_ends_when_idle_and_results_stand(slurm_here, monkeypatch):
     driver = slurm_here
-    monkeypatch.setattr(step_scripts, "IDLE_SECONDS", 2)
+    monkeypatch.setattr(srun, "IDLE_SECONDS", 2)
     allocation = await allocate(driver, slurm={"hold": True})
     busy, withdrawn = await steps(driver, allocation, "sleep 3; echo done", "echo ran")
     await driver.cancel(withdrawn)

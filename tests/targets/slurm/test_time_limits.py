@@ -2,7 +2,7 @@
 
 import pytest
 
-from runferry.targets.slurm.time_limits import read_time_limits
+from runferry.targets.slurm.sbatch.time_limits import read_time_limits
 
 LIMITS = """\
 PartitionName=short Default=YES QoS=N/A DefaultTime=00:05:00 MaxTime=00:30:00

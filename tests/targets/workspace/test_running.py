@@ -160,7 +160,7 @@ async def test_a_workspace_that_cannot_be_written_defers_the_job(any_target):
 async def test_without_a_go_ahead_it_ends_having_run_nothing_and_can_no_longer_get_one(
     local_target, monkeypatch
 ):
-    monkeypatch.setattr("runferry.targets.workspace.script.GO_AHEAD_SECONDS", 0)
+    monkeypatch.setattr("runferry.targets.batch.scripts.GO_AHEAD_SECONDS", 0)
     run = await local_target.run("touch ran", other_targets=("eks",))
     assert run.outcome.conclusion == "failure" and not list(run.folder.glob("work/ran"))
     assert await local_target.target.go_ahead([run.handle]) == {run.launch.mark: TOO_LATE}

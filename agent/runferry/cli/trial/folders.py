@@ -22,7 +22,7 @@ from runferry.event_loop import end_tasks
 from runferry.model.config.sections import Config
 from runferry.model.data.state import Job
 from runferry.store import rows
-from runferry.targets.workspace.target import WorkspaceTarget
+from runferry.targets.batch.target import BatchTarget
 
 CONFIG, LOCK, KEEP = "config.json", "lock", "keep"
 CLEAR_SECONDS = 60
@@ -113,13 +113,13 @@ async def _clear_target(context: DaemonContext, target: TargetState, kept: Seque
     connection = asyncio.create_task(backend.serve())
     try:
         jobs = await remove_all(backend, "job")
-        if kept and isinstance(backend, WorkspaceTarget):
+        if kept and isinstance(backend, BatchTarget):
             await _leave_workspaces(backend, kept, say)
         elif leftovers := await backend.leftovers():
             await backend.remove(leftovers)
         target.leased_until = math.inf  # a killed trial never gave it up
         await leases.give_up(context, target)
-        if not isinstance(backend, WorkspaceTarget):
+        if not isinstance(backend, BatchTarget):
             if kept:
                 say(f"nothing is kept on {target.name}, where a workspace ends with its pod. Use `artifacts`")
         elif not kept:
@@ -129,7 +129,7 @@ async def _clear_target(context: DaemonContext, target: TargetState, kept: Seque
     return len({each.mark for each in jobs})
 
 
-async def _leave_workspaces(backend: WorkspaceTarget, jobs: Sequence[Job], say: Say) -> None:
+async def _leave_workspaces(backend: BatchTarget, jobs: Sequence[Job], say: Say) -> None:
     """Remove the jobs' secrets from their workspaces, and say where those are."""
     layout = backend.folder.layout
     marks = {attempt.mark for job in jobs for attempt in job.all_attempts}

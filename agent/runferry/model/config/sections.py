@@ -76,6 +76,7 @@ class BatchConfig(TargetSection, SshConfig):
     workspace: Annotated[str, AfterValidator(_cluster_folder)]
     setup: tuple[str, ...] = ()
     command_env: tuple[Annotated[str, AfterValidator(_variable_name)], ...] = ()  # never for jobs
+    max_images_mb: int = Field(default=51200, ge=0)  # of the images that the workspace keeps; 0 keeps none
 
 
 def _name_prefix(text: str) -> str:
@@ -90,7 +91,6 @@ class SlurmConfig(BatchConfig):
     kind: Literal["slurm"]
     defaults: dict[str, str | int | bool] = {}  # long sbatch options
     container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
-    max_images_mb: int = Field(default=51200, ge=0)  # of the images that the workspace keeps; 0 keeps none
     job_name_prefix: Annotated[str, AfterValidator(_name_prefix)] = ""
 
 

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from shlex import join
 from typing import NamedTuple
 
 from runferry.model.config.sections import BatchConfig
 from runferry.targets.hosts.interface import Host, Result
-from runferry.targets.workspace.script import exports
+from runferry.targets.shell import exports, with_values
 
 COMMAND_SECONDS = 45
 SLOW_SECONDS = 5
@@ -32,28 +31,13 @@ class SubmitReply(NamedTuple):
 def clean_environment(
     config: BatchConfig, program: str, for_jobs: Sequence[str] = (), for_commands: Sequence[str] = ()
 ) -> str:
-    """Shell text that finds `program`, and hides from it all variables but those that it needs.
-
-    Variables such as SBATCH_PARTITION then have no effect. The text also defines `within SECONDS COMMAND`,
-    and the array `job_environment`, which holds the few NAME=value pairs that a job may start with.
-    """
+    """A prelude for `Commands`: see environment.sh."""
     for_jobs = (*JOB_VARIABLES, *for_jobs)
     for_commands = (*DEFAULT_VARIABLES, *for_commands, *config.command_env)
     # A shell on this host starts without the daemon's variables. Over SSH, those of the login count.
     own = {name: os.environ[name] for name in for_commands if name in os.environ and not config.ssh}
-    return f"""\
-type {program} >/dev/null 2>&1 || . /etc/profile >/dev/null 2>&1
-for name in $(compgen -e); do
-    [[ $name =~ ^(PATH|{"|".join((*for_jobs, *for_commands))})$ ]] || export -n "$name"
-done
-unset -f $(compgen -A function)
-job_environment=(PATH={JOB_PATH})
-for name in {join(for_jobs)}; do [ -z "${{!name}}" ] || job_environment+=("$name=${{!name}}"); done
-{exports(own)}within() {{
-    hash "$2" 2>/dev/null || {{ echo "$2: command not found" >&2; return 127; }}
-    timeout -k 1 "$@"
-}}
-"""
+    values = {"program": program, "for_jobs": for_jobs, "for_commands": for_commands, "job_path": JOB_PATH}
+    return with_values("batch/environment.sh", **values) + exports(own)
 
 
 class Commands:
@@ -71,15 +55,7 @@ class Commands:
 
     async def submit(self, commands: Sequence[str]) -> list[SubmitReply]:
         """Run them in order. Once the scheduler is seen to be slow the rest are not tried, and have no reply."""
-        script = f"""\
-reply() {{
-    printf '\\0%d\\0' "$1"
-    [ "$1" = 0 ] || [ $((SECONDS - began)) -lt {SLOW_SECONDS} ] || exit 0
-    [ $((SECONDS - first)) -lt {COMMAND_SECONDS} ] || exit 0
-    began=$SECONDS
-}}
-first=$SECONDS began=$SECONDS
-"""
-        script += "".join(f"{{ {command}\n}} 2>&1; reply $?\n" for command in commands)
+        limits = {"slow_seconds": SLOW_SECONDS, "most_seconds": COMMAND_SECONDS}
+        script = with_values("batch/submit.sh", commands=commands, **limits)
         fields = (await self.run(script, 2 * COMMAND_SECONDS)).checked("submit jobs").split("\0")
         return [SubmitReply(int(code), text) for text, code in zip(fields[:-1:2], fields[1::2], strict=True)]

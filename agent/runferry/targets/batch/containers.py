@@ -1,36 +1,25 @@
-"""Runs a job's tasks in its `image`: what any container runtime needs, and Apptainer."""
+"""The values with which a job's tasks run in its `image`: those that any runtime needs, and Apptainer's."""
 
 import re
-from shlex import join, quote
-from typing import NamedTuple
 
 from runferry.errors import InputError
-from runferry.model.common.images import is_file, normalise
+from runferry.model.common.images import DOCKER_HUB, HUB_REGISTRY, is_file, normalise, registry_of
+from runferry.model.data.origin import TRUSTED_SCOPE
 from runferry.model.data.plan import JobSpec, Mount
-from runferry.targets.batch.images import Runtime, curl_config, login_for, use_cached_image
-from runferry.targets.interface import Launch
+from runferry.model.rules.caches import is_trusted
+from runferry.targets.interface import Launch, Login
+from runferry.targets.shell import Piece, Values, exports
 from runferry.targets.workspace.layout import Layout
-from runferry.targets.workspace.script import exports
+
+PATIENCE_SECONDS = 60  # without a sign of life, after which another job takes an image's fetch over
 
 # Variables that would steer the programs which start the container, rather than what is in it.
 _STEERING = re.compile(
     r"PATH|HOME|ENV|IFS|SHELLOPTS|PS4|TMPDIR|GCONV_PATH|LOCPATH"
     r"|(rf_|BASH|LD_|GLIBC_|XDG_|_?SLURM|SRUN_|PMI|PYXIS_|ENROOT_|APPTAINER|SINGULARITY).*"
 )
-_PULL = '. "$rf_dir/job/private/login"; apptainer pull'
-_APPTAINER = Runtime(
-    program="apptainer",
-    suffix="sif",
-    pull=f'{_PULL} "$2" "docker://$rf_host/$rf_path@$1"',
-    allows_http="[[ $APPTAINER_NOHTTPS =~ ^(1|[tT].*)$ ]]",
-)
-
-
-class Container(NamedTuple):
-    """Shell text around the task."""
-
-    before: str = ""
-    prefix: str = ""  # stands between the launcher, if there is one, and the task's shell
+_REFERENCE = re.compile(r"([a-z0-9.:-]+)/([a-z0-9._/-]+)(?::([\w.-]+))?(?:@(sha256:[0-9a-f]{64}))?", re.ASCII)
+_CURL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
 
 def check_container(spec: JobSpec) -> None:
@@ -46,75 +35,67 @@ def check_container(spec: JobSpec) -> None:
                 )
 
 
-def private_files(runtime: str, launch: Launch) -> dict[str, str]:
-    spec = launch.spec
-    files: dict[str, str] = {}
-    login = login_for(spec.image, launch.logins) if spec.image else None
-    if spec.image:
-        files["curl"] = curl_config(login)
-    if runtime == "apptainer" and spec.image:
-        names = ("APPTAINER_DOCKER_USERNAME", "APPTAINER_DOCKER_PASSWORD")
-        files["login"] = exports({names[0]: login.username, names[1]: login.password}) if login else ""
-    if spec.image and spec.entrypoint:  # it runs before the task script has set them
+def any_runtime(layout: Layout, launch: Launch, max_images_mb: int) -> Piece:
+    """The container gets the job's own files, each at its own path. Logs, markers and logins stay outside."""
+    spec, job, cache = launch.spec, f"{layout.attempt(launch.mark)}/job", layout.cache(launch.cache)
+    files = ["task.sh", "variables.sh", "on_error.sh", "script", *["private/secrets"] * bool(launch.secrets)]
+    own = [*lasting_mounts(layout, launch), *(f"{job}/{name}:{job}/{name}:ro" for name in files)]
+    values: Values = {
+        "mounts": [*own, *map(as_option, spec.mounts)],
+        # The workspace and the cache may start empty.
+        "sources_to_make": [
+            m.source for m in spec.mounts if m.is_in_workspace or m.source.startswith(f"{cache}/")
+        ],
+        "has_entrypoint": spec.entrypoint,
+        **_image_cache(layout, launch, max_images_mb),
+    }
+    login = _login(launch)
+    user = login and f"{login.username}:{login.password}".translate(_CURL_ESCAPES)
+    private = {"curl": f'user = "{user}"\n' if user else ""}
+    if spec.entrypoint:
         variables = {**spec.env, **launch.secrets}
-        files["entrypoint"] = exports({k: v for k, v in variables.items() if not _STEERING.fullmatch(k)})
-    return files
+        private["entrypoint"] = exports({k: v for k, v in variables.items() if not _STEERING.fullmatch(k)})
+    return Piece(["batch/images.sh", "batch/containers.sh"], values, private=private)
 
 
-def mounts_of(spec: JobSpec) -> list[str]:
-    """Those whose source is known before the job starts."""
-    return [_as_option(mount) for mount in spec.mounts if not mount.is_in_workspace]
+def _image_cache(layout: Layout, launch: Launch, max_mb: int) -> Values:
+    """For images.sh. An image without a host is not kept."""
+    image = launch.spec.image or ""
+    reference = _REFERENCE.fullmatch(normalise(image)) if max_mb and not is_file(image) else None
+    host, path, tag, digest = reference.groups() if reference else [None] * 4
+    return {
+        "image_host": HUB_REGISTRY if host == DOCKER_HUB else host,
+        "image_path": path,
+        "image_version": digest or tag or "latest",
+        "images": layout.images,
+        "trusted_images": f"{layout.images}/{TRUSTED_SCOPE}",
+        "own_images": f"{layout.images}/{TRUSTED_SCOPE if is_trusted(launch.cache) else launch.cache}",
+        "most_image_bytes": max_mb << 20,
+        "patience": PATIENCE_SECONDS,
+    }
 
 
-def _as_option(mount: Mount) -> str:
+def as_option(mount: Mount) -> str:
     return f"{mount.source}:{mount.destination}{':ro' if mount.read_only else ''}"
 
 
-def lasting_folders(layout: Layout, launch: Launch) -> list[str]:
-    """RUNFERRY_SHARED and RUNFERRY_CACHE."""
-    return [layout.shared(launch.shared_owner), layout.cache(launch.cache)]
+def lasting_mounts(layout: Layout, launch: Launch) -> list[str]:
+    """Of RUNFERRY_SHARED and RUNFERRY_CACHE."""
+    return [f"{path}:{path}" for path in (layout.shared(launch.shared_owner), layout.cache(launch.cache))]
 
 
-def make_mount_sources(layout: Layout, launch: Launch) -> str:
-    """Shell text that makes the sources which lie in the workspace or the cache, since both may start empty."""
-    in_cache = f"{layout.cache(launch.cache)}/"
-    sources = [
-        '"$rf_work"/' * mount.is_in_workspace + quote(mount.source)
-        for mount in launch.spec.mounts
-        if mount.is_in_workspace or mount.source.startswith(in_cache)
-    ]
-    return "".join(f"[ -e {source} ] || mkdir -p {source} || exit\n" for source in sources)
+def _login(launch: Launch) -> Login | None:
+    registry = registry_of(launch.spec.image or "")
+    return next((each for each in launch.logins if registry_of(f"{each.registry}/x") == registry), None)
 
 
-def task_mounts(layout: Layout, launch: Launch) -> str:
-    """The job's own files, each at its own path. Logs, markers and registry logins stay outside."""
-    job = f"{layout.attempt(launch.mark)}/job"
-    scripts = ["task.sh", "script", *(["private/secrets"] if launch.secrets else [])]
-    scripts += [] if launch.spec.script else ["on_error.sh"]
-    own = [f"{folder}:{folder}" for folder in lasting_folders(layout, launch)]
-    own += [f"{job}/{name}:{job}/{name}:ro" for name in scripts]
-    asked = ['"$rf_work"/' * mount.is_in_workspace + quote(_as_option(mount)) for mount in launch.spec.mounts]
-    return ",".join(
-        ['"$rf_work:$rf_work,$rf_output:$rf_output,$rf_summary:$rf_summary"', quote(",".join(own)), *asked]
-    )
-
-
-def apptainer(
-    layout: Layout, launch: Launch, image: str, has_gpus: bool, max_images_mb: int = 0
-) -> Container:
-    before, file = "", quote(image)
-    if not is_file(image) or "://" in image:
-        # Apptainer refuses a tag beside a digest.
-        address = image if is_file(image) else "docker://" + re.sub(r":[^/@:]*@", "@", normalise(image))
-        file = '"$rf_image"'
-        before = use_cached_image(layout, launch, _APPTAINER, max_images_mb) + (
-            'if [ -z "$rf_image" ]; then\n'
-            '    rf_image=$rf_dir/job/private/image-$rf_part.sif; rm -f "$rf_image"\n'
-            f"    ({_PULL} {file} {quote(address)}) || exit\n"
-            "fi"
-        )
-    command = ["apptainer", "run" if launch.spec.entrypoint else "exec", "--no-home", *["--nv"] * has_gpus]
-    return Container(
-        make_mount_sources(layout, launch) + before,
-        prefix=f'{join(command)} --bind {task_mounts(layout, launch)} --pwd "$rf_work" {file}',
-    )
+def apptainer(launch: Launch) -> Piece:
+    image, login = launch.spec.image or "", _login(launch)
+    # Apptainer refuses a tag beside a digest.
+    name = image if is_file(image) else "docker://" + re.sub(r":[^/@:]*@", "@", normalise(image))
+    account = login and {
+        "APPTAINER_DOCKER_USERNAME": login.username,
+        "APPTAINER_DOCKER_PASSWORD": login.password,
+    }
+    values: Values = {"image_name": name, "is_image_file": "://" not in name}
+    return Piece(["batch/apptainer.sh"], values, private={"login": exports(account or {})})

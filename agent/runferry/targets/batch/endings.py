@@ -1,6 +1,7 @@
 """How a job ended, in words that are the same under every scheduler, and when its scheduler no longer knows."""
 
 import signal
+from collections.abc import Mapping
 from typing import cast
 
 from runferry.model.data.outcome import Outcome
@@ -11,6 +12,9 @@ from runferry.targets.workspace.markers import Markers
 LOST_SECONDS = 90  # for a scheduler's history, and NFS, to catch up with a job that has left the queue
 UNCLEAR_SINCE = "unclear_since"  # in a memo: when the job was first missed
 
+# The states are Slurm's words, so that what reads them need not know where a job ran.
+CANCELLED = Outcome(conclusion="cancelled", reason="Cancelled", state="CANCELLED")
+
 
 def exit_reason(code: int) -> str:
     """A shell gives 128+N for a command that signal N ended."""
@@ -19,8 +23,23 @@ def exit_reason(code: int) -> str:
     return f"Exited with code {code}"
 
 
-def limit_reason(minutes: float) -> str:
-    return f"Hit its limit of {minutes:g} minute{'' if minutes == 1 else 's'}"
+def by_exit_code(code: int) -> Outcome:
+    if not code:
+        return Outcome(conclusion="success", state="COMPLETED", exitcode=0)
+    return Outcome(conclusion="failure", cause="job", reason=exit_reason(code), state="FAILED", exitcode=code)
+
+
+def timed_out(minutes: float) -> Outcome:
+    reason = f"Hit its limit of {minutes:g} minute{'' if minutes == 1 else 's'}"
+    return Outcome(conclusion="timed_out", cause="job", reason=reason, state="TIMEOUT")
+
+
+def failures(seen: Mapping[str, object]) -> dict[str, Observation]:
+    """By mark, the attempts that have ended with a fault."""
+    ended = {
+        mark: each for mark, each in seen.items() if isinstance(each, Observation) and each.phase == "ended"
+    }
+    return {mark: each for mark, each in ended.items() if each.outcome and each.outcome.cause}
 
 
 def seconds_unclear(handle: Handle, now: float) -> float:
@@ -47,7 +66,7 @@ def judge_forgotten(
     outcome, patience = _from_markers(handle, markers), forgotten.history_seconds
     if patience is None:
         if handle.stopping and not outcome:
-            outcome = Outcome(conclusion="cancelled", reason="Cancelled")
+            outcome = CANCELLED
         patience = 0 if outcome or len(markers.ends) >= _scripts_of(handle) else LOST_SECONDS
     elif outcome and outcome.conclusion == "success":
         outcome = None
@@ -71,6 +90,5 @@ def _scripts_of(handle: Handle) -> int:
 def _from_markers(handle: Handle, markers: Markers) -> Outcome | None:
     """The exit code of a job that was told to stop proves nothing."""
     codes = [end.code for end in markers.ends if not end.stopped]
-    if code := next(filter(None, codes), None):
-        return Outcome(conclusion="failure", cause="job", reason=exit_reason(code), exitcode=code)
-    return Outcome(conclusion="success", exitcode=0) if len(codes) >= _scripts_of(handle) else None
+    code = next(filter(None, codes), 0)
+    return by_exit_code(code) if code or len(codes) >= _scripts_of(handle) else None

@@ -1,26 +1,30 @@
-# Keeps images by digest in the workspace, so that each is fetched once. The runtime gives rf_pull and rf_allows_http.
-# rf_own_images and rf_trusted_images are folders of rf_images, and are the same one for a trusted job.
+# Keeps images by digest in the workspace, so that each is fetched once. The runtime's file defines
+# rf_pull DIGEST FILE, and rf_allows_http, which says whether the site lets the runtime pull without TLS.
+# The job asks the registry itself, with its own login, so the cache gives no job what the registry would refuse it.
+# An untrusted job reads rf_trusted_images, but what it fetches goes into rf_own_images, a folder of its own scope.
 
 # Sets rf_image to the job's own link to the image, which stays when the cache drops the image.
 # If that fails, the runtime pulls the image for this job alone, and gives its own reason for a refusal.
-rf_use_cached_image() { # HOST PATH TAG_OR_DIGEST SUFFIX
-    local digest name own=$rf_dir/job/private/image-$rf_part.$4 why
+rf_use_cached_image() { # PROGRAM SUFFIX
+    local digest name own=$rf_dir/job/private/image-$rf_part.$2 why
+    rf_image=
+    [ "$rf_image_host" ] && command -v "$1" >/dev/null || return 0
     # Even a digest is asked for, since that proves that the job may read the image.
-    if ! digest=$(rf_ask_registry "$@" 2>&1); then
+    if ! digest=$(rf_ask_registry "$rf_image_host" "$rf_image_path" "$rf_image_version" 2>&1); then
         why="its digest could not be learned ($digest)"
     else
         digest=${digest##*$'\n'} # curl reports a try that failed, even if the next one works
         # The name has the repository too: any registry can claim any digest.
-        name=$(echo "$1/$2@$digest $(uname -m)" | sha256sum)
+        name=$(echo "$rf_image_host/$rf_image_path@$digest $(uname -m)" | sha256sum)
         rm -f "$own"
-        (rf_link_image "$digest" "${name%% *}.$4" "$own") && rf_image=$own && return
+        (rf_link_image "$digest" "${name%% *}.$2" "$own") && rf_image=$own && return
         why="it could not be fetched into the workspace"
     fi
     echo "runferry: the image is pulled for this job alone, since $why"
 }
 
 # Prints the image's digest, or else the reason. Logins and tokens are on no command line.
-rf_ask_registry() {
+rf_ask_registry() { # HOST PATH TAG_OR_DIGEST
     local url=https://$1/v2/$2/manifests/$3 login=$rf_dir/job/private/curl headers challenge realm token service=
     local curl=(curl -q -sSL --proto =https --max-time 30 --retry 2)
     if rf_allows_http && ! "${curl[@]}" -I "$url" &>/dev/null; then
@@ -42,7 +46,8 @@ rf_ask_registry() {
     elif [ "$challenge" ]; then
         headers=$("${head[@]}" -K "$login") || return
     fi
-    local status=$(grep '^HTTP/' <<<"$headers" | tail -n 1 | cut -d ' ' -f 2)
+    local status
+    status=$(grep '^HTTP/' <<<"$headers" | tail -n 1 | cut -d ' ' -f 2)
     [ "$status" = 200 ] || { echo "the registry answered $status"; return 1; }
     [[ $3 != *:* ]] || { echo "$3"; return; }
     [[ ${headers,,} =~ docker-content-digest:\ *(sha256:[0-9a-f]{64}) ]] || { echo "the registry gave none"; return 1; }
@@ -98,7 +103,8 @@ rf_fetch_image() { # DIGEST FILE OWN
 
 # Drops the images that were used longest ago, but never the one just fetched, for which others may be waiting.
 rf_bound_images() {
-    local total=$(stat -c %s "$1") size file
+    local total size file
+    total=$(stat -c %s "$1")
     find "$rf_images" -mindepth 2 -maxdepth 2 -type f -printf '%T@ %s %P\n' | sort -rn | while read -r _ size file; do
         [ "$rf_images/$file" = "$1" ] || (((total += size) <= rf_most_image_bytes)) || rm -f "$rf_images/$file"
     done

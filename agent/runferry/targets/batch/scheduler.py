@@ -1,33 +1,19 @@
 """What the batch layer needs from a scheduler: its options, its commands, its states and its diagnosis.
 
-The layer does the rest: it stages attempts, runs each at most once, follows logs and collects files.
-A method raises `UnavailableError` if the scheduler does not answer. Any method may be called while it is
-still running for other attempts.
+The layer does the rest: it stages attempts, runs each at most once, adds containers and health checks, follows
+logs and collects files. A method raises `UnavailableError` if the scheduler does not answer. Any method may be
+called while it is still running for other attempts.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from runferry.model.data.plan import JobSpec
 from runferry.targets.batch.commands import Commands, SubmitReply
+from runferry.targets.batch.scripts import BatchSubmission
 from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Observation, Refused
-from runferry.targets.workspace.layout import Layout
-from runferry.targets.workspace.script import Bundle
-
-
-@dataclass(frozen=True)
-class BatchSubmission:
-    """One attempt's scripts, and the command that queues them once they are in the workspace."""
-
-    bundle: Bundle
-    command: str  # shell text, with no secret in it
-
-    @property
-    def mark(self) -> str:
-        return self.bundle.launch.mark
-
-    def preview(self, layout: Layout) -> str:
-        return f"{self.command}\n\n{self.bundle.preview(layout)}"
 
 
 class Listed(NamedTuple):
@@ -45,32 +31,45 @@ class Forgotten:
     history_seconds: float | None = None  # how long its history may lag behind; None if it keeps none
 
 
-class Scheduler(Protocol):
+class Scheduler(ABC):
     """One batch system, such as Slurm."""
 
     name: str  # for messages
+    commands: Commands  # the shell in which the layer runs each `BatchSubmission.command`
 
-    @property
-    def commands(self) -> Commands:
-        """The shell in which the layer runs each `BatchSubmission.command`."""
-
+    @abstractmethod
     async def prepare(self, launch: Launch) -> BatchSubmission:
         """Raise InputError if the job cannot run here."""
 
+    @abstractmethod
     def read_reply(self, reply: SubmitReply) -> str | Refused | Deferred | None:
         """The job's id, from what a submission's command printed. None if it may or may not be queued."""
 
-    def memo(self, job: Launch | Handle) -> Memo:
-        """What to remember of an accepted job. It comes back in each handle."""
-
+    @abstractmethod
     async def list_jobs(self) -> Sequence[Listed]:
         """All of this user's jobs, in one query."""
 
+    @abstractmethod
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Forgotten | Failed]:
         """By mark. An id may have been given to another job since, so compare the mark as well."""
 
+    @abstractmethod
     async def cancel(self, marks: Collection[str]) -> Mapping[str, Failed]:
         """Ask for the end of these attempts. One that has ended, or is unknown, is no failure."""
 
-    def diagnose(self, has_workspace: bool) -> AsyncIterator[Diagnosis]:
+    def memo(self, job: Launch | Handle) -> Memo:
+        """What to remember of an accepted job. It comes back in each handle."""
+        return {}
+
+    def starts_in_image(self, spec: JobSpec) -> bool:
+        """The same as `BatchSubmission.is_in_image` for this job."""
+        return False
+
+    async def count_nodes(self) -> int:
+        """0 if it does not choose nodes."""
+        return 0
+
+    async def diagnose(self, has_workspace: bool) -> AsyncIterator[Diagnosis]:
         """For `doctor`, after the layer has tested the host and the workspace."""
+        return
+        yield

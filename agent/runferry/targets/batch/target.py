@@ -5,16 +5,23 @@ given up only after that claim has been revoked.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
+from shlex import quote
 
 from runferry.errors import InputError, UnavailableError
 from runferry.event_loop import paced
-from runferry.model.data.plan import JobSpec
-from runferry.targets.batch.endings import judge_forgotten
+from runferry.model.config.sections import BatchConfig, LocalConfig
+from runferry.model.data.step_files import StepFiles, parse_step_files
+from runferry.targets.batch.endings import failures, judge_forgotten
 from runferry.targets.batch.faults import report_bug
-from runferry.targets.batch.scheduler import BatchSubmission, Forgotten, Scheduler
-from runferry.targets.health_check import blame_nodes
-from runferry.targets.hosts.interface import Host, HostError, HostKeyError, Span
+from runferry.targets.batch.scheduler import Forgotten, Scheduler
+from runferry.targets.batch.scripts import make_bundle, with_cache_path
+from runferry.targets.batch.steps import Seen, Steps
+from runferry.targets.caches import QUICK_SECONDS, CacheFolder
+from runferry.targets.health_check import blame_nodes, read_report
+from runferry.targets.hosts.interface import HostError, HostKeyError, Span
 from runferry.targets.hosts.local import LocalHost
 from runferry.targets.interface import (
     TOO_LATE,
@@ -22,19 +29,20 @@ from runferry.targets.interface import (
     Deferred,
     Diagnosis,
     Failed,
+    FileSink,
     Handle,
     Launch,
     Leftover,
-    Observation,
+    LogRead,
+    Omission,
     Refused,
     Site,
     Untraceable,
 )
+from runferry.targets.workspace.files import collect, read_step_files
 from runferry.targets.workspace.folder import Folder
-from runferry.targets.workspace.health import read_report
-from runferry.targets.workspace.layout import REVOKED
-from runferry.targets.workspace.script import with_cache_path
-from runferry.targets.workspace.target import WorkspaceTarget
+from runferry.targets.workspace.layout import REVOKED, Bundle
+from runferry.targets.workspace.logs import LogFollower
 
 Answer = Accepted | Refused | Deferred
 FindAnswer = Accepted | Deferred | Untraceable | Failed
@@ -43,27 +51,39 @@ TWO_LANES_FROM = 8  # one half is staged while the other waits for the scheduler
 CLAIM_TRUST_SECONDS = 24 * 3600  # after that a site may have purged the folder, and the claim with it
 
 
-class BatchTarget(WorkspaceTarget):
-    """Adds the calls that concern the scheduler to those that only concern files."""
+class BatchTarget:
+    """Asks the scheduler about jobs, and serves all that concerns files from the workspace."""
 
     def __init__(
-        self,
-        host: Host,
-        workspace: str,
-        site: Site,
-        open_scheduler: Callable[[Folder], Scheduler],
-        checks_health: Callable[[JobSpec], bool] = lambda spec: False,
+        self, config: BatchConfig | LocalConfig, site: Site, folder: Folder, scheduler: Scheduler
     ) -> None:
-        super().__init__(host, workspace, site)
-        self.scheduler = open_scheduler(self.folder)
-        self._checks_health = checks_health  # whether a job's frame has the health check
+        self.site = site
+        self.folder = folder
+        self.layout = folder.layout
+        self.scheduler = scheduler
+        self._config = config
+        self._logs = LogFollower(folder, site)
+
+    async def serve(self) -> None:
+        try:
+            await self._logs.watch_for_ends()
+        finally:
+            await self.folder.close()
+
+    async def hold_lease(self, holder: str, seconds: float) -> None:
+        await self.folder.hold_lease(holder, seconds)
+
+    async def stage(self, request_id: str, archive: Path) -> None:
+        await self.folder.upload(request_id, archive)
 
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Answer]:
         answers: dict[str, Answer] = {}
-        ready = []
+        ready, commands = [], {}
         async for launch in paced(launches):
             try:
-                ready.append(await self.scheduler.prepare(with_cache_path(self.layout, launch)))
+                submission = await self.scheduler.prepare(with_cache_path(self.layout, launch))
+                ready.append(make_bundle(self._config, self.layout, submission))
+                commands[launch.mark] = submission.command
             except InputError as error:  # a secret or a login that cannot be used is seen only now
                 answers[launch.mark] = Refused(str(error))
             except UnavailableError as error:
@@ -71,43 +91,47 @@ class BatchTarget(WorkspaceTarget):
             except Exception as error:
                 answers[launch.mark] = Refused(report_bug("submit", launch.mark, error))
         lanes = [ready[0::2], ready[1::2]] if len(ready) >= TWO_LANES_FROM else [ready]
-        submits = (self._submit(lane, answers) for lane in lanes if lane)
+        submits = (self._submit(lane, commands, answers) for lane in lanes if lane)
         for raised in await asyncio.gather(*submits, return_exceptions=True):
             # The answers that are known are kept. `find` settles the rest, and meets the outage itself.
             if raised and not (answers and isinstance(raised, UnavailableError)):
                 raise raised
         return answers
 
-    async def _submit(self, submissions: Sequence[BatchSubmission], answers: dict[str, Answer]) -> None:
-        unstaged = await self._write_scripts(submissions)
+    async def _submit(
+        self, bundles: Sequence[Bundle], commands: Mapping[str, str], answers: dict[str, Answer]
+    ) -> None:
+        unstaged = await self._write_scripts(bundles)
         answers |= unstaged
-        staged = [each for each in submissions if each.mark not in unstaged]
-        replies = await self.scheduler.commands.submit([each.command for each in staged]) if staged else []
+        staged = [each.launch for each in bundles if each.launch.mark not in unstaged]
+        replies = (
+            await self.scheduler.commands.submit([commands[each.mark] for each in staged]) if staged else []
+        )
         slow = Deferred(f"{self.scheduler.name} is slow to answer")
         failed: dict[str, Answer] = {each.mark: slow for each in staged[len(replies) :]}
-        for submission, reply in zip(staged, replies, strict=False):
+        for launch, reply in zip(staged, replies, strict=False):
             try:
                 answer = self.scheduler.read_reply(reply)
                 if isinstance(answer, str):
-                    answers[submission.mark] = self._accepted(submission.bundle.launch, answer)
+                    answers[launch.mark] = self._accepted(launch, answer)
                 elif answer:
-                    failed[submission.mark] = answer
+                    failed[launch.mark] = answer
             except Exception as error:  # the job may be queued, so it is left for `find`
-                report_bug("submit", submission.mark, error)
+                report_bug("submit", launch.mark, error)
         if failed:  # whatever the command said, only a revoked claim proves that the job will not run
             claims = await self.folder.claims(failed, revoke=failed)
             revoked = {mark: answer for mark, answer in failed.items() if claims.get(mark) == REVOKED}
             await self.folder.forget_secrets(revoked)
             answers |= revoked
 
-    async def _write_scripts(self, submissions: Sequence[BatchSubmission]) -> dict[str, Deferred]:
+    async def _write_scripts(self, bundles: Sequence[Bundle]) -> dict[str, Deferred]:
         """Return those that could not be written. All go in one call, and one by one only if that fails."""
         try:
-            await self.folder.write_jobs([each.bundle for each in submissions])
+            await self.folder.write_jobs(bundles)
         except UnavailableError as error:
-            if len(submissions) == 1 or not await self._is_workspace_usable():
-                return {each.mark: Deferred(str(error)) for each in submissions}
-            singly = [await self._write_scripts([each]) for each in submissions]
+            if len(bundles) == 1 or not await self._is_workspace_usable():
+                return {each.launch.mark: Deferred(str(error)) for each in bundles}
+            singly = [await self._write_scripts([each]) for each in bundles]
             return {mark: answer for unstaged in singly for mark, answer in unstaged.items()}
         return {}
 
@@ -157,43 +181,32 @@ class BatchTarget(WorkspaceTarget):
         }
 
     async def count_nodes(self) -> int:
-        return 0
+        return await self.scheduler.count_nodes()
 
-    async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
-        return await self._with_health_reports(handles, await self._ask_scheduler(handles))
-
-    async def _with_health_reports(
-        self, handles: Sequence[Handle], seen: dict[str, Observation | Failed]
-    ) -> dict[str, Observation | Failed]:
+    async def observe(self, handles: Sequence[Handle]) -> Seen:
         """A failure is the cluster's if the attempt left a report of an unhealthy node."""
+        seen = await Steps(self.folder, self.site.clock, handles).observe(self._ask_scheduler)
         failed = {
-            handle.mark: each
-            for handle in handles
-            if isinstance(each := seen.get(handle.mark), Observation)
-            and each.phase == "ended"
-            and each.outcome
-            and each.outcome.cause == "job"
-            and self._checks_health(handle.spec)
+            mark: each
+            for mark, each in failures(seen).items()
+            if each.outcome and each.outcome.cause == "job"
         }
-        try:
-            reports = await self.folder.health_reports(failed)
-        except UnavailableError as error:
-            reports = dict.fromkeys(failed, Failed(str(error)))
-        for mark, report in reports.items():
+        checked = [h.mark for h in handles if h.mark in failed and self._is_checked(h)]
+        for mark, report in (await self.folder.read_each("read_health_reports", checked)).items():
             ended = failed[mark]
             seen[mark] = (
                 report if isinstance(report, Failed) else blame_nodes(ended, read_report(report, ended.nodes))
             )
         return seen
 
-    async def _ask_scheduler(self, handles: Sequence[Handle]) -> dict[str, Observation | Failed]:
+    def _is_checked(self, handle: Handle) -> bool:
+        return bool(self._config.health_check) and not self.scheduler.starts_in_image(handle.spec)
+
+    async def _ask_scheduler(self, handles: Sequence[Handle]) -> Seen:
         said = await self.scheduler.observe(handles) if handles else {}
         seen = {mark: each for mark, each in said.items() if not isinstance(each, Forgotten)}
         forgotten = [(h, each) for h in handles if isinstance(each := said.get(h.mark), Forgotten)]
-        try:
-            markers = await self.folder.markers([handle.mark for handle, _ in forgotten])
-        except UnavailableError as error:
-            return seen | {handle.mark: Failed(str(error)) for handle, _ in forgotten}
+        markers = await self.folder.markers([handle.mark for handle, _ in forgotten])
         name, now = self.scheduler.name, self.site.clock()
         for handle, each in forgotten:
             left = markers[handle.mark]
@@ -203,11 +216,55 @@ class BatchTarget(WorkspaceTarget):
         return seen
 
     async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
-        failed = await self.scheduler.cancel({handle.mark for handle in handles}) if handles else {}
-        waiting = [h for h in handles if not h.attempt.started_at or h.attempt.requeued_at]
+        steps = Steps(self.folder, self.site.clock, handles)
+        failed = await self.scheduler.cancel({handle.mark for handle in steps.others}) if steps.others else {}
+        waiting = [h for h in steps.others if not h.attempt.started_at or h.attempt.requeued_at]
         if any(handle.mark not in failed for handle in waiting):
             self.site.wake()  # a job that is not running leaves no marker when it ends
-        return failed
+        return {**failed, **await steps.cancel()}
+
+    async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
+        return await self._logs.read(handles)
+
+    async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
+        return await collect(self.folder, handle, globs, sink)
+
+    async def read_step_files(self, handle: Handle) -> StepFiles:
+        markers = self._logs.final_markers(handle.mark)
+        if markers and markers.all_ended and not markers.wrote_step_files:
+            return StepFiles()
+        output, summary = await read_step_files(self.folder, handle)
+        if not (output or summary):
+            return StepFiles()
+        masking = await self.site.masking(handle.mark)
+        return await asyncio.to_thread(parse_step_files, output, summary, masking.mask_text)
+
+    async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
+        marks = {handle.mark for handle in handles}
+        await self._forget(marks)
+        return await self.folder.forget_secrets(marks)
+
+    async def _forget(self, marks: Collection[str]) -> None:
+        """Drop what is kept in memory about attempts that will not be asked about again."""
+        self._logs.forget(marks)
+        await self.folder.lister.forget(marks)
+
+    async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
+        if failed := await self.folder.trim(request_id, [handle.mark for handle in passed]):
+            raise UnavailableError(
+                "; ".join(f"{name}: {each.reason}" for name, each in failed.items())[:1000]
+            )
+
+    async def find_shared(self, request_id: str) -> bool | None:
+        result = await self.folder.host.run(f"[ ! -d {quote(self.layout.shared(request_id))} ] || echo found")
+        return "found" in result.checked(f"look into {self.layout.root}")
+
+    def open_caches(self) -> AbstractAsyncContextManager[CacheFolder]:
+        async def shell(script: str, seconds: float) -> str:
+            host = self.folder.host if seconds <= QUICK_SECONDS else self.folder.host.bulk
+            return (await host.run(script, seconds)).checked(f"use {self.layout.caches}")
+
+        return nullcontext(CacheFolder(self.layout.caches, shell))
 
     async def leftovers(self) -> Sequence[Leftover]:
         jobs = {
@@ -221,7 +278,7 @@ class BatchTarget(WorkspaceTarget):
         jobs = {each.name: each.mark for each in leftovers if each.kind == "job" and each.mark}
         failed = await self.scheduler.cancel(set(jobs.values())) if jobs else {}
         await self.folder.forget_secrets(jobs.values())
-        await self.forget({each.mark for each in leftovers if each.mark})
+        await self._forget({each.mark for each in leftovers if each.mark})
         uncancelled = {name: failed[mark] for name, mark in jobs.items() if mark in failed}
         return uncancelled | await self.folder.remove(leftovers)
 

@@ -1,26 +1,25 @@
 """The `local` kind of target."""
 
-from functools import partial
 from pathlib import Path
 
 from runferry.model.config.sections import LocalConfig
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.state import Demand
+from runferry.targets.batch import scripts
 from runferry.targets.batch.target import BatchTarget
 from runferry.targets.hosts.local import LocalHost
 from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
 from runferry.targets.launching import launch_notes
-from runferry.targets.local.scheduler import LocalScheduler
-from runferry.targets.local.script import make_submission, size_of
+from runferry.targets.local.scheduler import LocalScheduler, make_submission, size_of
+from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import Layout
-from runferry.targets.workspace.script import check_text, with_cache_path
 
 POLICY_KEYS = PolicyKeys(partitions=False, accounts=False, qos=False)
 
 
 def inspect(config: LocalConfig, spec: JobSpec) -> Demand:
-    check_text(spec)
+    scripts.check_job(config, spec)
     nodes, _, minutes = size_of(spec)
     notes = [
         f"`{key}` was not used: a local target runs the job as a plain process"
@@ -38,15 +37,10 @@ def inspect(config: LocalConfig, spec: JobSpec) -> Demand:
 
 def preview(config: LocalConfig, launch: Launch) -> str:
     layout = Layout.of(config.workspace or "STATE_DIR/workspace", launch.mark)
-    return make_submission(config, layout, with_cache_path(layout, launch)).bundle.preview(layout)
+    return scripts.preview(config, layout, make_submission(layout, scripts.with_cache_path(layout, launch)))
 
 
 def open_target(config: LocalConfig, site: Site) -> Target:
     workspace = Path(config.workspace or site.state_dir / "workspace" / site.name).expanduser().absolute()
-    return BatchTarget(
-        LocalHost(),
-        str(workspace),
-        site,
-        partial(LocalScheduler, config),
-        lambda spec: bool(config.health_check),
-    )
+    folder = Folder(LocalHost(), Layout(str(workspace), site.instance))
+    return BatchTarget(config, site, folder, LocalScheduler(folder))

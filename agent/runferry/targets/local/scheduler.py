@@ -4,40 +4,87 @@ import asyncio
 import contextlib
 import fcntl
 import json
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+import math
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from shlex import join, quote
+from typing import NamedTuple
 
-from runferry.errors import UnavailableError
-from runferry.model.config.sections import LocalConfig
+from runferry.errors import InputError, UnavailableError
 from runferry.model.data.outcome import Outcome
+from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.targets.batch.commands import Commands, SubmitReply
-from runferry.targets.batch.endings import exit_reason, limit_reason
+from runferry.targets.batch.endings import CANCELLED, by_exit_code, timed_out
 from runferry.targets.batch.faults import report_bug
-from runferry.targets.batch.scheduler import BatchSubmission, Listed
-from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Observation
-from runferry.targets.local.script import make_submission, size_of
+from runferry.targets.batch.scheduler import Listed, Scheduler
+from runferry.targets.batch.scripts import BatchSubmission
+from runferry.targets.interface import Deferred, Failed, Handle, Launch, Observation
+from runferry.targets.launching import HINT
+from runferry.targets.shell import Piece, Values
+from runferry.targets.slurm.sbatch.components import components_of, minutes_in, whole
 from runferry.targets.workspace.folder import Folder
+from runferry.targets.workspace.layout import MAIN_LOG, Layout
+
+MAX_TASKS = 256
 
 
-class LocalScheduler:
+class JobSize(NamedTuple):
+    """How many nodes a local job pretends to have, its tasks on each, and its time limit."""
+
+    nodes: int
+    tasks_per_node: int
+    minutes: float
+
+
+def size_of(spec: JobSpec) -> JobSize:
+    """Read the size from the job's keys and, as on Slurm, from its script's #SBATCH lines."""
+    options, *others = components_of({}, spec)
+    if others or "array" in options:
+        raise InputError(f"{spec.where}: an array or a heterogeneous job needs a Slurm target")
+    nodes = whole(options.get("nodes")) or 1
+    tasks = whole(options.get("ntasks-per-node")) or math.ceil((whole(options.get("ntasks")) or 1) / nodes)
+    if nodes * tasks > MAX_TASKS:
+        raise InputError(f"{spec.where}: a local target starts at most {MAX_TASKS} tasks for one job")
+    minutes = spec.timeout_minutes or minutes_in(str(options["time"])) or DEFAULT_TIMEOUT_MINUTES
+    return JobSize(nodes, tasks, minutes)
+
+
+def make_submission(layout: Layout, launch: Launch) -> BatchSubmission:
+    (nodes, tasks, minutes), folder = size_of(launch.spec), layout.attempt(launch.mark)
+    values: Values = {
+        "nodes": nodes,
+        "tasks": tasks,
+        "start_program": [*_program("tasks"), f"--nodes={nodes}", f"--ntasks-per-node={tasks}"],
+        "starts_own_tasks": bool(launch.spec.script) or launch.spec.launches_once,
+        "launch_hint": HINT,
+    }
+    supervisor = join([*_program("supervisor"), folder, str(minutes * 60)])
+    log, claim = quote(f"{folder}/out/{MAIN_LOG}"), quote(f"{folder}/claim")
+    command = f"{supervisor} </dev/null >>{log} 2>&1 && readlink {claim}"
+    return BatchSubmission(launch, command, [Piece(["local/job.sh"], values)])
+
+
+def _program(name: str) -> list[str]:
+    """One of this package's programs, which import nothing of runferry so that they start quickly."""
+    return [sys.executable, "-I", "-S", str(Path(__file__).with_name(f"{name}.py"))]
+
+
+class LocalScheduler(Scheduler):
     """Starts each job at once, as a process of this host."""
 
     name = "local scheduler"
 
-    def __init__(self, config: LocalConfig, folder: Folder) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.commands = Commands(folder.host)
-        self._config = config
         self._layout = folder.layout
         self._attempts = Path(folder.layout.attempt(""))
 
     async def prepare(self, launch: Launch) -> BatchSubmission:
-        return make_submission(self._config, self._layout, launch)
+        return make_submission(self._layout, launch)
 
     def read_reply(self, reply: SubmitReply) -> str | Deferred:
         return reply.text.strip() if reply.code == 0 else Deferred("Its process did not start")
-
-    def memo(self, job: Launch | Handle) -> Memo:
-        return {}
 
     async def list_jobs(self) -> Sequence[Listed]:
         try:
@@ -77,11 +124,6 @@ class LocalScheduler:
                 failed[mark] = Failed(f"Could not tell the job to stop: {error}")
         return failed
 
-    async def diagnose(self, has_workspace: bool) -> AsyncIterator[Diagnosis]:
-        """A local target needs nothing but its workspace."""
-        return
-        yield
-
 
 def _is_alive(folder: Path) -> bool:
     try:
@@ -103,20 +145,8 @@ def _read_folder(folder: Path, handle: Handle) -> Observation:
     except (FileNotFoundError, ValueError):
         reason = "Its process is gone and left no result: it was killed, or the host restarted"
         return Observation("ended", outcome=Outcome(conclusion="failure", cause="lost", reason=reason))
-    outcome = _outcome(end["code"], end["stopped_by"], size_of(handle.spec).minutes)
-    return Observation(
-        "ended", outcome.state, started_at=end["started_at"], ended_at=end["ended_at"], outcome=outcome
-    )
-
-
-def _outcome(code: int, stopped_by: str | None, minutes: float) -> Outcome:
-    """In Slurm's words, so that what reads a job's state need not know where it ran."""
-    if stopped_by == "timeout":
-        reason = limit_reason(minutes)
-        return Outcome(conclusion="timed_out", cause="job", reason=reason, state="TIMEOUT", exitcode=code)
-    if stopped_by:
-        return Outcome(conclusion="cancelled", reason="Cancelled", state="CANCELLED", exitcode=code)
-    if code:
-        reason = exit_reason(code)
-        return Outcome(conclusion="failure", cause="job", reason=reason, state="FAILED", exitcode=code)
-    return Outcome(conclusion="success", state="COMPLETED", exitcode=0)
+    outcome = by_exit_code(end["code"])
+    if end["stopped_by"]:
+        stopped = timed_out(size_of(handle.spec).minutes) if end["stopped_by"] == "timeout" else CANCELLED
+        outcome = stopped.model_copy(update={"exitcode": end["code"]})
+    return Observation("ended", outcome.state, "", end["started_at"], end["ended_at"], outcome)

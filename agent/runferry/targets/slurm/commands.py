@@ -10,16 +10,22 @@ from runferry.errors import UnavailableError
 from runferry.model.config.sections import SlurmConfig
 from runferry.targets.batch.commands import COMMAND_SECONDS, Commands, clean_environment
 from runferry.targets.hosts.interface import Host
-from runferry.targets.slurm.options import cluster_in
-from runferry.targets.slurm.output import SACCT_FORMAT, SQUEUE_FORMAT, Row, read_sacct, read_squeue
-from runferry.targets.slurm.time_limits import ASSOCIATION_FORMAT, QOS_FORMAT, TimeLimits, read_time_limits
+from runferry.targets.shell import with_values
+from runferry.targets.slurm import hostlist
+from runferry.targets.slurm.sbatch.options import cluster_in
+from runferry.targets.slurm.sbatch.time_limits import (
+    ASSOCIATION_FORMAT,
+    QOS_FORMAT,
+    TimeLimits,
+    read_time_limits,
+)
+from runferry.targets.slurm.states.output import SACCT_FORMAT, SQUEUE_FORMAT, Row, read_sacct, read_squeue
 
 ACCOUNTING_SECONDS = 10  # sacct waits for ever on a stopped slurmdbd
 LIMITS_SECONDS = 5  # submits wait for these queries
 FOR_COMMANDS = ("SLURM_JWT",)
 
 FOR_JOBS = ("SLURM_CONF", "SLURM_CONF_SERVER")
-_SBATCH = f'sbatch=$(type -P sbatch); sbatch() {{ within {COMMAND_SECONDS} sbatch "$@"; }}\n'
 _QUERY = "export SLURM_TIME_FORMAT=%s\n"
 _HAS_ENDED = re.compile("already complet|Invalid job id")
 _NO_CONTROLLER = re.compile("timed out|Unable to contact|Communication|Zero Bytes")
@@ -41,7 +47,7 @@ class SlurmCommands(Commands):
 
     def __init__(self, host: Host, config: SlurmConfig) -> None:
         prelude = clean_environment(config, "sbatch", FOR_JOBS, FOR_COMMANDS)
-        super().__init__(host, prelude + _SBATCH)
+        super().__init__(host, prelude + with_values("slurm/commands.sh", sbatch_seconds=COMMAND_SECONDS))
         cluster = cluster_in(config.defaults)
         self._cluster = [f"--clusters={cluster}"] if cluster else []
 
@@ -91,9 +97,12 @@ class SlurmCommands(Commands):
         result = await self.run(f"within {LIMITS_SECONDS} {command}")
         return bool(re.search(r"AccountingStore(Flags *=.*job_comment|JobComment *= Yes)", result.text))
 
-    async def sinfo(self) -> str:
+    async def partitions(self) -> dict[str, list[str]]:
+        """The nodes of each."""
         command = join(["sinfo", *self._cluster, "--all", "--noheader", "--format=%R|%N"])
-        return (await self.run(f"within {LIMITS_SECONDS} {command}")).checked("run sinfo")
+        text = (await self.run(f"within {LIMITS_SECONDS} {command}")).checked("run sinfo")
+        rows = (line.partition("|") for line in text.splitlines())
+        return {name: hostlist.expand(nodes) for name, _, nodes in rows if nodes}
 
     async def user_name(self, uid: str) -> str:
         result = await self.host.run(join(["id", "-nu", uid]))

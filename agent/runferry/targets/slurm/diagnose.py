@@ -9,8 +9,9 @@ from runferry.model.config.sections import SlurmConfig
 from runferry.targets.batch.commands import DEFAULT_VARIABLES
 from runferry.targets.hosts.interface import Result
 from runferry.targets.interface import Diagnosis
+from runferry.targets.shell import with_values
 from runferry.targets.slurm.commands import FOR_COMMANDS, NoAccountingError, SlurmCommands
-from runferry.targets.slurm.options import as_arguments, cluster_in, from_mapping
+from runferry.targets.slurm.sbatch.options import as_arguments, cluster_in, from_mapping
 from runferry.targets.workspace.folder import Folder
 
 NODE_WAIT_SECONDS = 20
@@ -77,17 +78,8 @@ async def _compute_node(config: SlurmConfig, commands: SlurmCommands, folder: Fo
         defaults = from_mapping(config.defaults, "`defaults`", cluster_in(config.defaults))
     except InputError as error:
         return [Diagnosis("defaults", "failure", str(error), "Correct the target's `defaults`.")]
-    probe = quote(f"{folder.layout.root}/probe-{uuid4().hex}")
-    script = "\n".join(
-        [
-            f"echo +started; [ -f {probe} ] && echo seen >>{probe} && echo +workspace",
-            "set -e",
-            *config.setup,
-            "set +e; echo +setup",
-            "command -v apptainer >/dev/null && echo +apptainer",
-            "srun --help 2>&1 | grep -q -e --container-image && echo +pyxis; exit 0",
-        ]
-    )
+    probe = f"{folder.layout.root}/probe-{uuid4().hex}"
+    script = with_values("slurm/probe.sh", probe=probe, setup="\n".join(config.setup))
     options = as_arguments({name: value for name, value in defaults.items() if name in _PLACING and value})
     srun = [
         "srun",
@@ -100,7 +92,7 @@ async def _compute_node(config: SlurmConfig, commands: SlurmCommands, folder: Fo
     as_a_job = [f"--unset={name}" for name in (*DEFAULT_VARIABLES, *FOR_COMMANDS, *config.command_env)]
     command = f'{join([*srun, "--chdir=/", *options, "env", *as_a_job])} "${{job_environment[@]}}"'
     command += f" bash -l -c {quote(script)}"
-    result = await commands.run(f": >{probe}; within 45 {command}; rm -f {probe}")
+    result = await commands.run(f": >{quote(probe)}; within 45 {command}; rm -f {quote(probe)}")
     return _read_probe(config, result)
 
 

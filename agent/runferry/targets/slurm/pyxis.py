@@ -2,28 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from shlex import quote
 
 from runferry.errors import InputError
 from runferry.model.common.images import DOCKER_HUB, HUB_AUTH, HUB_REGISTRY, is_file, normalise, registry_of
-from runferry.targets.batch.containers import (
-    Container,
-    lasting_folders,
-    make_mount_sources,
-    mounts_of,
-    task_mounts,
-)
-from runferry.targets.batch.images import Runtime, use_cached_image
+from runferry.model.config.sections import SlurmConfig
+from runferry.model.data.plan import JobSpec
+from runferry.targets.batch.containers import as_option, lasting_mounts
 from runferry.targets.interface import Launch, Login
-from runferry.targets.slurm.options import Options
+from runferry.targets.shell import Piece
+from runferry.targets.slurm.sbatch.options import Options
 from runferry.targets.workspace.layout import Layout
-
-_ENROOT = Runtime(
-    program="enroot",
-    suffix="sqsh",
-    pull='enroot import --output "$2" "docker://$rf_host#$rf_path:$1"',
-    allows_http="[[ $ENROOT_ALLOW_HTTP =~ ^(1|[yYtT].*)$ ]]",
-)
 
 
 def enroot_name(image: str) -> str:
@@ -51,36 +39,34 @@ def enroot_credentials(logins: Sequence[Login]) -> str:
     return "".join(lines)
 
 
-def around_tasks(layout: Layout, launch: Launch, image: str, max_images_mb: int) -> Container:
-    """Options for srun. The container has no name, so it runs its entrypoint and goes with its step."""
-    options = [
-        '--container-image="$rf_image"',
-        f"--container-mounts={task_mounts(layout, launch)}",
-        '--container-workdir="$rf_work" --no-container-mount-home',
-        "--container-entrypoint" if launch.spec.entrypoint else "--no-container-entrypoint",
-    ]
-    before = make_mount_sources(layout, launch) + use_cached_image(layout, launch, _ENROOT, max_images_mb)
-    before += f'[ "$rf_image" ] || rf_image={quote(enroot_name(image))}'
-    return Container(before, prefix=" ".join(options))
+def logins(layout: Layout, launch: Launch, is_runtime: bool) -> Piece:
+    """A script without an `image` gets them too, for its own `srun --container-image`."""
+    if not (is_runtime and launch.logins and (launch.spec.image or launch.spec.script)):
+        return Piece(values={"enroot_logins": None})
+    private = {".credentials": enroot_credentials(launch.logins)}
+    return Piece(values={"enroot_logins": layout.private(launch.mark)}, private=private)
 
 
-def around_script(layout: Layout, launch: Launch, options: Options, is_runtime: bool) -> Options:
-    """Options for sbatch. pyxis then puts the batch script in the container, which needs all its folders."""
+def around_tasks(launch: Launch) -> Piece:
+    return Piece(["slurm/pyxis.sh"], {"image_name": enroot_name(launch.spec.image or "")})
+
+
+def starts_script(config: SlurmConfig, spec: JobSpec, options: Options) -> bool:
+    """Whether pyxis puts the whole batch script in the container."""
+    is_by_key = bool(spec.image) and config.container_runtime == "pyxis"
+    return bool(spec.script) and (is_by_key or "container-image" in options)
+
+
+def around_script(layout: Layout, launch: Launch, options: Options) -> Options:
+    """Options for sbatch. The batch script needs all its folders in the container."""
     spec = launch.spec
-    by_key = spec.script and spec.image and is_runtime
-    image = enroot_name(spec.image or "") if by_key else options.get("container-image")
-    if not image:
-        return {}
-    folders = (
-        layout.attempt(launch.mark),
-        layout.request(launch.request_id),
-        *lasting_folders(layout, launch),
-    )
-    mounts = [*(f"{path}:{path}" for path in folders), *mounts_of(spec)]
+    mounts = [f"{path}:{path}" for path in (layout.attempt(launch.mark), layout.request(launch.request_id))]
+    mounts += [*lasting_mounts(layout, launch), *map(as_option, spec.mounts)]
     mounts += [str(options["container-mounts"])] if "container-mounts" in options else []
+    image = enroot_name(spec.image) if spec.image else options["container-image"]
     container: Options = {"container-image": image, "container-mounts": ",".join(mounts)}
     if spec.entrypoint:
         container["container-entrypoint"] = True
-    if by_key and "container-mount-home" not in options:
+    if spec.image and "container-mount-home" not in options:
         container["no-container-mount-home"] = True
     return container

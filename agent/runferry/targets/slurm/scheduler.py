@@ -1,27 +1,35 @@
 """Slurm, as the batch layer sees it. A job is known by its name, which is its attempt's mark."""
 
+import math
 import re
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
+from runferry.errors import UnavailableError
 from runferry.model.config.sections import SlurmConfig
 from runferry.model.data.plan import JobSpec
 from runferry.targets.batch.commands import SubmitReply
-from runferry.targets.batch.scheduler import BatchSubmission, Listed
+from runferry.targets.batch.scheduler import Listed, Scheduler
+from runferry.targets.batch.scripts import BatchSubmission
 from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Refused, Site
+from runferry.targets.slurm import pyxis
 from runferry.targets.slurm.commands import SlurmCommands
-from runferry.targets.slurm.components import array_size, components_of
-from runferry.targets.slurm.demand import demand_of
 from runferry.targets.slurm.diagnose import diagnose
-from runferry.targets.slurm.observer import Observer, Seen
-from runferry.targets.slurm.options import Options
-from runferry.targets.slurm.output import read_job_id
-from runferry.targets.slurm.script import make_submission, resumes
-from runferry.targets.slurm.time_limits import TimeLimits
-from runferry.targets.slurm.verdict import ENDED
+from runferry.targets.slurm.sbatch.components import array_size, components_of
+from runferry.targets.slurm.sbatch.demand import demand_of
+from runferry.targets.slurm.sbatch.options import Options
+from runferry.targets.slurm.sbatch.submission import make_submission, resumes
+from runferry.targets.slurm.sbatch.time_limits import TimeLimits
+from runferry.targets.slurm.states.observer import Observer, Seen
+from runferry.targets.slurm.states.output import read_job_id
+from runferry.targets.slurm.states.verdict import ENDED
 from runferry.targets.workspace.folder import Folder
 
+KNOWN_NODES_SECONDS = 600
 KNOWN_LIMITS_SECONDS = 600
 UNKNOWN_LIMITS_SECONDS = 2
+RETRY_SECONDS = 30  # after sinfo has failed, so that the jobs of one submit do not each wait for it
 
 _LATER = re.compile(
     r"Submit\w*Limit|MaxSubmit|temporarily|Unable to contact|connect failure|inactive or drain|standby mode"
@@ -33,10 +41,11 @@ _MAYBE_QUEUED = re.compile(
 )
 
 
-class Slurm:
+class Slurm(Scheduler):
     """One Slurm cluster, reached through its commands."""
 
     name = "Slurm"
+    commands: SlurmCommands
 
     def __init__(self, config: SlurmConfig, site: Site, folder: Folder) -> None:
         self.commands = SlurmCommands(folder.host, config)
@@ -45,6 +54,8 @@ class Slurm:
         self._observer = Observer(self.commands, folder, site.clock)
         self._clock = site.clock
         self._limits, self._limits_read_at = TimeLimits(), 0.0
+        self._partitions: dict[str, list[str]] = {}
+        self._partitions_read_at = -math.inf
 
     async def prepare(self, launch: Launch) -> BatchSubmission:
         asked = components_of(self._config.defaults, launch.spec, default_minutes=0)
@@ -53,7 +64,25 @@ class Slurm:
             limits = await self.commands.time_limits()
             self._limits = limits if limits.partitions else self._limits
             self._limits_read_at = self._clock()
+        if launch.avoid and (known := await self._nodes()):  # sbatch refuses to exclude any other
+            choices = ([node for node in nodes if node in known] for nodes in launch.avoid)
+            launch = replace(launch, avoid=[nodes for nodes in choices if nodes])
         return make_submission(self._config, self._folder.layout, launch, self._components(launch.spec))
+
+    async def _nodes(self, partitions: Sequence[str] = ()) -> set[str]:
+        """Those of these partitions, or else of all. While sinfo fails, its last answer stands."""
+        if abs(self._clock() - self._partitions_read_at) > KNOWN_NODES_SECONDS:
+            self._partitions_read_at = self._clock() - KNOWN_NODES_SECONDS + RETRY_SECONDS
+            with suppress(UnavailableError):
+                self._partitions, self._partitions_read_at = await self.commands.partitions(), self._clock()
+        names = self._partitions.keys() & partitions or self._partitions.keys()
+        return {node for name in names for node in self._partitions[name]}
+
+    async def count_nodes(self) -> int:
+        return max(1, len(await self._nodes(str(self._config.defaults.get("partition", "")).split(","))))
+
+    def starts_in_image(self, spec: JobSpec) -> bool:
+        return pyxis.starts_script(self._config, spec, components_of(self._config.defaults, spec)[0])
 
     def _are_limits_old(self, components: Sequence[Options]) -> bool:
         """They are read again soon if a partition was not among them, as when the controller did not answer."""

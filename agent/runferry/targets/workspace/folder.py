@@ -9,21 +9,22 @@ from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from runferry.errors import UnavailableError
+from runferry.model.common.wording import escaped
 from runferry.targets.hosts.interface import BULK_BYTES, Host, HostError, Result, Root
-from runferry.targets.interface import Diagnosis, Failed, Leftover
+from runferry.targets.interface import Diagnosis, Failed, LeaseHeldError, Leftover
+from runferry.targets.shell import SCRIPTS, with_values
 from runferry.targets.workspace.attempt_commands import AttemptCommands
-from runferry.targets.workspace.layout import REVOKED, Layout
+from runferry.targets.workspace.layout import Bundle, Layout
 from runferry.targets.workspace.listing import Lister
 from runferry.targets.workspace.markers import Markers, read_markers
-from runferry.targets.workspace.script import Bundle
 
 REMOVE_SECONDS = 30  # for one folder. After that its removal goes on by itself, and the next one begins
 REMOVE_ROOT_SECONDS = 600
 REMOVALS_AT_ONCE = 2  # the other shells of the bulk connection stay free for slow listings
-PROBE_BYTES = 1 << 20
+MAX_LEASE_SECONDS = 300  # a link that claims to last longer is no lease
 
-_FUNCTIONS = Path(__file__).with_name("folder.sh").read_text()
-_PROBE = f"(trap 'rm -f probe-$$' EXIT; head -c {PROBE_BYTES} /dev/urandom >probe-$$)"
+_FUNCTIONS = SCRIPTS["workspace/folder.sh"]
+_LEASE_HELD = 75
 _FULL = re.compile(r"No space left on device|quota exceeded")
 _MAKE_ROOM = "Free some space there, raise the quota, or lower `workspace_hours`."
 
@@ -57,6 +58,18 @@ class Folder:
             self._attempts = result.checked(f"use {self.layout.root}").rstrip("\n")
         return self._attempts
 
+    async def hold_lease(self, holder: str, seconds: float) -> None:
+        # The host's clock is read in whole seconds, so one is added.
+        whole_seconds = min(int(seconds), MAX_LEASE_SECONDS) + 1 if seconds else 0
+        values = {"seconds": whole_seconds, "most_seconds": MAX_LEASE_SECONDS, "held_code": _LEASE_HELD}
+        result = await self.host.run(self.enter + with_values("workspace/lease.sh", holder=holder, **values))
+        if result.code != _LEASE_HELD:
+            result.checked(f"take the lease in {self.layout.root}")
+        elif seconds:
+            raise LeaseHeldError(
+                f"{self.layout.root} is held by another daemon: {escaped(result.text.strip())}"
+            )
+
     async def write_jobs(self, bundles: Sequence[Bundle]) -> None:
         """Make the attempts' folders, with their scripts and secrets. Each job unpacks the source itself."""
         jobs = [f"attempts/{bundle.launch.mark}" for bundle in bundles]
@@ -89,7 +102,7 @@ class Folder:
                 await (self.host.bulk if is_large else self.host).put(archive, partial)
             except UnavailableError:
                 # SFTP calls a full disk a mere "Failure". A write from the shell gives the cause.
-                await self._write(f'{_PROBE}; code=$?; rm -f {quote(partial)}; exit "$code"')
+                await self._write(f'{_FUNCTIONS}probe_space; code=$?; rm -f {quote(partial)}; exit "$code"')
                 raise
             await self._write(join(["mv", partial, destination]))
 
@@ -108,8 +121,8 @@ class Folder:
         )
 
     async def diagnose(self) -> Diagnosis:
-        """Make a link and write some data, as jobs do. A full disk may still take an empty file."""
-        result = await self.host.run(f"{self.enter}ln -s . link-$$ && rm link-$$ && {_PROBE}")
+        """Make a link and write some data, as jobs do."""
+        result = await self.host.run(f"{self.enter}{_FUNCTIONS}ln -s . link-$$ && rm link-$$ && probe_space")
         if error := self._full_error(result):
             return Diagnosis("workspace", "failure", error.detail, error.fix)
         if result.code:
@@ -120,7 +133,7 @@ class Folder:
     async def claims(self, marks: Iterable[str], revoke: Collection[str] = ()) -> dict[str, str | Failed]:
         """The id of the job that holds each attempt. One that is revoked before a job claims it can never run."""
         commands = {mark: _on_attempt("read_claim", mark) for mark in marks}
-        commands |= {mark: f"{_on_attempt('revoke_claim', mark)} {REVOKED}" for mark in revoke}
+        commands |= {mark: _on_attempt("revoke_claim", mark) for mark in revoke}
         claims = await self._commands.run(self.host, commands)
         return {
             mark: text if isinstance(text, Failed) else text.strip() for mark, text in claims.items() if text
@@ -136,7 +149,12 @@ class Folder:
         }
 
     async def markers(self, marks: Sequence[str]) -> dict[str, Markers | Failed]:
-        found = await self.lister.list_each({mark: [output_root(mark)] for mark in marks})
+        try:
+            found = (
+                await self.lister.list_each({mark: [output_root(mark)] for mark in marks}) if marks else {}
+            )
+        except UnavailableError as error:
+            return dict.fromkeys(marks, Failed(str(error)))
         slow = Failed("Its folder is slow to list")
         listings = {m: found.get(m) or self.lister.latest(m, [output_root(m)]) or slow for m in marks}
         return {
@@ -144,9 +162,17 @@ class Folder:
             for mark, each in listings.items()
         }
 
-    async def health_reports(self, marks: Iterable[str]) -> dict[str, str | Failed]:
-        commands = {mark: _on_attempt("read_health_reports", mark) for mark in marks}
-        return await self._commands.run(self.host, commands)
+    async def read_each(self, function: str, marks: Collection[str]) -> Mapping[str, str | Failed]:
+        """What one of folder.sh's functions prints for each attempt."""
+        try:
+            return await self._commands.run(self.host, {mark: _on_attempt(function, mark) for mark in marks})
+        except UnavailableError as error:
+            return dict.fromkeys(marks, Failed(str(error)))
+
+    async def cancel_steps(self, allocations: Mapping[str, str]) -> dict[str, Failed]:
+        """Takes the mark of each step's allocation, by the step's mark."""
+        commands = {mark: _on_attempt("cancel_step", mark, within) for mark, within in allocations.items()}
+        return _failures(await self._commands.run(self.host, commands))
 
     async def forget_secrets(self, marks: Iterable[str]) -> dict[str, Failed]:
         commands = {mark: _on_attempt("forget_secrets", mark) for mark in marks}
@@ -196,9 +222,9 @@ def output_root(mark: str) -> Root:
     return Root(f"{mark}/out", 1)
 
 
-def _on_attempt(function: str, mark: str) -> str:
+def _on_attempt(function: str, *marks: str) -> str:
     """A call of one of folder.sh's functions."""
-    return join([function, f"attempts/{mark}"])
+    return join([function, *(f"attempts/{mark}" for mark in marks)])
 
 
 def _failures(results: Mapping[str, str | Failed]) -> dict[str, Failed]:

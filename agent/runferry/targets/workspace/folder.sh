@@ -2,9 +2,9 @@
 
 read_claim() { readlink "$1/claim" || [ ! -L "$1/claim" ]; }
 
-revoke_claim() { # FOLDER WORD
+revoke_claim() {
     mkdir -p "$1" || return
-    ln -s "$2" "$1/claim" 2>/dev/null || [ -L "$1/claim" ] || ln -s "$2" "$1/claim"
+    ln -s revoked "$1/claim" 2>/dev/null || [ -L "$1/claim" ] || ln -s revoked "$1/claim"
     readlink "$1/claim"
 }
 
@@ -12,6 +12,16 @@ give_go_ahead() { # FOLDER. Prints "go", unless the job has given up waiting
     ln -s go "$1/go-ahead" 2>/dev/null
     readlink "$1/go-ahead"
 }
+
+# A step whose claim could be revoked will never run. Its allocation ends any other.
+cancel_step() { # FOLDER ALLOCATION_FOLDER
+    local claim marker=$2/steps/cancel.${1##*/}
+    claim=$(revoke_claim "$1") || return
+    [ "$claim" != revoked ] || marker=$1/out/stopped.0.0.143.0
+    mkdir -p "${marker%/*}" && touch "$marker"
+}
+
+read_nodes() { [ ! -f "$1/job/nodes" ] || head -c 4096 "$1/job/nodes"; }
 
 read_health_reports() { # FOLDER
     local report
@@ -66,3 +76,9 @@ trim() {
         find "$work" -mindepth 1 "${spared[@]}" \( ! -type d "${unchanged[@]}" -o -type d -empty \) -delete || return
     done
 }
+
+# Writes some data into the current folder, since a full disk may still take an empty file.
+probe_space() (
+    trap 'rm -f "probe-$$"' EXIT
+    head -c 1048576 /dev/urandom >"probe-$$"
+)

@@ -20,12 +20,24 @@ WORKSPACE/rf-INSTANCE/
 """
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from runferry.targets.interface import Launch
 
 REVOKED = "revoked"
 MAIN_LOG = "main.log"
 LAST_ENDED = "last-ended"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The files of an attempt's job/ folder."""
+
+    launch: Launch
+    files: Mapping[str, str]
+    private: Mapping[str, str] = field(repr=False)
 
 
 @dataclass(frozen=True)

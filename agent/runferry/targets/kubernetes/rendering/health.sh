@@ -1,10 +1,11 @@
+# shellcheck shell=sh
 # The health check's two containers. Each ends with code 99 and a message if the node is unhealthy.
 state=/runferry/state
 judge() { said=$(rf_check) || { printf '%s\n' "$said" | tee /dev/termination-log; exit 99; }; }
 
-before_job() {
+before_job() { # [alone], if no container checks after the job
     judge
-    mkfifo -m 666 $state/alive || exit 0
+    [ $# = 1 ] || mkfifo -m 666 $state/alive || exit 0
 }
 
 # The job's container holds the FIFO open, so its end shows even if it is killed. It starts once this one reads.

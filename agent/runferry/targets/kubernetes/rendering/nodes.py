@@ -5,11 +5,10 @@ command, and none of the job's variables, so that the job has no say in their re
 """
 
 from collections.abc import Sequence
-from importlib.resources import files
 
 from runferry.errors import InputError
 from runferry.model.config.sections import KubernetesConfig
-from runferry.targets.health_check import check_function
+from runferry.targets.health_check import check_values
 from runferry.targets.kubernetes.objects import Object, containers_of, dig, ensure
 from runferry.targets.kubernetes.rendering.run_job import (
     CHECK_AFTER,
@@ -20,6 +19,7 @@ from runferry.targets.kubernetes.rendering.run_job import (
     fit_helpers,
     literal,
 )
+from runferry.targets.shell import SCRIPTS, with_values
 
 UNHEALTHY_CODE = 99  # as in health.sh
 
@@ -39,18 +39,21 @@ def add_health_check(template: Object, config: KubernetesConfig) -> None:
     if not (pod.get("shareProcessNamespace") or pod.get("hostPID")):  # or the job could reach into it
         pod["containers"].append(_container(config, CHECK_AFTER, "after_job", "all" if gpus else "void"))
     else:
-        before["command"][-1] += "\nrm -f $state/alive"
+        before["command"][-1] += " alone"
     fit_helpers(template, config)
     if gpus:  # the job's container gets the same ones afterwards
         ensure(before, "resources.limits")[config.gpu_resource] = gpus
 
 
 def _container(config: KubernetesConfig, name: str, function: str, visible_gpus: str | None) -> Object:
-    script = check_function(config, "sh") + files(__package__).joinpath("health.sh").read_text() + function
+    functions = (
+        with_values("health_check.sh", **check_values(config, "sh"))
+        + SCRIPTS["kubernetes/rendering/health.sh"]
+    )
     return {
         "name": name,
         "image": config.helper_image,
-        "command": ["sh", "-c", literal(script)],
+        "command": ["sh", "-c", literal(functions + function)],
         "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": visible_gpus}] if visible_gpus else [],
         "volumeMounts": [{"name": "runferry-state", "mountPath": STATE}],
     }

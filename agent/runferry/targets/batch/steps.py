@@ -1,0 +1,137 @@
+"""Presents the steps of shared allocations as ordinary attempts.
+
+An allocation is a batch job that watches its folder steps/, and runs the batch script of each step that is named
+there. So the scheduler is asked only about the allocation, and a step is known by its claim and its markers.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from shlex import quote
+
+from runferry.model.common.base import Clock
+from runferry.model.data.outcome import Outcome
+from runferry.model.data.state import Attempt, Within
+from runferry.model.rules.allocations import passed_on
+from runferry.model.rules.bad_nodes import NODE_NAME
+from runferry.targets.batch.endings import CANCELLED, UNCLEAR_SINCE, by_exit_code, failures, timed_out
+from runferry.targets.interface import Failed, Handle, Launch, Observation
+from runferry.targets.workspace.folder import Folder
+from runferry.targets.workspace.layout import Layout
+from runferry.targets.workspace.markers import End, Markers
+
+Seen = dict[str, Observation | Failed]
+
+_NOT_STARTED = Outcome(conclusion="failure", cause="cluster", reason="It had been idle for too long")
+_OUT_OF_TIME = Outcome(conclusion="timed_out", cause="job", reason="Hit its time limit", state="TIMEOUT")
+
+
+def submit_command(layout: Layout, launch: Launch) -> str:
+    """Leaves the step's mark where its allocation looks, and prints the allocation's id."""
+    if launch.within is None:
+        return "# Its allocation runs this script."
+    folder = quote(layout.steps(launch.within.mark))
+    entry = f'{folder}/"$(date +%s%N)".{launch.mark}'
+    return f"mkdir -p {folder} && : >{entry} && echo {quote(launch.within.native_id)}"
+
+
+class Steps:
+    """The steps among the attempts of one call."""
+
+    def __init__(self, folder: Folder, clock: Clock, handles: Sequence[Handle]) -> None:
+        self._folder = folder
+        self._clock = clock
+        self._steps = [(handle, handle.attempt.within) for handle in handles if handle.attempt.within]
+        self.others = [handle for handle in handles if not handle.attempt.within]
+
+    async def observe(self, ask_scheduler: Callable[[Sequence[Handle]], Awaitable[Seen]]) -> Seen:
+        """Observe all the attempts, with one question to the scheduler."""
+        left = await self._folder.markers([handle.mark for handle, _ in self._steps])
+        asked = {within.mark: _stand_in(handle, within) for handle, within in self._steps}
+        said = await ask_scheduler([*(asked | {handle.mark: handle for handle in self.others}).values()])
+        seen: Seen = {}
+        for handle, within in self._steps:
+            markers, allocation = left[handle.mark], said.get(within.mark)
+            if isinstance(markers, Failed):
+                seen[handle.mark] = markers
+            elif isinstance(allocation, Failed):
+                seen[handle.mark] = allocation
+            elif allocation:
+                step = observe_step(handle, markers, allocation, self._clock())
+                since = (allocation.memo or {}).get(UNCLEAR_SINCE)
+                seen[handle.mark] = replace(step, memo={UNCLEAR_SINCE: since} if since else {})
+        # Only the nodes of a failure are of use, so the steps that passed are spared the call.
+        failed = {mark: each for mark, each in failures(seen).items() if each.started_at}
+        for mark, text in (await self._folder.read_each("read_nodes", failed)).items():
+            seen[mark] = text if isinstance(text, Failed) else replace(failed[mark], nodes=_node_names(text))
+        return seen | {handle.mark: said[handle.mark] for handle in self.others if handle.mark in said}
+
+    async def cancel(self) -> Mapping[str, Failed]:
+        return await self._folder.cancel_steps({handle.mark: within.mark for handle, within in self._steps})
+
+
+def _node_names(text: str) -> list[str]:
+    """One name a line. The job could have written the file, so other lines are dropped."""
+    return [line for line in text.splitlines() if NODE_NAME.fullmatch(line)]
+
+
+def _stand_in(step: Handle, within: Within) -> Handle:
+    """A handle of the step's allocation, for when the daemon does not ask about that in the same call."""
+    memo = {name: value for name, value in step.attempt.memo.items() if name == UNCLEAR_SINCE}
+    attempt = Attempt(
+        **within.model_dump(), target=step.attempt.target, submitted_at=step.attempt.submitted_at, memo=memo
+    )
+    return Handle(step.request_id, step.spec.model_copy(update={"timeout_minutes": None}), attempt)
+
+
+def observe_step(handle: Handle, markers: Markers, allocation: Observation, now: float) -> Observation:
+    """The markers must be older than the word on the allocation.
+
+    Slurm changes a job's state before it signals it. So if the allocation is seen to run after a step has
+    ended, the step ended by itself.
+    """
+    spec, started_at, end = handle.spec, markers.started_at, next(iter(markers.ends), None)
+    name = spec.allocation.name if spec.allocation else ""
+    outcome = allocation.outcome and passed_on(
+        _NOT_STARTED if allocation.outcome.conclusion == "success" else allocation.outcome, name
+    )
+    if end and not started_at and _came_too_late(end, allocation):
+        outcome = outcome or passed_on(_OUT_OF_TIME, name)
+        return Observation("ended", outcome.state, ended_at=end.at, outcome=outcome)
+    if end and _is_own(end, allocation):
+        outcome = _outcome(handle, end, started_at)
+        return Observation("ended", outcome.state, "", started_at, end.at, outcome)
+    if allocation.phase == "ended":
+        return replace(allocation, started_at=started_at, outcome=outcome, memo=None, nodes=(), unhealthy={})
+    if not started_at:
+        why = allocation.waiting_for or "Waiting for room in it"
+        return Observation("queued", "PENDING", f"Allocation {name}: {why}", outcome=outcome)
+    if spec.timeout_minutes and not end and now - started_at > spec.timeout_minutes * 60:
+        outcome = outcome or timed_out(spec.timeout_minutes)
+    return Observation("running", "RUNNING", allocation.waiting_for, started_at, outcome=outcome)
+
+
+def _came_too_late(end: End, allocation: Observation) -> bool:
+    """Slurm refuses new steps from the time limit on, but ends the allocation only when it next looks."""
+    is_past_limit = allocation.state == "TIMEOUT" or end.at >= (allocation.limit_at or math.inf)
+    return is_past_limit and not end.stopped
+
+
+def _is_own(end: End, allocation: Observation) -> bool:
+    if allocation.phase == "ended":
+        is_idle_end = allocation.outcome is not None and allocation.outcome.conclusion == "success"
+        return is_idle_end or (not end.stopped and end.at < (allocation.ended_at or 0))
+    if allocation.state == "PENDING" and not allocation.started_at:
+        return end.stopped  # it was cancelled before the launcher ran
+    # One that has left the queue keeps its last state, and says what it is waiting for.
+    return allocation.state == "RUNNING" and not allocation.waiting_for and not allocation.outcome
+
+
+def _outcome(handle: Handle, end: End, started_at: float | None) -> Outcome:
+    minutes = handle.spec.timeout_minutes
+    rounding = 1 if end.code else 0  # markers have whole seconds
+    if minutes and started_at and end.at - started_at + rounding >= math.ceil(minutes) * 60:
+        return timed_out(minutes)
+    if end.stopped and handle.stopping:
+        return CANCELLED
+    return by_exit_code(end.code or (143 if end.stopped else 0))

@@ -1,0 +1,1 @@
+"""How jobs stand, from what squeue and sacct print."""

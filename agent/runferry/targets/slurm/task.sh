@@ -1,0 +1,3 @@
+# shellcheck shell=sh
+# Slurm's part of task.sh.
+export RUNFERRY_RANK="$SLURM_PROCID" RUNFERRY_NODE_RANK="$SLURM_NODEID" RUNFERRY_LOCAL_RANK="$SLURM_LOCALID"
