@@ -32,7 +32,7 @@ async def test_a_bug_or_a_broken_folder_costs_only_its_own_job(tinyq_target, mon
     with capture_logs() as logged:
         await tinyq_target.submit(buggy, blocked, good)
     assert [type(run.answer) for run in (buggy, blocked, good)] == [Refused, Deferred, Accepted]
-    assert "a bug (KeyError)" in buggy.answer.reason
+    assert "An error in runferry (KeyError)" in buggy.answer.reason
     assert "s3cr3t" not in buggy.answer.reason
     assert [(line["event"], line["loop"]) for line in logged] == [
         ("loop.failed", f"submit:{buggy.launch.mark}")

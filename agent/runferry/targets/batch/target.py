@@ -10,12 +10,11 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 from shlex import quote
 
-from runferry.errors import InputError, UnavailableError
+from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import paced
 from runferry.model.config.sections import BatchConfig, LocalConfig
 from runferry.model.data.step_files import StepFiles, parse_step_files
 from runferry.targets.batch.endings import failures, judge_forgotten
-from runferry.targets.batch.faults import report_bug
 from runferry.targets.batch.scheduler import Forgotten, Scheduler
 from runferry.targets.batch.scripts import make_bundle, with_cache_path
 from runferry.targets.batch.steps import Seen, Steps
@@ -84,12 +83,10 @@ class BatchTarget:
                 submission = await self.scheduler.prepare(with_cache_path(self.layout, launch))
                 ready.append(make_bundle(self._config, self.layout, submission))
                 commands[launch.mark] = submission.command
-            except InputError as error:  # a secret or a login that cannot be used is seen only now
-                answers[launch.mark] = Refused(str(error))
             except UnavailableError as error:
                 answers[launch.mark] = Deferred(str(error))
-            except Exception as error:
-                answers[launch.mark] = Refused(report_bug("submit", launch.mark, error))
+            except Exception as error:  # a secret or a login that cannot be used is seen only now
+                answers[launch.mark] = Refused(describe_error(error, f"submit:{launch.mark}"))
         lanes = [ready[0::2], ready[1::2]] if len(ready) >= TWO_LANES_FROM else [ready]
         submits = (self._submit(lane, commands, answers) for lane in lanes if lane)
         for raised in await asyncio.gather(*submits, return_exceptions=True):
@@ -117,7 +114,7 @@ class BatchTarget:
                 elif answer:
                     failed[launch.mark] = answer
             except Exception as error:  # the job may be queued, so it is left for `find`
-                report_bug("submit", launch.mark, error)
+                describe_error(error, f"submit:{launch.mark}")
         if failed:  # whatever the command said, only a revoked claim proves that the job will not run
             claims = await self.folder.claims(failed, revoke=failed)
             revoked = {mark: answer for mark, answer in failed.items() if claims.get(mark) == REVOKED}
@@ -154,10 +151,8 @@ class BatchTarget:
                 found[handle.mark] = self._by_claim(
                     handle, claims.get(handle.mark) or listed.get(handle.mark)
                 )
-            except InputError as error:  # the target's settings have changed since the submit
-                found[handle.mark] = Failed(str(error))
-            except Exception as error:
-                found[handle.mark] = Failed(report_bug("find", handle.mark, error))
+            except Exception as error:  # the target's settings may have changed since the submit
+                found[handle.mark] = Failed(describe_error(error, f"find:{handle.mark}"))
         await self.folder.forget_secrets(mark for mark, claim in claims.items() if claim == REVOKED)
         return found
 

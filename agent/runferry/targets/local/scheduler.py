@@ -11,12 +11,11 @@ from pathlib import Path
 from shlex import join, quote
 from typing import NamedTuple
 
-from runferry.errors import InputError, UnavailableError
+from runferry.errors import InputError, UnavailableError, describe_error
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.targets.batch.commands import Commands, SubmitReply
 from runferry.targets.batch.endings import CANCELLED, by_exit_code, timed_out
-from runferry.targets.batch.faults import report_bug
 from runferry.targets.batch.scheduler import Listed, Scheduler
 from runferry.targets.batch.scripts import BatchSubmission
 from runferry.targets.interface import Deferred, Failed, Handle, Launch, Observation
@@ -109,7 +108,7 @@ class LocalScheduler(Scheduler):
         except OSError as error:
             return Failed(f"Could not read the job's folder: {error}")
         except Exception as error:
-            return Failed(report_bug("observe", handle.mark, error))
+            return Failed(describe_error(error, f"observe:{handle.mark}"))
 
     async def cancel(self, marks: Collection[str]) -> Mapping[str, Failed]:
         return await asyncio.to_thread(self._cancel, marks)

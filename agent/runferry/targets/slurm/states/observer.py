@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from runferry.errors import UnavailableError
+from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import paced
 from runferry.model.common.base import Clock
 from runferry.targets.batch.endings import (
@@ -15,7 +15,6 @@ from runferry.targets.batch.endings import (
     still_unclear,
     timed_out,
 )
-from runferry.targets.batch.faults import report_bug
 from runferry.targets.batch.scheduler import Forgotten
 from runferry.targets.interface import Failed, Handle, Memo, Observation
 from runferry.targets.slurm import hostlist
@@ -75,7 +74,7 @@ class Observer:
                 else:
                     unclear.append(case)
             except Exception as error:
-                seen[handle.mark] = Failed(report_bug("observe", handle.mark, error))
+                seen[handle.mark] = Failed(describe_error(error, f"observe:{handle.mark}"))
         return seen | (await self._look_further(unclear) if unclear else {})
 
     async def _look_further(self, cases: Sequence[ObservedAttempt]) -> dict[str, Seen]:
@@ -97,10 +96,8 @@ class Observer:
                 rows = recorded[case.handle.attempt.native_id, mark]
                 case.rows = _merged(case.rows, rows, left)
                 seen[mark] = _unreadable(rows) or await self._by_accounting(case)
-            except UnavailableError as error:
-                seen[mark] = Failed(str(error))
             except Exception as error:
-                seen[mark] = Failed(report_bug("observe", mark, error))
+                seen[mark] = Failed(describe_error(error, f"observe:{mark}"))
         return seen
 
     async def _by_accounting(self, case: ObservedAttempt) -> Observation | Forgotten:
