@@ -11,7 +11,7 @@ import pytest
 
 from runferry.client.following.feed import Feed
 from runferry.daemon.core.context import DaemonContext, Status
-from runferry.daemon.upload import request as upload_request
+from runferry.daemon.upload import loop as upload_loop
 from runferry.daemon.upload.badge import publish_badge
 from runferry.daemon.upload.loop import keep_uploading, remove_expired
 from runferry.daemon.upload.objects import block_spans, request_folder
@@ -105,8 +105,8 @@ class Scene:
 
 @pytest.fixture
 async def scene(tmp_path, monkeypatch):
-    monkeypatch.setattr(upload_request, "ROUND_SECONDS", 0.01)
-    monkeypatch.setattr(upload_request, "SECONDS_PER_WRITE", 0)
+    monkeypatch.setattr(upload_loop, "ROUND_SECONDS", 0.01)
+    monkeypatch.setattr(upload_loop, "SECONDS_PER_WRITE", 0)
     monkeypatch.setattr("runferry.backoff.backoff_seconds", lambda failures, longest: 0.01)
     async with open_folder_storage(tmp_path / "storage") as storage, aiohttp.ClientSession() as session:
         scene = Scene(tmp_path, storage, session)

@@ -167,8 +167,7 @@ def _take_results(context: DaemonContext, request: Request, reply: Reply) -> Non
 def note_other_daemon(context: DaemonContext, repository: Repository, other: DaemonName) -> None:
     """A daemon that sees another take a request stands back, so that the two stop competing."""
     context.status.other_daemons[repository.name] = other
-    outage = context.status.outages.get(("daemon", repository.name))
-    outage = outage or context.status.new_outage("daemon", repository=repository.name)
+    outage = context.status.outage("daemon", repository=repository.name)
     outage.failed(f"Daemon {other} serves this queue too, so this one stands back")
 
 
@@ -181,6 +180,5 @@ def head_start_seconds(context: DaemonContext, repository: Repository) -> float:
 
 def forget_other_daemon(context: DaemonContext, repository: Repository) -> None:
     """Stop waiting for the other daemon. It has left a request unanswered, so it must be gone."""
-    context.status.other_daemons.pop(repository.name, None)
-    if outage := context.status.outages.get(("daemon", repository.name)):
-        outage.worked()
+    if context.status.other_daemons.pop(repository.name, None):
+        context.status.outage("daemon", repository=repository.name).worked()

@@ -95,7 +95,7 @@ class RateLimits:
     def __init__(self, context: DaemonContext) -> None:
         self._context = context
         self._lines: defaultdict[int, list[Request]] = defaultdict(list)  # by installation, oldest first
-        self._outage = context.status.new_outage("github-limit")
+        self._outage = context.status.outage("github-limit")
         self._last_limited: dict[int, float] = {}
         self._stored: dict[tuple[int, str], float] = {}  # each `enforced_until` that is in the record
         self._recall()

@@ -87,10 +87,9 @@ class Status:
     def stuck_loops(self) -> list[str]:
         return [name for name, since in self.busy_since.items() if loop_time() - since > STUCK_SECONDS]
 
-    def new_outage(self, service: str, **fields: str) -> Outage:
+    def outage(self, service: str, **fields: str) -> Outage:
         outage = Outage(service, self.clock, **fields)
-        self.outages[service, outage.name] = outage
-        return outage
+        return self.outages.setdefault((service, outage.name), outage)
 
 
 @dataclass

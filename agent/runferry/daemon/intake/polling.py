@@ -16,11 +16,11 @@ from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat, rest
 from runferry.daemon.intake.admission import Admitter
 from runferry.daemon.intake.cancel_watch import Watcher
-from runferry.daemon.intake.repositories import Repositories
 from runferry.errors import describe_error
 from runferry.event_loop import KeyedTasks, loop_time
 from runferry.github.budget import POLL_SECONDS_PER_MINUTE
 from runferry.github.errors import LimitedError, RejectedError
+from runferry.github.installations import Installations
 from runferry.github.queue import (
     MAX_REPOSITORIES_PER_QUERY,
     Cursor,
@@ -43,6 +43,7 @@ DISCOVERY_SECONDS = 600
 DISCOVERY_SECONDS_WHILE_MISSING = 30
 HELD_SECONDS = 60  # between looks at a deployment that may not be admitted yet: each costs quota
 IN_HAND = 200  # deployments of one repository that are held in memory
+NAMES_KEY = "repository-names"
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Intake:
 
     async def run(self) -> None:
         self._tasks.create_task(self._limits.run())
-        outage = self._context.status.new_outage("installations")
+        outage = self._context.status.outage("installations")
         await repeat(self._context, "discover", self._discover, self._discover_now, outage, spacing=10)
 
     async def _discover(self) -> float:
@@ -115,7 +116,7 @@ class Intake:
     def _open(self, repository: Repository) -> Inbox:
         stored = self._context.record.get_value(f"cursor:{repository.id}")
         cursor = Cursor(stored["floor"], set(stored["seen"])) if stored else Cursor()
-        outage = self._context.status.new_outage("queue", repository=repository.name)
+        outage = self._context.status.outage("queue", repository=repository.name)
         return Inbox(DeploymentQueue(self._context.api, repository), cursor, outage, KeyedTasks(self._tasks))
 
     async def _poll_forever(self, inbox: Inbox, place: int) -> None:
@@ -164,7 +165,7 @@ class Intake:
             spacing = max(SCAN_SECONDS, api.budgets[installation].spacing("graphql", SCAN_SECONDS_PER_MINUTE))
             return max(0, began + spacing * max(1, len(starts)) - loop_time())
 
-        outage = self._context.status.new_outage("scan", installation=str(installation))
+        outage = self._context.status.outage("scan", installation=str(installation))
         await repeat(self._context, f"scan:{installation}", step, outage=outage)
 
     async def _poll(self, inbox: Inbox) -> None:
@@ -218,3 +219,43 @@ class Intake:
                     return await self._admitter.handle(inbox.queue.repository, deployment)
             except NoRoomError as error:
                 await self._limits.wait_for_room(error.request)
+
+
+class Repositories:
+    """Matches the App's installations with the config, and remembers names across renames."""
+
+    def __init__(self, context: DaemonContext) -> None:
+        self._context = context
+        self._installations = Installations(context.api)
+
+    async def find(self) -> list[Repository]:
+        config, record = self._context.config, self._context.record
+        listed = {name.lower() for name in config.repos}
+        installed = await self._installations.repositories({name.partition("/")[0] for name in listed})
+        known = record.get_value(NAMES_KEY) or {}
+        taken = {repository.name.lower() for repository in installed}
+        served = []
+        for repository in installed:
+            earlier = known.get(str(repository.id), "")
+            if earlier.lower() in listed - taken and repository.name.lower() not in listed:
+                # Renamed. It keeps its policy, and GitHub redirects, until another repository takes the name.
+                served.append(repository.model_copy(update={"name": earlier}))
+            elif config.repo_section(repository.name):
+                served.append(repository)
+        names = {str(repository.id): repository.name for repository in served}
+        if not names.items() <= known.items():  # those that are absent now may be back
+            record.set_value(NAMES_KEY, known | names)
+        self._report_missing(listed, {name.lower() for name in names.values()})
+        return served
+
+    def raise_if_incomplete(self) -> None:
+        """An owner that GitHub did not answer for must not keep the others from being served first."""
+        for error in self._installations.unanswered.values():
+            raise error
+
+    def _report_missing(self, listed: set[str], served: set[str]) -> None:
+        answered = {name for name in listed if name.partition("/")[0] not in self._installations.unanswered}
+        missing = answered - served - {name.partition("/")[0] + "/*" for name in served}
+        for name in sorted(missing - self._context.status.missing):
+            log.warning("repository.missing", repository=name, fix="Install the GitHub App on it")
+        self._context.status.missing = missing

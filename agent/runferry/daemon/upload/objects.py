@@ -8,10 +8,11 @@ from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 
-from runferry.daemon.core.context import DaemonContext
+from runferry.model.common.base import Clock
 from runferry.model.data.state import Job, Request
 from runferry.model.protocol.feed import Artifact, ArtifactListing, Block, FeedJob, Index
 from runferry.results.check_sections import ARTIFACTS_LABEL, LOG_LABEL
+from runferry.store.spool import Spool
 from runferry.store.storage import BINARY, Storage
 
 REQUESTS = "requests/"
@@ -52,10 +53,10 @@ def block_spans(size: int) -> list[tuple[int, int]]:
 class RequestStorage:
     """Writes one request's objects to storage, and signs the links to them."""
 
-    def __init__(self, context: DaemonContext, storage: Storage, request: Request) -> None:
+    def __init__(self, storage: Storage, spool: Spool, clock: Clock, request: Request) -> None:
         self.renew_at = -math.inf
         self.writes = 0
-        self._context = context
+        self._spool, self._clock = spool, clock
         self._storage = storage
         self._request = request
         self._folder = request_folder(request)
@@ -88,7 +89,7 @@ class RequestStorage:
             if stored.get(start) != end:
                 if not allowance:
                     break
-                data = await asyncio.to_thread(_read_span, self._context.spool.log_path(job), start, end)
+                data = await asyncio.to_thread(_read_span, self._spool.log_path(job), start, end)
                 await self._put(key, data, BINARY)
                 stored[start], allowance = end, allowance - 1
             blocks.append(Block(start=start, end=end, url=await self._link(key)))
@@ -107,7 +108,7 @@ class RequestStorage:
     async def put_files(self, job: Job) -> None:
         """Upload the whole log and the artifacts of a job that is done."""
         if job.log.size:
-            await self._put_file(self._key(job, "log.txt"), self._context.spool.log_path(job), TEXT)
+            await self._put_file(self._key(job, "log.txt"), self._spool.log_path(job), TEXT)
         elif job.attempts or job.reused_from:
             await self._put(self._key(job, "log.txt"), b"", TEXT)
         if job.reused_from and job.reused_from.artifacts_folder:
@@ -121,7 +122,7 @@ class RequestStorage:
 
     async def _put_artifacts(self, job: Job, names: Iterator[str]) -> None:
         for name in names:
-            path = self._context.spool.job_folder(job) / "artifacts" / name
+            path = self._spool.job_folder(job) / "artifacts" / name
             await self._put_file(artifacts_folder(self._request, job) + name, path, BINARY)
 
     async def describe(self, job: Job) -> FeedJob:
@@ -146,7 +147,7 @@ class RequestStorage:
             link = await self._storage.link(key)
             self._links[key] = link.url
             lasts = min(RENEW_SECONDS, max(link.seconds / 3, 5))
-            self.renew_at = min(self.renew_at, self._context.clock() + lasts)
+            self.renew_at = min(self.renew_at, self._clock() + lasts)
         return self._links[key]
 
     async def _put(self, key: str, data: bytes, content_type: str) -> None:
