@@ -17,9 +17,9 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from runferry.errors import InputError, UnavailableError
 from runferry.followup.bisect.image_range import find_image_range
+from runferry.model.common.images import Reference
 from runferry.model.config.sections import Config
 from runferry.registry.client import open_registry
-from runferry.registry.reference import Reference
 from tests.support.certificates import server_tls
 from tests.support.lab import lab_env
 from tests.support.registry import Images, basic, digest_of

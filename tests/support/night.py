@@ -11,9 +11,8 @@ import pytest
 
 from runferry.daemon import followup
 from runferry.daemon.core.context import DaemonContext, Status
-from runferry.followup.pinning import pin_images
-from runferry.github.api import Api
-from runferry.github.auth import load_app_key
+from runferry.followup.promotion import pin_images
+from runferry.github.api import Api, load_app_key
 from runferry.github.transport import open_transport
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin, Repository

@@ -95,7 +95,7 @@ async def test_made_up_key_ids_are_bounded_and_a_new_key_is_learnt(gate, github,
             await gate.admit(deployment)
     assert len(github.requests("get_oidc_keys")) == 2
 
-    monkeypatch.setattr("runferry.sandbox.routes.oidc.OIDC_KEY_ID", "new")
+    monkeypatch.setattr("runferry.sandbox.routes.actions.OIDC_KEY_ID", "new")
     gate.later = 0
     monkeypatch.setattr(github, "now", lambda now=github.now: now() + 20)
     assert await gate.admit(gate.posted())

@@ -28,9 +28,8 @@ from runferry.daemon.scheduling import dispatch
 from runferry.daemon.scheduling.outputs import OutputResolver
 from runferry.daemon.upload.loop import keep_uploading
 from runferry.errors import RunferryError, UnavailableError
-from runferry.followup.pinning import pin_images
-from runferry.github.api import Api
-from runferry.github.auth import derive_key, load_app_key
+from runferry.followup.promotion import pin_images
+from runferry.github.api import Api, derive_key, load_app_key
 from runferry.github.source.fetcher import SourceFetcher
 from runferry.github.transport import Transport, open_transport
 from runferry.model.common.base import Clock

@@ -19,7 +19,7 @@ from runferry.followup.bisect.run import bisect
 from runferry.followup.conditions import due_steps, is_cancelled, why_skipped
 from runferry.followup.context import Context, Ending
 from runferry.followup.issue.update import keep_issue
-from runferry.followup.promote import promote
+from runferry.followup.promotion import promote
 from runferry.followup.publish import publish
 from runferry.github.errors import RejectedError
 from runferry.model.config.sections import Config

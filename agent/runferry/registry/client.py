@@ -13,9 +13,9 @@ import aiohttp
 from pydantic import BaseModel, Field, ValidationError
 
 from runferry.errors import InputError, UnavailableError
+from runferry.model.common.images import DIGEST, TAG, Reference
 from runferry.model.config.sections import Config, RegistryConfig
 from runferry.registry.http import Answer, RegistryHttp
-from runferry.registry.reference import DIGEST, TAG, Reference
 
 MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",

@@ -15,7 +15,7 @@ _ESCAPES = (("%0D", "\r"), ("%0A", "\n"), ("%25", "%"))
 
 
 @dataclass(frozen=True)
-class Commands:
+class MaskCommands:
     """One read of a stream, with the values of its commands taken out."""
 
     output: bytes
@@ -23,15 +23,15 @@ class Commands:
     withheld: bytes  # a last line that is, or may become, a command. It goes before the stream's next read
 
 
-def take_commands(data: bytes, is_last: bool = False) -> Commands:
+def take_commands(data: bytes, is_last: bool = False) -> MaskCommands:
     withheld = b""
     last = _LAST_LINE.fullmatch(data, max(data.rfind(b"\n"), data.rfind(b"\r")) + 1)
     if last and not is_last and COMMAND.startswith(last[1][: len(COMMAND)]):
         data, withheld = data[: last.start(1)], last[1][: len(COMMAND) + MAX_VALUE_BYTES]
     if COMMAND not in data:  # far quicker than a regular expression
-        return Commands(data, [], withheld)
+        return MaskCommands(data, [], withheld)
     values = [_unescaped(value[:MAX_VALUE_BYTES]) for _, value in _LINE.findall(data) if value.strip()]
-    return Commands(_LINE.sub(rb"\1" + MASK, data), values, withheld)
+    return MaskCommands(_LINE.sub(rb"\1" + MASK, data), values, withheld)
 
 
 def _unescaped(value: bytes) -> str:

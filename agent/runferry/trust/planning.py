@@ -16,8 +16,15 @@ from runferry.model.rules.fingerprint import images_of
 from runferry.model.runfile.plan import assign_targets, make_plan
 from runferry.results.metrics import check_baselines
 from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS
-from runferry.trust.callers import DEFAULT_EVENTS, WORKFLOW_RUN, check_caller
-from runferry.trust.limits import check_demand, check_job, check_s3, demand_of
+from runferry.trust.callers import (
+    DEFAULT_EVENTS,
+    WORKFLOW_RUN,
+    check_caller,
+    check_demand,
+    check_job,
+    check_s3,
+    demand_of,
+)
 from runferry.trust.patterns import repository_matches
 from runferry.trust.refusal import broken_rule
 

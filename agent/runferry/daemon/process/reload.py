@@ -9,7 +9,7 @@ import structlog
 
 from runferry.daemon.core.context import DaemonContext
 from runferry.errors import InputError
-from runferry.github.auth import load_app_key
+from runferry.github.api import load_app_key
 from runferry.model.config.load import load_config
 from runferry.model.config.sections import Config, TargetConfig
 from runferry.model.protocol.sealing import PrivateKey

@@ -22,13 +22,12 @@ from runferry.daemon.reuse import keys
 from runferry.daemon.upload.objects import artifacts_folder
 from runferry.errors import InputError, UnavailableError
 from runferry.github.source.tree import read_tree
-from runferry.model.common.images import registry_of
+from runferry.model.common.images import Reference, registry_of
 from runferry.model.config.sections import Config
 from runferry.model.data.state import Job, Pass, Request
 from runferry.model.rules import carrying
 from runferry.model.rules.fingerprint import fingerprints, images_of
 from runferry.registry.client import open_registry
-from runferry.registry.reference import Reference
 from runferry.results.wording import plural
 from runferry.store import passes as stored_passes
 from runferry.store import queries

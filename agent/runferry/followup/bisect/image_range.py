@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 
 from runferry.errors import InputError
 from runferry.model.common.base import Value
+from runferry.model.common.images import Reference
 from runferry.registry.client import Registry
-from runferry.registry.reference import Reference
 
 MAX_TAGS = 1000  # looked at, newest first
 TAGS_AT_ONCE = 8

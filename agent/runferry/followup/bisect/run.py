@@ -11,11 +11,11 @@ from runferry.followup.conditions import failed_jobs, series_of
 from runferry.followup.context import Context, Ending
 from runferry.followup.issue.tracker import IssueTracker
 from runferry.followup.issue.update import passes_again
-from runferry.followup.pinning import image_in, jobs_given
+from runferry.followup.promotion import image_in, jobs_given
+from runferry.model.common.images import Reference
 from runferry.model.data.plan import Bisect
 from runferry.model.data.state import Job, Request, Step
 from runferry.registry.client import open_registry
-from runferry.registry.reference import Reference
 from runferry.results import wording
 
 

@@ -13,8 +13,7 @@ from yarl import URL
 
 from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.github import queue
-from runferry.github.api import Api, parse_time
-from runferry.github.auth import load_app_key
+from runferry.github.api import Api, load_app_key, parse_time
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.installations import Installations
 from runferry.github.source.fetcher import TARBALL_LACKS, SourceFetcher

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from runferry.errors import InputError
-from runferry.github.auth import load_app_key
+from runferry.github.api import load_app_key
 from runferry.model.common.text_files import read_text
 from runferry.model.common.yaml import MAX_BYTES, read_documents, to_data
 from runferry.operator.app import registration_link

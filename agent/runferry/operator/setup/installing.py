@@ -14,7 +14,7 @@ from textwrap import indent
 import typer
 
 from runferry.errors import InputError
-from runferry.github.auth import load_app_key
+from runferry.github.api import load_app_key
 from runferry.model.common.text_files import read_text
 from runferry.model.config.load import MAX_BYTES, load_config
 from runferry.model.config.sections import Config, KubernetesConfig

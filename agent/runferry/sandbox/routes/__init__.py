@@ -9,7 +9,6 @@ from runferry.sandbox.routes import (  # noqa: F401
     git,
     graphql,
     issues,
-    oidc,
     page,
     repos,
 )
