@@ -40,6 +40,6 @@ def assert_the_example_runs(venv, empty):
     trial = subprocess.run([venv / "bin/runferry", "try"], cwd=empty, env=env, capture_output=True, text=True)
     assert (trial.returncode, trial.stderr) == (0, ""), trial.stdout
     assert "3 of 3 tests passed" in trial.stdout
-    assert "rank 1: step 3: loss is NaN (on purpose) (Exited with code 1)" in trial.stdout
+    assert "rank 1: step 3: loss is NaN (on purpose)" in trial.stdout
     assert "prepare: On Slurm it would be a step of the allocation shared." in trial.stdout
     assert list(empty.iterdir()) == []

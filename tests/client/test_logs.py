@@ -207,3 +207,12 @@ def test_a_step_gets_outputs_and_a_summary(tmp_path):
     summary = env["GITHUB_STEP_SUMMARY"].read_text()
     assert "| te (8, unittest) | timed out | 8 passed, 1 skipped | 12s | 30m 00s |" in summary
     assert "<b>" not in summary and "@ada" not in summary
+
+
+def test_a_failed_jobs_error_and_the_lines_around_it_stand_outside_its_group(capsys):
+    view, failed = ActionsView(), job(conclusion="failure", reason="Exited with code 1", error="KeyError: 1")
+    view.log(failed, ["training"])
+    view.job_ended(failed.model_copy(update={"excerpt": "::add-mask::x\nKeyError: 1"}))
+    view.close()
+    after_group = capsys.readouterr().out.partition("::endgroup::\n")[2]
+    assert after_group == "::error::a: failure: KeyError: 1\n| ::add-mask::x\n| KeyError: 1\n"

@@ -26,7 +26,7 @@ SHORT_LIMIT = {"target": "here", "timeout-minutes": 0.3}  # Slurm's shortest is 
 JOBS = {
     "exception": (
         "python3 train.py exception",
-        r"^Failed: ValueError: shapes differ \(Exited with code 1\)$",
+        r"^Failed: ValueError: shapes differ$",
     ),
     "deep-traceback": ("python3 train.py deep", r"KeyError: 'layer 14'"),
     "chained": ("python3 train.py chained", r"^Failed: RuntimeError: no checkpoint"),
@@ -36,10 +36,10 @@ JOBS = {
     "syntax": ("python3 -c 'def f(:'", r"^Failed: SyntaxError: "),
     "own-words": ("python3 train.py own_words", r"Line 1 failed: .* Last output: accuracy 0.3 is below 0.9"),
     "child": ("python3 train.py child", r"^Failed: ValueError: shapes differ"),
-    "pytest": (f"{PYTEST} cases.py -k sum", r"FAILED cases.py::test_sum - assert 3 == 4"),
+    "pytest": (f"{PYTEST} cases.py -k sum", r"^Failed: cases.py::test_sum: assert 3 == 4$"),
     "pytest-colour": (
         {"run": f"{PYTEST} cases.py -k 'sum or lists' --color=yes --junitxml=r.xml", "tests": "r.xml"},
-        r"2 of 2 tests failed: .*test_sum and 1 more: assert 3 == 4",
+        r"2 of 2 tests failed: cases.py::test_sum and 1 more: assert 3 == 4",
     ),
     "pytest-import": (f"echo 'import flax_' >test_a.py; {PYTEST} test_a.py", r"No module named 'flax_'"),
     "pytest-hang": (
@@ -59,10 +59,10 @@ JOBS = {
     "no-rule": ("make nothing", r"No rule to make target 'nothing'"),
     "cpp-exception": ("g++ crash.cpp\n./a.out throw", r"what\(\): bad shape .*SIGABRT"),
     "assertion": ("g++ crash.cpp\n./a.out assert", r"Assertion .argc == 9' failed"),
-    "segfault": ("python3 train.py segfault", r"^Failed: line 1: \d+ Segmentation fault.*SIGSEGV"),
+    "segfault": ("python3 train.py segfault", r"^Failed: Segmentation fault.*SIGSEGV"),
     "killed": ("python3 train.py killed", r"Killed python3 train.py killed.*SIGKILL"),
     "address-space": ("ulimit -v 500000\npython3 -c 'bytearray(1 << 30)'", r"^Failed: MemoryError"),
-    "silent-test": ("echo start\ntest -d /no/data", r"^Failed: Line 2 failed: test -d /no/data \("),
+    "silent-test": ("echo start\ntest -d /no/data", r"^Failed: Line 2 failed: test -d /no/data$"),
     "secret-in-command": (
         {"run": f'test "$TOKEN" != {SECRET}', "secrets": "TOKEN"},
         r'Line 1 failed: test "\$TOKEN" != \*\*\*',

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from runferry.model.data import outcome
 from runferry.model.data.outcome import Findings, Measurement, Outcome
 from runferry.model.data.state import Check, Demand, Step
-from runferry.results import markdown
+from runferry.results import markdown, wording
 from runferry.results.check_text import job_output, summary_output
 from tests.support.replies import a_job, a_request, noise
 
@@ -79,7 +79,8 @@ def test_users_text_stays_text_everywhere_and_notifies_nobody():
             "s_open",
         }
         html = {token.content.strip() for token in found if token.type == "html_block"}
-        assert html <= {"<details><summary>Details</summary>", "</details>"}
+        assert all(re.fullmatch(r"<details><summary>[^<>]*</summary>|</details>", each) for each in html)
+        assert not any(re.search(r"@\w|(?<!&)#\d", each) for each in html)
         assert not any(re.search(r"@\w|#\d", token.content) for token in found if token.type == "text")
 
 
@@ -128,10 +129,58 @@ def test_a_thousand_jobs_fit_with_the_failures_first(failures):
     request = a_request(jobs, "failure")
     summary = summary_output(request, 200).summary
     assert len(summary.encode()) <= 65_535
-    assert summary.index("Traceback: boom") < summary.index("| bad 0 | ❌ Failed: Node 0 broke")
+    assert (
+        summary.index("**bad 0**: Node 0 broke")
+        < summary.index("| bad 0 | ❌ Failed |")
+        < summary.index("Traceback: boom")
+    )
     assert summary.endswith("GPU-hours")
     rows = len(re.findall(r"^\| (?:bad|\[good) ", summary, re.MULTILINE))
     assert f"### {1000 - rows} more jobs" in summary
     own = job_output(request, jobs[-1], "😀\n" * 100_000, 200)
     assert max(len(own.summary.encode()), len(own.text.encode())) <= 65_535
     assert "test_0" in own.summary
+
+
+def test_the_summary_has_a_line_for_each_failed_job_then_the_table_then_folded_details_then_how_to_rerun():
+    findings = with_failures(5).model_copy(update={"error": "test_0: 1 != 2"})
+    jobs = [a_job("build", "success"), *(failed(f"shard {n}", findings=findings) for n in (1, 2))]
+    lines = summary_output(a_request(jobs, "failure"), 200).summary.split("\n")
+    assert lines[:3] == ["- ❌ **shard 1**: test_0: 1 != 2", "- ❌ **shard 2**: test_0: 1 != 2", ""]
+    assert [line.split(" | ")[0] for line in lines[5:8]] == ["| shard 1", "| shard 2", "| build"]
+    assert lines[9] == "<details><summary>Why shard 1 failed</summary>"
+    assert lines[-3].startswith("To run it again")
+
+
+@pytest.mark.parametrize(
+    ("reason", "error", "title"),
+    [
+        ("Exited with code 1", "KeyError: 1", "KeyError: 1"),
+        ("Container job of pod p-0 exited with code 2", "KeyError: 1", "KeyError: 1"),
+        ("Exited with code 3", "Last output: done", "Exited with code 3. Last output: done"),
+        (
+            "Exited with code 137, as after signal 9",
+            "Killed",
+            "Killed (Exited with code 137, as after signal 9)",
+        ),
+    ],
+)
+def test_a_title_has_the_exit_code_only_where_it_adds_something(reason, error, title):
+    job = failed("a", reason, findings=Findings(error=error))
+    assert job_output(a_request([job]), job, "", 200).title == f"Failed: {title}"
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("assert [1] == [2]\n  At index 0 diff: 1 != 2\n  - 2\n  + 1", "assert [1] == [2]"),
+        (
+            "a.cc:7\nExpected equality of these values:\n  f()\n    Which is: 4",
+            "Expected equality of these values: f()",
+        ),
+    ],
+)
+def test_the_line_for_failed_tests_holds_no_diff(message, shown):
+    assert (
+        wording.test_error(with_failures(1, message=message).tests) == f"1 of 6 tests failed: test_0: {shown}"
+    )

@@ -270,3 +270,31 @@ def test_the_command_names_a_file_that_it_cannot_read(tmp_path, make, cause):
     make(tmp_path / "a.xml")
     with pytest.raises(InputError, match=f"a.xml: .*{cause}"):
         command([tmp_path / "a.xml"])
+
+
+@pytest.mark.parametrize(
+    ("classname", "name"),
+    [
+        ("tests.test_a", "tests/test_a.py::t[1.5]"),
+        ("tests.test_a.TestB.TestC", "tests/test_a.py::TestB::TestC::t[1.5]"),
+    ],
+)
+def test_a_test_of_pytest_has_the_name_that_pytest_takes(read, classname, name):
+    body = f'<testcase classname="{classname}" name="t[1.5]"><failure/></testcase>'
+    assert read(suite(body, 'name="pytest"')).report.failures[0].name == name
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [
+        (
+            "max error: 1.2e-09\nCaught signal 11 (Segmentation fault)\n[mpiexec@n1] main: error",
+            "Caught signal 11 (Segmentation fault)",
+        ),
+        ("max error: 1.2e-09", ""),
+    ],
+)
+def test_a_failure_without_text_takes_only_an_error_from_its_output(read, output, message):
+    body = f'<testcase name="t"><failure message=""/><system-out>{output}</system-out></testcase>'
+    [failure] = read(suite(body)).report.failures
+    assert (failure.message, failure.details) == (message, output)

@@ -8,7 +8,7 @@ from runferry.model.config.sections import Config
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.bad_nodes import NodeHistory, history_key
 from runferry.operator.reading import Reader, Selection
-from runferry.results.wording import saved_gpu_hours, standing, tally
+from runferry.results.wording import saved_gpu_hours, standing, tally, with_error
 from runferry.store import queries
 from runferry.store.control import DRAIN, Control, Health
 
@@ -166,7 +166,9 @@ def _job(job: Job, now: float) -> Json:
         "phase": job.phase,
         "conclusion": outcome and outcome.conclusion,
         "cause": outcome and outcome.cause,
-        "reason": outcome.reason if outcome else cancelling or job.waiting_for,
+        "reason": with_error(outcome.reason, job.findings.error)
+        if outcome
+        else cancelling or job.waiting_for,
         "native_id": attempt and attempt.native_id,
         "state": attempt and attempt.state,
         "location": attempt and attempt.location,

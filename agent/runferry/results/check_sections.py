@@ -95,12 +95,17 @@ def how_to_run_by_hand(request: Request, job: Job) -> str:
     secrets = dict.fromkeys(name for each in jobs for name in each.spec.secrets)
     words = ["runferry", "try", submission.file, "--only", job.spec.slug, "--keep"]
     words += (word for name in secrets for word in ("--secret", name))
-    with_vars = [*words, *(word for pair in submission.vars.items() for word in ("--var", "=".join(pair)))]
-    fits = markdown.size(shlex.join(with_vars)) <= _COMMAND_BYTES
+    command, values = shlex.join(words), submission.vars
+    with_values = shlex.join(
+        [*words, *(word for pair in values.items() for word in ("--var", "=".join(pair)))]
+    )
+    # Anyone can read a public repository's checks, and a workflow may have passed in what its own log hides.
+    shows_values = request.origin.repository.private and markdown.size(with_values) <= _COMMAND_BYTES
+    by_name = command + "".join(f' --var "{name}=${name}"' for name in values)
     return (
-        f"To run this job by hand, check out {markdown.code(request.origin.sha[:12])} and use this command. "
-        f"Add `--config FILE` to use a cluster{'' if fits else ', and the vars, which are too long to show'}.\n\n"
-        + markdown.block(shlex.join(with_vars if fits else words))
+        f"To run this job by hand, check out {markdown.code(request.origin.sha[:12])}"
+        f"{', set the variables of its vars,' if values and not shows_values else ''} and use this command. "
+        "Add `--config FILE` to use a cluster.\n\n" + markdown.block(with_values if shows_values else by_name)
     )
 
 
@@ -140,8 +145,7 @@ def _failure(case: TestCase, limit: int) -> str:
     ]
     room = limit - markdown.size(sections[1])
     if room > 300 and case.details.strip() not in case.message:
-        details = markdown.block(case.details, room - 100, keep_end=True)
-        sections.append(f"<details><summary>Details</summary>\n\n{details}\n\n</details>")
+        sections.append(markdown.folded("Details", markdown.block(case.details, room - 100, keep_end=True)))
     return markdown.document(sections)
 
 

@@ -1,8 +1,8 @@
 """What the checks say. A developer should learn why a job failed from the first screen."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 
 from runferry.model.data.outcome import TestReport
 from runferry.model.data.state import Job, Request
@@ -13,7 +13,7 @@ from runferry.results import check_sections as sections
 from runferry.results import markdown, wording
 
 MAX_ANNOTATIONS = 50  # GitHub's limit for one call
-_TITLE_BYTES = 200
+_TITLE_BYTES = 160
 _EXPLAINED_JOBS = 10
 _JOB_HEADS = ("Job", "Result", "Queued", "Ran", "GPU-hours")
 _STEP_ICONS = {"pending": "⏳", "done": "✅", "failed": "❌", "skipped": "⏭️"}
@@ -21,7 +21,7 @@ _STEP_ICONS = {"pending": "⏳", "done": "✅", "failed": "❌", "skipped": "⏭
 
 @dataclass(frozen=True)
 class Annotation:
-    """A failed test, shown at its line of the repository. The fields are those of GitHub's REST API."""
+    """A failed test or an error, shown at its line of the repository. The fields are those of GitHub's REST API."""
 
     path: str
     start_line: int
@@ -50,7 +50,7 @@ def job_output(request: Request, job: Job, tail: str, now: float) -> CheckOutput
         sections.fault(job),
         sections.nodes_of_failure(job),
         "The request goes on (`continue-on-error`)." if _is_tolerated(job) else "",
-        sections.how_to_rerun(request) if wording.is_red(job) else sections.origin_of_pass(job),
+        sections.origin_of_pass(job),
         sections.evidence(job, 40_000),
         sections.how_to_run_by_hand(request, job) if wording.is_red(job) else "",
         *_test_sections(job.findings.tests),
@@ -60,11 +60,14 @@ def job_output(request: Request, job: Job, tail: str, now: float) -> CheckOutput
         sections.bullets("Earlier attempts", _earlier_attempts(job)),
         sections.bullets("Notes", map(markdown.text, sections.notes(job))),
         markdown.quote_of("Summary written by the job", job.findings.summary),
+        sections.how_to_rerun(request) if wording.is_red(job) else "",
         f"Part of {markdown.link(markdown.text(request.intent.check_name), request.check.url)}.",
     ]
     log = markdown.block(tail, markdown.MAX_BYTES - 100, keep_end=True)
     text = f"### End of the log\n\n{log}" if log else ""
-    return CheckOutput(_job_title(job), markdown.document(summary), text, tuple(_annotations(job)))
+    return CheckOutput(
+        _job_title(job), markdown.document(summary), text, tuple(islice(_annotations(job), MAX_ANNOTATIONS))
+    )
 
 
 def _job_title(job: Job) -> str:
@@ -130,8 +133,11 @@ def _earlier_attempts(job: Job) -> Iterator[str]:
 
 
 def _annotations(job: Job) -> Iterator[Annotation]:
+    if job.outcome and (place := job.findings.error_place):
+        file, line = place
+        yield Annotation(file, line, line, markdown.one_line(job.spec.name, 255), job.findings.error)
     failures = job.findings.tests.failures if job.outcome and job.findings.tests else ()
-    for case in [case for case in failures if case.file][:MAX_ANNOTATIONS]:
+    for case in (case for case in failures if case.file):
         line = case.line or 1
         message = markdown.cut(case.message or case.details or "The test failed.", 2000)
         yield Annotation(case.file or "", line, line, markdown.one_line(case.name, 255), message)
@@ -141,18 +147,27 @@ def summary_output(request: Request, now: float) -> CheckOutput:
     """The request's check. Its `text` is left empty for the machine-readable reply."""
     jobs = sorted(request.jobs, key=wording.severity)
     notes = (markdown.text(f"{job.spec.name}: {note}", 400) for job in jobs for note in sections.notes(job))
-    above = markdown.document([_request_headline(request), *_explanations(request, jobs)], 20_000)
+    # New failures come first. Then jobs without a check of their own, for which only this place can speak.
+    failed = sorted(
+        filter(wording.is_red, jobs), key=lambda job: (rank(job.findings.history), job.check.url is not None)
+    )
+    explained = failed[:_EXPLAINED_JOBS]
+    has_failed = request.outcome and request.outcome.conclusion == "failure"
+    above = markdown.document([_request_headline(request), _causes(explained, len(failed))])
     below = markdown.document(
         [
+            markdown.document(_explanations(request, explained), 20_000),
             _measurements(jobs),
             sections.bullets("After the verdict", _steps(request)),
             sections.bullets("Notes", chain(map(markdown.text, request.notes), notes), 4000),
             sections.bullets("Files", _files(jobs), 3000),
+            sections.how_to_rerun(request) if has_failed else "",
             _footer(request, now),
         ]
     )
     room = markdown.MAX_BYTES - markdown.size(above) - markdown.size(below) - 10
-    return CheckOutput(_request_title(request), markdown.document([above, _table(jobs, now, room), below]))
+    table = _table(jobs, {job.id for job in explained}, now, room)
+    return CheckOutput(_request_title(request), markdown.document([above, table, below]))
 
 
 def _request_title(request: Request) -> str:
@@ -172,33 +187,38 @@ def _request_headline(request: Request) -> str:
     if outcome is None:
         return markdown.text(f"Stopping: {request.stop}") if request.stop else ""
     obvious = outcome.conclusion == "success" or (not request.stop and any(map(wording.is_red, request.jobs)))
-    return markdown.document(
-        [
-            "" if obvious else markdown.text(outcome.reason),
-            markdown.block(outcome.details, 2000),
-            sections.how_to_rerun(request) if outcome.conclusion == "failure" else "",
-        ]
-    )
+    reason = "" if obvious else markdown.text(outcome.reason)
+    return markdown.document([reason, markdown.block(outcome.details, 2000)])
 
 
-def _explanations(request: Request, jobs: Sequence[Job]) -> Iterator[str]:
-    """New failures come first. Then jobs without a check of their own, for which only this place can speak."""
-    failed = sorted(
-        filter(wording.is_red, jobs), key=lambda job: (rank(job.findings.history), job.check.url is not None)
-    )
-    explained = failed[:_EXPLAINED_JOBS]
+def _causes(explained: Sequence[Job], failed: int) -> str:
+    """One line for each failed job."""
+    lines = [
+        f"- {wording.icon(job)} **{sections.linked_name(job)}**{' (allowed)' * _is_tolerated(job)}: "
+        + sections.with_history(markdown.text(sections.reason(job), 300), job.findings.history)
+        for job in explained
+    ]
+    more = failed - len(explained)
+    return "\n".join([*lines, f"- … and {more:,} more"] if more else lines)
+
+
+def _explanations(request: Request, explained: Sequence[Job]) -> Iterator[str]:
     for job in explained:
-        heading = f"### {wording.icon(job)} {sections.linked_name(job)}"
         evidence = sections.evidence(job, min(5000, 12_000 // len(explained)))
-        why = [markdown.text(sections.reason(job)), sections.failed_command(job), sections.fault(job)]
-        yield markdown.document([heading, *why, sections.nodes_of_failure(job), evidence])
+        facts = [sections.failed_command(job), sections.fault(job), sections.nodes_of_failure(job)]
+        yield markdown.folded(
+            f"Why {job.spec.name} {wording.verb(job)}", markdown.document([*facts, evidence])
+        )
     if explained and explained[0].check.url is None:
         yield sections.how_to_run_by_hand(request, explained[0])
 
 
-def _table(jobs: Sequence[Job], now: float, limit: int) -> str:
-    """Where not every job fits, the causes of those left out are counted."""
-    rows = [markdown.row([sections.linked_name(job), _result(job), *_times(job, now)]) for job in jobs]
+def _table(jobs: Sequence[Job], explained: Collection[str], now: float, limit: int) -> str:
+    """The `explained` jobs have their causes above it. Where not every job fits, the rest are counted by cause."""
+    rows = [
+        markdown.row([sections.linked_name(job), _result(job, job.id in explained), *_times(job, now)])
+        for job in jobs
+    ]
     head = markdown.row(_JOB_HEADS) + "\n" + markdown.row("---" for _ in _JOB_HEADS)
     shown = markdown.leading([head, *rows], limit, gap=1)
     if len(shown) > len(rows):
@@ -215,7 +235,9 @@ def _table(jobs: Sequence[Job], now: float, limit: int) -> str:
     return "\n".join(shown) + "\n\n" + sections.bullets(f"{len(left_out):,} more jobs", lines, 8000)
 
 
-def _result(job: Job) -> str:
+def _result(job: Job, is_explained: bool = False) -> str:
+    if is_explained:
+        return f"{wording.icon(job)} {wording.verb(job).capitalize()}"
     title = markdown.text(_job_title(job))
     allowed = " (allowed)" if _is_tolerated(job) else ""
     return sections.with_history(f"{wording.icon(job)} {title}{allowed}", job.findings.history)

@@ -1,5 +1,6 @@
 """Puts users' text into GitHub's Markdown so that it stays text, notifies nobody, and fits."""
 
+import html
 import re
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote
@@ -82,6 +83,12 @@ def quote_of(title: str, theirs: str) -> str:
     body = _ESCAPES_A_QUOTE.sub("\\g<0>\u200b", _REFERENCE.sub("\\1\u200b", printable(theirs)))
     lines = "".join(f"\n> {line}" for line in body.splitlines())
     return f"**{title}**\n{lines}" if body.strip() else ""
+
+
+def folded(title: str, body: str) -> str:
+    """`body` is Markdown already. `title` is plain text, since Markdown has no effect in its place."""
+    label = html.escape(_REFERENCE.sub("\\1\u200b", one_line(title, 200)))
+    return f"<details><summary>{label}</summary>\n\n{body}\n\n</details>" if body else ""
 
 
 def link(label: str, url: str | None) -> str:

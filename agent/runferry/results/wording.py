@@ -1,5 +1,6 @@
 """Figures and states in plain words, the same in every check and result file."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -8,6 +9,8 @@ from runferry.model.data.state import Job
 from runferry.model.rules.flakiness import rank
 from runferry.results.markdown import one_line
 
+LAST_OUTPUT = "Last output: "  # stands for the error where none is sure
+_PLACE_ONLY = re.compile(r"\S+:\d+|unknown file")  # as GoogleTest's messages begin
 _STANDINGS = {  # the worst first
     "failure": ("❌", "failed"),
     "timed_out": ("⏱️", "timed out"),
@@ -74,18 +77,24 @@ def failed_tests(report: TestReport) -> str:
 
 
 def test_error(report: TestReport) -> str:
-    """As `failed_tests`, with the first one's message."""
-    message = one_line(report.failures[0].message, 150) if report.failures else ""
+    """As `failed_tests`, with the first line of the first one's message. The further lines may be a diff."""
+    lines = report.failures[0].message.strip().split("\n") if report.failures else []
+    start = next((index for index, line in enumerate(lines) if not _PLACE_ONLY.fullmatch(line)), 0)
+    end = start + 1 + (bool(lines) and lines[start].endswith(":"))
+    message = one_line(" ".join(lines[start:end]), 150)
     return ": ".join(filter(None, [failed_tests(report), message]))
 
 
 def with_error(reason: str, error: str) -> str:
-    """Why a job ended, in one line. An exit code says the least, so it goes last, where a cut would fall."""
+    """Why a job ended, in one line. A bare exit code is left out beside an error, to which it adds nothing."""
     if error in reason:
         return reason
     if reason in error:
         return error
-    return f"{error} ({reason})" if "exited with code" in reason.lower() else f"{reason}. {error}"
+    if LAST_OUTPUT in error or "exited with code" not in reason.lower():
+        return f"{reason}. {error}"
+    is_bare = re.fullmatch(r"(Exited|Container \S+ of pod \S+ exited) with code \d+", reason)
+    return error if is_bare else f"{error} ({reason})"
 
 
 def duration(seconds: float) -> str:

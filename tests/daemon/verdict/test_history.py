@@ -42,9 +42,9 @@ async def test_new_failures_come_first_and_known_ones_name_their_first_commit(wo
     text = posted.summary.summary
     assert posted.summary.conclusion == "failure"
     assert text.index("`c` · **new**") < text.index(f"`a` · **also failing on main** since `{broke}`")
-    assert text.index("### ❌ [lint]" if "[lint]" in text else "### ❌ lint") < text.index("`c` ·")
-    assert text.index("`c` ·") < text.index("old")
+    assert text.index("lint") < text.index("unit") < text.index("old")
     assert "failed: c and 1 more" in posted.jobs["unit"].reason
+    assert "failed: c and 1 more" in posted.jobs["unit"].error
 
     known = await on_pull(world, suite("a"))
     assert (known.summary.conclusion, "**new**" in known.summary.summary) == ("failure", False)

@@ -82,6 +82,8 @@ class ActionsView(View):
         else:
             lines = [f"{job.name}: {verdict(job)}", *explanation(job)]
             self.write(_command("error", "\n".join(one_line(line) for line in lines)))
+            for line in printable(job.excerpt).splitlines():  # its group is closed, so these are shown again
+                self.write(f"| {line}")
 
     def _open(self, job: JobReport) -> None:
         self._live, self._token = job.slug, secrets.token_hex(16)

@@ -11,7 +11,7 @@ from runferry.model.data.state import Job, Request
 from runferry.model.rules import flakiness, progress
 from runferry.model.rules.fingerprint import definition, digest
 from runferry.model.rules.flakiness import JOB, JobResult, PastResults, short_name
-from runferry.results.wording import failed_tests
+from runferry.results.wording import failed_tests, test_error
 from runferry.store import history as stored
 from runferry.store.database import Connection
 
@@ -34,9 +34,12 @@ async def with_histories(context: DaemonContext, job: Job, outcome: Outcome, fin
 
     with suppress(DiskError):  # the record's outage is logged, and no verdict waits for this
         found = await context.record.query(compare)
-        if findings.problem and findings.tests and found.tests:  # it names the first failure
+        if findings.problem and findings.tests and found.tests:  # both of these name the first failure
             problem = findings.problem.replace(failed_tests(findings.tests), failed_tests(found.tests))
-            return found.model_copy(update={"problem": problem})
+            error = (
+                test_error(found.tests) if findings.error == test_error(findings.tests) else findings.error
+            )
+            return found.model_copy(update={"problem": problem, "error": error})
         return found
     return findings
 

@@ -12,6 +12,7 @@ from runferry.daemon.core.context import DaemonContext
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Attempt, Job, JobStage, Phase, Request
 from runferry.model.rules import allocations, overflow, progress
+from runferry.results.wording import with_error
 from runferry.store import passes
 from runferry.targets.interface import Accepted, Deferred, Observation, Refused, Untraceable, make_mark
 
@@ -273,9 +274,8 @@ def finish_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     _remember_pass(context, job)
     history.remember(context, job)
     context.record.changed(job, f"Finished: {outcome.conclusion}")
-    context.log(job).info(
-        "job.finished", conclusion=outcome.conclusion, cause=outcome.cause, reason=outcome.reason
-    )
+    reason = with_error(outcome.reason, job.findings.error)
+    context.log(job).info("job.finished", conclusion=outcome.conclusion, cause=outcome.cause, reason=reason)
 
 
 def _remember_pass(context: DaemonContext, job: Job) -> None:

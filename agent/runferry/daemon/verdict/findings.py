@@ -54,6 +54,7 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
         error=failure.error,
         failed_command=failure.command,
         first_error=failure.excerpt,
+        error_place=failure.place,
         artifacts=artifacts,
         outputs=step_files.outputs,
         refused_outputs=step_files.refused,
@@ -181,6 +182,12 @@ class _FindingsReader:
     async def failure(self, tests: TestReport | None) -> Failure:
         ended = progress.attempt_outcome(self._job).conclusion if self._handle.attempt.outcome else "failure"
         if tests and tests.failures and ended in ("success", "failure"):
+            if not tests.failures[
+                0
+            ].message:  # CTest's report does not say how a test ended, but its log does
+                found = await asyncio.to_thread(self._failure_in_log, hung=False)
+                if found.error.startswith(f"{tests.failures[0].name}: "):
+                    return Failure(found.error)
             return Failure(wording.test_error(tests))
         if ended in ("failure", "timed_out"):
             return await asyncio.to_thread(self._failure_in_log, hung=ended == "timed_out")
@@ -191,7 +198,7 @@ class _FindingsReader:
     def _failure_in_log(self, hung: bool) -> Failure:
         with suppress(FileNotFoundError), self._context.spool.log_path(self._job).open("rb") as log:
             log.seek(self._handle.attempt.log_start)
-            return find_failure(log, self._job.log.streams, self._masker.mask_text, hung)
+            return find_failure(log, self._job.log.streams, self._masker.mask_text, hung, self._sources)
         return Failure()
 
     async def _evidence(self, purpose: str, globs: Sequence[str]) -> FetchResult:

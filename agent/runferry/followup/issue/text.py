@@ -100,6 +100,7 @@ def errors_by_stream(lines: Iterable[bytes], streams: Iterable[str]) -> NodeErro
             kept[start].append(rest)
     errors: NodeErrors = {}
     for start, own in sorted(kept.items()):
-        if error := find_failure(io.BytesIO(b"".join(own))).excerpt:
-            errors.setdefault(error, []).append(start[1:].decode())
+        found = find_failure(io.BytesIO(b"".join(own)))
+        if found.error and wording.LAST_OUTPUT not in found.error:
+            errors.setdefault(found.excerpt, []).append(start[1:].decode())
     return errors

@@ -83,6 +83,7 @@ class Findings(Value):
     error: str = ""  # one line: the error that ended the job, with its rank
     failed_command: str = ""  # the line of `run` that failed
     first_error: str = ""  # the log lines around that error
+    error_place: tuple[str, int] | None = None  # its file and line in the repository
     artifacts: dict[str, int] = {}  # path -> bytes, of the files that were collected
     outputs: dict[str, str] = {}
     refused_outputs: tuple[str, ...] = ()  # the names of those that held a secret

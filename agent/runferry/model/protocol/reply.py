@@ -97,6 +97,7 @@ class JobReport(Value):
     waiting_for: str = ""
     log_lines: int = 0
     details: str = ""
+    excerpt: str = ""  # the lines of its log around its error
     failures: tuple[TestCase, ...] = ()
     notes: tuple[str, ...] = ()
     measurements: tuple[Measurement, ...] = ()
@@ -254,6 +255,7 @@ def _extras(job: Job, needed: set[str]) -> Json:
         "key": job.spec.key in needed and job.spec.key,
         "needs": job.spec.needs,
         "details": job.outcome.details[:2000] if job.outcome else "",
+        "excerpt": findings.first_error if has_failed else "",
         "nodes": job.attempts[-1].nodes[:MAX_NODES] if job.attempts and has_failed else (),
         "failures": [
             {"name": case.name[:300], "message": case.message[:300], "file": case.file, "line": case.line}

@@ -166,7 +166,8 @@ class _JunitReader:
         # When pytest is interrupted, it writes nothing but the time of the test that it was in.
         if suite.is_pytest and attributes.keys() <= {"time"}:
             raise ReportError("pytest was interrupted")
-        case = Case(f"{group}.{name}" if group and group not in name else name or "(unnamed)")
+        dotted = f"{group}.{name}" if group and group not in name else name or "(unnamed)"
+        case = Case(_pytest_id(group, name) if suite.is_pytest and group else dotted)
         for key in ("status", "result"):
             if key in attributes:
                 case.status = worse(case.status, _STATUS_WORDS.get(attributes[key].lower(), "passed"))
@@ -215,10 +216,10 @@ class _JunitReader:
         if case is None:
             return
         self._case = None
-        case.details = case.details or self._output
+        case.output = self._output
         if case.status in BAD:
             suite.explained += 1
-            suite.without_text = suite.without_text if case.details else case
+            suite.without_text = suite.without_text if case.details or case.output else case
         if not (suite.is_pytest or suite.unique_names):
             tally.add(case)  # a repeated name may be another test, and its pass must not hide a failure
             return
@@ -232,7 +233,7 @@ class _JunitReader:
 
     def _end_suite(self, suite: _Suite) -> None:
         if suite.without_text:
-            suite.without_text.details = suite.output.strip()  # Bazel attaches the test's log to the suite
+            suite.without_text.output = suite.output.strip()  # Bazel attaches the test's log to the suite
         if not suite.filled:
             self._count_totals(suite)
         elif self._tally.bad == suite.bad_before:
@@ -267,6 +268,14 @@ class _JunitReader:
         if failed or errors:
             name = suite.attributes.get("name") or "(unnamed)"
             self._tally.show(Case(name, "failed", "The report has totals only.", suite.output.strip()))
+
+
+def _pytest_id(classname: str, name: str) -> str:
+    """The name that pytest takes as an argument. Its report joins folders, module and classes with dots."""
+    parts, classes = classname.split("."), [name]
+    while len(parts) > 1 and parts[-1][:1].isupper():
+        classes.insert(0, parts.pop())
+    return "::".join([f"{'/'.join(parts)}.py", *classes])
 
 
 def _number(text: str | None) -> float:

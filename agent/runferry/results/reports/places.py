@@ -3,13 +3,14 @@
 import posixpath
 import re
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
 from runferry.results.reports.tally import Case
 
-_PLACE = re.compile(r'(?<![\w./+@-])(?P<file>[\w./+@-]{1,300}\.\w{1,6})(?::|", line )(?P<line>\d{1,7})')
+_PLACE = re.compile(r'(?<![\w./+@-])(?P<file>[\w./+@-]{1,300}\.\w{1,6})(?::|\(|", line )(?P<line>\d{1,7})')
+_LONG_PATH = re.compile(r"(?<![\w./+@:-])\.{0,2}/[\w./+@-]{1,300}\.\w{1,6}(?=[:(]\d)")
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/|/lib/python\d|^/usr/include/")
 
 
@@ -23,12 +24,23 @@ class RepositoryFiles:
 
     def place(self, case: Case) -> tuple[str | None, int | None]:
         """The first line of the failure's text that is in the repository, else where the test begins."""
-        for file, line in _mentions(case):
-            if path := self._find(posixpath.normpath(file)):
-                return path, line or None
-        return None, None
+        if place := self.first_place(f"{case.details or case.output}\n{case.message}"):
+            return place
+        file = self._find(case.file) if case.file else None
+        return file, (case.line or None) if file else None
+
+    def first_place(self, text: str) -> tuple[str, int] | None:
+        for found in _PLACE.finditer(text):
+            if file := self._find(found["file"]):
+                return file, int(found["line"]) or 1
+        return None
+
+    def relative(self, text: str) -> str:
+        """The text with the repository's files named from its root."""
+        return _LONG_PATH.sub(lambda found: self._find(found[0]) or found[0], text)
 
     def _find(self, file: str) -> str | None:
+        file = posixpath.normpath(file)
         known = self._by_name.get(posixpath.basename(file), [])
         if file in known:
             return file
@@ -38,13 +50,6 @@ class RepositoryFiles:
             return max(below, key=len)
         above = [path for path in known if path.endswith("/" + file.replace("../", ""))]
         return above[0] if len(above) == 1 else None
-
-
-def _mentions(case: Case) -> Iterator[tuple[str, int | None]]:
-    for found in _PLACE.finditer(f"{case.details}\n{case.message}"):
-        yield found["file"], int(found["line"])
-    if case.file:
-        yield case.file, case.line
 
 
 @lru_cache(maxsize=2)  # the jobs of a matrix share one tarball, and tend to fail together

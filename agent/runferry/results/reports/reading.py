@@ -9,6 +9,7 @@ from typing import BinaryIO
 from runferry.model.data.outcome import TestCase, TestReport
 from runferry.model.data.plan import TestsSpec
 from runferry.results import markdown, wording
+from runferry.results.error_lines import Output
 from runferry.results.reports.junit import read_junit
 from runferry.results.reports.places import RepositoryFiles
 from runferry.results.reports.pytest_text import read_pytest_text
@@ -123,10 +124,11 @@ def _plain(text: str) -> str:
 def _report(tally: Tally, sources: RepositoryFiles, mask: Callable[[str], str]) -> TestReport:
     def shown(case: Case, detailed: bool = False) -> TestCase:
         file, line = sources.place(case)
-        details = mask(_plain(case.details))
+        details = mask(_plain(case.details or case.output))
+        message = _message(mask(_plain(case.message)), details, is_output=not case.details)
         return TestCase(
             name=markdown.cut(mask(_plain(case.name)), 500),
-            message=markdown.cut(_message(mask(_plain(case.message)), details), 1000 if detailed else 300),
+            message=markdown.cut(sources.relative(message), 1000 if detailed else 300),
             details=markdown.last_lines(details, 3000) if detailed else "",
             file=file,
             line=line,
@@ -141,7 +143,7 @@ def _report(tally: Tally, sources: RepositoryFiles, mask: Callable[[str], str]) 
     )
 
 
-def _message(message: str, details: str) -> str:
+def _message(message: str, details: str, is_output: bool) -> str:
     """Some tools leave the message empty, and old pytest fills it with the whole traceback."""
     if cause := _AFTER_TRACEBACK.search(message):
         return message[cause.end() :].replace("\nE   ", "\n").strip()
@@ -149,6 +151,10 @@ def _message(message: str, details: str) -> str:
         return message.strip()
     if causes := _PYTEST_CAUSE.findall(details):
         return "\n".join(line[1:].strip() for line in causes[-1].strip().split("\n"))
+    if error := Output([line[:1000] for line in details.split("\n")]).final_error():
+        return error.text
+    if is_output:  # whose last lines may be harmless
+        return ""
     lines = filter(None, map(str.strip, details.split("\n")))
     telling = [line for line in lines if not line.startswith(("===", "---"))]
     return "\n".join(telling[-5:]).strip() or message

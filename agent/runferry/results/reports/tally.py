@@ -34,6 +34,7 @@ class Case:
     status: Status = "passed"
     message: str = ""
     details: str = ""
+    output: str = ""  # what it printed, which stands in for missing details
     file: str | None = None  # as the report gives it
     line: int | None = None
     seconds: float = 0
