@@ -120,12 +120,12 @@ class Sources:
     async def _carry_out(
         self, request: Request, target: str | None, doing: str, work: Work, transfer: Transfer
     ) -> None:
-        record, log = self._context.record, self._context.log(request)
+        record, request_log = self._context.record, self._context.log(request)
 
         def note(error: Exception, backoff: Backoff) -> None:
             transfer.problem = f"Cannot {doing}: {error}"
             if backoff.failures + backoff.limits == 1:
-                log.warning("source.delayed", error=transfer.problem)
+                request_log.warning("source.delayed", error=transfer.problem)
             record.changed(request)
 
         slots = self._slots[request.origin.repository.id, target]
@@ -133,7 +133,7 @@ class Sources:
             await retry(work, note, Backoff(max_rejections=TRIES_WHEN_REJECTED), slots=slots)
             transfer.is_done = True
         except Exception as error:  # one request's source must not end the daemon
-            transfer.problem = f"Cannot {doing}: {describe_error(error, 'source', log)}"
+            transfer.problem = f"Cannot {doing}: {describe_error(error, 'source', request_log)}"
             transfer.given_up = True
         record.changed(request)
 
