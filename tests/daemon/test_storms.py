@@ -10,15 +10,16 @@ from runferry.daemon.scheduling import dispatch
 from runferry.model.data.tree import Tree
 from runferry.model.rules import allocations, carrying, fingerprint, locks, progress
 from runferry.store import record
-from runferry.targets.interface import Deferred
+from runferry.targets.interface import TOO_LATE, Deferred
 from runferry.trust import approval
 from runferry.trust.masking import Masker
-from tests.support.simulation.allocations import has_allocations
+from tests.support.simulation.allocations import has_allocations, use_slurm
 from tests.support.simulation.guarantees import BrokenError
 from tests.support.simulation.locks import has_locks
 from tests.support.simulation.reruns import has_reruns
 from tests.support.simulation.reuse import has_reuse
 from tests.support.simulation.storm import has_fork, has_race, run_seed
+from tests.support.simulation.world import simulated
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -26,14 +27,19 @@ def test_the_guarantees_hold(seed):
     assert run_seed(seed), "no fault struck"
 
 
-def test_a_step_that_is_lost_on_an_unhealthy_node_does_not_run_again():
-    log = []
-    run_seed(7157, log)
-    assert ("failure", "lost") in [
-        (line["conclusion"], line["cause"])
-        for line in log
-        if line["event"] == "job.finished" and line["job"].startswith("build-")
-    ]
+@simulated
+async def test_a_step_that_is_lost_on_an_unhealthy_node_does_not_run_again(world):
+    use_slurm(world)
+    world.cluster.unhealthy = {"n1"}
+    world.start()
+    posted = await world.post({"a": {"allocation": "gpu", "SECONDS": 60}}, top={"allocations": {"gpu": {}}})
+    await world.until(lambda: len(world.logged("job.started")) == 2)
+    allocation, step = world.cluster.runs
+    allocation.fail_now()
+    allocation.fate = "vanish"
+
+    job = (await posted.ended()).jobs["a"]
+    assert (step.fate, job.cause, job.attempts) == ("unhealthy", "lost", 1)
 
 
 def test_a_seed_replays_exactly():
@@ -70,8 +76,7 @@ async def _never(*_):
 
 
 def _done_at_once(context, job, outcome):
-    job.outcome, job.phase, job.ended_at = outcome, "done", context.clock()
-    context.record.changed(job)
+    transitions.abandon_job(context, job, outcome)
 
 
 def _unmasked(original):
@@ -158,15 +163,23 @@ def test_a_lock_that_forgets_its_holder_is_caught(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_second_go_ahead_is_caught(monkeypatch):
-    monkeypatch.setattr(transitions, "_withdraw_candidates", lambda job: None)
+def test_a_go_ahead_that_is_wrongly_taken_for_late_is_caught(monkeypatch):
+    settle = submit.Submitter._settle
+
+    async def too_late(self, handles):
+        first = [
+            each for each in handles if each.attempt.native_id and each.mark.rpartition("-")[2][0] == "1"
+        ]
+        return await settle(self, handles) | {each.mark: TOO_LATE for each in first}
+
+    monkeypatch.setattr(submit.Submitter, "_settle", too_late)
     assert "once" in _broken_guarantees(filter(has_race, range(150)))
 
 
 ALLOCATION_MUTATIONS = {
     "it is never given back": ("nothing outlives its run", lambda *_: True),
     "it is given back under its steps": (
-        "a verdict always arrives", lambda request, steps, _: not any(job.phase == "running" for job in steps),
+        "a verdict always arrives", lambda _, held, steps, __: not any(job.phase == "running" for job in steps),
     ),
 }  # fmt: skip
 
@@ -177,3 +190,17 @@ def test_an_allocation_that_is_held_too_long_or_too_briefly_is_caught(mutation, 
     guarantee, is_needed = ALLOCATION_MUTATIONS[mutation]
     monkeypatch.setattr(allocations, "is_needed", is_needed)
     assert guarantee in _broken_guarantees(filter(has_allocations, range(60)))
+
+
+@pytest.mark.slow
+def test_a_second_go_ahead_is_a_change_of_phase_that_the_table_lacks(monkeypatch):
+    monkeypatch.setattr(transitions, "_withdraw_candidates", lambda job: None)
+    with pytest.raises(AssertionError, match=r"cannot go from \w+ to submitting"):
+        list(_broken_guarantees(filter(has_race, range(150))))
+
+
+@pytest.mark.slow
+def test_a_mutation_that_only_crashes_a_loop_does_not_count_as_caught(monkeypatch):
+    monkeypatch.setattr(allocations, "is_needed", lambda: False)
+    with pytest.raises(AssertionError, match="TypeError"):
+        next(_broken_guarantees(filter(has_allocations, range(60))))

@@ -1,7 +1,10 @@
 """The released daemon starts jobs and is killed. This one follows them to their verdicts."""
 
+import subprocess
+
 import pytest
 
+from tests.support.release import only_latest, values_lost_in_opening
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -46,6 +49,7 @@ async def test_jobs_that_the_release_started_get_their_verdicts(stack, release, 
         await stack.shown(f"runferry / ci / {name}", "before")
 
     released.kill()
+    assert not values_lost_in_opening(stack.state_dir)
     (folder / "killed").touch()
     await until((folder / "ended").exists, "a job to end while no daemon runs")
     await stack.start()
@@ -76,3 +80,73 @@ async def test_jobs_that_the_release_started_get_their_verdicts(stack, release, 
     }
     assert (folder / "starts").read_text() == "started\n"
     assert len(stack.github.checks(name="runferry: ci")) == 1
+
+
+SHORTCUTS = """
+allocations: {shared: {cpus-per-node: 4}}
+jobs:
+  reused: {target: dgx, reuse: true, run: echo reused >>FOLDER/starts}
+  step:
+    target: dgx
+    allocation: shared
+    run: echo step >>FOLDER/starts; echo before; until [ -e FOLDER/upgraded ]; do sleep 0.1; done; echo after
+  later-step: {target: dgx, allocation: shared, needs: step, run: echo later-step >>FOLDER/starts}
+  moved:
+    target: [full, dgx]
+    overflow-minutes: 0.02
+    run: echo moved >>FOLDER/starts; echo before; until [ -e FOLDER/upgraded ]; do sleep 0.1; done; exit 3
+  queued: {target: [full, dgx], overflow-minutes: 60, run: echo queued >>FOLDER/starts}
+"""
+
+
+@pytest.mark.slurm
+@only_latest
+async def test_allocations_lists_of_targets_and_passes_outlast_an_upgrade(stack, release, cluster_folder):
+    slurm = {"kind": "slurm", "workspace": str(cluster_folder / "ci"), "poll_seconds": 2}
+    stack.use(dgx=slurm, full=slurm | {"workspace": str(cluster_folder / "full"), "defaults": {"hold": True}})
+    stack.client_program = release
+    released = await stack.start(release)
+    client = stack.submit(SHORTCUTS.replace("FOLDER", str(cluster_folder)))
+    await stack.completed("runferry / ci / reused")
+    for name in ("step", "moved"):
+        await stack.shown(f"runferry / ci / {name}", "before")
+    [held] = [line["mark"] for line in released.events("job.offered") if line["job"].startswith("queued")]
+
+    released.kill()
+    assert not values_lost_in_opening(stack.state_dir)
+    await stack.start()
+    (cluster_folder / "upgraded").touch()
+    subprocess.run(["scontrol", "release", f"jobname={held}"], check=True)
+
+    assert (await client.ended()).code == 1, client.output
+    assert {name: (job["exitcode"], job["attempts"], job["target"]) for name, job in client.jobs.items()} == {
+        "reused": (0, 1, "dgx"),
+        "step": (0, 1, "dgx"),
+        "later-step": (0, 1, "dgx"),
+        "moved": (3, 1, "dgx"),
+        "queued": (0, 1, "full"),
+    }
+    assert client.log("step") == "before\nafter\n"
+    assert sorted((cluster_folder / "starts").read_text().split()) == sorted(client.jobs)
+    assert [line["mark"] for line in stack.daemon.events("job.submitted") if "allocation" in line] == []
+
+    only_reused = SHORTCUTS.partition("  step:")[0].replace("allocations:", "#")
+    again = await stack.run(only_reused.replace("FOLDER", str(cluster_folder)))
+    assert again.code == 0, again.output
+
+
+@pytest.mark.kubernetes
+async def test_a_pod_that_the_release_started_gets_its_verdict(k8s, stack, release):
+    stack.use(eks=k8s.settings())
+    stack.client_program = release
+    released = await stack.start(release)
+    client = stack.submit("jobs: {a: {run: echo before; sleep 8; echo after; exit 3}}")
+    await stack.shown("runferry / ci / a", "before")
+
+    released.kill()
+    assert not values_lost_in_opening(stack.state_dir)
+    await stack.start()
+
+    assert (await client.ended()).code == 1, client.output
+    assert (client.jobs["a"]["exitcode"], client.jobs["a"]["attempts"]) == (3, 1)
+    assert client.log("a") == "before\nafter\n"

@@ -3,16 +3,15 @@
 releases/ holds one dump for each release. To add this one's: python -m tests.store.test_releases
 """
 
-import json
 import sqlite3
-from collections import Counter
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
-from runferry.store import database, migrations
+from runferry.store import database, migrations, rows
+from tests.support.release import values_lost_in_opening
 from tests.support.simulation.world import simulate, simulated
 
 RELEASES = Path(__file__).with_name("releases")
@@ -23,40 +22,24 @@ JOBS = {
 }
 
 
-async def stop_midway(world):
+async def stop_midway(world, line):
     """The same in every release, so that the sandbox and the cluster fit any release's dump."""
     world.start()
     posted = await world.post(JOBS)
-    await world.until(lambda: any("line 9 " in check.text for check in posted.checks))
+    await world.until(lambda: any(f"line {line} " in check.text for check in posted.checks))
     await world.stop()
     return posted, world.folder / "state" / database.FILE_NAME
-
-
-def values_in(row):
-    """Its texts and numbers, wherever they stand. Flags have become stages, which are tested by name."""
-    if isinstance(row, dict | list):
-        return sum(map(values_in, row.values() if isinstance(row, dict) else row), Counter())
-    return Counter([row] if row and row is not True else [])
 
 
 @pytest.mark.parametrize("dump", sorted(RELEASES.glob("*.sql")), ids=lambda path: path.stem)
 @simulated
 async def test_a_stored_record_opens_whole_and_its_jobs_are_followed(world, dump):
-    posted, path = await stop_midway(world)
+    posted, path = await stop_midway(world, 15)  # so that the spool has all that the dump knows of
     path.unlink()
     with closing(sqlite3.connect(path)) as connection:
         connection.executescript(dump.read_text())
-        tables = {"intent": "intents", "spec": "specs", "state": "jobs"}
-        stored = {
-            column: [json.loads(text) for [text] in connection.execute(f"SELECT {column} FROM {table}")]
-            for column, table in tables.items()
-        }
-    database.connect(path.parent).close()
+    assert not values_lost_in_opening(path.parent)
 
-    [request] = world.stored()
-    rows = {"intent": [request.intent], "spec": [job.spec for job in request.jobs], "state": request.jobs}
-    now = {name: [row.model_dump(mode="json") for row in rows[name]] for name in rows}
-    assert not values_in(stored) - values_in(now)
     world.start()
     await posted.ended()
     assert [job.conclusion for job in posted.jobs.values()] == ["success"] * 3
@@ -64,8 +47,32 @@ async def test_a_stored_record_opens_whole_and_its_jobs_are_followed(world, dump
     assert posted.jobs["running (1)"].log_lines == 30
 
 
+def test_the_fields_that_0_1_0_lacked_or_named_otherwise_are_migrated(tmp_path):
+    with closing(sqlite3.connect(tmp_path / database.FILE_NAME)) as connection:
+        connection.executescript((RELEASES / "0.1.0.sql").read_text())
+        connection.executescript("""
+            UPDATE jobs SET state = json_set(
+                state, '$.log.dropped', 5,
+                '$.attempts[0].memo', json('{"workload": {}, "admitted_at": 7, "troubles": {"start": 8}}')
+            ) WHERE id LIKE 'running%';
+            UPDATE requests SET state = json_set(state, '$.steps.bisect', json('{"memo": {"search": {"lineup": 9}}}'));
+        """)
+    with database.reading(tmp_path) as connection:
+        [request] = rows.load_open(connection)
+    done, running, waiting = request.jobs
+
+    assert (request.stage, request.check.stage, done.check.stage) == ("owned", "open", "closed")
+    assert [(each.target, each.stage) for each in done.attempts + running.attempts] == [
+        ("dgx", "released"),
+        ("dgx", "live"),
+    ]
+    assert (waiting.stage, running.log.cut) == ("blocked", "the log is over its cap")
+    assert running.attempts[0].memo == {"workload": {}, "running_since": 7, "stalls": {"start": 8}}
+    assert request.steps["bisect"].memo == {"search": {"image_range": 9}}
+
+
 async def _write_dump(world):
-    _, path = await stop_midway(world)
+    _, path = await stop_midway(world, 9)
     with closing(sqlite3.connect(path)) as connection:
         lines = [*connection.iterdump(), f"PRAGMA user_version = {len(migrations.MIGRATIONS)};"]
     (RELEASES / f"{version('runferry')}.sql").write_text("\n".join(lines) + "\n")

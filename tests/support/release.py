@@ -1,23 +1,29 @@
-"""The last release, taken from git's history, as a program that tests can run beside this one."""
+"""The releases, taken from git's history, as programs that tests can run beside this one."""
 
+import json
+import sqlite3
 import subprocess
 import sys
+from collections import Counter
+from contextlib import closing
 
 import pytest
 
+from runferry.store import database, rows
 from tests.support.lab import ROOT
 
-COMMIT = "9751e78"
+RELEASES = ("9751e78", "a8869b2")
+only_latest = pytest.mark.parametrize("release", RELEASES[-1:], indirect=True)
 
 
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
+@pytest.fixture(scope="session", params=RELEASES)
+def release(request, tmp_path_factory):
     """The command that stands for the released `runferry`. It uses this environment's libraries."""
     archive = subprocess.run(
-        ["git", "-C", ROOT, "archive", COMMIT, "agent"], capture_output=True, check=False
+        ["git", "-C", ROOT, "archive", request.param, "agent"], capture_output=True, check=False
     )
     if archive.returncode:
-        pytest.skip(f"git's history lacks the release, {COMMIT}: {archive.stderr.decode().strip()}")
+        pytest.skip(f"git's history lacks the release, {request.param}: {archive.stderr.decode().strip()}")
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     python = ("env", f"PYTHONPATH={folder / 'agent'}", sys.executable)
@@ -26,3 +32,24 @@ def release(tmp_path_factory):
     )
     assert imported.startswith(str(folder)), "the installed runferry hides the release"
     return (*python, "-m", "runferry")
+
+
+def values_lost_in_opening(state_dir):
+    """The texts and numbers of a release's rows that today's requests and jobs lack, wherever they stand."""
+    with closing(sqlite3.connect(state_dir / database.FILE_NAME)) as connection:
+        columns = {"requests": "state", "intents": "intent", "jobs": "state", "specs": "spec"}
+        queries = (f"SELECT {column} FROM {table}" for table, column in columns.items())
+        stored = [json.loads(text) for query in queries for [text] in connection.execute(query)]
+    with database.reading(state_dir) as connection:
+        requests = rows.load_requests(connection, "1")
+    jobs = [job for request in requests for job in request.jobs_and_allocations]
+    loaded = [*requests, *(each.intent for each in requests), *jobs, *(each.spec for each in jobs)]
+    for row in stored:
+        row.pop("status", None)  # it has become a stage, like the flags
+    return _values_in(stored) - _values_in([row.model_dump(mode="json") for row in loaded])
+
+
+def _values_in(row):
+    if isinstance(row, dict | list):
+        return sum(map(_values_in, row.values() if isinstance(row, dict) else row), Counter())
+    return Counter([row] if row and row is not True else [])

@@ -259,7 +259,8 @@ def simulate(story, seed=0, random=None):
             result = await story(world)
         finally:
             await world.stop()
-        assert not world.logged("loop.failed"), world.logged("loop.failed")[0].get("exception")
+            # Also if the story failed, since a crashed loop breaks guarantees for the wrong reason.
+            assert not world.logged("loop.failed"), world.logged("loop.failed")[0].get("exception")
         assert asyncio.all_tasks() == {asyncio.current_task()}
         return result
 

@@ -87,7 +87,9 @@ class Slots:
             requests[request.origin.repository.name].append(request)
         for name, jobs in ready.items():
             jobs.sort(key=lambda job: job.not_before)  # deferred ones last, so that they hold up no other
-            ready[name], limited = apply_limits(context.config.repo_section(name), requests[name], jobs)
+            ready[name], limited = apply_limits(
+                context.config.repo_section(name), requests[name], jobs, self._target.name
+            )
             for job in jobs:
                 if reason := limited.get(job.id) or obstacle:
                     self._explain(job, reason)

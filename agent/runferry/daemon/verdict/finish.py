@@ -17,7 +17,7 @@ from runferry.event_loop import Turns
 from runferry.model.data.outcome import Findings
 from runferry.model.data.state import Job, LogState
 from runferry.model.rules import progress
-from runferry.model.rules.retries import with_attempts
+from runferry.model.rules.retries import should_retry, with_attempts
 from runferry.store.spool import add_lines
 from runferry.trust.masking import Masker
 
@@ -59,7 +59,7 @@ class Finisher:
         await bad_nodes.avoid_unhealthy(context, job)
         if rule := await matching_rule(context, job, outcome):
             outcome = outcome.model_copy(update={"reason": f"{outcome.reason} ({rule})"})
-        retry = (rule or progress.should_retry(job, outcome)) and not context.record.request_of(job).stop
+        retry = (rule or should_retry(job, outcome)) and not context.record.request_of(job).stop
         retrying = f"Attempt {len(job.attempts)} ended: {outcome.reason}. Trying again."
         remark = retrying if retry else why_incomplete
         last_lines = await context.maskers.release_withheld(job)

@@ -139,17 +139,6 @@ def is_own_failure(outcome: Outcome) -> bool:
     return outcome.conclusion in ("failure", "timed_out") and outcome.cause in ("job", None)
 
 
-def should_retry(job: Job, outcome: Outcome) -> bool:
-    was_cancelled = job.stop is not None and not is_clusters_fault(job.stop)
-    return is_clusters_fault(outcome) and not was_cancelled and has_retry_left(job)
-
-
-def has_retry_left(job: Job) -> bool:
-    """A step that was still waiting for room when its allocation ended has lost nothing, so that does not count."""
-    tries = sum(not attempt.within or attempt.started_at is not None for attempt in job.attempts)
-    return tries <= job.spec.retries
-
-
 def job_verdict(outcome: Outcome, findings: Findings) -> Outcome:
     if outcome.conclusion == "success" and findings.problem:
         return outcome.model_copy(

@@ -1,9 +1,24 @@
-"""Which failures of a job's own are tried again, and what its verdict says of earlier attempts. Pure."""
+"""Which failures are tried again, and what a job's verdict says of earlier attempts. Pure."""
 
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job
 from runferry.model.rules.bad_nodes import name_nodes
-from runferry.model.rules.progress import has_retry_left
+from runferry.model.rules.progress import is_clusters_fault
+
+
+def should_retry(job: Job, outcome: Outcome) -> bool:
+    was_cancelled = job.stop is not None and not is_clusters_fault(job.stop)
+    return is_clusters_fault(outcome) and not was_cancelled and has_retry_left(job)
+
+
+def has_retry_left(job: Job) -> bool:
+    """A step that was still waiting when its allocation ended has lost nothing, so each allocation forgives one."""
+    waited_in = {
+        each.within.mark
+        for each in job.attempts
+        if each.within and each.started_at is None and each.outcome and each.outcome.cause != "job"
+    }
+    return len(job.attempts) - len(waited_in) <= job.spec.retries
 
 
 def may_retry_on(job: Job, outcome: Outcome) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from runferry.model.config.policy import RepoConfig
-from runferry.model.data.state import Job, Request
+from runferry.model.data.state import Demand, Job, Request
 from runferry.model.rules.progress import ON_CLUSTER
 
 LONGEST_DEFERRAL_SECONDS = 60
@@ -28,14 +28,19 @@ class _Limit:
     promised: float = 0  # to waiting jobs that were let through
     is_reached: bool = False  # a job waits for it, so later ones do too, or small jobs would starve it
 
-    def cost(self, job: Job) -> float:
-        """What the job takes of this limit.
+    def share(self, demands: Sequence[Demand]) -> float:
+        """What one job takes of this limit. Only one of its candidates will run, so the largest counts.
 
         GPUs that cannot be counted, in a job from before the limit, are over any limit.
         """
         if self.key == MAX_JOBS:
-            return 1
-        return math.inf if job.demand.gpus is None else job.demand.gpus
+            return bool(demands)
+        return max((math.inf if each.gpus is None else each.gpus for each in demands), default=0)
+
+    def cost(self, job: Job, target: str) -> float:
+        """What a submit to this target adds to the job's share."""
+        held, wanted = _held_by(job), job.choices[target].demand if job.choices else job.demand
+        return self.share([*held, wanted]) - self.share(held)
 
     def reason(self, repository: str) -> str:
         if self.key == MAX_JOBS:
@@ -44,7 +49,7 @@ class _Limit:
 
 
 def apply_limits(
-    section: RepoConfig | None, requests: Sequence[Request], ready: Sequence[Job]
+    section: RepoConfig | None, requests: Sequence[Request], ready: Sequence[Job], target: str
 ) -> tuple[list[Job], dict[str, str]]:
     """Of one repository's ready jobs, in order: those that fit, and by id, why others must wait.
 
@@ -57,9 +62,7 @@ def apply_limits(
     limits = _limits_by_request(section, requests)
     fitting, waiting = [], {}
     for job in ready:
-        costs = [
-            (limit, cost) for limit in limits[job.request_id] if (cost := limit.cost(job)) and not _holds(job)
-        ]
+        costs = [(limit, cost) for limit in limits[job.request_id] if (cost := limit.cost(job, target))]
         reached = next(
             (limit for limit, cost in costs if limit.is_reached or limit.held + cost > limit.most), None
         )
@@ -74,12 +77,12 @@ def apply_limits(
     return fitting, waiting
 
 
-def _holds(job: Job) -> bool:
-    """Whether the job counts against the limits.
-
-    It counts once however many candidates it has, since only one will run.
-    """
-    return job.phase in ON_CLUSTER or job.stage == "offered"
+def _held_by(job: Job) -> list[Demand]:
+    return (
+        [job.demand]
+        if job.phase in ON_CLUSTER
+        else [job.choices[each.target].demand for each in job.candidates]
+    )
 
 
 def _limits_by_request(section: RepoConfig, requests: Iterable[Request]) -> dict[str, list[_Limit]]:
@@ -92,7 +95,7 @@ def _limits_by_request(section: RepoConfig, requests: Iterable[Request]) -> dict
             table = rule if rule and rule.gives(key) else section
             if (most := getattr(table, key)) is not None:
                 limit = shared.setdefault((key, id(table)), _Limit(key, most))
-                limit.held += sum(limit.cost(job) for job in request.counted_jobs if _holds(job))
+                limit.held += sum(limit.share(_held_by(job)) for job in request.counted_jobs)
                 limits[request.id].append(limit)
     return limits
 
