@@ -12,6 +12,7 @@ from runferry.model.data.plan import CACHE_PLACEHOLDER, Mount
 from runferry.model.rules.caches import cache_name, is_trusted, target_of
 from runferry.targets.interface import Launch, make_mark
 from runferry.targets.kinds import kind_of
+from runferry.targets.kubernetes.cache_pod import RESTRICTED
 from runferry.targets.kubernetes.rendering.cache import NO_CLAIM
 from runferry.targets.kubernetes.rendering.render import render
 from runferry.targets.launching import HINT
@@ -177,9 +178,8 @@ async def test_pyxis_gets_the_cache_and_folders_of_the_workspace_and_one_task_fo
     assert {f"{cache}:{cache}", f"{cache}/hf:/hf", f"{run.folder}/work/o u/t:/output"} <= set(given)
 
 
-@pytest.mark.kubernetes
-@only_the_lab
-async def test_on_kubernetes_each_cache_is_a_folder_of_the_claim(kube, k8s):
+@pytest.fixture
+async def target_with_claim(kube, k8s):
     size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
     place = {"hostPath": {"path": f"/tmp/{k8s.namespace}", "type": "DirectoryOrCreate"}}
     volume = {"metadata": {"name": k8s.namespace}, "spec": size | place | {"capacity": {"storage": "1Gi"}}}
@@ -187,19 +187,45 @@ async def test_on_kubernetes_each_cache_is_a_folder_of_the_claim(kube, k8s):
     await k8s.api.call("POST", "/api/v1/persistentvolumes", volume)
     claim = {"metadata": {"name": "caches"}, "spec": size | wanted}
     await k8s.api.call("POST", f"/api/v1/namespaces/{k8s.namespace}/persistentvolumeclaims", claim)
-    target = kube.start(cache_claim="caches")
+    yield kube.start(cache_claim="caches")
+    await k8s.api.call("DELETE", f"/api/v1/persistentvolumes/{k8s.namespace}")
+
+
+@pytest.mark.kubernetes
+@only_the_lab
+async def test_under_pod_security_restricted_a_cache_is_removed_by_its_owner(kube, k8s, target_with_claim):
+    target = target_with_claim
+    main = {"name": "job", "securityContext": RESTRICTED | {"runAsUser": 1234}}
+    script = (
+        'mkdir -p "$RUNFERRY_CACHE/a/b" && echo x >"$RUNFERRY_CACHE/a/b/c" && chmod 500 "$RUNFERRY_CACHE/a/b"'
+    )
+    run = with_cache(kube.prepare(run=script, kubernetes={"containers": [main]}), THEIRS)
+    async with target.open_caches() as folder:
+        await folder._shell("chmod 777 /claim", 30)  # as a provisioner makes a volume
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    await k8s.api.call("PATCH", f"/api/v1/namespaces/{k8s.namespace}", {"metadata": {"labels": labels}})
+    await kube.take(run, (await target.submit([run.launch]))[run.launch.mark]).ended()
+    assert run.verdict == ("success", None, 0)
+
+    async with target.open_caches() as folder:
+        await folder.move_away(THEIRS)
+        await folder.purge()
+        assert (await folder._shell("id -u; find /claim -mindepth 3", 30)).split() == ["65534"]
+
+
+@pytest.mark.kubernetes
+@only_the_lab
+async def test_on_kubernetes_each_cache_is_a_folder_of_the_claim(kube, target_with_claim):
+    target = target_with_claim
 
     async def start(name, script=COUNT, **keys):
         run = with_cache(kube.prepare(run=script, env={"PLACE": "${{ job.cache }}/c"}, **keys), name)
         return kube.take(run, (await target.submit([run.launch]))[run.launch.mark])
 
-    try:
-        first, other = await start(OURS, launch="once", tasks_per_node=2), await start(THEIRS)
-        assert [(await run.ended()).log for run in (first, other)] == ["runs 1\n", "runs 1\n"]
-        mounts = ["out/deep:/output", "${{ job.cache }}:/kept:ro"]
-        second = await start(OURS, f"{COUNT}; cp /kept/c /output/", mounts=mounts, artifacts=["out/**"])
-        assert (await second.ended()).log == "runs 2\n"
-        assert await kube.collect(second, "out/**") == ({"out/deep/c": b"x\nx\n"}, [])
-        await remove_theirs(target)
-    finally:
-        await k8s.api.call("DELETE", f"/api/v1/persistentvolumes/{k8s.namespace}")
+    first, other = await start(OURS, launch="once", tasks_per_node=2), await start(THEIRS)
+    assert [(await run.ended()).log for run in (first, other)] == ["runs 1\n", "runs 1\n"]
+    mounts = ["out/deep:/output", "${{ job.cache }}:/kept:ro"]
+    second = await start(OURS, f"{COUNT}; cp /kept/c /output/", mounts=mounts, artifacts=["out/**"])
+    assert (await second.ended()).log == "runs 2\n"
+    assert await kube.collect(second, "out/**") == ({"out/deep/c": b"x\nx\n"}, [])
+    await remove_theirs(target)

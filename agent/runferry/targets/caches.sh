@@ -10,4 +10,10 @@ measure() { du -sk "./$1" 2>/dev/null || :; }
 move_away() { [ ! -e "./$1" ] || { mkdir -p .removed && mv "./$1" ".removed/$2"; }; }
 
 # Jobs leave read-only folders, as Go and Bazel do.
-purge() { rm -rf .removed/* 2>/dev/null || { chmod -R u+rwX .removed; rm -rf .removed/*; }; }
+purge() {
+    rm -rf .removed/* 2>/dev/null && return
+    find .removed -type d ! -perm -700 -exec chmod u+rwx {} \;
+    rm -rf .removed/*
+}
+
+owners_of_removed() { find .removed -type d -exec stat -c %u {} + 2>/dev/null | sort -u; }

@@ -95,7 +95,7 @@ def test_replace_takes_whole_words_once(text, expected):
     words = {"N": 2, "N_GPU": 8, "LOOP": {"file": "loop.sh"}, "EVIL": '"}]\nhostPID: true'}
     main = container("true", args=[text, *words])
     bundle = rendered([job(template(main))], replace=words, files={"loop.sh": "N ${{ vars.IMAGE }}"})
-    assert main_of(bundle)["args"][0] == expected
+    assert main_of(bundle)["args"][0].replace("$$", "$") == expected  # as the kubelet reads it
 
 
 def test_what_is_put_in_is_a_number_only_where_one_is_wanted():
@@ -422,3 +422,16 @@ def test_a_pod_that_asks_only_for_gpus_fits_a_queue_that_covers_only_gpus():
     [pod] = templates_of(render(config_of(), Launch("request", spec, "rf-0123abcd-a-1")).workload)
     assert len(containers := containers_of(pod)) == 3
     assert {name for amounts in each(containers, "*.resources.*") for name in amounts} == {"nvidia.com/gpu"}
+
+
+def test_the_kubelet_expands_what_the_manifest_says_and_nothing_that_was_put_in():
+    own = JOB + '          args: ["$(RANK) WORD", "-"]\n          workingDir: WORD\n'
+    own += '          env: [{name: A, value: "${{ job.name }}$$"}]\n'
+    text, escaped = "$$5 $(TOKEN)", "$$$$5 $$(TOKEN)"
+    edits = {"Job.spec.template.spec.containers[0].args[1]": text}
+    patch = {"containers": [{"name": "main", "command": [text]}]}
+    main = main_of(rendered(own, name=text, replace={"WORD": text}, set=edits, kubernetes=patch))
+
+    assert (main["args"], main["command"]) == ([f"$(RANK) {escaped}", escaped], [escaped])
+    assert {"name": "A", "value": f"{escaped}$$"} in main["env"]
+    assert main["workingDir"] == text

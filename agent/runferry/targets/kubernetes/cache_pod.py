@@ -1,25 +1,34 @@
 """Reaches the target's `cache_claim` for housekeeping, through a pod that mounts all of it for a while."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from uuid import uuid4
 
 from runferry.errors import UnavailableError
 from runferry.model.config.sections import KubernetesConfig
-from runferry.targets.caches import CacheFolder
-from runferry.targets.kubernetes.cluster.api import KubernetesApi
+from runferry.targets.caches import SLOW_SECONDS, CacheFolder, RunScript
+from runferry.targets.kubernetes.cluster.api import KubernetesApi, KubernetesError
 from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, execute
 from runferry.targets.kubernetes.objects import LABEL_PREFIX, Object, dig, name_of
 from runferry.targets.kubernetes.rendering.cache import VOLUME, caches_folder, claim_volume
-from runferry.targets.kubernetes.rendering.run_job import SMALL
+from runferry.targets.kubernetes.rendering.run_job import NOBODY, SMALL
 from runferry.targets.kubernetes.workloads import POD
 
 LABEL = LABEL_PREFIX + "caches-of"  # not the instance's own label, for which the sweep would remove the pod
 CONTAINER, MOUNT = "caches", "/claim"
 START_SECONDS, LIFE_SECONDS = 300, 3 * 3600
 ENDED = ("Succeeded", "Failed")
+MAX_OWNERS = 10  # in one pass
+RESTRICTED = {  # what the Pod Security level of that name asks for
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+OpenShell = Callable[[int | None], AbstractAsyncContextManager[RunScript]]
 
 # An exec that stays silent for minutes counts as broken, so empty lines are printed beside the script.
 _WITH_SIGNS_OF_LIFE = """
@@ -38,17 +47,50 @@ async def open_caches(
     for earlier in (await api.list(POD, labelSelector=f"{LABEL}={instance}"))[0]:
         if dig(earlier, "status.phase") in ENDED:  # a daemon that was killed left it
             await api.delete(earlier)
-    pod = await api.create(_pod(config, config.cache_claim, instance))
+    open_shell = partial(_open_shell, api, partial(_pod, config, config.cache_claim, instance))
+    async with open_shell(None) as shell:
+        yield _ClaimCaches(f"{MOUNT}/{caches_folder(instance)}", shell, open_shell)
+
+
+class _ClaimCaches(CacheFolder):
+    """Where a namespace allows no root, only a file's owner can remove it."""
+
+    def __init__(self, path: str, shell: RunScript, open_shell: OpenShell) -> None:
+        super().__init__(path, shell)
+        self._path, self._open_shell = path, open_shell
+
+    async def purge(self) -> None:
+        with suppress(UnavailableError):
+            return await super().purge()
+        owners = (await self._run(SLOW_SECONDS, "owners_of_removed")).split()
+        for owner in [int(owner) for owner in owners if owner != "0"][:MAX_OWNERS]:
+            with suppress(UnavailableError):  # it fails as long as another owner's files are left
+                async with self._open_shell(owner) as shell:
+                    await CacheFolder(self._path, shell).purge()
+        await super().purge()
+
+
+@asynccontextmanager
+async def _open_shell(
+    api: KubernetesApi, pod_as: Callable[[int | None], Object], user: int | None
+) -> AsyncIterator[RunScript]:
+    """Without a user, the pod runs as its image's, unless the namespace forbids that."""
+    try:
+        pod = await api.create(pod_as(user))
+    except KubernetesError as error:
+        if user or error.status not in (400, 403, 422):
+            raise
+        pod = await api.create(pod_as(NOBODY))
     try:
         await _until_running(api, pod)
-        yield CacheFolder(f"{MOUNT}/{caches_folder(instance)}", partial(_run, api, pod))
+        yield partial(_run, api, pod)
     finally:
         with suppress(UnavailableError):
             await api.delete(pod)
 
 
-def _pod(config: KubernetesConfig, claim: str, instance: str) -> Object:
-    container = {
+def _pod(config: KubernetesConfig, claim: str, instance: str, user: int | None) -> Object:
+    container: Object = {
         "name": CONTAINER,
         "image": config.helper_image or config.default_image,
         "command": ["sleep", str(LIFE_SECONDS)],
@@ -56,6 +98,8 @@ def _pod(config: KubernetesConfig, claim: str, instance: str) -> Object:
         "resources": {"requests": SMALL, "limits": SMALL},
         "volumeMounts": [{"name": VOLUME, "mountPath": MOUNT}],
     }
+    if user:
+        container["securityContext"] = {"runAsUser": user, **RESTRICTED}
     return {
         "apiVersion": "v1",
         "kind": "Pod",

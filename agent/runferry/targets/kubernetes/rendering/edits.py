@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from runferry.errors import InputError
 from runferry.model.common.wording import quoted, suggestion
 from runferry.targets.kubernetes.objects import Object, name_of
+from runferry.targets.kubernetes.rendering.run_job import literal
 
 _OBJECT = re.compile(r"""(?P<kind>\w+)(?:/(?:"(?P<quoted>[^"]+)"|(?P<name>[^.\[]+)))?(?=[.\[])""")
 _PART = re.compile(r"""\.(?P<key>[^.\[\]"]+)|\[(?P<index>\d{1,6}|\*)\]|\.?\[?["'](?P<quoted>[^"']+)["']\]?""")
@@ -97,6 +98,13 @@ def _put(parent: Any, parts: list[PathPart], value: Any) -> None:
 class Inserted(str):
     """Text that runferry put in place of a whole value. It becomes a number or boolean where one is wanted."""
 
+    for_kubelet: str  # the same with what was put in escaped, for a field that the kubelet expands
+
+    def __new__(cls, text: str, for_kubelet: str | None = None) -> Self:
+        self = super().__new__(cls, text)
+        self.for_kubelet = for_kubelet or literal(text)
+        return self
+
 
 # The types that Kubernetes wants where runferry looks or inserts. The API server checks all the others.
 _FREE_MAPS = {
@@ -117,6 +125,9 @@ _LISTS = {
     "containers", "initContainers", "ephemeralContainers", "volumes", "env", "imagePullSecrets", "sources",
     "replicatedJobs", "schedulingGates", "volumeMounts",
 }  # fmt: skip
+_EXPANDED_BY_KUBELET = re.compile(
+    r"(ontainers\[\d+\]\.(env\[\d+\]\.value|(\w+Probe\.exec\.)?(command|args)\[\d+\]))$"
+)
 _COUNTS = {"parallelism", "completions", "replicas", "activeDeadlineSeconds", "terminationGracePeriodSeconds"}
 _NUMBER = re.compile(
     r"(.+(Seconds|Port|Threshold|Replicas|Restarts|Index|Indexes)|port|replicas|parallelism|completions|priority"
@@ -171,7 +182,9 @@ class Typed(Inserted):
 
 def _settle_scalar(value: Any, path: str, key: str) -> Any:
     if isinstance(value, Inserted):
-        if _NUMBER.fullmatch(key) and re.fullmatch(r"-?[0-9]{1,18}", value):
+        if _EXPANDED_BY_KUBELET.search(path):
+            value = value.for_kubelet
+        elif _NUMBER.fullmatch(key) and re.fullmatch(r"-?[0-9]{1,18}", value):
             value = int(value, 8 if re.fullmatch(r"0[0-7]+", value) else 10)
         elif key in _BOOLEANS and value in ("true", "false"):
             value = value == "true"

@@ -30,6 +30,7 @@ from runferry.targets.kubernetes.objects import (
     title_of,
 )
 from runferry.targets.kubernetes.rendering.edits import Inserted, apply_set, settle
+from runferry.targets.kubernetes.rendering.run_job import literal
 from runferry.targets.kubernetes.workloads import (
     RESOURCES,
     WORKLOADS,
@@ -88,6 +89,8 @@ class _Values:
         )
 
     def of(self, scalar: Scalar) -> Any:
+        values: list[str] = []
+
         def value_of(match: re.Match[str]) -> str:
             if word := match["word"]:
                 self.replaced.add(word)
@@ -101,10 +104,14 @@ class _Values:
                 raise scalar.error(
                     f"what is put into the manifest is past the limit of {MAX_EXPANDED_CHARACTERS >> 20} MiB."
                 )
+            values.append(value)
             return value
 
         text, count = self._pattern.subn(value_of, scalar.text)
-        return Inserted(text) if count else _as_kubectl_reads(scalar)
+        if not count:
+            return _as_kubectl_reads(scalar)
+        each_value = iter(values)
+        return Inserted(text, self._pattern.sub(lambda _: literal(next(each_value)), scalar.text))
 
 
 def _as_kubectl_reads(scalar: Scalar) -> Any:
