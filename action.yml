@@ -10,7 +10,7 @@ inputs:
   secrets:
     description: Secrets for the jobs, one a line. NAME=value, or NAME for a variable of the step's `env`.
   public-key:
-    description: The daemon's public key, to which secrets are sealed.
+    description: The daemon's public key, to which secrets, vars and the run file are sealed.
   only:
     description: Run only these jobs, one a line.
   name-suffix:

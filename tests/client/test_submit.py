@@ -7,7 +7,7 @@ from asyncio import sleep
 import pytest
 
 from runferry.errors import InputError, UnavailableError
-from runferry.model.protocol.sealing import PrivateKey, open_secrets
+from runferry.model.protocol.sealing import PrivateKey, open_contents, open_secrets
 from runferry.sandbox.faults import Fault
 from runferry.sandbox.records import App
 from runferry.sandbox.world import ApiCaller
@@ -296,7 +296,8 @@ async def test_secrets_are_sealed_to_the_daemon(play):
     daemon = await play.accept()
     submission = daemon.envelope.submission
     assert "hunter2" not in submission.model_dump_json()
-    assert open_secrets([key], submission, "sandbox/repo", play.github.repo.sha) == {"TOKEN": "hunter2"}
+    opened = open_contents([key], submission, "sandbox/repo")
+    assert open_secrets([key], opened, "sandbox/repo", play.github.repo.sha) == {"TOKEN": "hunter2"}
     await daemon.end()
     await submit
 

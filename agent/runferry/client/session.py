@@ -19,7 +19,7 @@ from runferry.client.output.out import OutFolder
 from runferry.client.output.view import View
 from runferry.client.request import keys
 from runferry.client.request.commit import find_commit, passed_request, unapproved_head
-from runferry.client.request.compose import Order, compose, expected_check_name
+from runferry.client.request.compose import Order, as_posted, compose, expected_check_name
 from runferry.client.request.posting import SEARCHED_PAGES, Posted, Posting, find_request
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks, loop_time
@@ -76,7 +76,7 @@ class Session:
         issuer = find_issuer(env)
         commit = await find_commit(self._api, env, order.ref, in_workflow=issuer is not None)
         key = PrivateKey.generate()
-        submission = compose(order, commit, key)
+        submission = as_posted(order, compose(order, commit, key), commit)
         self.request = submission.id
         self._posting = Posting(self._api, submission, commit.ref, issuer)
         posted = await self._posting.post(order.accept_seconds)

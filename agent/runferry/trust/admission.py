@@ -19,7 +19,7 @@ from runferry.trust.callers import check_caller
 from runferry.trust.identity import Authenticator
 from runferry.trust.planning import Checked, listed_section, plan_checked
 from runferry.trust.refusal import Refusal
-from runferry.trust.secrets import SecretSource
+from runferry.trust.secrets import SecretSource, with_contents
 
 CLOCK_SKEW_SECONDS = 60  # between the client's clock and this one
 
@@ -57,6 +57,7 @@ class Admission:
             self._check_address_and_time(config, submission, posted)
             identity = await self._authenticator.identify(repository, deployment, envelope, section)
             origin = identity.origin
+            submission = await asyncio.to_thread(with_contents, config, submission, repository.name)
             if submission.approval_comment_id is not None:
                 origin = await approved_origin(self._api, origin, submission.approval_comment_id)
             leaves_check = True  # anyone can comment, which must not put a red check on the default branch

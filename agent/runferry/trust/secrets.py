@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runferry.errors import InputError
+from runferry.model.common.credentials import credentials_in
 from runferry.model.common.images import DOCKER_HUB, registry_of
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin
 from runferry.model.data.plan import Credentials, JobSpec
 from runferry.model.data.state import Job, Request
 from runferry.model.data.submission import Submission
-from runferry.model.protocol.sealing import PrivateKey, open_secrets
+from runferry.model.protocol.sealing import PrivateKey, open_contents, open_secrets
 from runferry.targets.interface import Login
 
 MAX_SECRET_BYTES = 64 * 1024
@@ -50,10 +51,12 @@ def known_secrets(config: Config, request: Request) -> tuple[list[str], dict[Pat
     hosts = {host for target in targets for host in target.registries} & config.registries.keys()
     files = [config.secrets[name].file for name in names]
     files += filter(None, (config.registries[host].password_file for host in hosts))
-    sent: list[str] = []
+    submission = request.intent.submission
+    # A token in a var or in the run file was sealed on its way, and must not show in a log either.
+    sent = credentials_in("\n".join([*submission.vars.values(), submission.files.get(submission.file, "")]))
     by_file = dict.fromkeys(files, "")
     with suppress(InputError):
-        sent += _sent_secrets(config, request.intent.submission, request.origin).values()
+        sent += _sent_secrets(config, submission, request.origin).values()
     for file in files:
         with suppress(InputError):
             by_file[file] = _read_secret(file, "a secret")
@@ -107,11 +110,20 @@ class SecretSource:
             raise InputError(f"secrets: {name} is not given to a run that a fork caused ({spec.where})")
 
 
+def with_contents(config: Config, submission: Submission, repository: str) -> Submission:
+    """The submission with its files and vars, if those came sealed."""
+    keys = _sealing_keys(config) if submission.sealed_contents else []
+    return open_contents(keys, submission, repository)
+
+
+def _sealing_keys(config: Config) -> list[PrivateKey]:
+    return [PrivateKey.load(path) for path in config.sealing_key_files]
+
+
 def _sent_secrets(config: Config, submission: Submission, origin: Origin) -> dict[str, str]:
     if submission.sealed_secrets is None:
         return {}
-    keys = [PrivateKey.load(path) for path in config.sealing_key_files]
-    secrets = open_secrets(keys, submission, origin.repository.name, origin.sha)
+    secrets = open_secrets(_sealing_keys(config), submission, origin.repository.name, origin.sha)
     if sum(len(value.encode()) for value in secrets.values()) > MAX_SECRET_BYTES:
         raise InputError(f"secrets: those sent with a request may hold {MAX_SECRET_BYTES} bytes in all")
     return secrets

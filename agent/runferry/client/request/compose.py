@@ -10,9 +10,10 @@ from pathlib import Path
 from runferry.client.caller import Environment
 from runferry.client.request.commit import PostedCommit
 from runferry.errors import InputError
+from runferry.model.common.credentials import credentials_in
 from runferry.model.data.submission import MAX_NAME_SUFFIX, QUEUE_PATTERN, Submission, check_name
 from runferry.model.protocol.payload import write_body
-from runferry.model.protocol.sealing import PrivateKey, read_public_key, seal_secrets
+from runferry.model.protocol.sealing import PrivateKey, read_public_key, seal_contents, seal_secrets
 from runferry.model.runfile.files import read_files
 from runferry.model.runfile.plan import make_plan
 
@@ -51,7 +52,7 @@ class Order:
             raise InputError(
                 "--secret needs the daemon's public key: give --public-key or RUNFERRY_PUBLIC_KEY"
             )
-        if self.secrets and self.public_key:
+        if self.public_key:
             read_public_key(self.public_key)
         if not re.fullmatch(QUEUE_PATTERN, self.queue):
             raise InputError(f"--queue takes up to 40 letters, digits, dots and dashes, not {self.queue!r}")
@@ -82,6 +83,20 @@ def expected_check_name(order: Order, commit: PostedCommit) -> str:
     """The name that the daemon would give the summary check of this order."""
     submission = compose(order, commit, PrivateKey.generate())
     return check_name(order.queue, submission, make_plan(submission, commit.context).settings.name)
+
+
+def as_posted(order: Order, submission: Submission, commit: PostedCommit) -> Submission:
+    """Every reader of the repository sees a request. So seal what it holds, or else refuse a credential in it."""
+    if order.public_key:
+        return seal_contents(order.public_key, submission, commit.context["repository"])
+    texts = {f"the var {name}": value for name, value in order.vars.items()}
+    for place, text in {**texts, "an input of the action": order.text or ""}.items():
+        if credentials_in(text):
+            raise InputError(
+                f"{place} holds a token or key, which every reader of the repository would see. "
+                "Send it with `secrets` and `public-key`, or with --secret and --public-key"
+            )
+    return submission
 
 
 def compose(order: Order, commit: PostedCommit, key: PrivateKey) -> Submission:

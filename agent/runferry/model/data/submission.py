@@ -25,6 +25,7 @@ class Submission(Value):
     detach: bool = False
     reply_key: str | None = None  # the client's public key, to which links into storage are sealed
     sealed_secrets: str | None = None
+    sealed_contents: str | None = None  # `files` and `vars`, which are then empty until the daemon opens this
     triggering_run_id: int | None = None  # for `workflow_run`; the daemon asks GitHub about that run
     approval_comment_id: int | None = None  # for `issue_comment`; the daemon asks GitHub about that comment
 

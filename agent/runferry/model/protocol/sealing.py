@@ -1,9 +1,10 @@
 """A request and its reply are public, so what only one side may read is sealed to that side's key.
 
-Links into storage are sealed to a key that the client makes for each request, and secrets to the
-daemon's. Sealed text is `KEYID.BOX`, where BOX is a libsodium sealed box in URL-safe base64.
+Links into storage are sealed to a key that the client makes for each request, and secrets, files and vars
+to the daemon's. Sealed text is `KEYID.BOX`, where BOX is a libsodium sealed box in URL-safe base64.
 """
 
+import base64
 import hashlib
 import json
 import os
@@ -20,6 +21,7 @@ from pydantic import ValidationError
 from runferry.errors import InputError
 from runferry.model.common.base import Value
 from runferry.model.data.submission import Submission
+from runferry.model.protocol.payload import MAX_INFLATED_BYTES, pack, unpack
 
 PRIVATE_PREFIX = "runferry-private-key:"
 PUBLIC_KEY = re.compile(r"runferry:(?P<id>[0-9a-f]{8}):(?P<key>[A-Za-z0-9_-]{43}=)")
@@ -64,11 +66,14 @@ class PrivateKey:
             file.write(self.to_text() + "\n")
 
     def open(self, sealed: str) -> str:
+        return self.open_bytes(sealed).decode(errors="replace")
+
+    def open_bytes(self, sealed: str) -> bytes:
         key_id, _, box = sealed.partition(".")
         if key_id != self.id:
             raise InputError(f"This was sealed to another key than {self.id}")
         try:
-            return nacl.public.SealedBox(self._key).decrypt(box.encode(), Base64).decode()
+            return nacl.public.SealedBox(self._key).decrypt(box.encode(), Base64)
         except (ValueError, CryptoError):
             raise InputError(f"What was sealed to the key {self.id} is damaged") from None
 
@@ -84,10 +89,10 @@ def read_public_key(line: str) -> nacl.public.PublicKey:
     return key
 
 
-def seal(public_key: str, text: str) -> str:
+def seal(public_key: str, text: str | bytes) -> str:
     key = read_public_key(public_key)
     try:
-        box = nacl.public.SealedBox(key).encrypt(text.encode(), Base64)
+        box = nacl.public.SealedBox(key).encrypt(text.encode() if isinstance(text, str) else text, Base64)
     except CryptoError:
         raise InputError("Nothing can be sealed to this public key: make a new one") from None
     return f"{_key_id(key)}.{box.decode()}"
@@ -113,18 +118,49 @@ def open_secrets(
 ) -> dict[str, str]:
     if submission.sealed_secrets is None:
         return {}
-    key_id = submission.sealed_secrets.partition(".")[0][:8]
-    key = next((key for key in keys if key.id == key_id), None)
-    if key is None:
-        hint = f"Its public key is {keys[0].public}" if keys else "Its config has no sealing_key_files"
-        raise InputError(f"secrets: sealed to the key {key_id}, which the daemon lacks. {hint}")
     try:
-        bound = _BoundSecrets.model_validate_json(key.open(submission.sealed_secrets))
+        bound = _BoundSecrets.model_validate_json(_open_with_any(keys, submission.sealed_secrets, "secrets"))
     except ValidationError:  # its message would quote the secrets
         raise InputError("secrets: what was sealed is not UTF-8 text in the documented format") from None
     if bound.binding != _binding(submission, repository, sha):
         raise InputError("secrets: they were sealed for another request, repository or commit")
     return bound.secrets
+
+
+class _BoundContents(Value):
+    """What is sealed of a submission, and the one request that it belongs to."""
+
+    id: str
+    repository: str
+    files: dict[str, str]
+    vars: dict[str, str]
+
+
+def seal_contents(public_key: str, submission: Submission, repository: str) -> Submission:
+    """The submission as a reader of the repository may see it."""
+    contents = _BoundContents(repository=repository.lower(), **dict(submission))
+    sealed = seal(public_key, base64.b64decode(pack(contents.model_dump_json())))
+    return submission.model_copy(update={"files": {}, "vars": {}, "sealed_contents": sealed})
+
+
+def open_contents(keys: Sequence[PrivateKey], submission: Submission, repository: str) -> Submission:
+    if submission.sealed_contents is None:
+        return submission
+    packed = base64.b64encode(_open_with_any(keys, submission.sealed_contents, "public-key")).decode()
+    contents = unpack(packed, _BoundContents, "sealed_contents", MAX_INFLATED_BYTES)
+    if (contents.id, contents.repository) != (submission.id, repository.lower()):
+        raise InputError("sealed_contents: they were sealed for another request or repository")
+    opened = {"files": contents.files, "vars": contents.vars, "sealed_contents": None}
+    return submission.model_copy(update=opened)
+
+
+def _open_with_any(keys: Sequence[PrivateKey], sealed: str, subject: str) -> bytes:
+    key_id = sealed.partition(".")[0][:8]
+    key = next((key for key in keys if key.id == key_id), None)
+    if key is None:
+        hint = f"Its public key is {keys[0].public}" if keys else "Its config has no sealing_key_files"
+        raise InputError(f"{subject}: sealed to the key {key_id}, which the daemon lacks. {hint}")
+    return key.open_bytes(sealed)
 
 
 def _binding(submission: Submission, repository: str, sha: str) -> str:

@@ -61,7 +61,8 @@ class _ClaimCaches(CacheFolder):
 
     async def purge(self) -> None:
         with suppress(UnavailableError):
-            return await super().purge()
+            await super().purge()
+            return
         owners = (await self._run(SLOW_SECONDS, "owners_of_removed")).split()
         for owner in [int(owner) for owner in owners if owner != "0"][:MAX_OWNERS]:
             with suppress(UnavailableError):  # it fails as long as another owner's files are left
