@@ -26,4 +26,4 @@ async def test_torchrun_starts_on_each_node_and_srun_once(stack, cluster_folder)
     assert sorted(client.log("mpi").splitlines()) == [f"task {rank} of 4" for rank in range(4)]
     for rank in (0, 1):
         assert f"[rank {rank}] torchrun --nnodes 2 --node-rank {rank} " in client.log("torch")
-    assert len(list(cluster_folder.glob("w/*/caches/lab.*.trusted/ccache"))) == 1
+    assert len(list(cluster_folder.glob("w/*/caches/lab.*.default-branch/ccache"))) == 1

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from runferry.followup.publish import OWNER_FILE
 from runferry.model.data.outcome import Findings
 from runferry.store.storage import bucket_config, open_storage
 from tests.support.lab import lab_env
@@ -18,10 +19,12 @@ EXPECTED = {
 }
 
 
-async def publish(night, destination, end=PASSED, names=("tb/train/events", ODD_NAME), gap=None, top=TOP):
+async def publish(
+    night, destination, end=PASSED, names=("tb/train/events", ODD_NAME), gap=None, top=TOP, **origin
+):
     night.policy["publish"] = ["b*"]
     night.sections["destinations"] = {"board": destination}
-    request = await night.admit(top, job={"matrix": {"n": [1, 2]}})
+    request = await night.admit(top, job={"matrix": {"n": [1, 2]}}, **origin)
     for job in request.jobs:
         for name in names:
             path = night.context.spool.job_folder(job) / "publish" / name
@@ -30,8 +33,13 @@ async def publish(night, destination, end=PASSED, names=("tb/train/events", ODD_
     return await night.finish(request, end, Findings(unpublished=gap))
 
 
+def to(folder, **keys):
+    return {"publish": TOP["publish"] | {"folder": folder} | keys}
+
+
 def content_of(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != OWNER_FILE)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 @pytest.mark.parametrize("end", [PASSED, FAILED])
@@ -66,6 +74,11 @@ async def test_to_a_bucket(night, monkeypatch):
     async with open_storage(bucket_config(bucket, None)) as storage:
         keys = [each.key async for each in storage.list("")]
         found = {key: b"".join([part async for part in storage.read(key)]) for key in keys}
+        owner = f"logs/2026-03-01/PAX $(x)/{OWNER_FILE}"
+        assert found.pop(owner) == b"%d\n" % night.github.repo.id
+        await storage.put(owner, b"999\n")
+    again = await publish(night, {"path": f"s3://{bucket}/logs"}, top=to("2026-03-01/PAX $(x)"))
+    assert "another repository (id 999)" in again.outcome.reason
     assert found == {f"logs/{name}": content for name, content in EXPECTED.items()}
 
 
@@ -91,3 +104,45 @@ async def test_nothing_to_publish(night, tmp_path, end, status):
 async def test_under_on_success_a_failure_is_not_published(night, tmp_path, end, status):
     request = await publish(night, {"path": str(tmp_path / "board")}, end, top={"on-success": TOP})
     assert (request.steps["publish"].status, (tmp_path / "board").exists()) == (status, end is PASSED)
+
+
+PULL = {"ref": "refs/pull/1/merge", "event": "pull_request", "pull_request": 1}
+
+
+@pytest.mark.parametrize(
+    ("origin", "when", "status"),
+    [
+        ({"ref": "refs/tags/v1", "event": "push"}, None, "done"),
+        ({"ref": "refs/heads/topic", "event": "push"}, None, "skipped"),
+        ({"ref": "refs/heads/topic", "event": "push"}, {"event": "push"}, "skipped"),
+        ({"ref": "refs/heads/topic", "event": "push"}, {"branch": "top*"}, "done"),
+        (PULL, None, "skipped"),
+        (PULL, {"event": "pull_request"}, "done"),
+        ({"event": "pull_request_target"}, None, "skipped"),
+        ({"event": "manual"}, {"branch": "main"}, "skipped"),
+    ],
+)
+async def test_only_the_default_branch_and_tags_publish_unless_others_are_named(
+    night, tmp_path, origin, when, status
+):
+    top = to("a", when=when) if when else TOP
+    request = await publish(night, {"path": str(tmp_path / "board")}, top=top, **origin)
+    assert (request.steps["publish"].status, (tmp_path / "board").exists()) == (status, status == "done")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "is_refused"), [("a/b", True), ("a", True), ("a/b/test-1", True), ("a/c", False)]
+)
+async def test_a_folder_that_another_repository_wrote_is_refused(night, tmp_path, theirs, is_refused):
+    destination = {"path": str(tmp_path / "board")}
+    for _ in range(2):
+        assert (await publish(night, destination, top=to(theirs))).outcome == PASSED
+    before = content_of(tmp_path / "board")
+    (tmp_path / "board" / theirs / OWNER_FILE).replace(tmp_path / "own")
+    assert (tmp_path / "own").read_text() == f"{night.github.repo.id}\n"
+    (tmp_path / "board" / theirs / OWNER_FILE).write_text("999\n")
+
+    request = await publish(night, destination, names=["tb/new"], top=to("a/b"))
+
+    assert ("another repository (id 999)" in request.outcome.reason) == is_refused
+    assert (content_of(tmp_path / "board") == before) == is_refused

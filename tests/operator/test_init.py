@@ -44,7 +44,8 @@ def test_it_configures_what_it_finds_and_overwrites_nothing(home, programs):
 
     config = load_config(places.find_config(None))
     assert config.repos["acme/jax"].targets == ("slurm", "kubernetes")
-    [rule] = config.repos["acme/jax"].rules
+    rule, copied = config.repos["acme/jax"].rules
+    assert (copied.when.refs, copied.trusted) == (("pull-request/*",), False)
     assert (rule.when.actors, rule.trusted) == (("dependabot[bot]",), False)
     assert config.targets["slurm"].workspace == str(home / "runferry-jobs")
     assert (config.targets["kubernetes"].context, config.targets["kubernetes"].namespace) == ("gpu", "ci")

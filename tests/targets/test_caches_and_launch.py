@@ -47,9 +47,11 @@ def test_each_target_repository_and_scope_has_a_cache_of_its_own():
         name(fork=True, pull_request=8),
         name(fork=True, run_id=7),
     ]
-    trusted = [name(), name(id=2), name(target="c")]
-    assert len({*untrusted, *trusted}) == 10
-    assert name(repository="o/renamed", ref="refs/heads/other") == name() == "a.b.1.trusted"
+    trusted = [name(), name(id=2), name(target="c"), name(ref="refs/heads/other")]
+    assert len({*untrusted, *trusted}) == 11
+    assert (
+        name(repository="o/renamed", ref="refs/heads/other") == name(ref="refs/tags/main") == "a.b.1.trusted"
+    )
     assert list(filter(is_trusted, untrusted + trusted)) == trusted
     assert all(re.fullmatch(r"[\w.-]{1,60}", each) and target_of(each) == "a.b" for each in untrusted)
 

@@ -64,7 +64,12 @@ async def test_checks_go_on_the_head_that_the_run_tested_though_the_pull_request
 
 
 async def test_a_run_of_the_base_branch_never_marks_a_pull_requests_head(gate, github):
-    gate.policy = {"events": ["pull_request_target"], "forks": True}
+    gate.policy = {
+        "events": ["pull_request_target"],
+        "forks": True,
+        "targets": ["quarantine"],
+        "trusted": False,
+    }
     job = github.start_job(event="pull_request_target", pull=github.open_pull(changes={"a": "1"}, fork=True))
     origin = (await gate.admit(gate.posted(job))).origin
     assert (origin.head_sha, origin.fork) == (github.repo.sha, True)

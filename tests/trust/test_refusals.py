@@ -232,7 +232,7 @@ FORBIDDEN = {
     ),
     "secret for a fork": Row(
         from_a_fork("pull_request", {"secrets": ["OPERATORS"]}),
-        "secrets: OPERATORS is not given to a run that a fork caused",
+        "trusted: an untrusted request may not use dgx",
         {"forks": True, "secrets": ["OPERATORS"]},
     ),
     "secret with detach": Row(with_sealed_secret(detach=True), "secrets: a detached request cannot send any"),

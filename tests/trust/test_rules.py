@@ -4,6 +4,7 @@ import pytest
 
 from runferry.followup.conditions import is_official
 from runferry.model.data.origin import TRUSTED_SCOPE
+from runferry.model.rules.caches import cache_name
 from runferry.trust.refusal import Refusal
 from runferry.trust.secrets import job_secrets
 from tests.support.forks import open_fork_pull
@@ -106,11 +107,49 @@ async def test_an_untrusted_request_is_refused_where_jobs_run_as_the_daemons_use
         await admit(actor="dependabot[bot]")
 
 
-async def test_forks_true_keeps_its_meaning(admit, gate, github):
+async def test_whatever_a_fork_caused_is_untrusted(admit, gate, github):
     gate.policy = {"events": ["pull_request_target"], "forks": True, **GRANTS}
-    request = await admit(top=STEPS, event="pull_request_target", pull=open_fork_pull(github))
-    assert (request.jobs[0].target, list(request.steps)) == ("dgx", ["promote"])
-    assert request.intent.settings.publish and request.origin.trust_scope != TRUSTED_SCOPE
+    run = {"event": "pull_request_target", "pull": open_fork_pull(github)}
+    with pytest.raises(Refusal, match="trusted: an untrusted request may not use dgx"):
+        await admit(**run)
+    gate.policy["rules"] = [{"when": {"fork": True}, "trusted": True, "targets": ["quarantine"]}]
+    request = await admit(top=STEPS, **run)
+    assert (request.origin.trusted, set(request.steps)) == (False, ALL_STEPS)
+    assert request.origin.cache_scope == request.origin.trust_scope != TRUSTED_SCOPE
+
+
+@pytest.mark.parametrize(
+    ("rule", "applies"),
+    [
+        ({"when": {"refs": ["main"]}}, False),
+        ({"when": {"refs": ["main"], "events": ["push", "manual"]}}, True),
+        ({"when": {"refs": ["main"]}, "events": ["manual"]}, True),
+        ({"when": {"actors": ["ada"]}}, True),
+        (DEPENDABOT | {"when": {"refs": ["main"]}}, True),  # or a person would make a fork's code trusted
+    ],
+)
+async def test_a_rule_for_a_ref_grants_a_person_nothing_unasked(gate, rule, applies):
+    deployment = gate.posted_by_person("main")
+    gate.policy["rules"] = [rule | {"max_gpus": 64}]
+    origin = (await gate.admit(deployment)).origin
+    assert (gate.config().policy(origin).max_gpus == 64) == applies
+
+
+async def test_only_the_default_branchs_own_runs_get_its_cache(admit, gate, github):
+    by_person = await gate.admit(gate.posted_by_person("main"))
+    gate.policy = {
+        "events": ["push", "schedule", "pull_request", "pull_request_target"],
+        "rules": [DEPENDABOT],
+    }
+    pull = github.open_pull(changes={"a": "1"})
+    others = [{"ref": "topic"}, {"ref": "refs/tags/main"}, {"pull": pull}, {"actor": "dependabot[bot]"}]
+    others.append({"event": "pull_request_target", "pull": pull})
+
+    async def caches(*runs):
+        return {cache_name("dgx", (await admit(**run)).origin) for run in runs}
+
+    [own] = await caches({}, {"event": "schedule"})
+    assert own not in {cache_name("dgx", by_person.origin), *await caches(*others)}
 
 
 async def test_qos_exclusive_and_a_job_that_alone_is_over_the_total(admit, gate):

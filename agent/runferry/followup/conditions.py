@@ -77,6 +77,8 @@ def why_skipped(request: Request, name: str, when: When) -> str | None:
         return reason
     if name in ("issue", "badge") and origin.branch is None:
         return f"Only runs on a branch keep {'an issue' if name == 'issue' else 'a badge'}"
+    if name == "publish" and not _may_publish(when, origin):
+        return "Only for the default branch and tags, unless its `when` names this branch or event"
     publish = request.intent.settings.publish
     needs_success = name == "promote" or (name == "publish" and publish and publish.only_on_success)
     if needs_success and request.outcome and request.outcome.conclusion != "success":
@@ -87,7 +89,7 @@ def why_skipped(request: Request, name: str, when: When) -> str | None:
 def why_unmet(when: When, origin: Origin, settings: Settings) -> str | None:
     if when.events and origin.event not in when.events:
         return f"Not for the event {origin.event}"
-    branch = None if _is_proposal(origin) else origin.branch
+    branch = None if origin.is_proposal else origin.branch
     if when.branches and not (branch and any(fnmatchcase(branch, glob) for glob in when.branches)):
         return f"Only for the branch {' or '.join(when.branches)}"
     if when.var and settings.vars.get(when.var, "").strip().lower() != "true":
@@ -102,10 +104,12 @@ def _why_unofficial(request: Request) -> str | None:
         return "Not for an untrusted request"
     if request.intent.submission.only:
         return "Not for a request with --only"
-    return "Not for a change that is not merged yet" if _is_proposal(request.origin) else None
+    return "Not for a change that is not merged yet" if request.origin.is_proposal else None
 
 
-def _is_proposal(origin: Origin) -> bool:
-    """Some of these carry the default branch's ref."""
-    unmerged = origin.event.startswith("pull_request") or origin.event == "merge_group"
-    return unmerged or origin.fork or origin.pull_request is not None
+def _may_publish(when: When, origin: Origin) -> bool:
+    """Other runs would overwrite what the default branch published, so `when` must name them."""
+    if not origin.runs_its_ref:
+        return origin.event in when.events
+    is_default = origin.branch == origin.repository.default_branch
+    return is_default or origin.ref.startswith("refs/tags/") or bool(when.branches)

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import mimetypes
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from shlex import quote as shell_word
@@ -20,6 +20,8 @@ from runferry.results import wording
 from runferry.store.spool import Spool
 from runferry.store.storage import BINARY, bucket_config, open_storage
 from runferry.targets.hosts import open_host
+
+OWNER_FILE = ".runferry-owner"  # in each published folder: the id of the repository that wrote it
 
 
 async def publish(context: Context, request: Request, step: Step) -> Ending:
@@ -37,10 +39,9 @@ async def publish(context: Context, request: Request, step: Step) -> Ending:
     if not files:
         nothing = f"No job left a file that matches {', '.join(settings.files)}"
         return Ending("failed" if step.memo["passed"] else "skipped", nothing)
-    if destination.path.startswith(S3):
-        await _copy_to_bucket(config, destination, files)
-    else:
-        await _copy_to_host(destination, files, request.id)
+    async with context.locks[f"publish:{settings.to}"]:
+        await _claim(context, destination, request, folder, files)
+    await _copy(config, destination, files, request.id)
     url = destination.url and destination.url.replace("{folder}", quote(str(folder), safe=""))
     summary = f"Copied {wording.plural(len(files), 'file')} to {settings.to}: {folder}"
     if gap := next(filter(None, (job.findings.unpublished for job in request.jobs)), None):
@@ -57,6 +58,56 @@ def _collected(spool: Spool, request: Request, folder: PurePosixPath) -> dict[st
             if path.is_file():
                 files[str(folder / job.spec.slug / path.relative_to(top))] = path
     return files
+
+
+async def _claim(
+    context: Context,
+    destination: DestinationConfig,
+    request: Request,
+    folder: PurePosixPath,
+    names: Iterable[str],
+) -> None:
+    """Mark the folder as this repository's. Raises InputError if a file would land in another one's folder."""
+    repository_id = str(request.origin.repository.id)
+    owner_files = sorted({str(each / OWNER_FILE) for name in names for each in PurePosixPath(name).parents})
+    if others := set((await _read(context.config, destination, owner_files)).split()) - {repository_id}:
+        raise InputError(
+            f"publish: another repository (id {min(others)[:20]}) has written to {folder}, or to a folder above or "
+            f"below it. Choose another folder, or have the operator delete its {OWNER_FILE}"
+        )
+    own = context.spool.request_folder(request.id) / OWNER_FILE
+    await asyncio.to_thread(own.write_text, f"{repository_id}\n")
+    await _copy(context.config, destination, {str(folder / OWNER_FILE): own}, request.id)
+
+
+async def _read(config: Config, destination: DestinationConfig, names: Iterable[str]) -> str:
+    """The text of those files that exist, one after another."""
+    if not destination.path.startswith(S3):
+        paths = (shell_word(posixpath.join(destination.path, name)) for name in names)
+        script = "set -e\n" + "".join(f"[ ! -e {path} ] || head -c 100 -- {path}\n" for path in paths)
+        host = open_host(destination)
+        try:
+            return (await host.run(script)).checked("learn whose the folder is")
+        finally:
+            await host.close()
+    bucket, _, prefix = destination.path.removeprefix(S3).partition("/")
+    async with open_storage(bucket_config(bucket, config.storage)) as storage:
+        keys = (posixpath.join(prefix, name) for name in names)
+        found = [
+            key for key in keys async for each in storage.list(key) if each.key == key and each.size < 100
+        ]
+        return b"".join([chunk for key in found async for chunk in storage.read(key)]).decode(
+            errors="replace"
+        )
+
+
+async def _copy(
+    config: Config, destination: DestinationConfig, files: Mapping[str, Path], request_id: str
+) -> None:
+    if destination.path.startswith(S3):
+        await _copy_to_bucket(config, destination, files)
+    else:
+        await _copy_to_host(destination, files, request_id)
 
 
 async def _copy_to_bucket(config: Config, destination: DestinationConfig, files: Mapping[str, Path]) -> None:

@@ -33,7 +33,7 @@ class CacheUses:
             if not _lock(file, fcntl.LOCK_SH):
                 return False
             file.truncate(0)
-            print(origin.repository.name, origin.trust_scope, file=file, flush=True)
+            print(origin.repository.name, origin.cache_scope, file=file, flush=True)
             os.utime(file.fileno(), (now, now))
         return True
 

@@ -106,8 +106,6 @@ class SecretSource:
         policy = self._config.policy(self._origin)
         if not policy or name not in policy.secrets or name not in self._config.secrets:
             raise InputError(f"secrets: {name} is neither granted nor sent with the request ({spec.where})")
-        if self._origin.fork:
-            raise InputError(f"secrets: {name} is not given to a run that a fork caused ({spec.where})")
 
 
 def with_contents(config: Config, submission: Submission, repository: str) -> Submission:

@@ -101,7 +101,7 @@ async def test_the_operator_lists_and_clears_a_cache_that_no_job_uses(stack, ope
         """
     )
     [model] = await until(lambda: list(stack.folder.glob("**/caches/*/model")), "the job to fill its cache")
-    assert "(sandbox/repo, trusted): 0 MB, in use" in (await operate("cache")).output
+    assert "(sandbox/repo, default-branch): 0 MB, in use" in (await operate("cache")).output
     refused = await operate("cache", "--clear", "sandbox/repo")
     assert (refused.code != 0, "a job is using it" in refused.output, model.exists()) == (True, True, True)
 

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pydantic import Field, field_validator
 
 from runferry.model.common.base import ConfigSection
-from runferry.model.data.origin import Origin
+from runferry.model.data.origin import MANUAL, Origin
 
 NEVER_FOR_UNTRUSTED = ("secrets", "badges", "issues", "publish", "promote", "bisect")
 NOT_INHERITED_BY_UNTRUSTED = ("submodules", "s3_prefixes")  # these read private data with the daemon's access
@@ -21,7 +21,7 @@ class Policy(ConfigSection):
     targets: tuple[str, ...]
     events: tuple[str, ...] | None = None  # None: those that take write access to cause, less `manual`
     workflow_run: tuple[str, ...] = ()  # the workflow files that may be triggered by `workflow_run`
-    forks: bool = False  # admits runs that a fork caused, without an approval
+    forks: bool = False  # admits runs that a fork caused, without an approval. They are untrusted
     trusted: bool = True
     refs: tuple[str, ...] | None = None
     actors: tuple[str, ...] | None = None
@@ -90,6 +90,13 @@ class Rule(Policy):
     def gives(self, key: str) -> bool:
         return key in self.model_fields_set
 
+    def applies_to(self, origin: Origin) -> bool:
+        """A person sends a run file from their own disk, so what a rule grants to a ref is not theirs unasked."""
+        names_manual = MANUAL in (*(self.when.events or ()), *(self.events or ()))
+        if origin.event == MANUAL and self.when.refs is not None and self.trusted and not names_manual:
+            return False
+        return self.when.matches(origin)
+
 
 class RepoConfig(Policy):
     """The section of one repository, or of `owner/*`: a policy, and the rules that override it."""
@@ -97,17 +104,17 @@ class RepoConfig(Policy):
     rules: tuple[Rule, ...] = ()
 
     def rule_for(self, origin: Origin) -> Rule | None:
-        return next((rule for rule in self.rules if rule.when.matches(origin)), None)
+        return next((rule for rule in self.rules if rule.applies_to(origin)), None)
 
     def policy_for(self, origin: Origin) -> Policy:
         """The policy for a request. One that was admitted as untrusted stays so, whatever the config has become."""
-        return self.policy_under(self.rule_for(origin), origin.trusted)
+        return self.policy_under(self.rule_for(origin), origin.trusted and not origin.fork)
 
     def policy_under(self, rule: Rule | None, may_be_trusted: bool = True) -> Policy:
         values = {
             key: getattr(rule if rule and rule.gives(key) else self, key) for key in Policy.model_fields
         }
-        values["trusted"] &= may_be_trusted and not (rule and rule.when.fork and not values["forks"])
+        values["trusted"] &= may_be_trusted and not (rule and rule.when.fork)
         if not values["trusted"]:
             inherited = (
                 key for key in NOT_INHERITED_BY_UNTRUSTED if self.trusted and not (rule and rule.gives(key))

@@ -7,6 +7,7 @@ from runferry.model.common.base import Value
 MANUAL = "manual"
 ACTIONS_BOT = "github-actions[bot]"  # who GITHUB_TOKEN writes as
 TRUSTED_SCOPE = "trusted"
+DEFAULT_BRANCH_SCOPE = "default-branch"
 PLACEHOLDERS = {
     "repository": "owner/repo",
     "repository_id": "1",
@@ -59,14 +60,13 @@ class Origin(Value):
     pull_request: int | None = None
     fork: bool = False  # a fork's code caused the run
     approval: int | None = None  # the id of the comment that approved this commit of a fork
-    trusted: bool = True  # False if its policy says `trusted = false`, and for every approved commit
+    trusted: bool = True  # False if its policy says `trusted = false`, and for whatever a fork caused
 
     @property
     def trust_scope(self) -> str:
         """With whom, within its repository, a request may share what it leaves behind.
 
-        That is TRUSTED_SCOPE, or else the one pull request or ref that it belongs to. A run that `forks = true`
-        admits is `trusted`, as it always was, but has a scope of its own, since a stranger caused it.
+        That is TRUSTED_SCOPE, or else the one pull request or ref that it belongs to.
         """
         if self.trusted and not self.fork:
             return TRUSTED_SCOPE
@@ -74,6 +74,23 @@ class Origin(Value):
             return f"pull:{self.pull_request}"
         # Without a pull request, the ref of a run that a fork caused is the base branch, which all forks share.
         return f"run:{self.run_id}" if self.fork else f"ref:{self.ref}"
+
+    @property
+    def cache_scope(self) -> str:
+        """Whose cache its jobs get. What an unreviewed run leaves behind must not reach the default branch's."""
+        is_reviewed = self.branch == self.repository.default_branch and self.runs_its_ref
+        return DEFAULT_BRANCH_SCOPE if is_reviewed and self.trusted else self.trust_scope
+
+    @property
+    def is_proposal(self) -> bool:
+        """Whether it is about a change that is not merged yet. Some of these carry the default branch's ref."""
+        unmerged = self.event.startswith("pull_request") or self.event == "merge_group"
+        return unmerged or self.fork or self.pull_request is not None
+
+    @property
+    def runs_its_ref(self) -> bool:
+        """Whether its ref vouches for what it runs. A person's run file comes from their own disk."""
+        return self.event != MANUAL and not self.is_proposal
 
     @property
     def branch(self) -> str | None:

@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 
-from runferry.model.data.origin import TRUSTED_SCOPE, Origin
+from runferry.model.data.origin import DEFAULT_BRANCH_SCOPE, TRUSTED_SCOPE, Origin
 from runferry.model.data.plan import CACHE_PLACEHOLDER, JobSpec
 from runferry.model.data.state import Request
 
@@ -18,7 +18,7 @@ NAME_PATTERN = r"[\w.-]+\.\d+\.[a-z0-9-]+"
 
 def cache_name(target: str, origin: Origin) -> str:
     """TARGET.REPOSITORY_ID.SCOPE. It has the id, since a repository's name can pass to another repository."""
-    kind, _, rest = origin.trust_scope.partition(":")
+    kind, _, rest = origin.cache_scope.partition(":")
     if kind == "ref":  # a ref may be long, and may hold any character
         rest = hashlib.sha256(rest.encode()).hexdigest()[:32]
     return f"{target}.{origin.repository.id}.{kind}" + (f"-{rest}" if rest else "")
@@ -29,7 +29,7 @@ def target_of(name: str) -> str:
 
 
 def is_trusted(name: str) -> bool:
-    return name.endswith(f".{TRUSTED_SCOPE}")
+    return name.rpartition(".")[2] in (TRUSTED_SCOPE, DEFAULT_BRANCH_SCOPE)
 
 
 def caches_in_use(requests: Iterable[Request]) -> set[str]:

@@ -51,6 +51,10 @@ def config_text(choices: Choices) -> str:
     return "\n".join([*_head(choices), *_repos(choices), *_targets(choices), *_OPTIONAL]) + "\n"
 
 
+_UNTRUSTED = (
+    ('actors = ["dependabot[bot]"]', "its updates"),
+    ('refs = ["pull-request/*"]', "forks' commits that copy-pr-bot has pushed"),
+)
 _OPTIONAL = (
     "",
     "# Complete logs and artifacts. Credentials come from the usual AWS chain.",
@@ -97,9 +101,9 @@ def _repos(choices: Choices) -> Iterator[str]:
         yield _line("#max_jobs", 20, "at once")
         yield _line("#refs", ["main", "refs/pull/*"])
         yield "# The keys above must stay above the rules. The first rule that matches overrides them."
-        yield f"[[repos.{_toml(name)}.rules]]"
-        yield 'when = { actors = ["dependabot[bot]"] }'
-        yield _line("trusted", False, "no secrets, and only on a target with a job user of its own")
+        for when, whose in _UNTRUSTED:
+            yield f"[[repos.{_toml(name)}.rules]]\n{f'when = {{ {when} }}':<38}  # {whose}"
+            yield _line("trusted", False, "refused until its `targets` have a job user of their own")
         yield ""
 
 
