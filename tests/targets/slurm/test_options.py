@@ -124,8 +124,7 @@ def test_keys_override_directives_which_override_defaults():
             "nodes": "2",
             "time": "1",
             "mem": "1024M",
-            "gpus-per-node": "8",
-            "gres": "nvme:1",
+            "gres": "gpu:8,nvme:1",
             "ntasks-per-node": "4",
             "cpus-per-task": "8",
         }

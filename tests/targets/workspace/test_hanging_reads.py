@@ -59,6 +59,17 @@ async def test_a_link_to_a_dead_mount_fails_only_its_own_jobs_search(any_target)
         assert await any_target.collect(other, "**/*.xml") == ({}, [])
 
 
+@pytest.mark.tools
+async def test_a_local_job_whose_folder_hangs_delays_no_other_verdict_or_cancel(local_target):
+    stuck, other = await played(local_target), await local_target.start("sleep 600")
+    target = local_target.target
+    with dead_folder(stuck.folder, "hangs"):
+        assert list(await target.cancel([stuck.handle, other.handle])) == [stuck.launch.mark]
+        await local_target.follow(lambda: other.outcome, other, stuck)
+        assert (other.outcome.conclusion, type(stuck.seen)) == ("cancelled", Failed)
+        assert await target.scheduler.list_jobs() == []
+
+
 @pytest.mark.slow
 async def test_work_that_is_only_slow_is_done_once_and_to_its_end(monkeypatch):
     calls, probed = [], asyncio.Event()

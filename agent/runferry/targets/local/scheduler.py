@@ -1,15 +1,14 @@
 """Local jobs, each under a supervisor of its own. All that is known of them is in their folders."""
 
 import asyncio
-import contextlib
 import fcntl
 import json
 import math
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from shlex import join, quote
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from runferry.errors import InputError, UnavailableError, describe_error
 from runferry.model.data.outcome import Outcome
@@ -18,6 +17,9 @@ from runferry.targets.batch.commands import Commands, SubmitReply
 from runferry.targets.batch.endings import CANCELLED, by_exit_code, timed_out
 from runferry.targets.batch.scheduler import Listed, Scheduler
 from runferry.targets.batch.scripts import BatchSubmission
+from runferry.targets.hosts.hangs import Probe
+from runferry.targets.hosts.interface import Unreadable
+from runferry.targets.hosts.local import LocalHost
 from runferry.targets.interface import Deferred, Failed, Handle, Launch, Observation
 from runferry.targets.launching import HINT
 from runferry.targets.shell import Piece, Values
@@ -26,6 +28,8 @@ from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
 
 MAX_TASKS = 256
+
+T = TypeVar("T")
 
 
 class JobSize(NamedTuple):
@@ -78,6 +82,7 @@ class LocalScheduler(Scheduler):
         self.commands = Commands(folder.host)
         self._layout = folder.layout
         self._attempts = Path(folder.layout.attempt(""))
+        self._host = LocalHost()
 
     async def prepare(self, launch: Launch) -> BatchSubmission:
         return make_submission(self._layout, launch)
@@ -87,41 +92,52 @@ class LocalScheduler(Scheduler):
 
     async def list_jobs(self) -> Sequence[Listed]:
         try:
-            return await asyncio.to_thread(self._list_jobs)
+            marks = await asyncio.to_thread(lambda: [folder.name for folder in self._attempts.glob("*")])
         except OSError as error:
             raise UnavailableError(f"Could not read {self._attempts}: {error}") from error
-
-    def _list_jobs(self) -> list[Listed]:
-        jobs = []
-        for folder in self._attempts.glob("*"):
-            with contextlib.suppress(OSError):  # it has no claim yet, or its job has damaged the folder
-                if _is_alive(folder):
-                    jobs.append(Listed(str((folder / "claim").readlink()), folder.name))
-        return jobs
+        jobs = await self._in_folders(marks, _listed, "read the job's folder")
+        # One that fails has no claim yet, or its job has damaged the folder.
+        return [job for job in jobs.values() if isinstance(job, Listed)]
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Observation | Failed]:
-        return await asyncio.to_thread(lambda: {handle.mark: self._observe(handle) for handle in handles})
-
-    def _observe(self, handle: Handle) -> Observation | Failed:
-        try:
-            return _read_folder(self._attempts / handle.mark, handle)
-        except OSError as error:
-            return Failed(f"Could not read the job's folder: {error}")
-        except Exception as error:
-            return Failed(describe_error(error, f"observe:{handle.mark}"))
+        by_mark = {handle.mark: handle for handle in handles}
+        return await self._in_folders(
+            by_mark, lambda folder: _read_folder(folder, by_mark[folder.name]), "read the job's folder"
+        )
 
     async def cancel(self, marks: Collection[str]) -> Mapping[str, Failed]:
-        return await asyncio.to_thread(self._cancel, marks)
-
-    def _cancel(self, marks: Collection[str]) -> dict[str, Failed]:
         """Remove each job's file `wanted`, which its supervisor watches. That works on a full disk too."""
-        failed = {}
-        for mark in marks:
+        results = await self._in_folders(
+            marks, lambda folder: (folder / "wanted").unlink(missing_ok=True), "tell the job to stop"
+        )
+        return {mark: failed for mark, failed in results.items() if failed}
+
+    async def _in_folders(
+        self, marks: Collection[str], work: Callable[[Path], T], doing: str
+    ) -> dict[str, T | Failed]:
+        """Do blocking work in each attempt's folder. One that fails or hangs holds up no other."""
+
+        def guarded(folder: Path) -> T | Failed:
             try:
-                (self._attempts / mark / "wanted").unlink(missing_ok=True)
+                return work(folder)
             except OSError as error:
-                failed[mark] = Failed(f"Could not tell the job to stop: {error}")
-        return failed
+                return Failed(f"Could not {doing}: {error}")
+            except Exception as error:
+                return Failed(describe_error(error, f"local:{folder.name}"))
+
+        results = await self._host.map_files(guarded, [self._attempts / mark for mark in marks], _probe)
+        return {
+            mark: Failed(result.reason) if isinstance(result, Unreadable) else result
+            for mark, result in zip(marks, results, strict=True)
+        }
+
+
+def _probe(folder: Path) -> Probe:
+    return Probe(str(folder), join(["head", "-c1", f"{folder}/alive", f"{folder}/ended"]))
+
+
+def _listed(folder: Path) -> Listed | None:
+    return Listed(str((folder / "claim").readlink()), folder.name) if _is_alive(folder) else None
 
 
 def _is_alive(folder: Path) -> bool:

@@ -77,13 +77,29 @@ def _from_keys(spec: JobSpec, below: Options) -> Options:
     }
     options: Options = {name: str(number) for name, number in numbers.items() if number}
     if spec.gpus_per_node is not None:
-        options["gpus-per-node"] = str(spec.gpus_per_node) if spec.gpus_per_node else False
-        # Slurm would let --gres=gpu:N beside it decide, or refuse the pair.
-        kept = [item for item in str(below.get("gres", "")).split(",") if item and not is_gpu(item)]
-        options["gres"] = ",".join(kept) or False
+        options |= _with_gpu_count(below, spec.gpus_per_node, spec.where)
     if spec.memory_bytes:
         options["mem"] = f"{math.ceil(spec.memory_bytes / 2**20)}M"
     return options
+
+
+def _with_gpu_count(below: Options, count: int, where: str) -> Options:
+    """Change only the number. The type stays, and so does the option, which the job's own srun may repeat.
+
+    Only one of --gres=gpu and --gpus-per-node is kept, since Slurm would let the first decide, or refuse the pair.
+    """
+    resources, per_node = (str(below.get(name, "")).split(",") for name in ("gres", "gpus-per-node"))
+    in_gres = [re.sub(r"^[^u]*u[:=]?", "", item, flags=re.IGNORECASE) for item in resources if is_gpu(item)]
+    types = {re.sub(r"(^|[:=])[0-9]+$", "", item) for item in (*in_gres, *per_node)} - {""}
+    if count and len(types) > 1:
+        raise InputError(
+            f"{where}: `gpus-per-node` cannot be shared among {' and '.join(sorted(types))} GPUs"
+        )
+    asked = ":".join([*types, str(count)])
+    kept = [item for item in resources if item and not is_gpu(item)]
+    if count and in_gres:
+        return {"gres": ",".join([f"gpu:{asked}", *kept]), "gpus-per-node": False}
+    return {"gres": ",".join(kept) or False, "gpus-per-node": asked if count else False}
 
 
 def is_gpu(resource: str) -> bool:
