@@ -20,6 +20,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.support.shell_lint
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only .

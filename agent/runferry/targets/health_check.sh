@@ -1,6 +1,7 @@
 # shellcheck shell=sh
 # Runs the operator's health check on this node, in POSIX sh. If it fails, this prints why and returns 1.
 # A check that could not be run, or that something else killed, says nothing of the node.
+# shellcheck disable=SC2120 # it sets its own arguments
 rf_check() {
     eval "set -- $rf_health_lines"
     rf_each='for rf_line; do

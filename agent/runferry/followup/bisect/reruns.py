@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 from pydantic import JsonValue
 
@@ -20,16 +21,7 @@ from runferry.model.data.submission import Submission
 RUN_FILE = "sources.yml"
 LONGEST_MINUTES = 30  # mostly for pulling the image
 PLACEMENT_OPTIONS = ("partition", "account", "qos", "reservation", "constraint")
-# The remote's address may hold a token, which must not reach the log.
-SCRIPT = r"""
-number=0
-printf '%s\n' "$SOURCE_FOLDERS" | while IFS= read -r folder; do
-  commit=$(git -c safe.directory='*' -C "$folder" rev-parse HEAD) || commit=
-  remote=$(git -c safe.directory='*' -C "$folder" config remote.origin.url | sed 's|//.*@|//|') || remote=
-  echo "runferry-source $number $commit $remote"
-  number=$((number + 1))
-done
-"""
+SCRIPT = Path(__file__).with_name("sources.sh").read_text()
 _LINE = re.compile(r"runferry-source (\d{1,6}) ([0-9a-f]{40,64}) (\S*)")
 _REMOTE = re.compile(r"(?:https://|ssh://(?:git@)?|git@)([\w.-]+)[:/]([\w./-]+?)(?:\.git)?/?", re.ASCII)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from runferry.errors import InputError
 from runferry.model.config.sections import Config, SlurmConfig
 from runferry.operator.setup import texts
+from runferry.targets.shell import assignments
 
 SCRIPT = "keep-alive.sh"
 LOG_FILE = "daemon.log"
@@ -30,19 +31,8 @@ class Keeper(StrEnum):
 def script_text(config_file: Path, config: Config) -> str:
     """Does what the unit does for the daemon."""
     command = [*texts.serve_command(config_file), "--standby", "--log-file", str(config.state_dir / LOG_FILE)]
-    return f"""\
-#!/bin/sh
-# Starts runferry's daemon, or a standby if one is running. cron or scrontab runs this again and again.
-set -a
-MALLOC_ARENA_MAX=1
-. {shlex.quote(str(config_file.with_name(texts.ENVIRONMENT)))}
-set +a
-# Slurm hands the umask and the limits on to each job, and InfiniBand needs locked memory.
-umask 022
-ulimit -S -l "$(ulimit -H -l)"
-cd /
-exec {shlex.join(command)}
-"""
+    values = {"environment": str(config_file.with_name(texts.ENVIRONMENT)), "command": shlex.join(command)}
+    return f"#!/bin/sh\n{assignments(values)}{Path(__file__).with_name(SCRIPT).read_text()}"
 
 
 def schedule(keeper: Keeper, script: Path, config: Config) -> bool:

@@ -26,7 +26,7 @@ rf_use_cached_image() { # PROGRAM SUFFIX
 # Prints the image's digest, or else the reason. Logins and tokens are on no command line.
 rf_ask_registry() { # HOST PATH TAG_OR_DIGEST
     local url=https://$1/v2/$2/manifests/$3 login=$rf_dir/job/private/curl headers challenge realm token service=
-    local curl=(curl -q -sSL --proto =https --max-time 30 --retry 2)
+    local curl=(curl -q -sSL --proto '=https' --max-time 30 --retry 2)
     if rf_allows_http && ! "${curl[@]}" -I "$url" &>/dev/null; then
         curl+=(--proto +http) url=http${url#https}
     fi

@@ -13,8 +13,8 @@ rf_signals=''          # those that the job's script gets when they are sent to 
 rf_starts_later=''     # whether the marker of its start is left to what it runs
 rf_term_is_notice=''   # whether the job asked for a SIGTERM ahead of its time limit
 
-rf_how=exited rf_container=() rf_task_shell=bash # dash would drop exported functions, such as `module`
-rf_helpers='' rf_after=''                        # processes to wait for, and functions to call, after the tasks
+rf_how=exited rf_received=() rf_container=() rf_task_shell=bash # dash would drop exported functions, such as `module`
+rf_helpers='' rf_after='' # processes to wait for, and functions to call, after the tasks
 
 # A submit that lands after the daemon gave it up must not run.
 rf_claim() {
@@ -99,16 +99,20 @@ rf_plain_shell() {
 # The job's script must get each signal once, whether it was sent to the outer shell alone or to the whole
 # process group. So the outer shell reports each one to the inner shell, as a real-time signal, and the
 # inner shell passes it on only if it did not get the signal itself. Both take the signal and its index.
+# shellcheck disable=SC2064 # the traps are made for one signal
 rf_relay_signal() {
     trap "rf_note_signal $1; rf_report_signal $2" "$1"
 }
 rf_report_signal() { # after a pause, because a scheduler may signal the processes one by one
-    (trap '' $rf_signals; command -p sleep 0.2; kill -s "RTMIN+$1" "$rf_child" 2>/dev/null) &
+    (rf_ignore_signals; command -p sleep 0.2; kill -s "RTMIN+$1" "$rf_child" 2>/dev/null) &
 }
+# shellcheck disable=SC2064
 rf_receive_signal() {
     trap "rf_note_signal $1; rf_received[$2]=1" "$1"
     trap "rf_note_signal $1; [ \"\${rf_received[$2]}\" ] || kill -$1 $rf_child 2>/dev/null; rf_received[$2]=" "RTMIN+$2"
 }
+# shellcheck disable=SC2086 # it is a list
+rf_ignore_signals() { trap '' TERM $rf_signals; }
 rf_note_signal() {
     rf_woken=1
     [[ $1 != TERM && $1 != 15 ]] || rf_how=stopped
@@ -144,7 +148,7 @@ rf_start_tasks() {
 # The inner shell's last act: runs the job's command. It writes to a pipe, as `>/dev/stderr` would empty a file.
 rf_supervise() {
     local code helper action relay tries=0
-    exec 9> >(trap '' TERM $rf_signals; PATH=/usr/bin:/bin:$PATH; exec cat)
+    exec 9> >(rf_ignore_signals; PATH=/usr/bin:/bin:$PATH; exec cat)
     relay=$!
     (trap - INT QUIT; exec >&9 2>&1 9>&-; "$@") &
     exec 9>&-

@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
-from shlex import join, quote
+from shlex import join
 from typing import Literal
 
 from runferry.targets.hosts.interface import Entry, Found, Root
+from runferry.targets.shell import with_values
 
 _CACHED_FROM_ROWS = 1000  # shorter listings would only fill the cache with the rows of jobs that have ended
 _END_OF_ROOT = "/dev/null"  # given to find after each root. For it, find prints an empty row and flushes
@@ -17,24 +18,12 @@ _HARMLESS = ("No such file", "Not a directory", "Permission denied", "Too many l
 
 
 def find_script(base: str, roots: Sequence[Root], seconds: float, limit: int) -> str:
-    """Prints the id of the process that lists, and then its rows. Each of them ends with NUL.
-
-    The script does not wait for that process, so a listing that hangs holds no SSH channel.
-    """
     finds = [
         _find_command(list(alike))
         for _, alike in groupby(roots, lambda root: (root[1:], root.folder.count("/")))
     ]
-    return "\n".join(
-        [
-            f"if [ -e {quote(base)} ]; then cd {quote(base)} || exit; else cd /dev; fi",  # no root is in /dev
-            "exec 3< <(exec 2>&1",
-            *finds,
-            ")",
-            r"printf '%s\0' $!",
-            f"timeout {seconds:f} cat <&3 2>/dev/null | head -z -n {limit + len(roots)}",
-        ]
-    )
+    values = {"base": base, "finds": "\n".join(finds), "seconds": f"{seconds:f}"}
+    return with_values("hosts/find.sh", rows=limit + len(roots), **values)
 
 
 def _find_command(roots: Sequence[Root]) -> str:

@@ -15,6 +15,7 @@ from runferry.targets.kubernetes.objects import LABEL_PREFIX, Object, dig, name_
 from runferry.targets.kubernetes.rendering.cache import VOLUME, caches_folder, claim_volume
 from runferry.targets.kubernetes.rendering.run_job import NOBODY, SMALL
 from runferry.targets.kubernetes.workloads import POD
+from runferry.targets.shell import SCRIPTS
 
 LABEL = LABEL_PREFIX + "caches-of"  # not the instance's own label, for which the sweep would remove the pod
 CONTAINER, MOUNT = "caches", "/claim"
@@ -29,12 +30,7 @@ RESTRICTED = {  # what the Pod Security level of that name asks for
 }
 
 OpenShell = Callable[[int | None], AbstractAsyncContextManager[RunScript]]
-
-# An exec that stays silent for minutes counts as broken, so empty lines are printed beside the script.
-_WITH_SIGNS_OF_LIFE = """
-while sleep 60 >/dev/null 2>&1; do echo; done &
-sh -c "$0"; code=$?; kill $!; exit $code
-"""
+_WITH_SIGNS_OF_LIFE = SCRIPTS["kubernetes/signs_of_life.sh"]
 
 
 @asynccontextmanager

@@ -9,17 +9,9 @@ from typing import NamedTuple
 
 from runferry.targets.hosts.interface import COMMAND_SECONDS, Host, is_process_running
 from runferry.targets.interface import Failed
+from runferry.targets.shell import with_values
 
 MAX_SECONDS = 64
-
-# The commands run in a process that nobody waits for. This loop passes on their replies while they come.
-_RELAY = r"""
-printf '%s\0' $!
-for seconds; do
-    IFS= read -r -d '' -t "$seconds" -u 3 text && read -r -d '' -u 3 code || break
-    printf '%s\0%s\0' "$text" "$code"
-done
-"""
 
 
 class _Overdue(NamedTuple):
@@ -58,15 +50,9 @@ class AttemptCommands:
 
     async def _run_in_order(self, host: Host, batch: list[tuple[str, int]]) -> tuple[int, list[str | Failed]]:
         """The id of the process that runs them, and the replies up to the first that took too long."""
-        lines = [
-            self._prelude,
-            f"set -- {' '.join(str(seconds) for _, seconds in batch)}",
-            "exec 3< <(exec 2>&1 </dev/null",
-            *(rf"{command}; printf '\0%s\0' $? || exit" for command, _ in batch),
-            ")",
-            _RELAY,
-        ]
-        result = await host.run("\n".join(lines), COMMAND_SECONDS + sum(seconds for _, seconds in batch))
+        commands, limits = [command for command, _ in batch], [seconds for _, seconds in batch]
+        script = with_values("workspace/attempt_commands.sh", commands=commands, limits=[*map(str, limits)])
+        result = await host.run(self._prelude + script, COMMAND_SECONDS + sum(limits))
         pid, *fields, _ = result.checked("use the workspace").split("\0")
         return int(pid), [
             text if code == "0" else Failed(" ".join(text.split())[-1000:] or f"exit code {code}")

@@ -9,7 +9,7 @@ cd lease || exit
 number='[1-9][0-9]{0,14}'
 # Sets `last` and `lease` to the name and text of the latest lease, and `junk` to the numbers that are none.
 latest() {
-    last=0 lease= junk=' '
+    last=0 lease='' junk=' '
     for name in [1-9]*; do
         [[ $name =~ ^$number$ ]] || continue
         text=$(readlink "$name") now=$(date +%s)

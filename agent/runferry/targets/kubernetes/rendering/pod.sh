@@ -1,3 +1,4 @@
+# shellcheck shell=sh
 # runferry's part of a `run` job's pod, in POSIX sh. The first argument names one of the functions.
 workspace=/runferry/workspace state=/runferry/state
 most_followed=1024 most_listed_bytes=60000000
@@ -13,7 +14,8 @@ run_tasks() { # COUNT SECONDS
     fi
     export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"
     trust_checkout
-    : >>$state/output >>$state/summary
+    : >>$state/output
+    : >>$state/summary
     export GITHUB_OUTPUT="${GITHUB_OUTPUT:-$state/output}" GITHUB_STEP_SUMMARY="${GITHUB_STEP_SUMMARY:-$state/summary}"
     trap stop_tasks TERM
     [ ! -p $state/alive ] || exec 8>$state/alive # tells the health check when this container has ended

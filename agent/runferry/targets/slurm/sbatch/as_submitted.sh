@@ -23,7 +23,7 @@ rf_expand() {
     rf_file=
     [[ $rest != *\\* ]] || { rf_file=${rest//\\/}; return; }
     while [[ $rest =~ ^([^%]*)%([0-9]*)(.)(.*)$ ]]; do
-        rf_file+=${BASH_REMATCH[1]} width=${BASH_REMATCH[2]} rest=${BASH_REMATCH[4]}
+        rf_file=$rf_file${BASH_REMATCH[1]} width=${BASH_REMATCH[2]} rest=${BASH_REMATCH[4]}
         case ${BASH_REMATCH[3]} in
             j | J) value=$SLURM_JOB_ID ;;
             A) value=$rf_id ;;
@@ -38,7 +38,7 @@ rf_expand() {
             *) value=%$width${BASH_REMATCH[3]} width= ;;
         esac
         [ -z "$width" ] || printf -v value %0*d "$((10#$width > 10 ? 10 : 10#$width))" "$value"
-        rf_file+=$value
+        rf_file=$rf_file$value
     done
     rf_file+=$rest
 }
@@ -68,7 +68,7 @@ rf_beside() {
     local index
     for index in "${!rf_copied[@]}"; do
         (
-            trap '' TERM $rf_signals
+            rf_ignore_signals
             PATH=/usr/bin:/bin:$PATH
             tail -c "+${rf_offsets[index]}" -f -s 0.1 --pid="$rf_child" <&$((7 + index)) | tee -a "${rf_common[index]}"
         ) &
