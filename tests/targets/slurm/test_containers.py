@@ -4,6 +4,8 @@ import json
 import re
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from runferry.model.data.plan import Mount
 from runferry.targets.interface import Login
@@ -59,6 +61,21 @@ async def test_a_registry_login_is_a_private_file_outside_the_container(slurm_ov
     assert not any(f"{run.folder}/job/private/.credentials".startswith(source) for source in sources)
     await slurm_over_ssh.target.release([run.handle])
     assert not list(run.folder.rglob(".credentials"))
+
+
+async def test_the_login_also_reaches_the_host_that_the_registry_names_for_tokens(slurm_here):
+    async def challenge(_):
+        return web.Response(status=401, headers={"WWW-Authenticate": 'Bearer realm="http://localhost:1/jwt"'})
+
+    await slurm_here.restart(setup=("enroot() { false; }; export ENROOT_ALLOW_HTTP=y no_proxy=127.0.0.1",))
+    async with RawTestServer(challenge) as registry:
+        script = '#!/bin/sh\ncat "$ENROOT_CONFIG_PATH/.credentials"'
+        run = await slurm_here.run(
+            script=script, logins=[Login(f"127.0.0.1:{registry.port}", "ci", "s3cr3t")]
+        )
+    assert run.log.splitlines() == [
+        f"machine {host} login ci password s3cr3t" for host in ("127.0.0.1", "localhost")
+    ]
 
 
 @pytest.mark.registry

@@ -33,7 +33,7 @@ rf_find_slurm() { command -v srun >/dev/null || PATH=$PATH:$rf_slurm_path; }
 
 rf_before_launch() {
     if [ -z "$rf_is_in_image" ]; then # `setup` may have undone both
-        [ -z "$rf_enroot_logins" ] || export ENROOT_CONFIG_PATH=$rf_enroot_logins
+        [ -z "$rf_enroot_logins" ] || rf_use_enroot_logins
         rf_find_slurm
     fi
     rf_act_as_submitted

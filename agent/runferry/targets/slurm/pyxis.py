@@ -13,6 +13,13 @@ from runferry.targets.shell import Piece
 from runferry.targets.slurm.sbatch.options import Options
 from runferry.targets.workspace.layout import Layout
 
+# Registries whose tokens come from another host. A job asks any other for that host, but pyxis pulls a
+# script's image before the job can.
+_KNOWN_HOSTS = {
+    DOCKER_HUB: [HUB_REGISTRY, HUB_AUTH],
+    "registry.gitlab.com": ["registry.gitlab.com", "gitlab.com"],
+}
+
 
 def enroot_name(image: str) -> str:
     """REGISTRY#PATH. A digest goes in the tag's place, where old releases of enroot take it too."""
@@ -33,10 +40,13 @@ def enroot_credentials(logins: Sequence[Login]) -> str:
             raise InputError(
                 f'enroot cannot use the login for {login.registry}: it has a space, or starts with $ or "'
             )
-        is_hub = registry_of(f"{login.registry}/image") == DOCKER_HUB
-        for machine in (HUB_REGISTRY, HUB_AUTH) if is_hub else (login.registry.partition(":")[0],):
+        for machine in _KNOWN_HOSTS.get(_registry(login), [login.registry.partition(":")[0]]):
             lines.append(f"machine {machine} login {login.username} password {login.password}\n")
     return "".join(lines)
+
+
+def _registry(login: Login) -> str:
+    return registry_of(f"{login.registry}/image")
 
 
 def logins(layout: Layout, launch: Launch, is_runtime: bool) -> Piece:
@@ -44,7 +54,9 @@ def logins(layout: Layout, launch: Launch, is_runtime: bool) -> Piece:
     if not (is_runtime and launch.logins and (launch.spec.image or launch.spec.script)):
         return Piece(values={"enroot_logins": None})
     private = {".credentials": enroot_credentials(launch.logins)}
-    return Piece(values={"enroot_logins": layout.private(launch.mark)}, private=private)
+    asked = [login.registry for login in launch.logins if _registry(login) not in _KNOWN_HOSTS]
+    values = {"enroot_logins": layout.private(launch.mark), "login_registries": asked}
+    return Piece(["slurm/enroot_logins.sh"], values, private=private)
 
 
 def around_tasks(launch: Launch) -> Piece:
