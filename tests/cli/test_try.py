@@ -178,8 +178,10 @@ async def test_the_page_shows_the_verdict_and_stays_until_a_signal(trials):
     trial = trials.start("jobs: {broken: {run: echo the-cause; exit 3}}", "--web")
     await until(lambda: "the checks stay" in trial.stdout or trial.code is not None, seconds=120)
     stays = re.search(r"the checks stay at (\S+)", trial.stdout)
-    async with aiohttp.ClientSession(raise_for_status=True) as session, session.get(stays[1]) as page:
-        assert "broken" in await page.text()
+    plain = stays[1].partition("?")[0]
+    async with aiohttp.ClientSession(cookie_jar=aiohttp.CookieJar(unsafe=True)) as session:
+        pages = [await (await session.get(url)).text() for url in (plain, f"{plain}?key=x", stays[1], plain)]
+    assert ["broken" in page for page in pages] == [False, False, True, True]
     assert trials.left == []
     trial.signal(signal.SIGINT)
     assert ((await trial.ended()).code, trial.stderr) == (1, "")

@@ -121,7 +121,7 @@ def _write_environment(folder: Path, public_key: str, job: Job) -> None:
 
 def _instructions(sandbox: Sandbox, folder: Path) -> str:
     return (
-        f"Serving {Path.cwd()} as {REPOSITORY}. Its checks: {sandbox.url}/\n"
+        f"Serving {Path.cwd()} as {REPOSITORY}. Its checks: {sandbox.page_url}\n"
         f"Start a daemon:   runferry serve --config {shlex.quote(str(folder / CONFIG))}\n"
         f"Send a request:   (set -a; . {shlex.quote(str(folder / ENVIRONMENT))}; runferry submit FILE)\n"
         "That is one workflow job, so each request needs a `name` or --name-suffix of its own."

@@ -74,6 +74,7 @@ class World:
         self.now = now
         self.options = options or Options()
         self.url = url
+        self.page_key = secrets.token_urlsafe(16)  # stands for a login, on the page of a private repository
         self.created_at = now()
         self.app_key = app_key or generate_key()
         self.oidc_key = oidc_key or generate_key()
@@ -89,6 +90,10 @@ class World:
         self.callers: dict[str, ApiCaller] = {}  # by token
         self.checks_by_id: dict[int, StoredCheck] = {}
         self.check_listeners: list[Callable[[StoredCheck], None]] = []  # called after each write to a check
+
+    @property
+    def page_url(self) -> str:
+        return f"{self.url}/?key={self.page_key}"
 
     @property
     def api_url(self) -> str:

@@ -56,14 +56,14 @@ async def run_trial(trial: Trial, around: Surroundings) -> int:
     await asyncio.to_thread(add_folder, sandbox, REPOSITORY, order.root, without=without, follow_edits=False)
     async with serve(sandbox):
         if trial.web:
-            view.say(f"the checks, as GitHub would show them: {sandbox.url}/")
+            view.say(f"the checks, as GitHub would show them: {sandbox.page_url}")
         async with _trial_folder(trials, view.say) as folder:
             config, public_key = trial_config(sandbox, folder, trial.base, plan, order.queue)
             folders.remember(folder, config, trial.keep)
             order = replace(order, secrets=trial.secrets, public_key=public_key)
             code = await _beside_daemon(config, folder, order, _as_a_workflow_job(around, sandbox, folder))
         if trial.web and not around.signalled.is_set():
-            view.say(f"the checks stay at {sandbox.url}/ until you press Ctrl-C")
+            view.say(f"the checks stay at {sandbox.page_url} until you press Ctrl-C")
             await around.signalled.wait()
     return code
 

@@ -31,12 +31,17 @@ _ATTRIBUTES = {"a": {"href", "title"}, "img": {"alt"}, "details": {"open"}, "th"
 @SITE.add("GET /")
 @SITE.add("GET /{owner}/{name}/runs/{check_id}")
 def show_page(call: Call) -> HttpResponse:
-    # The page asks for no token, so a site that points its own name at loopback must not get it.
+    # The page of a public repository asks for no key, so a site that points its own name at loopback must not get it.
     host = call.request.headers.get("host", "localhost")
     if host.partition(":")[0] not in LOOPBACK_NAMES and not call.world.url.endswith(f"//{host}"):
         raise not_found()
     check = call.lookup(call.world.checks_by_id, "check_id") if call.params else _first_of_latest(call)
     repo = call.world.repositories[check.repository_id] if check else call.world.repo
+    # Every user of the host can reach loopback. A cookie's name has the port, since cookies ignore it.
+    cookie = f"sandbox-{call.world.url.rpartition(':')[2]}={call.world.page_key}"
+    has_key = call.query.get("key") == call.world.page_key or cookie in call.request.headers.get("cookie", "")
+    if repo.private and not has_key:
+        raise not_found()
     siblings = repo.checks_by_commit[check.head_sha] if check else []
     latest = {(sibling.app.id, sibling.name): sibling for sibling in siblings}
     page = Template(_asset("page.html")).substitute(
@@ -47,6 +52,11 @@ def show_page(call: Call) -> HttpResponse:
         check=_details(check) if check else NO_CHECKS,
     )
     headers = {"content-type": "text/html; charset=utf-8", "content-security-policy": POLICY}
+    if has_key:
+        headers |= {
+            "set-cookie": f"{cookie}; HttpOnly; SameSite=Lax; Path=/",
+            "referrer-policy": "no-referrer",
+        }
     return HttpResponse(200, headers, page.encode())
 
 
