@@ -48,13 +48,13 @@ def test_sealed_contents_open_only_for_their_own_request_and_repository():
 
 
 @pytest.mark.slow
-async def test_with_a_key_no_var_shows_in_the_request_and_no_token_in_its_log(stack):
+async def test_with_a_key_no_var_shows_in_the_request_or_its_checks(stack):
     client = await stack.run(RUN_FILE, "--var", f"HF_TOKEN={TOKEN}", "--var", "PLAIN=not-for-all")
 
     assert client.log("a").startswith("*** 11\n")
     await stack.completed("runferry / ci / a")
     [deployment] = stack.github.deployments()
-    public = [read_payload(deployment.payload)]
+    public = [read_payload(deployment.payload), *stack.github.checks()]
     assert not [each for each in map(repr, public) if TOKEN in each or "not-for-all" in each]
 
 
