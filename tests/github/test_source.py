@@ -1,7 +1,8 @@
-"""What a job gets of its repository: with real git against the sandbox, and from the tarball without it."""
+"""What a job gets of its repository, with real git against the sandbox."""
 
 import asyncio
 import os
+import shutil
 import tarfile
 import time
 from itertools import count
@@ -13,6 +14,7 @@ from runferry.errors import InputError, UnavailableError
 from runferry.github.api import Api
 from runferry.github.source import fetcher, mirrors
 from runferry.github.source.fetcher import SourceFetcher
+from runferry.github.source.git import basic_login
 from runferry.github.transport import open_transport
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin, Repository
@@ -43,7 +45,7 @@ class Site:
         section = {"app_id": self.github.app_id, "private_key_file": "", "api_url": self.github.api_url}
         config = Config(state_dir=self.folder, github=section, housekeeping=housekeeping)
         api = Api(config.github, self.github.app_key, self._transport, time.time)
-        self.fetcher = SourceFetcher(config, api, use_git=True)
+        self.fetcher = SourceFetcher(config, api)
 
     def origin(self, repo=None, ref="refs/heads/main", sha=None):
         repo = repo or self.github.repo
@@ -55,8 +57,8 @@ class Site:
 
     async def unpacked(self, origin=None, **checkout):
         folder = self.folder / f"request-{next(self._numbers)}"
-        self.archive = archive = folder / "source.tar.gz"
-        self.note = await self.fetcher.fetch(origin or self.origin(), Checkout(**checkout), (), archive)
+        archive = folder / "source.tar.gz"
+        await self.fetcher.fetch(origin or self.origin(), Checkout(**checkout), (), archive)
         with tarfile.open(archive) as tar:
             tar.extractall(folder / "work", filter="tar")
         [top] = (folder / "work").iterdir()
@@ -84,14 +86,14 @@ async def test_a_job_gets_every_file_in_a_repository_of_one_commit_with_no_crede
     monkeypatch.setenv("HOME", str(home))
     sha = github.repo.commit(EXPORTED)
     work = await site.unpacked()
-    assert (site.note, (work / "version").read_bytes()) == ("", b"$Format:%H$\n")
+    assert (work / "version").read_bytes() == b"$Format:%H$\n"
     assert os.access(work / "large/test.sh", os.X_OK)
     assert (work / "link").is_symlink()
     assert git(work, "rev-list", "--all") == sha
     assert git(work, "status", "--short", "--branch") == "## main...origin/main"
     assert git(work, "remote", "get-url", "origin") == f"{github.url}/sandbox/repo"
     stored = b"".join(path.read_bytes() for path in site.folder.rglob("*") if path.is_file())
-    secrets = [text for token in github.callers for text in (token, fetcher.basic_login(token))]
+    secrets = [text for token in github.callers for text in (token, basic_login(token))]
     assert not [text for text in (*secrets, str(site.mirrors)) if text.encode() in stored]
 
 
@@ -173,7 +175,7 @@ async def test_a_slow_fetch_delays_no_other_repository_and_can_be_cancelled(site
     other = github.add_repository("sandbox/other")
     github.faults.delay(r"POST .*/repo\.git/", seconds=600)
     slow = asyncio.create_task(site.unpacked())
-    await until(lambda: len(github.requests("advertise_refs")) == 2)
+    await until(lambda: len(github.requests("advertise_refs")) == 1)
     assert (await site.unpacked(site.origin(other)) / ".git").is_dir()
     assert not slow.done()
     slow.cancel()
@@ -181,48 +183,80 @@ async def test_a_slow_fetch_delays_no_other_repository_and_can_be_cancelled(site
     assert not list((site.folder / "request-0").iterdir())
 
 
-async def test_a_short_outage_costs_no_job_its_git(site, github):
-    github.faults.fail("POST .*git-upload-pack", status=502)
-    assert (await site.unpacked() / ".git").is_dir()
-    github.repo.commit(EXPORTED)
-    github.faults.fail(GIT_SERVER, status=502, times=None)
-    with pytest.raises(UnavailableError, match="502"):  # the tarball would not do, so the request waits
+@pytest.mark.parametrize("status", [401, 502])
+async def test_an_outage_is_waited_for_and_costs_no_job_its_git(site, github, status):
+    with github.faults.outage(GIT_SERVER, status=status), pytest.raises(UnavailableError):
         await site.unpacked()
-
-
-@pytest.mark.parametrize("obstacle", ["has no git", "answered 403", "Cannot reach", "gave no answer"])
-async def test_a_site_that_cannot_use_git_takes_the_tarball_unless_it_lacks_files(
-    site, github, monkeypatch, obstacle
-):
-    if obstacle == "has no git":
-        monkeypatch.setenv("PATH", str(site.folder))
-    elif obstacle == "answered 403":
-        github.faults.fail(GIT_SERVER, status=403, times=None)
-    elif obstacle == "Cannot reach":
-        github.faults.lose_reply(GIT_SERVER, times=None)
-    else:
-        monkeypatch.setattr(fetcher, "ANSWER_SECONDS", 0.05)
-        monkeypatch.setattr(fetcher, "SECOND_LOOK_SECONDS", 0.05)
-        github.faults.delay(GIT_SERVER, seconds=600, times=None)
-    assert obstacle in await site.fetcher.obstacle(site.origin().repository)
-    assert [path.name for path in (await site.unpacked()).iterdir()] == ["README.md"]
-    assert "no .git folder" in site.note
-    assert obstacle in site.note
-    site.restart()
-    assert await site.fetcher.fetch(site.origin(), Checkout(), (), site.archive) == site.note
-    with pytest.raises(InputError, match=obstacle):
-        await site.unpacked(fetch_depth=0)
-    github.repo.commit(EXPORTED)
-    with pytest.raises(InputError, match=r"`export-ignore` leaves \.gitattributes and 1 more out"):
-        await site.unpacked()
-
-
-async def test_git_is_used_again_once_the_firewall_admits_it(site, github):
-    github.faults.fail(GIT_SERVER, status=403, times=None)
-    assert not (await site.unpacked() / ".git").exists()
-    github.faults.clear()
     assert (await site.unpacked() / ".git").is_dir()
     assert await site.fetcher.obstacle(site.origin().repository) is None
+
+
+@pytest.mark.parametrize("obstacle", ["has no git", "403"])
+async def test_a_site_that_cannot_use_git_is_told_why(site, github, monkeypatch, obstacle):
+    if obstacle == "has no git":
+        monkeypatch.setenv("PATH", str(site.folder))
+    else:
+        github.faults.fail(GIT_SERVER, status=403, times=None)
+    assert obstacle in await site.fetcher.obstacle(site.origin().repository)
+    with pytest.raises(InputError, match=obstacle):
+        await site.unpacked()
+
+
+async def test_doctor_does_not_wait_for_a_firewall_that_drops_connections(site, github, monkeypatch):
+    monkeypatch.setattr(fetcher, "ANSWER_SECONDS", 0.05)
+    github.faults.delay(GIT_SERVER, seconds=600, times=None)
+    assert "gave no answer" in await site.fetcher.obstacle(site.origin().repository)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [0, 1])
+async def test_a_ref_that_has_moved_or_gone_since_still_leads_to_the_requests_commit(site, github, depth):
+    repo = github.repo
+    repo.commit({"a": "1"}, branch="fix")
+    repo.tag("moved")
+    repo.tag("gone")
+    origins = [site.origin(ref=ref) for ref in ("refs/heads/fix", "refs/tags/moved", "refs/tags/gone")]
+    del repo.refs["refs/heads/fix"], repo.refs["refs/tags/gone"]
+    repo.commit({"a": "2"}, branch="fix/more")
+    repo.tag("moved", "fix/more")
+    for origin in origins:
+        work = await site.unpacked(origin, fetch_depth=depth)
+        assert git(work, "rev-parse", "HEAD", origin.ref).split() == [origin.sha] * 2
+        git(work, "fsck")
+
+
+@pytest.mark.slow
+async def test_submodules_at_every_form_of_ssh_address_are_fetched_with_their_own(site, github):
+    def modules(sha, **urls):
+        text = "".join(f'[submodule "{path}"]\npath = {path}\nurl = {url}\n' for path, url in urls.items())
+        return {".gitmodules": text} | dict.fromkeys(urls, File.submodule(sha))
+
+    inner = github.add_repository("sandbox/inner", {"f": "inner"})
+    lib = github.add_repository("sandbox/lib", modules(inner.sha, inner="../inner.git"))
+    starts = {"org": "org-7@127.0.0.1:", "port": "ssh://git@127.0.0.1:2222/"}
+    github.repo.commit(
+        modules(lib.sha, **{path: f"{start}sandbox/lib.git" for path, start in starts.items()})
+    )
+    work = await site.unpacked(submodules=True)
+    assert [(work / path / "inner/f").read_text() for path in starts] == ["inner"] * 2
+    assert git(work, "status", "--short") == ""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="needs git-lfs")
+async def test_git_sees_whether_an_lfs_file_has_changed_where_the_job_has_no_git_lfs(
+    site, github, tmp_path, monkeypatch
+):
+    attributes = "*.bin filter=lfs diff=lfs merge=lfs -text\n"
+    github.repo.commit({".gitattributes": attributes, "a b.bin": File.lfs(b"large\n")})
+    work = await site.unpacked(lfs=True)
+    for name in ("git", "sha256sum", "wc", "cat"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    for name, value in {"PATH": tmp_path, "HOME": tmp_path, "GIT_CONFIG_NOSYSTEM": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    assert ((work / "a b.bin").read_text(), git(work, "status", "--short")) == ("large\n", "")
+    (work / "a b.bin").write_text("other\n")
+    assert git(work, "diff", "--name-only") == "a b.bin"
 
 
 @pytest.mark.slow
@@ -235,6 +269,7 @@ async def test_a_served_folder_has_its_history_and_its_uncommitted_changes(site,
     clean = add_folder(github, "sandbox/clean", folder)
     work = await site.unpacked(site.origin(clean), fetch_depth=0)
     assert (git(work, "rev-parse", "HEAD"), git(work, "describe")) == (head, "v1")
+    assert git(await site.unpacked(site.origin(clean, "refs/tags/v1", head)), "describe") == "v1"
 
     git(folder, "commit", "--allow-empty", "--message", "Two")
     git(tmp_path, "clone", "--depth=1", folder.as_uri(), "shallow")
@@ -244,5 +279,3 @@ async def test_a_served_folder_has_its_history_and_its_uncommitted_changes(site,
     (folder / "a").write_text("edited")
     work = await site.unpacked(site.origin(add_folder(github, "sandbox/edited", folder)), fetch_depth=2)
     assert ((work / "a").read_text(), git(work, "rev-parse", "HEAD^")) == ("edited", shallow.sha)
-    assert (await site.unpacked(site.origin(clean)) / "a").read_text() == "edited"
-    assert "The folder has changed" in site.note

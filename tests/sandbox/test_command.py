@@ -18,9 +18,9 @@ from tests.support.waiting import until
 RUNFERRY = Path(sys.executable).with_name("runferry")
 RUN_FILE = """
 jobs:
-  sees-later-edits-and-its-secret-but-not-the-keys:
+  sees-the-folder-and-its-secret-but-not-the-keys:
     secrets: WORD
-    run: test -f ci.yml && test $WORD = sealed && test ! -e trial
+    run: test -f a.txt && test $WORD = sealed && test ! -e trial
 """
 OPERATORS_CONFIG = """
 state_dir = "/var/lib/runferry"
@@ -58,6 +58,7 @@ def start(tmp_path):
 @pytest.mark.slow
 async def test_it_serves_the_folder_and_writes_what_serve_and_submit_need(tmp_path, start):
     folder = tmp_path / "trial"
+    (tmp_path / "a.txt").touch()
     sandbox = start("sandbox", "--dir", "trial")
     await until((folder / "ci.env").exists, "ci.env")
     with pytest.raises(InputError, match="Another sandbox is running"):

@@ -60,7 +60,7 @@ async def open_context(
     storage: Storage | None = None,
     open_target: OpenTarget = open_configured_target,
     lock: StateLock | None = None,
-    use_git: bool = True,
+    open_source_fetcher: Callable[[Config, Api], SourceFetcher] = SourceFetcher,
 ) -> AsyncIterator[DaemonContext]:
     """Locks the state folder, unless the caller has, and loads the record. Contacts nothing."""
     async with AsyncExitStack() as stack:
@@ -86,7 +86,7 @@ async def open_context(
             targets[name] = TargetState(name, section, open_target(section, site), outage, poll_now)
         spool = Spool(config.state_dir, config.housekeeping.max_log_mb << 20, min_free)
         api = Api(config.github, key, transport, clock)
-        fetcher = SourceFetcher(config, api, use_git)
+        fetcher = open_source_fetcher(config, api)
         yield DaemonContext(
             config, clock, record, spool, api, targets, storage, maskers, Status(clock), fetcher
         )

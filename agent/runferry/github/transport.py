@@ -23,7 +23,6 @@ API_HEADERS = {
     "X-GitHub-Api-Version": "2022-11-28",
 }
 CALL_TIMEOUT = aiohttp.ClientTimeout(total=30, connect=10)
-DOWNLOAD_TIMEOUT = aiohttp.ClientTimeout(total=1800, connect=10, sock_read=60)
 
 
 @dataclass(frozen=True)
@@ -65,15 +64,12 @@ class Response:
 
 
 class Transport(Protocol):
-    """Both calls raise UnavailableError when no reply came. The request may still have been carried out."""
+    """A call raises UnavailableError when no reply came. The request may still have been carried out."""
 
     async def send(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
     ) -> Response:
         """Follows no redirect."""
-
-    async def download(self, url: str, destination: Path, max_bytes: int) -> None:
-        """Raises InputError if there is more than `max_bytes`."""
 
 
 async def send_following_rename(
@@ -109,16 +105,6 @@ class HttpTransport:
         async with self._request(method, url, headers=headers, data=body, allow_redirects=False) as reply:
             named = {name.lower(): value for name, value in reply.headers.items()}
             return Response(reply.status, named, await reply.read())
-
-    async def download(self, url: str, destination: Path, max_bytes: int) -> None:
-        async with self._request("GET", url, timeout=DOWNLOAD_TIMEOUT) as reply:
-            if reply.status != 200:
-                raise UnavailableError(f"{reply.url.host} answered a download with {reply.status}")
-            with await asyncio.to_thread(destination.open, "wb") as file:
-                async for chunk in reply.content.iter_chunked(1 << 20):
-                    if file.tell() + len(chunk) > max_bytes:
-                        raise InputError(f"it is larger than {max_bytes >> 20} MiB")
-                    await asyncio.to_thread(file.write, chunk)
 
     @asynccontextmanager
     async def _request(self, method: str, url: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:

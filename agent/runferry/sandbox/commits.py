@@ -40,11 +40,34 @@ class File:
         pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize {len(content)}\n"
         return cls(pointer.encode(), large_content=content)
 
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
     def store(self, objects: GitObjects) -> str:
         return self.content.decode() if self.mode == SUBMODULE else _store(objects, "blob", self.content)
 
 
-Files = Mapping[str, File]
+@dataclass(frozen=True, slots=True)
+class FileOnDisk:
+    """A file of a served folder. A git repository holds its content, so that it takes no memory."""
+
+    read: Callable[[], bytes]
+    sha: str
+    mode: str
+    size: int
+    large_content: None = None
+
+    @property
+    def content(self) -> bytes:
+        return self.read()
+
+    def store(self, objects: GitObjects) -> str:
+        return self.sha
+
+
+AnyFile = File | FileOnDisk
+Files = Mapping[str, AnyFile]
 Changes = Mapping[str, File | str | bytes | None]  # None deletes
 
 
@@ -71,7 +94,6 @@ class Commit:
         self.parents = parents
         self.message = message
         self.time = time
-        self.read_files: Callable[[], Files] = lambda: files  # a served folder is read anew each time
         self.tree = store_tree({}, files)
         self.sha = _store({}, "commit", self._text())
 
@@ -94,9 +116,8 @@ class Commit:
 
     def tarball(self, top: str) -> bytes:
         """As GitHub makes it: one top folder, empty submodules, LFS pointers, no `export-ignore` files."""
-        files = self.read_files()
-        ignored = _export_ignored(files)
-        kept = {path: file for path, file in files.items() if not ignored(path)}
+        ignored = _export_ignored(self.files)
+        kept = {path: file for path, file in self.files.items() if not ignored(path)}
         folders = {str(parent) for path in kept for parent in PurePosixPath(path).parents}
         entries = dict.fromkeys(folders - {"."}, File(b"", FOLDER)) | kept
         buffer = io.BytesIO()
@@ -107,7 +128,7 @@ class Commit:
                 self._add(archive, f"{top}/{path}", entries[path])
         return buffer.getvalue()
 
-    def _add(self, archive: tarfile.TarFile, name: str, file: File) -> None:
+    def _add(self, archive: tarfile.TarFile, name: str, file: AnyFile) -> None:
         member = tarfile.TarInfo(name)
         member.mtime = int(self.time)
         member.mode = 0o664 if file.mode == PLAIN else 0o775
@@ -116,7 +137,7 @@ class Commit:
         elif file.mode == SYMLINK:
             member.type, member.linkname = tarfile.SYMTYPE, file.content.decode(errors="surrogateescape")
         else:
-            member.size = len(file.content)
+            member.size = file.size
         archive.addfile(member, io.BytesIO(file.content))
 
     def _text(self) -> bytes:
@@ -127,10 +148,10 @@ class Commit:
         return f"{header}\n{self.message}\n".encode()
 
 
-def children(files: Files) -> tuple[Files, dict[str, dict[str, File]]]:
+def children(files: Files) -> tuple[Files, dict[str, dict[str, AnyFile]]]:
     """The files at the top, and each folder there with the files below it."""
-    top: dict[str, File] = {}
-    folders: dict[str, dict[str, File]] = {}
+    top: dict[str, AnyFile] = {}
+    folders: dict[str, dict[str, AnyFile]] = {}
     for path, file in files.items():
         name, _, rest = path.partition("/")
         if rest:

@@ -1,4 +1,4 @@
-"""Serves a folder as a repository: its files as they are now, less what git ignores."""
+"""Serves a folder as a repository: its files as they are at the start, less what git ignores."""
 
 import os
 import subprocess
@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 
 from runferry.errors import InputError
-from runferry.sandbox.commits import EXECUTABLE, PLAIN, SYMLINK, Commit, File, Files
-from runferry.sandbox.git_folder import GitHistory, git
+from runferry.sandbox.commits import SYMLINK, Commit, File, Files
+from runferry.sandbox.git_folder import GitFolder, GitHistory, git
 from runferry.sandbox.repository import StoredRepository
 from runferry.sandbox.world import World
 
@@ -23,16 +23,18 @@ def add_folder(
 ) -> StoredRepository:
     """It is private, so that the host's other users cannot download it. Blocks while it reads.
 
-    Its commit is the folder's own HEAD, or one on top of that with the uncommitted changes.
+    Its commit is the folder's own HEAD, or one on top of that with the uncommitted changes. With `follow_edits`, it
+    takes no request once one of those files was edited.
     """
     repo = world.add_repository(full_name, {}, private=True)
     history = repo.git_folder.history = _history(folder)
-    files = read_folder(folder, without)
+    files = read_folder(folder, repo.git_folder, without)
     commit = Commit(files, (), "Uncommitted changes", world.now(), history.head if history else "")
     if history and history.tree == commit.tree:
         commit.sha = history.head
     if follow_edits:
-        commit.read_files = lambda: read_folder(folder, without)
+        before = {name: _version(folder / name) for name in files}
+        repo.edited_files = lambda: [name for name in before if _version(folder / name) != before[name]]
     repo.refs, repo.commits = {f"refs/heads/{repo.default_branch}": commit}, {commit.sha: commit}
     return repo
 
@@ -55,14 +57,19 @@ def _history(folder: Path) -> GitHistory | None:
     return GitHistory(head, tree, refs, (folder / objects).resolve(), ends)
 
 
-def read_folder(folder: Path, without: Collection[Path] = ()) -> Files:
+def read_folder(folder: Path, store: GitFolder, without: Collection[Path] = ()) -> Files:
     folder = folder.resolve()
     left_out = [path.resolve() for path in without]
     try:
         kept = (path for path in _list(folder) if not any(path.is_relative_to(out) for out in left_out))
         paths = list(islice(kept, MAX_FILES + 1))
         _check_size(folder, paths)
-        return {path.relative_to(folder).as_posix(): _read(path) for path in paths}
+        links = {path: File(os.fsencode(path.readlink()), SYMLINK) for path in paths if path.is_symlink()}
+        regular = [path for path in paths if path not in links]
+        files = links | dict(zip(regular, store.store_files(regular), strict=True))
+        return {path.relative_to(folder).as_posix(): file for path, file in files.items()}
+    except subprocess.CalledProcessError as error:
+        raise InputError(f"Cannot read {folder}: {os.fsdecode(error.stderr).strip()}") from None
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}") from None
 
@@ -101,7 +108,9 @@ def _check_size(folder: Path, paths: list[Path]) -> None:
         )
 
 
-def _read(path: Path) -> File:
-    if path.is_symlink():
-        return File(os.fsencode(path.readlink()), SYMLINK)
-    return File(path.read_bytes(), EXECUTABLE if path.stat().st_mode & 0o100 else PLAIN)
+def _version(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.lstat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -9,18 +10,39 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 from runferry.errors import UnavailableError
-from runferry.sandbox.commits import Commit
+from runferry.sandbox.commits import EXECUTABLE, PLAIN, Commit, FileOnDisk
 
 TIMEOUT_SECONDS = 120
 _PACKED_KINDS = {b"commit": 1, b"tree": 2, b"blob": 3}
+_CONFIG = """\
+[uploadpack]
+allowAnySHA1InWant = true
+allowFilter = true
+[core] # Loopback is faster than compression, and git's memory should not grow with the repository.
+compression = 0
+bigFileThreshold = 8m
+packedGitWindowSize = 16m
+packedGitLimit = 48m
+[pack]
+window = 0
+"""
 
 
-def git(*arguments: str, cwd: Path | None = None, stdin: bytes = b"", protocol: str = "") -> bytes:
+def git(
+    *arguments: str,
+    cwd: Path | None = None,
+    stdin: bytes = b"",
+    protocol: str = "",
+    into: IO[bytes] | None = None,
+) -> bytes:
+    """Returns git's output, unless that goes `into` a file."""
     if not shutil.which("git"):
         raise UnavailableError("The sandbox needs git, which is not on PATH")
     # Inside a git hook, variables such as GIT_DIR would point git at another repository.
@@ -31,7 +53,8 @@ def git(*arguments: str, cwd: Path | None = None, stdin: bytes = b"", protocol: 
             cwd=cwd,
             env=env | {"GIT_PROTOCOL": protocol},
             input=stdin,
-            capture_output=True,
+            stdout=into or subprocess.PIPE,
+            stderr=subprocess.PIPE,
             check=True,
             timeout=TIMEOUT_SECONDS,
         ).stdout
@@ -59,6 +82,27 @@ class GitFolder:
         self._stored: set[str] = set()
         self._lock = threading.Lock()
 
+    def store_files(self, paths: Sequence[Path]) -> list[FileOnDisk]:
+        """Blocks. git copies only the files that the served folder's own repository does not have."""
+        with self._lock:
+            folder = self._path = self._path or self._create()
+        quoted = (re.sub(rb'["\\\n]', lambda found: b"\\%03o" % found[0][0], bytes(path)) for path in paths)
+        names = b"".join(b'"%s"\n' % name for name in quoted)
+        shas = (
+            git("hash-object", "-w", "--no-filters", "--stdin-paths", cwd=folder, stdin=names)
+            .decode()
+            .split()
+        )
+        return [
+            FileOnDisk(
+                partial(git, "cat-file", "blob", sha, cwd=folder),
+                sha,
+                EXECUTABLE if status.st_mode & 0o100 else PLAIN,
+                status.st_size,
+            )
+            for sha, status in zip(shas, map(Path.stat, paths), strict=True)
+        ]
+
     def update(self, commits: Iterable[Commit], refs: Mapping[str, str], default_branch: str) -> Path:
         """Blocks. Returns the folder."""
         with self._lock:
@@ -79,6 +123,7 @@ class GitFolder:
         for name in ("refs", "objects/info", "objects/pack"):
             (path / name).mkdir(parents=True)
         (path / "HEAD").write_text("ref: refs/heads/main\n")
+        (path / "config").write_text(_CONFIG)
         if self.history:
             (path / "objects/info/alternates").write_bytes(bytes(self.history.objects) + b"\n")
         if self.history and self.history.shallow:

@@ -26,6 +26,7 @@ class StoredRepository:
         self.refs: dict[str, Commit] = {}
         self.commits: dict[str, Commit] = {}
         self.git_folder = GitFolder()
+        self.edited_files: Callable[[], list[str]] = list  # of a served folder, since its commit was made
         self.roles: dict[str, str] = {}  # login: read, triage, write, maintain or admin
         self.pulls: dict[int, PullRequest] = {}
         self.deployments: dict[int, StoredDeployment] = {}

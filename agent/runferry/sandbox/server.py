@@ -10,6 +10,7 @@ from weakref import WeakSet
 from aiohttp import web
 
 from runferry.sandbox.core import Sandbox
+from runferry.sandbox.http.wire import LargeResponse
 
 HOST = "127.0.0.1"
 REQUEST_BYTES = 25 * 1024 * 1024
@@ -31,7 +32,8 @@ async def serve(
             if request.transport:
                 request.transport.abort()
             return web.Response()
-        return web.Response(status=response.status, headers=response.headers, body=response.body)
+        content = response.file if isinstance(response, LargeResponse) else response.body
+        return web.Response(status=response.status, headers=response.headers, body=content)
 
     runner = web.ServerRunner(web.Server(answer, access_log=None), shutdown_timeout=0.1)
     with socket.create_server((HOST, port), backlog=1024) as listener:

@@ -39,6 +39,8 @@ def job(keys, **options):
         (RUN + "if: ${{ always() }}", "condition", "always"),
         (RUN + "if: ${{ !cancelled() }}", "condition", "always"),
         (RUN + "checkout: false", "checkout", None),
+        (RUN + "checkout: {submodules: recursive}", "checkout", Checkout(submodules=True)),
+        (RUN + "checkout: {submodules: False}", "checkout", Checkout()),
         (RUN + "checkout: {lfs: true}", "checkout", Checkout(lfs=True)),
         (RUN + "working-directory: ./src/", "working_directory", "src"),
         (RUN + "secrets: [GITHUB_TOKEN, B, B]", "secrets", ("GITHUB_TOKEN", "B")),

@@ -25,6 +25,7 @@ from runferry.store import database, rows
 from tests.support import posting
 from tests.support.github import new_sandbox
 from tests.support.simulation.cluster import Cluster, SimulatedTarget
+from tests.support.simulation.sources import SimulatedSources
 from tests.support.simulation.virtual_time import moment, process, run_on_virtual_time
 
 EPOCH = 1_800_000_000
@@ -45,12 +46,6 @@ class Wire:
         finally:
             moment()
         return response
-
-    async def download(self, url, destination, max_bytes):
-        response = await self.send("GET", url, API_HEADERS)
-        if response.status != 200:
-            raise UnavailableError(f"The download got {response.status}")
-        destination.write_bytes(response.body)
 
 
 class Life:
@@ -78,7 +73,7 @@ class Life:
         handed = {
             "clock": world.daemon_clock,
             "transport": Wire(world.github),
-            "use_git": False,
+            "open_source_fetcher": SimulatedSources,
             "open_target": self._open_target or world.open_target,
         }
         async with app.open_context(

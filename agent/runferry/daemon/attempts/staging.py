@@ -142,9 +142,7 @@ class Sources:
         policy = context.config.policy(request.origin)
         submodules = policy.submodules if policy else ()
         async with self._downloads:
-            note = await context.source_fetcher.fetch(request.origin, checkout, submodules, archive)
-        if note and note not in request.notes:
-            request.notes.append(note)
+            await context.source_fetcher.fetch(request.origin, checkout, submodules, archive)
 
     async def _clear_away(self, request: Request) -> None:
         self._transfers.pop(request.id, {})

@@ -5,17 +5,22 @@ import base64
 import os
 import shutil
 import signal
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from yarl import URL
 
 from runferry.errors import InputError, UnavailableError
+from runferry.event_loop import end_tasks
 
 GIT_SECONDS = 1800
 DISK_CHECK_SECONDS = 1
-_PASSED_ON = ("PATH", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE", "GIT_SSL_CAINFO")
+OLDEST_GIT = "2.27"
+_PASSED_ON = (
+    *("PATH", "LD_LIBRARY_PATH", "GIT_EXEC_PATH"),  # a git from a module needs these
+    *("HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy", "SSL_CERT_FILE", "GIT_SSL_CAINFO"),
+)
 _ENVIRONMENT = {
     "HOME": os.devnull,  # so that there is no ~/.gitconfig and no ~/.netrc
     "GIT_CONFIG_NOSYSTEM": "1",
@@ -29,18 +34,21 @@ _SETTINGS = (
     ("maintenance.auto", "false"),
     ("core.logAllRefUpdates", "false"),  # a reflog would name the daemon's user and host
     ("fetch.unpackLimit", "1"),  # one pack for each fetch, since many small files are slow on NFS
+    ("core.packedGitWindowSize", "16m"),  # with the next three, git's memory does not grow with a pack
+    ("core.packedGitLimit", "48m"),
+    ("core.deltaBaseCacheLimit", "32m"),
+    ("pack.windowMemory", "32m"),
+    ("protocol.version", "2"),
     ("http.lowSpeedLimit", "1"),
     ("http.lowSpeedTime", "60"),
 )
-_REFUSALS = (
-    "not found",
-    "not our ref",
-    "error: 403",
-    "could not read Username",
-    "not allowed",
-    "not a git command",
+_REFUSALS = ("not found", "not our ref", "error: 403", "not allowed", "not a git command")
+_OUTAGES = (
+    *("unable to access", "RPC failed", "early EOF", "disconnect", "hung up", "could not read Username"),
+    *("No space left", "quota exceeded"),
 )
-_OUTAGES = ("unable to access", "RPC failed", "early EOF", "disconnect", "No space left", "quota exceeded")
+
+Settings = Sequence[tuple[str, str]]
 
 
 class GitError(UnavailableError):
@@ -62,32 +70,32 @@ class Git:
         if url:
             server = URL(url).origin()
             environment["GIT_ALLOW_PROTOCOL"] = f"https:{server.scheme}"
-            settings += [
-                (f"http.{server}/.extraheader", f"Authorization: {basic_login(token)}"),
-                (f"url.{server}/.insteadOf", f"git@{server.host}:"),
-                (f"url.{server}/.insteadOf", f"ssh://git@{server.host}/"),
-            ]
+            settings.append((f"http.{server}/.extraheader", f"Authorization: {basic_login(token)}"))
         if url and ca_file:
             settings.append((f"http.{server}/.sslCAInfo", str(ca_file)))
             if others := environment.pop("GIT_SSL_CAINFO", None):  # as a variable it would override that
                 settings.append(("http.sslCAInfo", others))
-        environment["GIT_CONFIG_COUNT"] = str(len(settings))
-        for index, (key, value) in enumerate(settings):
-            environment |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
-        self._environment: Mapping[str, str] = environment
+        self._environment, self._settings = environment, settings
 
-    async def run(self, folder: Path, *arguments: str) -> None:
-        """Raises InputError where trying again would not help, and otherwise UnavailableError."""
+    async def run(self, folder: Path, *arguments: str, stdin: bytes = b"", settings: Settings = ()) -> bytes:
+        """Returns its output. Raises InputError where trying again would not help, and otherwise UnavailableError."""
         pipes = asyncio.subprocess
-        # The ceiling keeps git from taking a repository around the state folder for a damaged one in it.
-        environment = {**self._environment, "GIT_CEILING_DIRECTORIES": str(folder.parent)}
+        environment = self._environment | {
+            # The ceiling keeps git from taking a repository around the state folder for a damaged one in it.
+            "GIT_CEILING_DIRECTORIES": str(folder.parent),
+            "GIT_CONFIG_PARAMETERS": _as_parameters([*self._settings, *settings]),
+        }
+        if not await asyncio.to_thread(shutil.which, "git"):
+            raise InputError(f"the daemon's host has no git. It needs {OLDEST_GIT} or later")
         process = await asyncio.create_subprocess_exec(
             "git", *arguments, cwd=folder, env=environment, start_new_session=True, umask=0o022,
-            stdin=pipes.DEVNULL, stdout=pipes.DEVNULL, stderr=pipes.PIPE,
+            stdin=pipes.PIPE, stdout=pipes.PIPE, stderr=pipes.PIPE,
         )  # fmt: skip
+        talking = asyncio.create_task(process.communicate(stdin))
         try:
             async with asyncio.timeout(GIT_SECONDS):
-                complaint = await self._last_words(process, folder)
+                while not (await asyncio.wait([talking], timeout=DISK_CHECK_SECONDS))[0]:
+                    await asyncio.to_thread(self.require_room, folder)
         except TimeoutError:
             raise UnavailableError(f"git {arguments[0]} timed out") from None
         finally:
@@ -95,8 +103,13 @@ class Git:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 await process.wait()
+            await end_tasks(talking)
+        output, complaint = talking.result()
         if process.returncode:
-            raise _error(f"git {arguments[0]}: {complaint}")
+            raise _error(
+                f"git {arguments[0]}: {' '.join(complaint[-1000:].decode(errors='replace').split())}"
+            )
+        return output
 
     def require_room(self, folder: Path, more_bytes: int = 0) -> None:
         """Blocks. A huge repository must not take the room that the record needs."""
@@ -105,19 +118,10 @@ class Git:
                 f"the state folder has no room for it (min_free_mb is {self._min_free_mb})"
             )
 
-    async def _last_words(self, process: asyncio.subprocess.Process, folder: Path) -> str:
-        """Wait for git to end, with an eye on the disk, and return the end of what it said."""
-        assert process.stderr
-        said = b""
-        while not process.stderr.at_eof():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(DISK_CHECK_SECONDS):
-                    while more := await process.stderr.read(1 << 16):
-                        said = (said + more)[-1000:]
-                    break
-            await asyncio.to_thread(self.require_room, folder)
-        await process.wait()
-        return " ".join(said.decode(errors="replace").split())
+
+def _as_parameters(settings: Settings) -> str:
+    """The form in which git hands `-c` options to its children. GIT_CONFIG_COUNT would need git 2.31."""
+    return " ".join("'" + f"{key}={value}".replace("'", r"'\''") + "'" for key, value in settings)
 
 
 def _error(message: str) -> InputError | UnavailableError:

@@ -9,7 +9,8 @@ import asyncio
 import os
 import shutil
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import structlog
@@ -22,7 +23,7 @@ log = structlog.get_logger()
 
 MAX_PACKS = 50  # each fetch adds one, and git slows down with many
 _ALL_REFS = ("+refs/heads/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*")
-_ALL_FETCHED_REFS = ("+refs/remotes/origin/*:refs/remotes/origin/*", "+refs/tags/*:refs/tags/*")
+LATEST_TAG = "refs/recent/tag"  # in a shallow mirror: the tag of the request that holds it
 _LEFT_BY_A_KILL = (
     "*.lock",
     "refs/**/*.lock",
@@ -41,13 +42,18 @@ class Mirrors:
         self._local_git = local_git
         self._locks: defaultdict[Path, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def copy(self, git: Git, origin: Origin, depth: int, clone: Path) -> None:
-        """Bring the commit into the repository `clone`, by way of the mirror. Depth 0 brings all branches and tags."""
+    @asynccontextmanager
+    async def holding(self, git: Git, origin: Origin, depth: int = 1) -> AsyncIterator[Path]:
+        """The mirror, in which the commit has this much history. Depth 0 brings all branches and tags.
+
+        A GitError in the block deletes the mirror, so that the next try starts afresh.
+        """
         mirror = self._path(origin.repository, depth)
         try:
             async with self._locks[mirror]:
                 try:
-                    await self._fetch_and_copy(git, origin, depth, mirror, clone)
+                    await self._fetch(git, origin, depth, mirror)
+                    yield mirror
                 except GitError as error:
                     await self._remove(mirror, str(error))
                     raise
@@ -56,10 +62,10 @@ class Mirrors:
         finally:
             await self._make_room()
 
-    async def has_fetched(self, repository: Repository) -> bool:
-        """Whether git is known to have worked for this repository, also before a restart."""
-        mirrors = (self._path(repository, depth) for depth in (0, 1))
-        return await asyncio.to_thread(lambda: any(map(_packs, mirrors)))
+    async def discard(self, repository: Repository, depth: int, reason: str) -> None:
+        """For a mirror whose packs have proved damaged."""
+        async with self._locks[mirror := self._path(repository, depth)]:
+            await self._remove(mirror, reason)
 
     async def tidy(self) -> None:
         """Merge each mirror's packs once they are many, which also drops what no recent commit needs."""
@@ -75,22 +81,21 @@ class Mirrors:
                         await self._remove(mirror, str(error))
         await self._make_room()
 
-    async def _fetch_and_copy(self, git: Git, origin: Origin, depth: int, mirror: Path, clone: Path) -> None:
+    async def _fetch(self, git: Git, origin: Origin, depth: int, mirror: Path) -> None:
         # A ref tells GitHub what the mirror has. Naming it by one digit keeps at most 16 recent commits.
         recent = f"refs/recent/{origin.sha[0]}"
         extent = (f"--depth={depth}",) if depth else ("--prune", "--update-shallow")
-        fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules", *extent)
+        url = f"{origin.repository.html_url}.git"
+        fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules", *extent, url)
         if await asyncio.to_thread(_open, mirror):
             await self._local_git.run(mirror, "init", "--quiet", "--bare")
-        if depth != 1 or not await asyncio.to_thread(_points_at, mirror / recent, origin.sha):
-            url = f"{origin.repository.html_url}.git"
-            await git.run(mirror, *fetch, url, f"+{origin.sha}:{recent}", *(() if depth else _ALL_REFS))
-        try:
-            await self._local_git.run(
-                clone, *fetch, str(mirror), recent, *(() if depth else _ALL_FETCHED_REFS)
-            )
-        except RunferryError as error:  # no server has a part in this, whatever git's words suggest
-            raise GitError(str(error)) from None
+        if depth and origin.ref.startswith("refs/tags/"):
+            if await git.run(mirror, "ls-remote", url, origin.ref):  # it may have been deleted since
+                await git.run(mirror, *fetch, f"+{origin.ref}:{LATEST_TAG}")
+            else:
+                await git.run(mirror, "update-ref", "-d", LATEST_TAG)
+        if depth != 1 or not await asyncio.to_thread(_has_only, mirror, recent, origin.sha):
+            await git.run(mirror, *fetch, f"+{origin.sha}:{recent}", *(() if depth else _ALL_REFS))
 
     def _path(self, repository: Repository, depth: int) -> Path:
         return self._folder / f"{repository.id}{'' if depth else '-history'}.git"
@@ -116,8 +121,9 @@ class Mirrors:
         return {mirror: size for _, mirror, size in sorted(found)}
 
     async def _remove(self, mirror: Path, reason: str) -> None:
-        log.warning("mirror.removed", mirror=mirror.name, reason=reason)
-        await asyncio.to_thread(shutil.rmtree, mirror, ignore_errors=True)
+        if await asyncio.to_thread(mirror.exists):
+            log.warning("mirror.removed", mirror=mirror.name, reason=reason)
+            await asyncio.to_thread(shutil.rmtree, mirror, ignore_errors=True)
 
 
 def _open(mirror: Path) -> bool:
@@ -135,8 +141,13 @@ def _clear_leftovers(mirror: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def _points_at(ref: Path, sha: str) -> bool:
-    return ref.is_file() and ref.read_bytes().strip() == sha.encode()
+def _has_only(mirror: Path, ref: str, sha: str) -> bool:
+    """Whether the ref points at the commit, and the mirror's history ends there."""
+    return all(sha in words_in(mirror / name) for name in (ref, "shallow"))
+
+
+def words_in(path: Path) -> list[str]:
+    return path.read_text(errors="replace").split() if path.is_file() else []
 
 
 def _packs(mirror: Path) -> list[Path]:

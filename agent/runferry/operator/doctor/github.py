@@ -16,7 +16,8 @@ from runferry.github import queue
 from runferry.github.api import Api, load_app_key, parse_time
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.installations import Installations
-from runferry.github.source.fetcher import TARBALL_LACKS, SourceFetcher
+from runferry.github.source.fetcher import SourceFetcher
+from runferry.github.source.git import OLDEST_GIT
 from runferry.github.transport import API_HEADERS, Response, Transport, open_transport, proxy_for
 from runferry.model.common.yaml import read_documents, to_data
 from runferry.model.config.sections import Config
@@ -200,16 +201,11 @@ async def _permissions(config: Config, api: Api, repository: Repository) -> Diag
 
 
 async def _checkout(config: Config, api: Api, repository: Repository) -> Diagnosis:
-    obstacle = await SourceFetcher(config, api, use_git=True).obstacle(repository)
+    obstacle = await SourceFetcher(config, api).obstacle(repository)
     if obstacle is None:
         return Diagnosis("checkout", "ok", f"git can fetch {repository.name}")
-    detail = (
-        f"git cannot fetch {repository.name}: {obstacle}. {TARBALL_LACKS}. They fail if `export-ignore` leaves "
-        "files out, or if they ask for `fetch-depth`, `submodules` or `lfs`"
-    )
-    return Diagnosis(
-        "checkout", "warning", detail, f"Install git 2.31 or later, and let it reach {repository.html_url}"
-    )
+    fix = f"Install git {OLDEST_GIT} or later on the daemon's host, and let it reach {repository.html_url}"
+    return Diagnosis("checkout", "failure", f"git cannot fetch {repository.name}: {obstacle}", fix)
 
 
 async def _workflows(api: Api, repository: Repository) -> Diagnosis:

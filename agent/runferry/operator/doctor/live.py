@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import aiohttp
 
@@ -291,13 +290,6 @@ class Recorder:
         elif response.status != 304:
             self._latest.append(exchange)
         return response
-
-    async def download(self, url: str, destination: Path, max_bytes: int) -> None:
-        try:
-            await self._transport.download(url, destination, max_bytes)
-        except UnavailableError as error:
-            self._odd.append(f"> GET {url.partition('?')[0]}\n< {error}")
-            raise
 
 
 def _shown(data: bytes) -> str:

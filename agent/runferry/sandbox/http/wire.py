@@ -1,15 +1,17 @@
 """Requests and replies as plain values, so that the sandbox needs no socket."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 from urllib.parse import parse_qsl, urlsplit
 
 Json = dict[str, Any]
 
 DOCUMENTATION_URL = "https://docs.github.com/rest"
+LARGE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,23 @@ class HttpResponse(NamedTuple):
 
     def json(self) -> Any:
         return json.loads(self.body)
+
+
+class LargeResponse(HttpResponse):
+    """A response whose body is in an open file, which the server sends and closes."""
+
+    file: IO[bytes]
+
+
+def file_reply(file: IO[bytes], content_type: str) -> HttpResponse:
+    is_large = file.seek(0, os.SEEK_END) > LARGE_BYTES
+    file.seek(0)
+    if not is_large:
+        with file:
+            return HttpResponse(200, {"content-type": content_type}, file.read())
+    response = LargeResponse(200, {"content-type": content_type}, b"")
+    response.file = file
+    return response
 
 
 def reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> HttpResponse:

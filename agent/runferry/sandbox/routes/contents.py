@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from urllib.parse import quote
 
-from runferry.sandbox.commits import SUBMODULE, SYMLINK, Commit, File, Files, children, store_tree
+from runferry.sandbox.commits import SUBMODULE, SYMLINK, AnyFile, Commit, Files, children, store_tree
 from runferry.sandbox.http.routing import API, SITE, Call
 from runferry.sandbox.http.shapes import repo_url
 from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply
@@ -38,7 +38,7 @@ def get_contents(call: Call) -> Callable[[], HttpResponse]:
     commit, path = _commit(call, call.query.get("ref")), call.params.get("path", "").strip("/")
 
     def read() -> HttpResponse:
-        files = commit.read_files()
+        files = commit.files
         return _file(call, path, files[path]) if path in files else _folder(call, path, files)
 
     return read
@@ -49,9 +49,7 @@ def get_tree(call: Call) -> Callable[[], HttpResponse]:
     commit = _commit(call, call.params["ref"])
 
     def read() -> HttpResponse:
-        entries = list(
-            islice(_tree_entries(commit.read_files(), "recursive" in call.query), TREE_ENTRIES + 1)
-        )
+        entries = list(islice(_tree_entries(commit.files, "recursive" in call.query), TREE_ENTRIES + 1))
         url = f"{repo_url(call.world, call.repo)}/git/trees/{commit.tree}"
         is_cut = len(entries) > TREE_ENTRIES
         return reply({"sha": commit.tree, "url": url, "tree": entries[:TREE_ENTRIES], "truncated": is_cut})
@@ -63,9 +61,7 @@ def _tree_entries(files: Files, recursive: bool, prefix: str = "") -> Iterator[J
     top, folders = children(files)
     for name, file in sorted(top.items()):
         entry: Json = {"path": prefix + name, "mode": file.mode, "sha": file.store({})}
-        yield entry | (
-            {"type": "commit"} if file.mode == SUBMODULE else {"type": "blob", "size": len(file.content)}
-        )
+        yield entry | ({"type": "commit"} if file.mode == SUBMODULE else {"type": "blob", "size": file.size})
     for name, below in sorted(folders.items()):
         yield {"path": prefix + name, "mode": "040000", "type": "tree", "sha": store_tree({}, below)}
         if recursive:
@@ -78,7 +74,7 @@ def _commit(call: Call, ref: str | None) -> Commit:
     raise ApiError(404, f"No commit found for the ref {ref}")
 
 
-def _file(call: Call, path: str, file: File) -> HttpResponse:
+def _file(call: Call, path: str, file: AnyFile) -> HttpResponse:
     if ".raw" in call.request.headers.get("accept", ""):
         return HttpResponse(200, {"content-type": "application/vnd.github.raw"}, file.content)
     entry = _file_entry(call, path, file)
@@ -86,7 +82,7 @@ def _file(call: Call, path: str, file: File) -> HttpResponse:
         return reply(entry | {"target": file.content.decode(errors="replace")})
     if file.mode == SUBMODULE:
         return reply(entry | {"submodule_git_url": entry["url"]})
-    if len(file.content) > INLINE_BYTES:
+    if file.size > INLINE_BYTES:
         return reply(entry | {"encoding": "none", "content": ""})
     return reply(entry | {"encoding": "base64", "content": base64.encodebytes(file.content).decode()})
 
@@ -105,8 +101,8 @@ def _folder(call: Call, path: str, files: Files) -> HttpResponse:
     return reply(sorted(entries, key=lambda entry: entry["name"])[:FOLDER_ENTRIES])
 
 
-def _file_entry(call: Call, path: str, file: File) -> Json:
-    return _entry(call, path, KINDS.get(file.mode, "file"), file.store({}), len(file.content))
+def _file_entry(call: Call, path: str, file: AnyFile) -> Json:
+    return _entry(call, path, KINDS.get(file.mode, "file"), file.store({}), file.size)
 
 
 def _entry(call: Call, path: str, kind: str, sha: str, size: int) -> Json:

@@ -2,12 +2,14 @@
 
 import hashlib
 import subprocess
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 
 from runferry.sandbox.git_folder import git
 from runferry.sandbox.http.auth import ANONYMOUS, authenticate, authorize
 from runferry.sandbox.http.routing import SITE, Body, Call
-from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply
+from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, file_reply, not_found, reply
 from runferry.sandbox.repository import StoredRepository
 
 CHALLENGE = {"www-authenticate": 'Basic realm="GitHub"'}
@@ -92,21 +94,16 @@ def _large_objects(repo: StoredRepository) -> dict[str, bytes]:
 def _upload_pack(call: Call, repo: StoredRepository, answer: str) -> HttpResponse:
     protocol = call.request.headers.get("git-protocol", "")
     advertise = answer == "advertisement"
-    if advertise and repo.head.read_files() != repo.head.files:
-        raise ApiError(
-            403, "The folder has changed, and a commit cannot. Restart the sandbox to serve it with git."
-        )
     if advertise and "version=2" in protocol:  # it names no ref, so a large repository need not be ready yet
         return HttpResponse(
             200, {"content-type": "application/x-git-upload-pack-advertisement"}, CAPABILITIES
         )
     refs = {ref: commit.sha for ref, commit in list(repo.refs.items())}
     folder = repo.git_folder.update(list(repo.commits.values()), refs, repo.default_branch)
-    command = ["-c", "uploadpack.allowAnySHA1InWant=true", "-c", "uploadpack.allowFilter=true"]
-    command += ["upload-pack", "--stateless-rpc", *(["--advertise-refs"] if advertise else [])]
-    try:
-        output = git(*command, str(folder), stdin=call.request.body, protocol=protocol)
-    except subprocess.CalledProcessError as error:
-        output = error.stdout  # git has put the reason there, for the client to show
-    headers = {"content-type": f"application/x-git-upload-pack-{answer}"}
-    return HttpResponse(200, headers, SERVICE_LINE + output if advertise else output)
+    command = ["upload-pack", "--stateless-rpc", *(["--advertise-refs"] if advertise else []), str(folder)]
+    output = tempfile.TemporaryFile()  # noqa: SIM115 - the reply owns it
+    output.write(SERVICE_LINE if advertise else b"")
+    output.flush()
+    with suppress(subprocess.CalledProcessError):  # git has put the reason there, for the client to show
+        git(*command, stdin=call.request.body, protocol=protocol, into=output)
+    return file_reply(output, f"application/x-git-upload-pack-{answer}")

@@ -121,12 +121,19 @@ _REPLACEMENT = mapping_or(
         lambda file: file.text, {"file": Key(values.FILE, "A file whose text is put in.", required=True)}
     ),
 )
+_SUBMODULES = Shape(
+    converted(
+        matching("(?i:true|false|recursive)", "true, false or recursive"),
+        lambda word: word.lower() != "false",
+    ).read,
+    {"anyOf": [BOOLEAN.schema, {"const": "recursive"}]},
+)
 _CHECKOUT = mapping_or(
     converted(BOOLEAN, lambda wanted: Checkout() if wanted else None),
     section(
         Checkout,
         {
-            "submodules": Key(BOOLEAN, "Include submodules."),
+            "submodules": Key(_SUBMODULES, "Include submodules, and theirs."),
             "lfs": Key(BOOLEAN, "Include Git LFS files."),
             "fetch-depth": Key(
                 whole_number(0, 10**6), "Commits of history, or 0 for all with branches and tags."

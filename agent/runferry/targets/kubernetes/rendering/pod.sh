@@ -37,9 +37,9 @@ run_tasks() { # COUNT SECONDS
     finish 0
 }
 
-trust_checkout() { # git refuses a repository in a folder that is another user's, and the volume is root's
+trust_checkout() { # git refuses a repository or submodule that is another user's, and the volume is root's
     [ -d $workspace/.git ] || return 0
-    printf '[include]\npath = "%s"\n[safe]\ndirectory = %s\n' "${GIT_CONFIG_SYSTEM:-/etc/gitconfig}" $workspace \
+    printf '[include]\npath = "%s"\n[safe]\ndirectory = *\n' "${GIT_CONFIG_SYSTEM:-/etc/gitconfig}" \
         >$state/gitconfig && export GIT_CONFIG_SYSTEM=$state/gitconfig
 }
 
