@@ -8,7 +8,7 @@ from runferry.daemon.core import transitions
 from runferry.daemon.report import writer
 from runferry.daemon.scheduling import dispatch
 from runferry.model.data.tree import Tree
-from runferry.model.rules import allocations, carrying, fingerprint, locks, progress
+from runferry.model.rules import allocations, locks, passes, progress
 from runferry.store import record
 from runferry.targets.interface import TOO_LATE, Deferred
 from runferry.trust import approval
@@ -129,10 +129,8 @@ def test_a_missing_check_of_an_approval_is_caught(mutation, monkeypatch):
 
 
 RERUN_MUTATIONS = {
-    "all jobs have one fingerprint": (fingerprint, "digest", lambda value: "same"),
-    "a pass outlives a new run upstream": (
-        carrying, "carriable", lambda jobs, with_pass: [job for job in jobs if job.id in with_pass],
-    ),
+    "no input ever differs": (passes, "first_difference", lambda now, then: None),
+    "a pass outlives a new run upstream": (passes, "conflicts", lambda needs, found: ()),
 }  # fmt: skip
 
 

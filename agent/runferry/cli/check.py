@@ -21,8 +21,8 @@ from runferry.model.common.images import registry_of
 from runferry.model.common.wording import Problems
 from runferry.model.config.load import load_config
 from runferry.model.config.sections import KubernetesConfig, SlurmConfig, TargetConfig
+from runferry.model.data.late_values import with_stand_ins
 from runferry.model.data.origin import github_context
-from runferry.model.data.outputs import with_stand_ins
 from runferry.model.data.plan import JobSpec, Plan
 from runferry.model.data.state import Demand
 from runferry.model.protocol.payload import write_body

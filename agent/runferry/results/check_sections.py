@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from runferry.model.data.outcome import FailureHistory, Measurement, TestCase, TestReport
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.bad_nodes import name_nodes
-from runferry.model.rules.fingerprint import by_key
-from runferry.model.rules.progress import upstream_keys
+from runferry.model.rules.needs import Needs
 from runferry.results import markdown, wording
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -90,8 +89,8 @@ def failed_command(job: Job) -> str:
 
 def how_to_run_by_hand(request: Request, job: Job) -> str:
     """`--only` also runs the jobs upstream, so the command names their secrets too."""
-    submission, groups = request.intent.submission, by_key(request.jobs)
-    jobs = [job, *(each for key in upstream_keys(job, groups) for each in groups[key])]
+    submission = request.intent.submission
+    jobs = [job, *Needs(request.jobs).upstream(job)]
     secrets = dict.fromkeys(name for each in jobs for name in each.spec.secrets)
     words = ["runferry", "try", submission.file, "--only", job.spec.slug, "--keep"]
     words += (word for name in secrets for word in ("--secret", name))
@@ -180,7 +179,7 @@ def bullets(heading: str, items: Iterable[str], limit: int = 4000) -> str:
 
 
 def notes(job: Job) -> list[str]:
-    return [*job.demand.notes, *job.findings.notes]
+    return [*filter(None, [job.why_not_reused]), *job.demand.notes, *job.findings.notes]
 
 
 def file_locations(job: Job) -> str:

@@ -1,4 +1,4 @@
-"""For each reuse key, the job that passed last, unless one has failed since. A pass goes with its request."""
+"""For each key, the job that passed last, unless one has failed since. A pass goes with its request."""
 
 import json
 import sqlite3
@@ -8,12 +8,12 @@ from runferry.model.data.state import Job
 from runferry.store.rows import Statement
 
 
-def remember(job: Job) -> Statement:
-    return "INSERT OR REPLACE INTO passes VALUES (?, ?, ?)", (job.reuse_key, job.id, job.ended_at)
+def remember(key: str, job: Job) -> Statement:
+    return "INSERT OR REPLACE INTO passes VALUES (?, ?, ?)", (key, job.id, job.ended_at)
 
 
 def void(job: Job) -> Statement:
-    return "DELETE FROM passes WHERE key = ?", (job.reuse_key,)
+    return "DELETE FROM passes WHERE key = ?", (job.pass_key,)
 
 
 def find(oldest: Mapping[str, float], connection: sqlite3.Connection) -> dict[str, tuple[str, str]]:

@@ -16,8 +16,8 @@ from runferry.model.config.policy import (
     workflow_file_name,
 )
 from runferry.model.config.sections import Config
+from runferry.model.data.late_values import with_stand_ins
 from runferry.model.data.origin import MANUAL, Origin
-from runferry.model.data.outputs import with_stand_ins
 from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.model.data.state import Demand
 from runferry.targets.kinds import kind_of

@@ -12,7 +12,6 @@ from runferry.model.data.plan import Allocation, JobSpec, Plan, Settings
 from runferry.model.data.state import Choice, Demand, Job, Step
 from runferry.model.data.submission import Submission
 from runferry.model.rules import allocations
-from runferry.model.rules.fingerprint import images_of
 from runferry.model.runfile.plan import assign_targets, make_plan
 from runferry.results.metrics import check_baselines
 from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS
@@ -113,7 +112,7 @@ def check_with_outputs(config: Config, origin: Origin, job: Job, spec: JobSpec) 
     """Judge a job's `spec` now that it holds the outputs of its needs. Raises InputError."""
     check_again(config, origin, job)  # which vouches for the images that were known at admission
     policy = listed_section(config, origin.repository.name).policy_for(origin)
-    return _checked_job(config, policy, job.request_id, spec, images_of(job))
+    return _checked_job(config, policy, job.request_id, spec, job.images)
 
 
 def check_again(config: Config, origin: Origin, job: Job) -> None:

@@ -7,9 +7,7 @@ import pytest
 
 from runferry.daemon.cleanup import state_folder, sweep
 from runferry.model.config.sections import HousekeepingConfig
-from runferry.model.rules.fingerprint import fingerprints
 from runferry.targets.interface import Leftover, job_id_of
-from tests.support.replies import a_job, a_request
 from tests.support.simulation.world import simulated
 
 TOP = {"name": "ci", "rerun": "failed"}
@@ -142,45 +140,3 @@ async def test_what_a_rerun_inherited_is_kept_as_long_as_its_own(world):
     world.skew = between + context.config.housekeeping.record_days * 86400 - world.now()
     await state_folder.Expiry(context).step()
     assert {request.id for request in world.stored()} == {first.id, second.id}
-
-
-def _fingerprint(
-    origin=None, settings=None, submission=None, job=None, upstream=None, digest="sha256:1", id="a"
-):
-    """Of a job that needs another, in a request with these changes."""
-    build, test = a_job("build"), a_job("test")
-    build.spec = build.spec.model_copy(update={"key": "build", "id": f"build-{id}"} | (upstream or {}))
-    env = {"OWN": f"test-{id}", "NEEDED": f"build-{id}", "GITHUB_ACTOR": id}
-    changes = {"key": "test", "id": f"test-{id}", "needs": ("build",), "env": env}
-    test.spec = test.spec.model_copy(update=changes | (job or {}))
-    build.demand = build.demand.model_copy(update={"images": ("jax",)})
-    request = a_request([build, test])
-    parts = {"origin": {"actor": id} | (origin or {}), "settings": settings, "submission": submission}
-    changed = {
-        name: getattr(request.intent, name).model_copy(update=each or {}) for name, each in parts.items()
-    }
-    request.intent = request.intent.model_copy(update=changed)
-    return fingerprints(request, {"jax": digest})[test.id]
-
-
-OTHER_JOBS = {
-    "commit": {"origin": {"sha": "f" * 40}},
-    "repository": {"origin": {"repository": a_request([]).origin.repository.model_copy(update={"id": 999})}},
-    "trust scope": {"origin": {"trusted": False}},
-    "vars": {"settings": {"vars": {"A": "1"}}},
-    "sent files": {"submission": {"files": {"job.sub": "other"}}},
-    "target": {"job": {"target": "other"}},
-    "definition": {"job": {"run": "other"}},
-    "definition upstream": {"upstream": {"run": "other"}},
-    "image upstream": {"digest": "sha256:2"},
-}
-
-
-@pytest.mark.parametrize("change", OTHER_JOBS.values(), ids=OTHER_JOBS)
-def test_every_part_of_a_fingerprint_counts(change):
-    assert _fingerprint(**change) not in (None, _fingerprint())
-
-
-def test_ids_and_the_run_do_not_count_and_an_unanswered_image_leaves_no_fingerprint():
-    assert _fingerprint(id="a") == _fingerprint(id="b")
-    assert _fingerprint(digest=None) is None

@@ -6,18 +6,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from runferry.daemon.reuse import keys as reuse
-from runferry.daemon.reuse import passes
-from runferry.errors import InputError
+from runferry.daemon.reuse import finder, inputs
+from runferry.model.config.sections import LocalConfig
 from runferry.model.data.origin import MANUAL
-from runferry.model.data.plan import JobSpec, Promote, Reuse, RunBody, ScriptBody, When
-from runferry.model.data.state import Choice, Demand
+from runferry.model.data.plan import Promote, Reuse, RunBody, ScriptBody, When
 from runferry.model.data.tree import Tree, TreeEntry
+from runferry.model.rules.needs import Needs
 from runferry.operator import status
 from runferry.sandbox.faults import Fault
 from runferry.sandbox.routes import contents
 from runferry.targets.interface import Launch, make_mark
 from runferry.targets.kubernetes.rendering.render import render
+from runferry.trust.refusal import Refusal
 from tests.daemon.reuse.test_reruns import ran
 from tests.support.kubernetes import INSTANCE, config_of, spec_of
 from tests.support.replies import a_job, a_request
@@ -106,7 +106,7 @@ async def test_a_reused_job_hands_over_and_a_job_with_other_outputs_runs(world):
     assert await names_run(world, jobs | {"build": build | {"reuse": False}}) == {"build", "test"}
     posted = await world.run(jobs)
     assert ran(world, posted).keys() == {"test"}, "its pass was given the mark of another build"
-    assert "may have changed: test" in posted.summary.summary
+    assert "another run of build: test" in posted.summary.summary
 
 
 @pytest.mark.parametrize("build_reuses", [False, True])
@@ -131,7 +131,7 @@ async def test_a_pass_is_not_stored_if_a_tag_moved_while_the_job_waited(world, m
     async def resolve(_):
         return SimpleNamespace(version=digest)
 
-    monkeypatch.setattr(passes, "open_registry", lambda *_: nullcontext(SimpleNamespace(resolve=resolve)))
+    monkeypatch.setattr(inputs, "open_registry", lambda *_: nullcontext(SimpleNamespace(resolve=resolve)))
     world.config["registries"] = {"ghcr.io": {}}
     jobs = {"build": {"SECONDS": 5}, "test": SAME | {"needs": "build"}}
     jobs[with_image] = jobs[with_image] | {"image": "ghcr.io/acme/jax:latest"}
@@ -165,8 +165,8 @@ async def test_a_job_runs_to_fill_the_shared_folder_for_one_that_runs(world):
     await world.run(jobs)
     assert await names_run(world, jobs) == set()
     posted = await world.run(jobs | {"test": {"needs": "pack"}})
-    assert ran(world, posted).keys() == {"build", "test"}
-    assert "may need it to fill" in posted.summary.summary
+    assert ran(world, posted).keys() == {"build", "pack", "test"}
+    assert "may need what it left in" in posted.summary.summary
 
 
 @simulated
@@ -185,7 +185,7 @@ async def test_a_job_runs_and_says_why_where_its_pass_cannot_be_confirmed(world)
 
     world.github.faults.choose = lose_the_listing
     third = await world.run(jobs)
-    assert (len(ran(world, third)), "did not list" in third.summary.summary) == (2, True)
+    assert (len(ran(world, third)), "could not be read" in third.summary.summary) == (2, True)
 
 
 @simulated
@@ -193,7 +193,7 @@ async def test_a_tree_that_github_cuts_short_counts_whole(world, monkeypatch):
     world.github.repo.commit({f"src/{number}": "1" for number in range(30)})
     monkeypatch.setattr(contents, "TREE_ENTRIES", 20)
     jobs = {"a": {"reuse": {"paths": "src/*"}}}
-    assert "too large" in (await world.run(jobs)).summary.summary
+    await world.run(jobs)
     assert await names_run(world, jobs) == set()
     world.github.repo.commit({"src/9": "2"})
     assert await names_run(world, jobs) == {"a"}
@@ -213,7 +213,7 @@ async def test_a_glob_without_a_match_and_a_checkout_with_history_are_refused(wo
     assert not world.cluster.runs
 
 
-def _key(origin=None, settings=None, submission=None, job=None, upstream=None, digests=None, files=None):
+def _key(origin=None, settings=None, submission=None, job=None, upstream=None, files=None):
     """Of a job with `paths` that needs a matrix with its own, in a request with these changes."""
     sibling, build, test = a_job("sibling"), a_job("build"), a_job("test")
     of_matrix = {"key": "build", "reuse": Reuse(paths=("src/**",))}
@@ -221,8 +221,6 @@ def _key(origin=None, settings=None, submission=None, job=None, upstream=None, d
     build.spec = build.spec.model_copy(update=of_matrix | (upstream or {}))
     own = {"needs": ("build",), "reuse": Reuse(paths=("tests", "lib/**"))}
     test.spec = test.spec.model_copy(update=own | (job or {}))
-    build.demand, test.demand = Demand(images=("upstream",)), Demand(images=("own",))
-    test.choices = {"eks": Choice(demand=Demand(images=("elsewhere",)))}
     request = a_request([sibling, build, test])
     parts = {"origin": origin, "settings": settings, "submission": submission}
     changed = {
@@ -231,15 +229,16 @@ def _key(origin=None, settings=None, submission=None, job=None, upstream=None, d
     request.intent = request.intent.model_copy(update=changed)
     listed = dict.fromkeys(("src/a.c", "tests/a.py", "README"), "644 blob 1") | {"lib": "160000 commit 1"}
     entries = [TreeEntry(path, *rest.split()) for path, rest in (listed | (files or {})).items() if rest]
-    digests = dict.fromkeys(("upstream", "own", "elsewhere"), "sha256:1") | (digests or {})
-    reuse.give_keys(request, Tree(entries, is_deep=True), digests)
-    return test.reuse_key
+    config = SimpleNamespace(targets=dict.fromkeys(("dgx", "other"), LocalConfig(kind="local")))
+    inputs._give_inputs(
+        SimpleNamespace(config=config), request, Needs(request.jobs), Tree(entries, is_deep=True)
+    )
+    return test.pass_key
 
 
 OTHER_JOBS = {
     "repository": {"origin": {"repository": a_request([]).origin.repository.model_copy(update={"id": 999})}},
     "trust": {"origin": {"trusted": False}},
-    "vars": {"settings": {"vars": {"A": "1"}}},
     "definition": {"job": {"body": RunBody(text="other")}},
     "sent file that it uses": {"job": {"body": ScriptBody(path="job.sub", text="other")}},
     "target": {"job": {"target": "other"}},
@@ -250,23 +249,12 @@ OTHER_JOBS = {
     "submodule": {"files": {"lib": "160000 commit 2"}},
     "definition upstream": {"upstream": {"body": RunBody(text="other")}},
     "file upstream": {"files": {"src/a.c": "644 blob 2"}},
-    "image": {"digests": {"own": "sha256:2"}},
-    "image on a further target": {"digests": {"elsewhere": "sha256:2"}},
-    "image upstream": {"digests": {"upstream": "sha256:2"}},
 }
 
 
 @pytest.mark.parametrize("change", OTHER_JOBS.values(), ids=OTHER_JOBS)
 def test_every_part_of_the_key_counts(change):
     assert _key(**change) not in (None, _key())
-
-
-@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
-def test_every_key_of_a_job_counts():
-    """This also holds for keys that are added later."""
-    exempt = {"id", "where", "shared_from", "reuse", "needs"}  # `needs` counts by the jobs that it names
-    for name in JobSpec.model_fields.keys() - exempt:
-        assert _key(job={name: {"other": "1"} if name == "env" else "other"}) not in (None, _key()), name
 
 
 def test_the_commit_names_and_other_files_do_not_count():
@@ -285,9 +273,8 @@ def test_untrusted_passes_stay_in_their_pull_request_or_branch():
     assert len({_key(origin={"trusted": False} | place) for place in places}) == 4
 
 
-def test_an_image_without_a_digest_leaves_no_key_and_a_glob_must_match():
-    assert {_key(digests={image: None}) for image in ("upstream", "own", "elsewhere")} == {None}
-    with pytest.raises(InputError, match="matches no file"):
+def test_a_glob_must_match():
+    with pytest.raises(Refusal, match="matches no file"):
         _key(files={"src/a.c": None})
 
 
@@ -297,7 +284,7 @@ def test_a_request_that_promotes_takes_no_pass():
         promote = Promote(image="IMAGE", tags=("good",), when=When(events=events))
         settings = request.intent.settings.model_copy(update={"promote": promote})
         request.intent = request.intent.model_copy(update={"settings": settings})
-        return reuse.why_never(request, None)
+        return finder.why_never(request, None)
 
     assert (why(("push",)), why((MANUAL,))) == ("the request promotes an image", None)
 

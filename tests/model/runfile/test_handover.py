@@ -2,7 +2,7 @@
 
 import pytest
 
-from runferry.model.data.outputs import with_outputs
+from runferry.model.data.late_values import with_outputs
 from tests.support.run_files import plan_of, refusal
 
 OUT = "${{ needs.a.outputs.x }}"

@@ -19,7 +19,7 @@ from runferry.errors import InputError, describe_error
 from runferry.event_loop import KeyedTasks
 from runferry.model.data.plan import Checkout
 from runferry.model.data.state import Job, Request
-from runferry.model.rules.fingerprint import by_key
+from runferry.model.rules.needs import by_key
 
 AT_ONCE = 8  # downloads
 MAX_TRANSFERS_PER_REPOSITORY = 3  # to each place, so that a huge source holds up no other

@@ -17,6 +17,7 @@ from runferry.daemon.core.calls import Calls
 from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
 from runferry.daemon.core.loops import repeat, scan_spacing
 from runferry.daemon.core.transitions import Answer
+from runferry.daemon.reuse.inputs import confirm_launch
 from runferry.daemon.verdict import bad_nodes
 from runferry.errors import InputError, UnavailableError, describe_error
 from runferry.event_loop import loop_time
@@ -108,6 +109,7 @@ class Submitter:
         for (job, attempt), launch in zip(begun, prepared, strict=True):
             if isinstance(launch, Launch) and not progress.is_stopping(job, attempt):
                 await context.maskers.include(job, launch)
+                confirm_launch(context, job, launch, attempt.target)
                 avoid = bad_nodes.to_avoid(context.record.request_of(job), job, attempt.target, avoided)
                 launches.append((job, replace(launch, avoid=avoid)))
             else:

@@ -6,11 +6,13 @@ from contextlib import suppress
 from runferry.daemon.core.context import DaemonContext
 from runferry.errors import DiskError
 from runferry.followup.conditions import speaks_for_default_branch
+from runferry.model.common.images import pinned_digest
 from runferry.model.data.outcome import Findings, Outcome, TestReport
 from runferry.model.data.state import Job, Request
 from runferry.model.rules import flakiness, progress
-from runferry.model.rules.fingerprint import definition, digest
 from runferry.model.rules.flakiness import JOB, JobResult, PastResults, short_name
+from runferry.model.rules.needs import Needs
+from runferry.model.rules.pass_keys import definition, digest
 from runferry.results.wording import failed_tests, test_error
 from runferry.store import history as stored
 from runferry.store.database import Connection
@@ -88,12 +90,9 @@ def _result(request: Request, job: Job, findings: Findings, has_failed: bool) ->
 def _code(request: Request, job: Job) -> str:
     """A digest that is equal for runs of the same code.
 
-    If an image is named by a tag, which may move, only re-runs share it.
+    If an image's digest is unknown, only re-runs share it.
     """
-    if job.reuse_key:
-        return job.reuse_key
     origin = request.origin
-    has_tag = any("@" not in image for image in job.demand.images)
-    firsts = {each.spec.key: each for each in reversed(request.jobs)} if job.spec.needs else {}
-    same_job = job.fingerprint or definition(job, [firsts[key] for key in job.spec.needs], origin)
-    return digest([origin.sha, same_job, has_tag and origin.run_id])
+    images = [pinned_digest(each) or job.image_ids.get(each) or origin.run_id for each in job.demand.images]
+    code = job.pass_key if job.spec.reuse else [origin.sha, definition(request, job, Needs(request.jobs))]
+    return digest([code, images])

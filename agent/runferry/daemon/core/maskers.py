@@ -7,6 +7,7 @@ from the App's.
 
 import asyncio
 import base64
+import hmac
 import json
 from collections.abc import Iterable
 from dataclasses import replace
@@ -42,6 +43,7 @@ class Maskers:
     def __init__(self, config: Config, record: Record, key: bytes) -> None:
         self._config = config
         self._record = record
+        self._key = key
         self._box = SecretBox(key)
         self._maskers: dict[str, Masker] = {}  # by request
 
@@ -92,6 +94,10 @@ class Maskers:
         nothing_more = LogRead([LogPiece(stream, b"") for stream in job.log.withheld], {})
         read, _ = await self.heed_commands(job, nothing_more, is_last=True)
         return {piece.stream: piece.data for piece in read.pieces}
+
+    def digest(self, secret: str) -> str:
+        """Tells whether a secret has changed. Without the App's key, no guess can be tested against it."""
+        return hmac.new(self._key, f"secret {secret}".encode(), "sha256").hexdigest()[:32]
 
     def forget(self, request: Request) -> None:
         self._maskers.pop(request.id, None)

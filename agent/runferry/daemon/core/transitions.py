@@ -12,6 +12,7 @@ from runferry.daemon.core.context import DaemonContext
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Attempt, Job, JobStage, Phase, Request
 from runferry.model.rules import allocations, overflow, progress
+from runferry.model.rules.pass_keys import name_key
 from runferry.results.wording import with_error
 from runferry.store import passes
 from runferry.targets.interface import Accepted, Deferred, Observation, Refused, Untraceable, make_mark
@@ -280,9 +281,10 @@ def finish_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
 
 def _remember_pass(context: DaemonContext, job: Job) -> None:
     """Store the pass of a job that has just run, or void the stored one, in the commit that stores its verdict."""
-    if job.reuse_key and job.attempts and job.outcome:
+    if job.spec.reuse and job.pass_key and job.attempts and job.outcome:
         if job.outcome.conclusion == "success":
-            context.record.write([passes.remember(job)])
+            keys = (job.pass_key, name_key(context.record.request_of(job), job))
+            context.record.write([passes.remember(key, job) for key in keys])
         elif progress.is_own_failure(job.outcome):
             context.record.write([passes.void(job)])
 

@@ -21,7 +21,7 @@ from runferry.daemon.coordination.rate_limits import require_room
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.transitions import stop_request
 from runferry.daemon.report.refusals import remember_refusal
-from runferry.daemon.reuse import passes
+from runferry.daemon.reuse.finder import PassFinder
 from runferry.errors import DiskError, InputError, UnavailableError
 from runferry.github import checks, queue
 from runferry.github.api import parse_time
@@ -138,13 +138,14 @@ class Admitter:
         async with self._adding.setdefault(request.id, asyncio.Lock()):
             if await context.record.query(partial(queries.has_request, request.id)):
                 return InputError(f"It repeats request {request.id}, which runs only once")
+            passes = PassFinder(context, request)
             try:
-                carried = await passes.prepare(context, request)
+                await passes.apply_to_request()
             except Refusal as refusal:
                 return refusal
-            return await self._store(request, carried)
+            return await self._store(request, passes)
 
-    async def _store(self, request: Request, carried: list[passes.Offer]) -> InputError | None:
+    async def _store(self, request: Request, passes: PassFinder) -> InputError | None:
         """Add the request to the record and cancel those that it supersedes, or return its refusal."""
         context, record = self._context, self._context.record
         async with self._deciding:
@@ -161,7 +162,7 @@ class Admitter:
                 "request.admitted", name=name, jobs=len(request.jobs), trigger=origin.event, sha=origin.sha,
                 trusted=origin.trusted, **_who(origin),
             )  # fmt: skip
-            passes.finish(context, carried)
+            passes.finish_jobs()
             for loser, reason in superseded(request, others):
                 stop_request(context, loser, reason)
         await record.commit()

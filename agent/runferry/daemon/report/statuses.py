@@ -132,7 +132,7 @@ class Closer:
             await asyncio.to_thread(context.spool.remove_sources, request.id)
             for job in request.jobs:
                 # A job that may be carried over would hand its artifacts over again.
-                if job.spec.gives_artifacts and not (job.fingerprint or job.reuse_key):
+                if job.spec.gives_artifacts and not job.pass_key:
                     await asyncio.to_thread(context.spool.handover_path(job).unlink, missing_ok=True)
         except OSError:
             context.log(request).exception("loop.failed", loop="close")

@@ -8,7 +8,7 @@ from runferry.daemon.core.loops import repeat
 from runferry.daemon.core.transitions import abandon_job, explain_wait, finish_job, make_ready, stop_job
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job, Request
-from runferry.model.rules import allocations, carrying, locks, progress
+from runferry.model.rules import allocations, locks, passes, progress
 from runferry.targets.kinds import kind_of
 
 SPACING_SECONDS = 0.02
@@ -38,7 +38,7 @@ def _advance(context: DaemonContext, request: Request) -> list[Job]:
     _drop_jobs_without_target(context, request)
     for job, outcome in list(progress.stops(request)):
         stop_job(context, job, outcome)
-    earlier = carrying.awaited_request(request, context.record.requests)
+    earlier = passes.awaited_request(request, context.record.requests)
     for job, action in list(progress.next_actions(request)):
         if isinstance(action, progress.Skip):
             finish_job(context, job, Outcome(conclusion="skipped", reason=action.reason))

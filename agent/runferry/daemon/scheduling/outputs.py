@@ -9,16 +9,14 @@ from collections.abc import Mapping, Sequence
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import for_each_request
 from runferry.daemon.core.transitions import finish_job
-from runferry.daemon.reuse import keys
 from runferry.errors import InputError, describe_error
-from runferry.model.common.images import registry_of
 from runferry.model.common.wording import quoted, suggestion
+from runferry.model.data.late_values import split_lookup, why_left_out, with_outputs
 from runferry.model.data.outcome import Outcome
-from runferry.model.data.outputs import split_lookup, why_left_out, with_outputs
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.state import Job, Request
 from runferry.model.rules import progress
-from runferry.model.rules.fingerprint import by_key, images_of, pinned_digest
+from runferry.model.rules.needs import by_key
 from runferry.model.runfile.keys.environment import env_value
 from runferry.model.runfile.syntax.shapes import BadValueError
 from runferry.model.runfile.syntax.values import IMAGE_NAME
@@ -51,12 +49,6 @@ class OutputResolver:
             return
         if job.phase != "waiting":  # it was cancelled meanwhile
             return
-        # The job's fingerprints lack the digests of these images, and would not notice if their tags moved.
-        tagged = [image for image in set(images_of(judged)) - set(images_of(job)) if not pinned_digest(image)]
-        if tagged:
-            keys.take_keys_away(context, request, job)
-        if any(registry_of(image) in context.config.registries for image in tagged):
-            job.fingerprint = None
         job.needed_outputs, job.spec = values, judged.spec
         job.demand, job.choices = judged.demand, judged.choices
         context.record.changed(job)

@@ -13,6 +13,7 @@ from runferry.daemon.verdict.handover import pack_artifacts
 from runferry.errors import UnavailableError
 from runferry.followup.trend import earlier_values, remember_values
 from runferry.model.common.wording import quoted
+from runferry.model.data.late_values import mentioned
 from runferry.model.data.outcome import Findings, TestReport
 from runferry.model.data.plan import MetricsSpec, TestsSpec
 from runferry.model.data.state import Job, Request
@@ -59,6 +60,7 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
         outputs=step_files.outputs,
         refused_outputs=step_files.refused,
         summary=step_files.summary,
+        used_shared=bool(mentioned(spec, ["RUNFERRY_SHARED"])),
         handover_problem=reader.handover_problem and masker.mask_text(reader.handover_problem),
         unpublished=masker.mask_text(unpublished[0]) if unpublished else None,
         notes=tuple(masker.mask_text(note) for note in _few([*reader.notes, *reader.asides])),

@@ -8,7 +8,7 @@ from runferry.daemon.core import transitions
 from runferry.daemon.core.context import DaemonContext, handle_of
 from runferry.daemon.core.history import with_histories
 from runferry.daemon.core.loops import report_failure, report_success
-from runferry.daemon.reuse import passes
+from runferry.daemon.reuse.inputs import confirm_images
 from runferry.daemon.verdict import bad_nodes
 from runferry.daemon.verdict.findings import gather_findings
 from runferry.daemon.verdict.retry_on import matching_rule
@@ -75,7 +75,7 @@ class Finisher:
             job.findings = await with_histories(context, job, outcome, await self._findings(job))
             verdict = with_attempts(job, progress.job_verdict(outcome, job.findings))
             if verdict.conclusion == "success":
-                await passes.confirm_tags(context, job)
+                await confirm_images(context, job)
             bad_nodes.count_failure(context, job, verdict)
             transitions.conclude_attempt(context, job, verdict, retry=False)
 

@@ -21,6 +21,11 @@ def is_file(image: str) -> bool:
     return image.startswith(("/", "./", "../", "~")) or "://" in image.removeprefix("docker://")
 
 
+def pinned_digest(image: str) -> str | None:
+    named = re.search(r"@(sha256:[0-9a-f]{64})$", image)
+    return named[1] if named and not is_file(image) else None
+
+
 def has_host(image: str) -> bool:
     first, slash, _ = image.partition("/")
     return bool(slash) and ("." in first or ":" in first or first == "localhost")

@@ -88,6 +88,8 @@ class Findings(Value):
     outputs: dict[str, str] = {}
     refused_outputs: tuple[str, ...] = ()  # the names of those that held a secret
     summary: str = ""  # the job's own Markdown, from $GITHUB_STEP_SUMMARY
+    image_id: str | None = None  # what the name of its image stood for, if the job found that out
+    used_shared: bool = False  # RUNFERRY_SHARED was not empty when it ended
     handover_problem: str | None = None  # why jobs that need its artifacts or outputs cannot have them all
     unpublished: str | None = None  # why a file that `publish` names was not collected
     notes: tuple[str, ...] = ()  # caps that were hit, links that were not followed

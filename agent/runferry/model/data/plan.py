@@ -173,7 +173,7 @@ class JobSpec(Value):
     needs: tuple[str, ...] = ()  # keys
     condition: Condition = "success"
     left_out: str | None = None  # why an `if` skips it; it then has nothing to run, and no policy judges it
-    awaited: dict[str, str] = {}  # placeholder -> the lookup whose output will replace it; see outputs.py
+    awaited: dict[str, str] = {}  # placeholder -> the lookup whose output will replace it; see late_values.py
     awaited_if: Lookup | None = None  # an `if` that looks up an output, which is among those awaited
     download: tuple[str, ...] = ()  # keys
     gives_outputs: bool = False  # another job looks one up

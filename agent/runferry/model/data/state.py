@@ -8,9 +8,9 @@ from typing import Literal
 from pydantic import BaseModel, Field, JsonValue
 
 from runferry.model.common.base import Value
+from runferry.model.data.late_values import with_outputs
 from runferry.model.data.origin import Origin
 from runferry.model.data.outcome import Findings, Outcome
-from runferry.model.data.outputs import with_outputs
 from runferry.model.data.plan import JobSpec, Settings
 from runferry.model.data.submission import Submission
 
@@ -168,6 +168,7 @@ class Pass(Value):
 
     request_id: str
     job_id: str  # what `needs.KEY.id` gives the carried job's dependents
+    run_id: int | None = None
     run_attempt: int | None = None
     url: str | None = None  # of the check that shows it
     native_id: str | None = None
@@ -197,11 +198,11 @@ class Job(BaseModel):
     check: Check = Field(default_factory=Check)
     links: dict[str, str] = {}  # label -> presigned address, where the check may show them openly
     uploaded: bool = False  # its log and artifacts are in storage
-    fingerprint: str | None = (
-        None  # see model/rules/fingerprint.py; without one, its pass is never carried over
-    )
-    reuse_key: str | None = None  # the same for `reuse`, by which other workflow runs find its pass
-    tag_digests: dict[str, str] = {}  # by image, what its tag meant when a reuse key was made from it
+    # These three say what its pass stands for, if the request may reuse any. See model/rules/pass_keys.py.
+    inputs: dict[str, str] = {}
+    pass_key: str = ""
+    image_ids: dict[str, str] = {}  # by an image's name, its digest or the like
+    why_not_reused: str | None = None  # set if it had an earlier pass, and runs all the same
     reused_from: Pass | None = None  # set if it was carried over, and so has no attempts
 
     def model_post_init(self, _: object) -> None:
@@ -212,6 +213,12 @@ class Job(BaseModel):
     @property
     def id(self) -> str:
         return self.spec.id
+
+    @property
+    def images(self) -> list[str]:
+        """On any of its targets."""
+        demands = (self.demand, *(choice.demand for choice in self.choices.values()))
+        return list(dict.fromkeys(image for demand in demands for image in demand.images))
 
     @property
     def attempts(self) -> list[Attempt]:

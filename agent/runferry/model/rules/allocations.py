@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.plan import AllocationBody, JobSpec
 from runferry.model.data.state import Job, Request, Within
-from runferry.model.rules.fingerprint import by_key
+from runferry.model.rules.needs import by_key
 from runferry.model.rules.progress import ON_CLUSTER
 from runferry.model.rules.retries import may_retry_on
 from runferry.model.runfile.naming import job_id

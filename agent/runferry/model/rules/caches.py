@@ -1,13 +1,13 @@
 """Which cache a job gets, and how its path reaches `${{ job.cache }}`.
 
 A plan holds a placeholder for the path, and the target that runs the job puts in its own. So a job with a list of
-targets has one definition, and its fingerprint does not depend on where a cache lies.
+targets has one definition, and its pass does not depend on where a cache lies.
 """
 
 import hashlib
-import json
 from collections.abc import Iterable
 
+from runferry.model.data.late_values import filled, mentioned
 from runferry.model.data.origin import DEFAULT_BRANCH_SCOPE, TRUSTED_SCOPE, Origin
 from runferry.model.data.plan import CACHE_PLACEHOLDER, JobSpec
 from runferry.model.data.state import Request
@@ -43,12 +43,8 @@ def caches_in_use(requests: Iterable[Request]) -> set[str]:
 
 def asks_for_cache(spec: JobSpec) -> bool:
     """Whether its definition names the cache. A program that it calls may still read the variable."""
-    text = spec.model_dump_json()
-    return CACHE_PLACEHOLDER in text or CACHE_VARIABLE in text
+    return bool(mentioned(spec, (CACHE_PLACEHOLDER, CACHE_VARIABLE)))
 
 
 def with_cache_at(spec: JobSpec, path: str) -> JobSpec:
-    text = spec.model_dump_json()
-    if CACHE_PLACEHOLDER not in text:
-        return spec
-    return JobSpec.model_validate_json(text.replace(CACHE_PLACEHOLDER, json.dumps(path)[1:-1]))
+    return filled(spec, {CACHE_PLACEHOLDER: path})

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from runferry.model.common.base import Value
 from runferry.model.data.outcome import FailureHistory, Findings
-from runferry.model.rules.fingerprint import digest
+from runferry.model.rules.pass_keys import digest
 
 JOB = ""  # stands for the job as a whole, where a test's name is expected
 MAX_NAME = 300

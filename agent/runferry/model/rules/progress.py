@@ -1,11 +1,12 @@
 """How a request moves on: `needs`, `if`, fail-fast, max-parallel, retries and verdicts. Pure decisions."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from runferry.model.data.outcome import Findings, Outcome
 from runferry.model.data.state import Attempt, Job, Request
+from runferry.model.rules.needs import Needs
 
 ON_CLUSTER = ("submitting", "queued", "running")
 
@@ -63,13 +64,11 @@ def next_actions(request: Request) -> Iterator[tuple[Job, Action]]:
     """What becomes of each blocked job now."""
     if request.intent.deployment and request.stage in ("admitted", "accepted"):
         return  # its client may yet withdraw for want of an answer, or another daemon may have it
-    groups: defaultdict[str, list[Job]] = defaultdict(list)
-    for job in request.jobs:
-        groups[job.spec.key].append(job)
-    for jobs in groups.values():
+    needs = Needs(request.jobs)
+    for jobs in needs.groups.values():
         blocked = [job for job in jobs if job.stage == "blocked"]
         by_condition = {job.spec.condition: job for job in blocked}
-        actions = {condition: _by_condition(job, groups) for condition, job in by_condition.items()}
+        actions = {condition: _by_condition(job, needs) for condition, job in by_condition.items()}
         active = sum(job.phase != "done" for job in jobs) - len(blocked)
         for job in blocked:
             action, limit = actions[job.spec.condition], job.spec.max_parallel
@@ -82,11 +81,13 @@ def next_actions(request: Request) -> Iterator[tuple[Job, Action]]:
             yield job, action
 
 
-def _by_condition(job: Job, groups: dict[str, list[Job]]) -> Action:
+def _by_condition(job: Job, needs: Needs) -> Action:
     """As in Actions, `if` looks at everything upstream, and not only at the job's own `needs`."""
-    if pending := [key for key in job.spec.needs if any(each.phase != "done" for each in groups[key])]:
+    if pending := [
+        key for key in job.spec.needs if any(each.phase != "done" for each in needs.under(job, key))
+    ]:
         return Wait(f"Needs {', '.join(pending)}")
-    upstream = [each for key in upstream_keys(job, groups) for each in groups[key]]
+    upstream = needs.upstream(job)
     if unfinished_ancestor := next((each for each in upstream if each.phase != "done"), None):
         return Wait(f"Needs {unfinished_ancestor.spec.key}")  # a reused job is done before its own needs are
     if job.spec.condition == "failure" and not any(map(has_failed, upstream)):
@@ -94,16 +95,6 @@ def _by_condition(job: Job, groups: dict[str, list[Job]]) -> Action:
     if job.spec.condition == "success" and (missed := [each for each in upstream if not has_passed(each)]):
         return Skip(f"It needs {missed[0].spec.name}, which did not succeed")
     return Start()
-
-
-def upstream_keys(job: Job, groups: dict[str, list[Job]]) -> list[str]:
-    keys = list(job.spec.needs)
-    known = set(keys)
-    for key in keys:  # grows as it goes
-        further = [need for need in groups[key][0].spec.needs if need not in known]
-        keys += further
-        known.update(further)
-    return keys
 
 
 def queue_timeout(job: Job, now: float) -> Outcome | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from runferry.model.common.wording import InputErrors, quoted
-from runferry.model.data.outputs import LOOKUP, split_lookup
+from runferry.model.data.late_values import LOOKUP, split_lookup
 from runferry.model.data.plan import JobSpec
 from runferry.model.runfile.syntax.shapes import Shape
 

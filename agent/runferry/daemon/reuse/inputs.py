@@ -1,0 +1,144 @@
+"""Finds out what each job's pass would stand for: at admission, at its launch, and when it has passed.
+
+The inputs go beyond the job's definition, to its files, secrets, target and images. See model/rules/pass_keys.py.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from functools import cache, partial
+from typing import TypeVar
+
+from runferry.backoff import retry
+from runferry.daemon.core.context import DaemonContext
+from runferry.errors import InputError, UnavailableError
+from runferry.github.source.tree import read_tree
+from runferry.model.common.globs import NOT
+from runferry.model.common.images import pinned_digest, registry_of
+from runferry.model.common.wording import quoted
+from runferry.model.config.sections import Config
+from runferry.model.data.state import Job, Request
+from runferry.model.data.tree import Tree
+from runferry.model.rules import pass_keys
+from runferry.model.rules.caches import cache_name
+from runferry.model.rules.needs import Needs
+from runferry.model.rules.pass_keys import FILES, Inputs, digest
+from runferry.registry.client import open_registry
+from runferry.registry.reference import Reference
+from runferry.targets.interface import Launch
+from runferry.trust.refusal import Refusal
+from runferry.trust.secrets import SecretSource
+
+T = TypeVar("T")
+
+ANSWER_SECONDS = 15  # for GitHub, a registry, storage or a target; the client is waiting to be accepted
+
+# Every other field of a launch counts, and so does every other key of its target.
+LAUNCH_NOT_COMPARED = {
+    *("request_id", "mark", "attribution", "avoid", "within"),  # these differ between any two runs
+    "logins",  # only the runtime sees them, and what it pulls is compared
+    *("spec", "source", "downloads"),  # these count as its definition, its files and the runs upstream
+}
+TARGET_NOT_COMPARED = {
+    *("max_jobs", "poll_seconds", "avoid_minutes", "job_name_prefix", "max_images_mb", "registries"),
+    *("ssh_key_file", "known_hosts_file", "health_check", "health_check_seconds"),
+    *("start_grace_seconds", "schedule_grace_seconds", "sidecar_grace_seconds"),
+}
+
+
+async def give_inputs(context: DaemonContext, request: Request, needs: Needs) -> None:
+    """Raises Refusal for a glob that matches nothing, which would let a pass outlive every change."""
+    tree = None
+    if any(job.spec.reuse for job in request.jobs):
+        has_paths = any(job.spec.reuse and job.spec.reuse.paths for job in request.jobs)
+        tree = await in_time(partial(read_tree, context.api, request.origin, has_paths))
+        if tree is None:
+            request.notes.append(
+                "No pass of another run is reused, since the commit could not be read in time."
+            )
+    await asyncio.to_thread(_give_inputs, context, request, needs, tree)
+    digests = await registry_digests(context.config, {each for job in request.jobs for each in job.images})
+    for job in request.jobs:
+        job.image_ids = {image: digests[image] for image in job.images if image in digests}
+
+
+def _give_inputs(context: DaemonContext, request: Request, needs: Needs, tree: Tree | None) -> None:
+    origin = request.origin
+    secrets = SecretSource(context.config, request.intent.submission, origin)
+
+    @cache
+    def files(paths: tuple[str, ...]) -> tuple[str, dict[str, str]]:
+        """Their digest, and the variables that they name. Without the tree, a pass holds only within the run."""
+        if tree is None:
+            return digest([origin.sha, origin.run_id or request.id]), {}
+        for globs in [*((glob,) for glob in paths if not glob.startswith(NOT)), paths]:
+            if globs and not tree.covering(globs):
+                raise InputError(
+                    f"{quoted(', '.join(globs))} in 'reuse: paths' matches no file of the commit"
+                )
+        return digest(tree.covering(paths)), {}
+
+    for job in request.jobs:
+        try:
+            content, named = files(job.spec.reuse.paths if job.spec.reuse else ())
+            values = secrets.values(job.spec)
+        except InputError as error:
+            raise Refusal(f"{job.spec.where}: {error}.", origin, request.intent.submission.file) from None
+        job.inputs = pass_keys.definition(request, job, needs) | {FILES: content}
+        job.inputs |= pass_keys.variables(request, job, named)
+        for target in job.spec.targets if not job.spec.left_out else ():
+            launch = Launch(request.id, job.spec, "", secrets=values, cache=cache_name(target, origin))
+            job.inputs |= _launch_inputs(context, launch, target)
+    pass_keys.give_keys(needs)
+
+
+def confirm_launch(context: DaemonContext, job: Job, launch: Launch, target: str) -> None:
+    """The operator may have changed a secret or the target since admission, and a pass stands for what ran."""
+    if job.inputs:
+        job.inputs |= _launch_inputs(context, launch, target)
+        context.record.save(job)
+
+
+def _launch_inputs(context: DaemonContext, launch: Launch, target: str) -> Inputs:
+    own = {name: value for name, value in vars(launch).items() if name not in LAUNCH_NOT_COMPARED}
+    secrets = {
+        f"the secret {name}": context.maskers.digest(each) for name, each in own.pop("secrets").items()
+    }
+    settings = context.config.targets[target].model_dump(mode="json", exclude=TARGET_NOT_COMPARED)
+    return secrets | {f"`{name}` on {target}": digest(value) for name, value in (own | settings).items()}
+
+
+async def confirm_images(context: DaemonContext, job: Job) -> None:
+    """Keep the ids of the images that a job has passed with.
+
+    It pulled them when it started, maybe hours after admission. So a digest from then holds only if the job
+    reports the same, or if the registry still does.
+    """
+    reported = {job.spec.image: job.findings.image_id} if job.spec.image and job.findings.image_id else {}
+    unconfirmed = job.image_ids.items() - reported.items()
+    now = await registry_digests(context.config, [image for image, _ in unconfirmed])
+    job.image_ids = reported | dict(job.image_ids.items() & now.items())
+
+
+async def registry_digests(config: Config, images: Collection[str]) -> dict[str, str]:
+    """By tag, as far as the operator's registries tell in time. The daemon never asks another."""
+    digests: dict[str, str] = {}
+    tags = [image for image in images if registry_of(image) in config.registries and not pinned_digest(image)]
+
+    async def resolve_all(host: str) -> None:
+        async with open_registry(config, host) as registry:
+            for image in [each for each in tags if registry_of(each) == host and each not in digests]:
+                with suppress(InputError):  # the operator's login may not read what the job's own login can
+                    if resolved := await registry.resolve(Reference.parse(image)):
+                        digests[image] = resolved.version
+
+    await asyncio.gather(*(in_time(partial(resolve_all, host)) for host in set(map(registry_of, tags))))
+    return digests
+
+
+async def in_time(call: Callable[[], Awaitable[T]]) -> T | None:
+    """The call's result, tried again while there is time."""
+    with suppress(TimeoutError, InputError, UnavailableError):
+        async with asyncio.timeout(ANSWER_SECONDS):
+            return await retry(call)
+    return None

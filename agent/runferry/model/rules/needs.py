@@ -1,0 +1,47 @@
+"""Which jobs of a request a job waits for, directly and through others."""
+
+import graphlib
+from collections.abc import Sequence
+
+from runferry.model.data.state import Job
+
+
+def by_key(jobs: Sequence[Job]) -> dict[str, list[Job]]:
+    """The jobs of each key, with every key after those that it needs."""
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(job.spec.key, []).append(job)
+    order = graphlib.TopologicalSorter({key: group[0].spec.needs for key, group in groups.items()})
+    return {key: groups[key] for key in order.static_order()}
+
+
+def place_of(job: Job) -> str:
+    """Jobs with the same place wait for the same jobs, so what follows from those is worked out once for all."""
+    return job.spec.key
+
+
+class Needs:
+    """The graph of one request's jobs."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.groups = by_key(jobs)
+        self.in_order = [job for group in self.groups.values() for job in group]
+
+    def under(self, job: Job, key: str) -> list[Job]:
+        """The jobs that it waits for under one key of its `needs`."""
+        return self.groups[key]
+
+    def direct(self, job: Job) -> list[Job]:
+        return [each for key in job.spec.needs for each in self.under(job, key)]
+
+    def upstream(self, *jobs: Job) -> list[Job]:
+        """All that any of these wait for, the nearest first."""
+        found: dict[str, Job] = {}
+        visited, waiting = set(), list(jobs)
+        for job in waiting:  # grows as it goes
+            if place_of(job) not in visited:
+                visited.add(place_of(job))
+                new = {each.id: each for each in self.direct(job) if each.id not in found}
+                found |= new
+                waiting += new.values()
+        return list(found.values())
