@@ -197,6 +197,14 @@ class LogRead:
 
 
 @dataclass(frozen=True)
+class Traces:
+    """What an ended attempt has used and left on its target, beside its logs and files."""
+
+    image_id: str | None = None  # the digest of its `image`, if it learned that
+    used_shared: bool = False  # RUNFERRY_SHARED was not empty when it ended
+
+
+@dataclass(frozen=True)
 class FileFacts:
     """What a job that downloads a file must know of it, beside its content."""
 
@@ -310,6 +318,15 @@ class Target(Protocol):
         """What an ended attempt wrote to $GITHUB_OUTPUT and $GITHUB_STEP_SUMMARY, masked.
 
         Every verdict waits for this, so it should need no remote call for an attempt that wrote neither.
+        """
+
+    async def read_traces(self, handle: Handle) -> Traces:
+        """For an ended attempt on which later jobs may rest. It should need no remote call."""
+
+    async def identify_image(self, image: str, logins: Sequence[Login] | None) -> str | None:
+        """A text that changes whenever this name comes to stand for another image, or None if there is none.
+
+        For a tag it is the digest that a job would report. Without `logins`, no registry may be asked.
         """
 
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:

@@ -126,6 +126,33 @@ async def test_an_image_that_cannot_be_shown_to_be_the_same_is_not_taken_for_it(
     assert await story.says("tag", "since the digest of jax:latest is unknown")
 
 
+@BOTH_SCOPES
+@simulated
+async def test_a_digest_that_the_job_learned_is_compared_with_that_of_now(world, scope):
+    pick = {"OUTPUT": "image=jax:picked"}
+    jobs = {
+        "a": {"image": "jax:latest"},
+        "pick": pick,
+        "b": {"needs": "pick", "image": "${{ needs.pick.outputs.image }}"},
+    }
+    story, world.cluster.images = Story(world, scope, jobs), {"jax:latest": "1", "jax:picked": "1"}
+    await story.run()
+    assert await story.run() == set()
+    for name, image in (("a", "jax:latest"), ("b", "jax:picked")):
+        world.cluster.images[image] = "2"
+        assert await story.run() == {name}
+        assert await story.says(name, f"since the image {image} has changed")
+
+
+@simulated
+async def test_a_job_runs_after_a_new_run_of_one_that_left_files_in_the_shared_folder(world):
+    jobs = {"fill": {"SHARES": 1, "reuse": False}, "read": {"needs": "fill"}}
+    jobs |= {"names-it": {"run": "echo $RUNFERRY_SHARED"}, "after": {"needs": "names-it", "reuse": False}}
+    story = Story(world, "reuse", jobs)
+    await story.run()
+    assert await story.run() == {"fill", "read", "after"}
+
+
 def _change_target(story, word):
     story.world.config["targets"]["dgx"]["setup"] = [f"module load {word}"]
 

@@ -160,12 +160,12 @@ async def test_nothing_is_reused_downstream_of_a_tag_that_came_from_an_output(wo
 
 @simulated
 async def test_a_job_runs_to_fill_the_shared_folder_for_one_that_runs(world):
-    build = SAME | {"run": 'make -C "$RUNFERRY_SHARED"'}
+    build = SAME | {"SHARES": 1}
     jobs = {"build": build, "pack": SAME | {"needs": "build"}}
     await world.run(jobs)
     assert await names_run(world, jobs) == set()
     posted = await world.run(jobs | {"test": {"needs": "pack"}})
-    assert ran(world, posted).keys() == {"build", "pack", "test"}
+    assert ran(world, posted).keys() == {"build", "test"}
     assert "may need what it left in" in posted.summary.summary
 
 

@@ -5,7 +5,7 @@ FAILING names those of its tests a, b and c that fail.
 With FLAKY it fails in that many attempts of its workflow run.
 BROKEN names the methods of the target that hang and then fail for it.
 With BLIP it exits with 75 in its first attempt. It runs on one of four nodes, of which some may be `unhealthy`.
-ARTIFACT_SECONDS is how long its artifact takes.
+ARTIFACT_SECONDS is how long its artifact takes. With SHARES it leaves files in RUNFERRY_SHARED.
 OUTPUT and SUMMARY are what it writes to those files, and BUILT is its artifact `built`.
 These three may hold {mark} and {secret}.
 """
@@ -35,6 +35,7 @@ from runferry.targets.interface import (
     LogRead,
     Observation,
     Refused,
+    Traces,
     job_id_of,
 )
 from tests.support.simulation.virtual_time import moment
@@ -69,6 +70,7 @@ class Run:
     node: str = NODES[0]
     cancelled_at: float = math.inf  # when a cancel takes effect
     downloaded: dict = field(default_factory=dict)  # path -> (mode, content)
+    image_id: str | None = None
     swept: bool = False
     released: bool = False
     trimmed: bool = False
@@ -223,6 +225,7 @@ class Cluster:
         self.gated = []  # runs that have had no go-ahead, and so have run nothing
         self.by_mark = {}
         self.shared = set()  # the requests that have a shared folder
+        self.images = {}  # the digests that jobs can learn, by tag
         self.calls = []  # (time, method)
         self.is_down = False
         self.unhealthy = set()  # the nodes that fail the health check
@@ -355,6 +358,7 @@ class SimulatedTarget:
                 )
                 cluster.runs[-1] = cluster.by_mark[run.mark] = run
             cluster.place(run, launch)
+            run.image_id = cluster.images.get(launch.spec.image)
             if launch.spec.other_targets:
                 run.gate_at, run.starts_at = run.starts_at, math.inf
                 cluster.gated.append(cluster.runs.pop())
@@ -438,6 +442,13 @@ class SimulatedTarget:
 
     async def release(self, handles):
         return await self._each("release", handles, lambda _, run: setattr(run, "released", True), False)
+
+    async def read_traces(self, handle):
+        run = self._cluster.by_mark[handle.mark]
+        return Traces(run.image_id, "SHARES" in run.env)
+
+    async def identify_image(self, image, logins):
+        return self._cluster.images.get(image) if logins is not None else None
 
     async def find_shared(self, request_id):
         return await self._call("find_shared", lambda: request_id in self._cluster.shared)

@@ -14,8 +14,9 @@ from functools import partial
 
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.transitions import finish_job
-from runferry.daemon.reuse.inputs import give_inputs, in_time, registry_digests
+from runferry.daemon.reuse.inputs import give_inputs, image_ids, in_time
 from runferry.daemon.upload.objects import artifacts_folder
+from runferry.errors import InputError
 from runferry.followup.conditions import why_unmet
 from runferry.model.data.state import Job, Request
 from runferry.model.rules import passes, progress
@@ -25,6 +26,8 @@ from runferry.model.rules.passes import ReusablePass
 from runferry.results.wording import plural
 from runferry.store import passes as stored_passes
 from runferry.store import queries
+from runferry.targets.interface import Login
+from runferry.trust.secrets import job_secrets
 
 CALLS_AT_ONCE = 8
 
@@ -176,13 +179,22 @@ class PassFinder:
 
     async def _image_ids(self) -> passes.ImageIds:
         """What the images of the earlier requests' jobs stand for now."""
-        known = {image: id_ for job in self._request.jobs for image, id_ in job.image_ids.items()}
+        config, request = self._context.config, self._request
+        known = {(job.target, image): id_ for job in request.jobs for image, id_ in job.image_ids.items()}
         earlier = {each.earlier.id: each.earlier for each in self._found.values()}
-        wanted = {
-            (job.target, image) for each in earlier.values() for job in each.jobs for image in job.image_ids
+        users = {
+            (job.target, image): job
+            for each in earlier.values()
+            for job in each.jobs
+            for image in job.image_ids
         }
-        known |= await registry_digests(self._context.config, {image for _, image in wanted} - known.keys())
-        return {(target, image): known[image] for target, image in wanted if image in known}
+        wanted: dict[tuple[str, str], list[Login] | None] = dict.fromkeys(users.keys() - known.keys())
+        for pair in wanted if request.origin.trusted else ():  # no stranger makes a login node call out
+            with suppress(InputError):
+                wanted[pair] = (
+                    await asyncio.to_thread(job_secrets, config, request, users[pair], pair[0])
+                ).logins
+        return {**known, **await image_ids(self._context, wanted)}
 
     def _cannot_link(self, each: ReusablePass) -> bool:
         """Give the job the files of its pass, and return whether that failed."""

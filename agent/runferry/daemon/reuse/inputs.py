@@ -4,7 +4,7 @@ The inputs go beyond the job's definition, to its files, secrets, target and ima
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import TypeVar
@@ -16,16 +16,16 @@ from runferry.github.source.tree import read_tree
 from runferry.model.common.globs import NOT
 from runferry.model.common.images import pinned_digest, registry_of
 from runferry.model.common.wording import quoted
-from runferry.model.config.sections import Config
 from runferry.model.data.state import Job, Request
 from runferry.model.data.tree import Tree
 from runferry.model.rules import pass_keys
 from runferry.model.rules.caches import cache_name
 from runferry.model.rules.needs import Needs
 from runferry.model.rules.pass_keys import FILES, Inputs, digest
+from runferry.model.rules.passes import ImageIds
 from runferry.registry.client import open_registry
 from runferry.registry.reference import Reference
-from runferry.targets.interface import Launch
+from runferry.targets.interface import Launch, Login
 from runferry.trust.refusal import Refusal
 from runferry.trust.secrets import SecretSource
 
@@ -57,9 +57,11 @@ async def give_inputs(context: DaemonContext, request: Request, needs: Needs) ->
                 "No pass of another run is reused, since the commit could not be read in time."
             )
     await asyncio.to_thread(_give_inputs, context, request, needs, tree)
-    digests = await registry_digests(context.config, {each for job in request.jobs for each in job.images})
+    ids = await image_ids(
+        context, {(job.target, image): None for job in request.jobs for image in job.images}
+    )
     for job in request.jobs:
-        job.image_ids = {image: digests[image] for image in job.images if image in digests}
+        job.image_ids = {image: id_ for image in job.images if (id_ := ids.get((job.target, image)))}
 
 
 def _give_inputs(context: DaemonContext, request: Request, needs: Needs, tree: Tree | None) -> None:
@@ -111,29 +113,45 @@ def _launch_inputs(context: DaemonContext, launch: Launch, target: str) -> Input
 async def confirm_images(context: DaemonContext, job: Job) -> None:
     """Keep the ids of the images that a job has passed with.
 
-    It pulled them when it started, maybe hours after admission. So a digest from then holds only if the job
-    reports the same, or if the registry still does.
+    It pulled them when it started, maybe hours after admission. So an id from then holds only if the job
+    reports the same, or if the name still stands for it.
     """
     reported = {job.spec.image: job.findings.image_id} if job.spec.image and job.findings.image_id else {}
-    unconfirmed = job.image_ids.items() - reported.items()
-    now = await registry_digests(context.config, [image for image, _ in unconfirmed])
-    job.image_ids = reported | dict(job.image_ids.items() & now.items())
+    unconfirmed = dict(job.image_ids.items() - reported.items())
+    now = await image_ids(context, {(job.target, image): None for image in unconfirmed})
+    job.image_ids = reported | {
+        image: id_ for image, id_ in unconfirmed.items() if now.get((job.target, image)) == id_
+    }
 
 
-async def registry_digests(config: Config, images: Collection[str]) -> dict[str, str]:
-    """By tag, as far as the operator's registries tell in time. The daemon never asks another."""
-    digests: dict[str, str] = {}
-    tags = [image for image in images if registry_of(image) in config.registries and not pinned_digest(image)]
+async def image_ids(
+    context: DaemonContext, wanted: Mapping[tuple[str, str], Sequence[Login] | None]
+) -> ImageIds:
+    """What images stand for now, by target and name, as far as can be told in time.
 
-    async def resolve_all(host: str) -> None:
+    The daemon asks only the operator's registries. A target asks others too, if it is given logins.
+    """
+    config, digests = context.config, dict[str, str]()
+    wanted = {pair: logins for pair, logins in wanted.items() if not pinned_digest(pair[1])}
+    tags = {image for _, image in wanted if registry_of(image) in config.registries}
+
+    async def ask_registry(host: str) -> None:
         async with open_registry(config, host) as registry:
             for image in [each for each in tags if registry_of(each) == host and each not in digests]:
                 with suppress(InputError):  # the operator's login may not read what the job's own login can
                     if resolved := await registry.resolve(Reference.parse(image)):
                         digests[image] = resolved.version
 
-    await asyncio.gather(*(in_time(partial(resolve_all, host)) for host in set(map(registry_of, tags))))
-    return digests
+    async def identify(target: str, image: str) -> str | None:
+        backend = context.targets[target].backend
+        return digests.get(image) or await in_time(
+            partial(backend.identify_image, image, wanted[target, image])
+        )
+
+    await asyncio.gather(*(in_time(partial(ask_registry, host)) for host in set(map(registry_of, tags))))
+    pairs = [pair for pair in wanted if pair[0] in context.targets]
+    found = await asyncio.gather(*(identify(*pair) for pair in pairs))
+    return {pair: id_ for pair, id_ in zip(pairs, found, strict=True) if id_}
 
 
 async def in_time(call: Callable[[], Awaitable[T]]) -> T | None:

@@ -13,7 +13,6 @@ from runferry.daemon.verdict.handover import pack_artifacts
 from runferry.errors import UnavailableError
 from runferry.followup.trend import earlier_values, remember_values
 from runferry.model.common.wording import quoted
-from runferry.model.data.late_values import mentioned
 from runferry.model.data.outcome import Findings, TestReport
 from runferry.model.data.plan import MetricsSpec, TestsSpec
 from runferry.model.data.state import Job, Request
@@ -24,7 +23,7 @@ from runferry.results.failure import Failure, find_failure
 from runferry.results.metrics import Judgement, judge_metrics
 from runferry.results.reports.places import RepositoryFiles, sources_in
 from runferry.results.reports.reading import ReportFile, read_reports
-from runferry.targets.interface import Handle
+from runferry.targets.interface import Handle, Traces
 from runferry.trust.masking import Masker
 
 S3_PATIENCE_SECONDS = 120  # for reports in a bucket that gives no answer; then the job fails
@@ -47,6 +46,9 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
     artifacts = await reader.artifacts(spec.artifacts) if spec.artifacts or spec.gives_artifacts else {}
     unpublished = await reader.files_to_publish(publish.files) if publish else []
 
+    may_be_reused = job.pass_key and progress.attempt_outcome(job).conclusion == "success"
+    traces = await context.targets[job.target].backend.read_traces(handle) if may_be_reused else Traces()
+
     failure = await reader.failure(tests)
     return Findings(
         tests=tests,
@@ -60,7 +62,7 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
         outputs=step_files.outputs,
         refused_outputs=step_files.refused,
         summary=step_files.summary,
-        used_shared=bool(mentioned(spec, ["RUNFERRY_SHARED"])),
+        **vars(traces),
         handover_problem=reader.handover_problem and masker.mask_text(reader.handover_problem),
         unpublished=masker.mask_text(unpublished[0]) if unpublished else None,
         notes=tuple(masker.mask_text(note) for note in _few([*reader.notes, *reader.asides])),

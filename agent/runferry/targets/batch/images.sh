@@ -17,15 +17,17 @@ rf_use_cached_image() { # PROGRAM SUFFIX
         # The name has the repository too: any registry can claim any digest.
         name=$(echo "$rf_image_host/$rf_image_path@$digest $(uname -m)" | sha256sum)
         rm -f "$own"
-        (rf_link_image "$digest" "${name%% *}.$2" "$own") && rf_image=$own && return
+        (rf_link_image "$digest" "${name%% *}.$2" "$own") && rf_image=$own && : >"$rf_dir/out/image.${digest#*:}" && return
         why="it could not be fetched into the workspace"
     fi
     echo "runferry: the image is pulled for this job alone, since $why"
 }
 
+rf_curl_login() { cat "$rf_dir/job/private/curl"; }
+
 # Prints the image's digest, or else the reason. Logins and tokens are on no command line.
 rf_ask_registry() { # HOST PATH TAG_OR_DIGEST
-    local url=https://$1/v2/$2/manifests/$3 login=$rf_dir/job/private/curl headers challenge realm token service=
+    local url=https://$1/v2/$2/manifests/$3 headers challenge realm token service=
     local curl=(curl -q -sSL --proto '=https' --max-time 30 --retry 2)
     if rf_allows_http && ! "${curl[@]}" -I "$url" &>/dev/null; then
         curl+=(--proto +http) url=http${url#https}
@@ -39,12 +41,12 @@ rf_ask_registry() { # HOST PATH TAG_OR_DIGEST
     if [[ ${challenge,,} == *:\ bearer* && $challenge =~ realm=\"(https?://[^\"]+) ]]; then
         realm=${BASH_REMATCH[1]}
         [[ ! $challenge =~ service=\"([^\"]*) ]] || service=${BASH_REMATCH[1]}
-        token=$("${curl[@]}" -fgG -K "$login" --data-urlencode "service=$service" \
+        token=$("${curl[@]}" -fgG -K <(rf_curl_login) --data-urlencode "service=$service" \
             --data-urlencode "scope=repository:$2:pull" "$realm") || return
         [[ $token =~ \"(access_)?token\"[[:space:]]*:[[:space:]]*\"([^\"[:space:]]+) ]] || { echo "no token"; return 1; }
         headers=$(echo "header = \"Authorization: Bearer ${BASH_REMATCH[2]}\"" | "${head[@]}" -K -) || return
     elif [ "$challenge" ]; then
-        headers=$("${head[@]}" -K "$login") || return
+        headers=$("${head[@]}" -K <(rf_curl_login)) || return
     fi
     local status
     status=$(grep '^HTTP/' <<<"$headers" | tail -n 1 | cut -d ' ' -f 2)

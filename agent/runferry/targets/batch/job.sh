@@ -43,6 +43,7 @@ rf_mark_end() {
     for file in "$rf_output" "$rf_summary"; do # this marker spares the daemon a look at files that are empty
         ! { [ -f "$file" ] && read -r -N 1 _ <"$file"; } || : >"$rf_dir/out/wrote"
     done
+    [ -z "$(ls -A "$rf_shared" 2>&1)" ] || : >"$rf_dir/out/shared"
     size=$(wc -c <"$rf_dir/out/$rf_log")
     : >"$rf_dir/out/$rf_how.$rf_part.$rf_run.$code.$((size))"
     [ "$rf_array" ] || echo "${rf_dir##*/}" 2>/dev/null >"${rf_dir%/attempts/*}/last-ended"

@@ -14,6 +14,7 @@ from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import paced
 from runferry.model.config.sections import BatchConfig, LocalConfig
 from runferry.model.data.step_files import StepFiles, parse_step_files
+from runferry.targets.batch.containers import identify_image
 from runferry.targets.batch.endings import failures, judge_forgotten
 from runferry.targets.batch.scheduler import Forgotten, Scheduler
 from runferry.targets.batch.scripts import make_bundle, with_cache_path
@@ -32,10 +33,12 @@ from runferry.targets.interface import (
     Handle,
     Launch,
     Leftover,
+    Login,
     LogRead,
     Omission,
     Refused,
     Site,
+    Traces,
     Untraceable,
 )
 from runferry.targets.workspace.files import collect, read_step_files
@@ -233,6 +236,18 @@ class BatchTarget:
             return StepFiles()
         masking = await self.site.masking(handle.mark)
         return await asyncio.to_thread(parse_step_files, output, summary, masking.mask_text)
+
+    async def read_traces(self, handle: Handle) -> Traces:
+        markers = self._logs.final_markers(handle.mark)
+        if not (markers and markers.all_ended):
+            markers = await self.folder.markers_of(handle.mark)
+        image_id = (
+            min(markers.image_ids) if len(markers.image_ids) == 1 else None
+        )  # an array's tasks may differ
+        return Traces(image_id, markers.used_shared or not markers.all_ended)
+
+    async def identify_image(self, image: str, logins: Sequence[Login] | None) -> str | None:
+        return await identify_image(self.folder.host, self._config, image, logins)
 
     async def release(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         marks = {handle.mark for handle in handles}

@@ -24,12 +24,14 @@ from runferry.targets.interface import (
     Handle,
     Launch,
     Leftover,
+    Login,
     LogRead,
     Memo,
     Observation,
     Omission,
     Refused,
     Site,
+    Traces,
     Untraceable,
 )
 from runferry.targets.kubernetes.attempt_tasks import AttemptTasks
@@ -101,6 +103,12 @@ class KubernetesTarget:
         """Those that have had its recent pods, since the account may not list nodes."""
         pods = (pod for seen in self._watches.known.values() for pod in seen.pods.values())
         return max(1, len({node for pod in pods if (node := dig(pod, "spec.nodeName"))}))
+
+    async def read_traces(self, handle: Handle) -> Traces:
+        return Traces()
+
+    async def identify_image(self, image: str, logins: Sequence[Login] | None) -> str | None:
+        return None
 
     async def find_shared(self, request_id: str) -> bool | None:
         return None

@@ -11,9 +11,8 @@ from runferry.model.data.step_files import READ_BYTES
 from runferry.targets.hosts.interface import BULK_BYTES, Entry, Host, Root, Span, Unreadable
 from runferry.targets.interface import FileFacts, FileSink, Handle, Omission
 from runferry.targets.workspace import listing
-from runferry.targets.workspace.folder import Folder, output_root
+from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import work_folder
-from runferry.targets.workspace.markers import read_markers
 
 ANY_DEPTH = 64
 CHUNK_BYTES = 4 << 20
@@ -75,7 +74,7 @@ async def _last_work_folder(folder: Folder, handle: Handle) -> str:
     memo = handle.attempt.memo
     if memo.get("resumes") or memo.get("array"):
         return work_folder(0)
-    markers = read_markers((await folder.lister.list_one(handle.mark, [output_root(handle.mark)])).entries)
+    markers = await folder.markers_of(handle.mark)
     return work_folder(max(markers.run, int(str(memo.get("requeues", 0)))))
 
 

@@ -148,6 +148,9 @@ class Folder:
             mark: text if isinstance(text, Failed) else text.strip() != "late" for mark, text in said.items()
         }
 
+    async def markers_of(self, mark: str) -> Markers:
+        return read_markers((await self.lister.list_one(mark, [output_root(mark)])).entries)
+
     async def markers(self, marks: Sequence[str]) -> dict[str, Markers | Failed]:
         try:
             found = (

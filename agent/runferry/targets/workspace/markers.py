@@ -34,6 +34,8 @@ class Markers:
 
     parts: dict[int, Part] = field(default_factory=dict)  # by array index; 0 for a plain job
     wrote_step_files: bool = False  # a part that ended found something in $GITHUB_OUTPUT or the summary
+    used_shared: bool = False  # or in RUNFERRY_SHARED
+    image_ids: set[str] = field(default_factory=set)  # the digests that its parts learned
 
     @property
     def started_at(self) -> int | None:
@@ -56,8 +58,12 @@ def read_markers(entries: Iterable[Entry]) -> Markers:
     """From a listing of an attempt's out/ folder."""
     markers = Markers()
     for entry in entries:
-        markers.wrote_step_files |= entry.path.endswith("/wrote")
-        match = _MARKER.fullmatch(entry.path.rpartition("/")[2])
+        name = entry.path.rpartition("/")[2]
+        markers.wrote_step_files |= name == "wrote"
+        markers.used_shared |= name == "shared"
+        if re.fullmatch(r"image\.[0-9a-f]{64}", name):
+            markers.image_ids.add(name.replace("image.", "sha256:"))
+        match = _MARKER.fullmatch(name)
         if not match:
             continue
         index, run = int(match[2]), int(match[3])
