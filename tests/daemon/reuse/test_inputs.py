@@ -244,9 +244,8 @@ def test_every_field_of_a_launch_and_of_a_target_counts_or_is_listed():
 
     # Admission has no launch yet. It must give each field that counts its value, or no pass would ever match.
     fields = {field.name for field in dataclasses.fields(Launch)}
-    assert fields ^ inputs.LAUNCH_NOT_COMPARED == {"secrets", "cache"}
-    for change in ({"secrets": {"A": "1"}}, {"cache": "other"}):
-        assert _launch_inputs(sections[0], **change) != _launch_inputs(sections[0])
+    assert fields ^ inputs.LAUNCH_NOT_COMPARED == {"secrets"}
+    assert _launch_inputs(sections[0], secrets={"A": "1"}) != _launch_inputs(sections[0])
 
 
 def test_ids_and_the_variables_of_the_run_are_no_part_of_a_definition():

@@ -19,7 +19,6 @@ from runferry.model.common.wording import quoted
 from runferry.model.data.state import Job, Request
 from runferry.model.data.tree import Tree
 from runferry.model.rules import pass_keys
-from runferry.model.rules.caches import cache_name
 from runferry.model.rules.needs import Needs
 from runferry.model.rules.pass_keys import FILES, Inputs, digest
 from runferry.model.rules.passes import ImageIds
@@ -37,6 +36,7 @@ ANSWER_SECONDS = 15  # for GitHub, a registry, storage or a target; the client i
 LAUNCH_NOT_COMPARED = {
     *("request_id", "mark", "attribution", "avoid", "within"),  # these differ between any two runs
     "logins",  # only the runtime sees them, and what it pulls is compared
+    "cache",  # it may be emptied at any time, so no verdict can rest on it
     *("spec", "source", "downloads"),  # these count as its definition, its files and the runs upstream
 }
 TARGET_NOT_COMPARED = {
@@ -87,9 +87,10 @@ def _give_inputs(context: DaemonContext, request: Request, needs: Needs, tree: T
         except InputError as error:
             raise Refusal(f"{job.spec.where}: {error}.", origin, request.intent.submission.file) from None
         job.inputs = pass_keys.definition(request, job, needs) | {FILES: content}
+        job.inputs["its trust"] = digest([origin.repository.id, origin.trust_scope])
         job.inputs |= pass_keys.variables(request, job, named)
         for target in job.spec.targets if not job.spec.left_out else ():
-            launch = Launch(request.id, job.spec, "", secrets=values, cache=cache_name(target, origin))
+            launch = Launch(request.id, job.spec, "", secrets=values)
             job.inputs |= _launch_inputs(context, launch, target)
     pass_keys.give_keys(needs)
 
