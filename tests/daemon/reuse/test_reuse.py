@@ -165,7 +165,7 @@ async def test_a_job_runs_to_fill_the_shared_folder_for_one_that_runs(world):
     await world.run(jobs)
     assert await names_run(world, jobs) == set()
     posted = await world.run(jobs | {"test": {"needs": "pack"}})
-    assert ran(world, posted).keys() == {"build", "test"}
+    assert ran(world, posted).keys() == {"build", "pack", "test"}
     assert "may need what it left in" in posted.summary.summary
 
 

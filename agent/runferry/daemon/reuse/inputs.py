@@ -14,7 +14,7 @@ from runferry.daemon.core.context import DaemonContext
 from runferry.errors import InputError, UnavailableError
 from runferry.github.source.tree import read_tree
 from runferry.model.common.globs import NOT
-from runferry.model.common.images import pinned_digest, registry_of
+from runferry.model.common.images import Reference, pinned_digest, registry_of
 from runferry.model.common.wording import quoted
 from runferry.model.data.state import Job, Request
 from runferry.model.data.tree import Tree
@@ -23,7 +23,6 @@ from runferry.model.rules.needs import Needs
 from runferry.model.rules.pass_keys import FILES, Inputs, digest
 from runferry.model.rules.passes import ImageIds
 from runferry.registry.client import open_registry
-from runferry.registry.reference import Reference
 from runferry.targets.interface import Launch, Login
 from runferry.trust.refusal import Refusal
 from runferry.trust.secrets import SecretSource
