@@ -8,7 +8,7 @@ from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.model.protocol.payload import TASK, write_body, write_payload
 from runferry.model.protocol.reply import encode_reply
 from runferry.sandbox.faults import Fault
-from tests.support.played import now, played
+from tests.support.played import Daemon, now, played
 from tests.support.replies import a_job, a_request
 
 
@@ -138,3 +138,18 @@ async def test_a_silent_daemon_is_mentioned_and_waited_for(play):
     assert client.view.text.count("no news") == 1
     await daemon.end()
     assert await submit == 0
+
+
+@played
+async def test_of_two_daemons_the_one_that_keeps_the_request_gives_the_verdict(play):
+    submit = play.client().submit()
+    loser = await play.accept()
+    await sleep(10)
+    winner = Daemon(play, loser.deployment, None)
+    await winner.accept()
+    aside = {"name": "(duplicate) runferry: ci", "conclusion": "neutral"}
+    await loser.call("PATCH", f"/check-runs/{loser.check['id']}", aside)
+    await sleep(10)
+    await winner.end()
+    assert await submit == 0
+    assert await play.client().wait(winner.id) == 0

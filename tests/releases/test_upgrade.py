@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.support.release import only_latest, values_lost_in_opening
+from tests.support.stack import stop
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -83,14 +84,13 @@ async def test_jobs_that_the_release_started_get_their_verdicts(stack, release, 
 
 
 SHORTCUTS = """
-allocations: {shared: {cpus-per-node: 4}}
+allocations: {shared: {target: dgx, cpus-per-node: 4}}
 jobs:
   reused: {target: dgx, reuse: true, run: echo reused >>FOLDER/starts}
   step:
-    target: dgx
     allocation: shared
     run: echo step >>FOLDER/starts; echo before; until [ -e FOLDER/upgraded ]; do sleep 0.1; done; echo after
-  later-step: {target: dgx, allocation: shared, needs: step, run: echo later-step >>FOLDER/starts}
+  later-step: {allocation: shared, needs: step, run: echo later-step >>FOLDER/starts}
   moved:
     target: [full, dgx]
     overflow-minutes: 0.02
@@ -150,3 +150,5 @@ async def test_a_pod_that_the_release_started_gets_its_verdict(k8s, stack, relea
     assert (await client.ended()).code == 1, client.output
     assert (client.jobs["a"]["exitcode"], client.jobs["a"]["attempts"]) == (3, 1)
     assert client.log("a") == "before\nafter\n"
+    await until(lambda: k8s.has_no("Job"))
+    await stop(stack.daemon)

@@ -12,6 +12,7 @@ from runferry.github.budget import Cost
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.limits import is_limit_error
 from runferry.model.data.origin import Repository
+from runferry.model.protocol.reply import DUPLICATE
 from runferry.results.check_text import Annotation, CheckOutput
 
 REJECTIONS = {"FORBIDDEN": 403, "NOT_FOUND": 404, "UNPROCESSABLE": 422, "VALIDATION": 422}
@@ -137,7 +138,7 @@ def linked_path(status: dict[str, Any]) -> str:
 
 async def set_aside(api: Api, repository: Repository, check_id: int, name: str, reason: str) -> None:
     """End a check that duplicates another daemon's. It is renamed, so that branch protection heeds the other."""
-    body = {"name": f"(duplicate) {name}"[:250], "status": "completed", "conclusion": "neutral"}
+    body = {"name": f"{DUPLICATE}{name}"[:250], "status": "completed", "conclusion": "neutral"}
     output = {"title": "Duplicate", "summary": reason, "text": ""}
     await api.write(repository, "PATCH", f"/check-runs/{check_id}", body | {"output": output})
 

@@ -128,6 +128,7 @@ class Accepted:
     native_id: str
     location: str = ""
     memo: Memo = field(default_factory=dict)
+    has_go_ahead: bool = False  # `find` says so of a candidate, since a restored record may not know
 
 
 @dataclass(frozen=True)

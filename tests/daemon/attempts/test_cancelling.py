@@ -172,3 +172,23 @@ async def test_a_detached_request_outlives_its_ci_job_but_not_its_pull_request(w
     pull.close()
 
     await assert_cancelled(posted, "was closed")
+
+
+@pytest.mark.parametrize("detach", [True, False])
+@simulated
+async def test_a_merge_groups_request_ends_with_its_branch_and_not_with_a_failed_lookup(world, detach):
+    repo, branch = world.github.repo, "gh-readonly-queue/main/pr-1-abc"
+    for name in (branch, f"{branch}def"):
+        repo.commit({"change": name}, branch=name)
+    posted = await running(
+        world, ci_job=world.github.start_job(event="merge_group", ref=branch), detach=detach
+    )
+    await asyncio.sleep(15)
+    with world.github.faults.outage("GET .*/matching-refs/.*", status=404):
+        await asyncio.sleep(15)
+    assert posted.summary.status == "in_progress"
+
+    del repo.refs[f"refs/heads/{branch}"]
+
+    await assert_cancelled(posted, "left the merge queue")
+    assert not world.cluster.live()

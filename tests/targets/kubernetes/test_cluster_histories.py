@@ -305,3 +305,35 @@ def test_the_pods_of_an_operator_do_not_restart_unless_asked_to(kind, own):
     workload = History([custom_workloads(template(container("true"), restartPolicy=own))[kind]]).workload
     path = "spec.replicatedJobs.*.template.spec.template.spec" if kind == "JobSet" else "spec.*.*"
     assert set(each(workload, f"{path}.restartPolicy")) == {own or "Never"}
+
+
+@pytest.mark.parametrize(
+    ("phase", "sidecar", "fails"),
+    [
+        ("Pending", {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": exited(1)}, True),
+        ("Pending", {"state": exited(0)}, True),
+        ("Pending", {"state": STARTED}, False),
+        ("Pending", {"state": STARTED, "lastState": exited(1)}, False),
+        ("Running", {"state": exited(1)}, False),
+    ],
+    ids=["crashes", "exits", "is slow", "is slow after one crash", "holds nothing up"],
+)
+def test_a_native_sidecar_that_keeps_its_pod_from_starting_fails_the_job(phase, sidecar, fails):
+    history = History([job("true")])
+    history.pod("p", phase, {"main": {"waiting": {"reason": "PodInitializing"}}})
+    [pod] = history.seen.pods.values()
+    pod["spec"]["initContainers"] = [{"name": "db", "restartPolicy": "Always"}]
+    pod["status"]["initContainerStatuses"] = [{"name": "db", "started": False, **sidecar}]
+
+    assert history.outcome(10, 309) is None
+    outcome = history.outcome(310)
+    assert (outcome and (outcome.cause, "Container db of pod p" in outcome.reason)) == (
+        ("job", True) if fails else None
+    )
+
+
+@pytest.mark.parametrize(("nodes", "seconds"), [(1, "100"), (2, "1000")])
+def test_a_pod_waits_for_the_go_ahead_as_long_as_its_fellows_may_wait_for_a_node(nodes, seconds):
+    spec = spec_of(run="true", nodes=nodes).model_copy(update={"other_targets": ("slurm",)})
+    [pod] = templates_of(render(config_of(), Launch("request", spec, MARK)).workload)
+    assert pod["spec"]["initContainers"][0]["command"][-1] == seconds

@@ -304,3 +304,17 @@ async def test_many_jobs_cost_the_scheduler_what_one_does(slurm_here, shims):
     await slurm_here.observe(*runs)
     assert calls() == ["squeue", "squeue", "scancel", "squeue"]
     assert all(run.outcome for run in runs)
+
+
+async def test_a_job_from_another_workspace_is_no_leftover_but_one_whose_folder_is_gone_is(slurm_here):
+    async def jobs():
+        return [each.mark for each in await slurm_here.target.leftovers() if each.kind == "job"]
+
+    [run] = await slurm_here.submit(slurm_here.prepare("true", slurm={"hold": True}))
+    own = slurm_here.target.layout.workspace
+    await slurm_here.restart(workspace=f"{own}-other")
+    assert await jobs() == []
+
+    await slurm_here.restart(workspace=own)
+    shutil.rmtree(slurm_here.target.layout.attempt(run.attempt.mark))
+    assert await jobs() == [run.attempt.mark]

@@ -13,7 +13,7 @@ from runferry.model.common.base import Json
 from runferry.model.data.origin import ACTIONS_BOT
 from runferry.model.data.submission import DRAIN_NOTICE
 from runferry.model.protocol.payload import TASK
-from runferry.model.protocol.reply import Reply, decode_reply, join_pages, page_name
+from runferry.model.protocol.reply import DUPLICATE, Reply, decode_reply, join_pages, page_name
 
 FINAL = ("success", "failure", "error")
 LONGEST_ABSENCE = 600  # seconds for which a check that was there may answer 404
@@ -177,7 +177,9 @@ class RequestWatch:
 
     def _take(self, check: Json) -> None:
         self.read_at = self._api.clock()
-        if check is not self.check:
+        if check["name"].startswith(DUPLICATE):  # another status links to the check that counts
+            self.check = self.reply = None
+        elif check is not self.check:
             self.check, self.changed_at = check, self.read_at
             self.reply = decode_reply(check["output"]["text"]) or self.reply
 

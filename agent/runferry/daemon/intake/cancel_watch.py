@@ -1,12 +1,13 @@
-"""Notices that nobody wants a request any more: it was withdrawn, its CI job ended, its pull request closed.
+"""Notices that nobody wants a request any more: it was withdrawn, or what it was for has ended.
 
-Only a clear answer cancels. A failed lookup never does.
+That is its CI job, its pull request or its merge group. Only a clear answer cancels. A failed lookup never does.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from runferry.backoff import Backoff
 from runferry.daemon.core.context import DaemonContext
@@ -56,6 +57,12 @@ def _closed_or_pushed(approved_sha: str) -> Callable[[Any], str | None]:
     return lambda pull: _closed(pull) or (pushed if pull["head"]["sha"] != approved_sha else None)
 
 
+def _dissolved(ref: str) -> Callable[[Any], str | None]:
+    """A merge queue that drops an entry deletes its branch, and cancels no workflow run."""
+    reason = "Its merge group has left the merge queue"
+    return lambda matching: None if any(each["ref"] == ref for each in matching) else reason
+
+
 def probes_of(request: Request) -> Iterator[CancelProbe]:
     origin, deployment = request.origin, request.intent.deployment
     if deployment is None:
@@ -64,6 +71,10 @@ def probes_of(request: Request) -> Iterator[CancelProbe]:
     yield CancelProbe(request, queue.statuses_path(deployment.id), 2, _withdrawal, due=loop_time() + 1)
     if origin.approval:
         yield CancelProbe(request, f"/pulls/{origin.pull_request}", 4, _closed_or_pushed(origin.sha))
+    if origin.event == "merge_group":
+        # Unlike the 404 of a single ref, this answer cannot mean that access is missing.
+        path = f"/git/matching-refs/{quote(origin.ref.removeprefix('refs/'))}"
+        yield CancelProbe(request, path, 10, _dissolved(origin.ref))
     if request.intent.submission.detach:
         if origin.pull_request and not origin.approval:
             yield CancelProbe(request, f"/pulls/{origin.pull_request}", 10, _closed)

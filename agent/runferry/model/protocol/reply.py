@@ -19,6 +19,7 @@ from runferry.model.data.state import Job, Request
 from runferry.model.protocol import sealing
 from runferry.model.protocol.payload import pack, unpack
 
+DUPLICATE = "(duplicate) "  # starts the name of a check whose daemon has left the request to another
 SMALLEST_SHARE = 500  # characters; less would show nothing useful
 __all__ = ["JobReport", "Reply", "Tail", "decode_reply", "encode_reply", "join_pages", "page_name"]
 

@@ -99,7 +99,7 @@ def _repos(choices: Choices) -> Iterator[str]:
         yield _line("issues" if choices.issues else "#issues", True, "may open an issue when a run fails")
         yield _line("#max_gpus", 16, "of one job; also max_nodes, max_minutes")
         yield _line("#max_jobs", 20, "at once")
-        yield _line("#refs", ["main", "refs/pull/*"])
+        yield _line("#refs", ["main", "refs/pull/*", "gh-readonly-queue/*"])
         yield "# The keys above must stay above the rules. The first rule that matches overrides them."
         for when, whose in _UNTRUSTED:
             yield f"[[repos.{_toml(name)}.rules]]\n{f'when = {{ {when} }}':<38}  # {whose}"

@@ -49,6 +49,17 @@ def get_commit(call: Call) -> HttpResponse:
     )
 
 
+@API.add("GET {repo}/git/matching-refs/{ref*}", "contents:read")
+def list_matching_refs(call: Call) -> HttpResponse:
+    base, start = f"{repo_url(call.world, call.repo)}/git", f"refs/{call.params['ref']}"
+
+    def show(ref: str, sha: str) -> Json:
+        target = {"type": "commit", "sha": sha, "url": f"{base}/commits/{sha}"}
+        return {"ref": ref, "node_id": f"REF_{sha}", "url": f"{base}/{quote(ref)}", "object": target}
+
+    return reply([show(ref, head.sha) for ref, head in call.repo.refs.items() if ref.startswith(start)])
+
+
 @API.add("GET {repo}/collaborators/{login}/permission", "metadata:read")
 def get_permission(call: Call) -> HttpResponse:
     if call.caller.kind == "anonymous":

@@ -22,6 +22,7 @@ class Listed(NamedTuple):
     job_id: str
     mark: str  # usually the job's name
     is_live: bool = True
+    root: str | None = None  # the `Layout.root` that it was submitted from, if the scheduler says
 
 
 @dataclass(frozen=True)

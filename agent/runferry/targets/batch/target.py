@@ -7,6 +7,7 @@ given up only after that claim has been revoked.
 import asyncio
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from shlex import quote
 
@@ -156,6 +157,12 @@ class BatchTarget:
                 )
             except Exception as error:  # the target's settings may have changed since the submit
                 found[handle.mark] = Failed(describe_error(error, f"find:{handle.mark}"))
+        candidates = [each.mark for each in handles if each.is_candidate]
+        for mark, link in (await self.folder.read_each("read_go_ahead", candidates)).items():
+            if isinstance(answer := found[mark], Accepted):
+                found[mark] = (
+                    link if isinstance(link, Failed) else replace(answer, has_go_ahead=link.strip() == "go")
+                )
         await self.folder.forget_secrets(mark for mark, claim in claims.items() if claim == REVOKED)
         return found
 
@@ -277,12 +284,16 @@ class BatchTarget:
         return nullcontext(CacheFolder(self.layout.caches, shell))
 
     async def leftovers(self) -> Sequence[Leftover]:
+        """A job from another workspace is left out. The lease does not cover it, so it may be a second daemon's."""
+        listed, folders = await self.scheduler.list_jobs(), await self.folder.leftovers()
+        marks = {each.mark for each in folders}
         jobs = {
             Leftover("job", f"{self.scheduler.name} job {job.job_id}", job.mark): None
-            for job in await self.scheduler.list_jobs()
+            for job in listed
             if job.is_live and job.mark.startswith(self.layout.mark_prefix)
+            if job.root in (None, self.layout.root) or job.mark in marks
         }
-        return [*jobs, *await self.folder.leftovers()]
+        return [*jobs, *folders]
 
     async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:
         jobs = {each.name: each.mark for each in leftovers if each.kind == "job" and each.mark}

@@ -118,7 +118,8 @@ class Slurm(Scheduler):
 
     async def list_jobs(self) -> Sequence[Listed]:
         return [
-            Listed(row.job, row.mark, row.state not in ENDED) for row in (await self.commands.squeue()).rows
+            Listed(row.job, row.mark, row.state not in ENDED, row.root)
+            for row in (await self.commands.squeue()).rows
         ]
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Seen]:

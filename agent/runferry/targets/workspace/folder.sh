@@ -8,6 +8,8 @@ revoke_claim() {
     readlink "$1/claim"
 }
 
+read_go_ahead() { readlink "$1/go-ahead" || is_gone_or_readable "$1/go-ahead"; }
+
 give_go_ahead() { # FOLDER. Prints "go", unless the job has given up waiting
     ln -s go "$1/go-ahead" 2>/dev/null
     readlink "$1/go-ahead"

@@ -5,6 +5,7 @@ Whatever was made before it is taken back when it is refused, here or, after a c
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from runferry.errors import UnavailableError
 from runferry.model.common.base import Clock
@@ -24,11 +25,12 @@ from runferry.targets.kubernetes.objects import (
     each,
     labels_of,
     name_of,
+    statuses_of,
     title_of,
     uid_of,
 )
 from runferry.targets.kubernetes.rendering.render import ObjectBundle
-from runferry.targets.kubernetes.rendering.run_job import FILES, MAIN, SMALL, ZERO, resources_like
+from runferry.targets.kubernetes.rendering.run_job import FILES, GATE, MAIN, SMALL, ZERO, resources_like
 from runferry.targets.kubernetes.status.describe import is_passing, last_seen
 from runferry.targets.kubernetes.status.progress import AttemptMemo, ObjectReference
 from runferry.targets.kubernetes.workloads import COMPANIONS, EVENT, POD, Resource, resource_of
@@ -64,7 +66,8 @@ class ObjectSubmitter:
         companions = [item for item in objects if resource_of(item) in COMPANIONS]
         if workload := next((item for item in objects if WORKLOAD in labels_of(item)), None):
             self._missed_since.pop(handle.mark, None)
-            return await self._accept(workload, companions)
+            accepted = await self._accept(workload, companions)
+            return replace(accepted, has_go_ahead=handle.is_candidate and await self._has_passed_gate(handle))
         now = self._clock()
         if now - self._missed_since.setdefault(handle.mark, now) < CALL_SECONDS:
             return None
@@ -78,6 +81,10 @@ class ObjectSubmitter:
                 f"{title_of(wanted)} is not there, and it is too late to tell whether it ever was"
             )
         return Deferred("Its submit was interrupted")
+
+    async def _has_passed_gate(self, handle: Handle) -> bool:
+        pods, _ = await self._api.list(POD, labelSelector=f"{MARK}={handle.mark}")
+        return any(dig(statuses_of(pod).get(GATE), "state.terminated.exitCode") == 0 for pod in pods)
 
     async def marked(self, selector: str, resources: Iterable[Resource]) -> list[Object]:
         return [item for kind in resources for item in await self._list(kind, labelSelector=selector)]

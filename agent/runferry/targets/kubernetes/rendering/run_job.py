@@ -160,7 +160,9 @@ def _pod_spec(config: KubernetesConfig, spec: JobSpec, name: str) -> Object:
         tracked = ["tracked"] if has_files else []
         pod["initContainers"] = [_helper(SOURCE, helper_image, "await_source", *tracked)]
     if spec.other_targets:
-        gate = _helper(GATE, helper_image, "await_go_ahead", str(GO_AHEAD_SECONDS))
+        # The go-ahead comes once every pod has a node, so the first may have to wait for the last.
+        for_others = int(config.schedule_grace_seconds) if (spec.nodes or 1) > 1 else 0
+        gate = _helper(GATE, helper_image, "await_go_ahead", str(GO_AHEAD_SECONDS + for_others))
         pod["initContainers"] = [gate, *pod.get("initContainers", ())]
     if has_files:
         followed = ["\n".join(as_expressions(spec.logs)), *roots_of(Globs(spec.logs))] if spec.logs else []

@@ -15,6 +15,8 @@ from runferry.targets.kubernetes.objects import (
     each,
     is_deleting,
     name_of,
+    seconds_of,
+    sidecars_of,
     statuses_of,
     uid_of,
 )
@@ -38,6 +40,7 @@ _CANNOT_CREATE_CHILD = {
     "PVCCreationFailed",
     "ValidationError",
 }
+_SETTLED_SECONDS = 120  # a sidecar that has run for this long since its last crash may just be slow to start
 _REPEAT_SECONDS = 150  # the kubelet repeats a warning that still holds more often than this
 
 
@@ -60,6 +63,7 @@ def stalls_of(
     for pod in seen.active_pods:
         if not is_deleting(pod):
             yield from _waiting(config, pod)
+            yield from _held_by_sidecar(config, pod, now)
             yield from _not_set_up(config, pod, events, now)
             yield from _kept_alive(config, spec, pod)
     yield from _not_created(config, seen, events)
@@ -75,6 +79,17 @@ def _waiting(config: KubernetesConfig, pod: Object) -> Iterator[Stall]:
         if waiting.get("reason") in _CANNOT_START:
             reason = f"Container {name} of pod {name_of(pod)} cannot start: {explanation(waiting)}"
             yield Stall("start", config.start_grace_seconds, "job", waiting["reason"], reason, pod)
+
+
+def _held_by_sidecar(config: KubernetesConfig, pod: Object, now: float) -> Iterator[Stall]:
+    """The kubelet restarts a native sidecar without end, and starts nothing after it until it is up."""
+    for name in sidecars_of(pod) if dig(pod, "status.phase") == "Pending" else ():
+        status = statuses_of(pod).get(name, {})
+        end = dig(status, "state.terminated") or dig(status, "lastState.terminated")
+        has_lasted = now - (seconds_of(dig(status, "state.running.startedAt")) or now) > _SETTLED_SECONDS
+        if end and not status.get("started") and not has_lasted:
+            reason = f"{ContainerFailure(pod, name, end).reason}. It is a sidecar, and the pod cannot start without it"
+            yield Stall("start", config.start_grace_seconds, "job", "CrashLoopBackOff", reason, pod)
 
 
 def _not_set_up(config: KubernetesConfig, pod: Object, events: list[Object], now: float) -> Iterator[Stall]:

@@ -44,6 +44,7 @@ class Row(NamedTuple):
     reason: str = ""
     cancelled_by: str | None = None  # a user id
     expected_at: int | None = None  # when Slurm thinks that a pending job will start
+    root: str | None = None  # the folder that holds attempts/, if its path names one
 
 
 def read_squeue(text: str) -> list[Row]:
@@ -98,6 +99,7 @@ def _row(match: re.Match[str]) -> Row:
         started_at=_time(match["start"]) if nodes else None,  # else a forecast, or the time of a cancel
         ended_at=_time(match["end"]),
         nodes=nodes,
+        root=match["path"][: own.start()] if own else None,
         cancelled_by=match["uid"],
         expected_at=_time(match["start"]) if match["state"] == "PENDING" else None,
     )
