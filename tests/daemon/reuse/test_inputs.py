@@ -115,6 +115,21 @@ async def test_a_variable_of_the_run_counts_where_the_definition_names_it(world)
     assert await story.run() == set()
 
 
+@simulated
+async def test_a_variable_of_the_run_counts_where_a_file_that_counts_names_it(world):
+    picking = 'pytest -m "$GITHUB_EVENT_NAME"'
+    world.github.repo.commit({"a/test.sh": picking, "b/test.sh": "", ".github/workflows/ci.yml": picking})
+    jobs = {
+        "a": {"reuse": {"paths": "a"}},
+        "b": {"reuse": {"paths": ["b", ".github"]}},
+        "whole": {"reuse": True},
+    }
+    await world.run(jobs, ci_job=world.github.start_job(event="workflow_dispatch"))
+    story = Story(world, "reuse", jobs)
+    assert await story.run() == {"a", "whole"}
+    assert await story.says("whole", "GITHUB_EVENT_NAME (named in a/test.sh) has changed")
+
+
 @BOTH_SCOPES
 @simulated
 async def test_an_image_that_cannot_be_shown_to_be_the_same_is_not_taken_for_it(world, scope):
@@ -176,6 +191,8 @@ CHANGES = {
 CHANGES_OF_FILES = {
     "file": lambda word: {"tests/a.py": word},
     "new file": lambda word: {f"tests/{word}": ""},
+    "behind a link": lambda word: {"data/a": word},
+    "attributes": lambda word: {".gitattributes": f"*.{word} text"},
     "file upstream": lambda word: {"src/a.c": word},
 }
 

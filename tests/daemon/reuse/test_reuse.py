@@ -14,7 +14,6 @@ from runferry.model.data.tree import Tree, TreeEntry
 from runferry.model.rules.needs import Needs
 from runferry.operator import status
 from runferry.sandbox.faults import Fault
-from runferry.sandbox.routes import contents
 from runferry.targets.interface import Launch, make_mark
 from runferry.targets.kubernetes.rendering.render import render
 from runferry.trust.refusal import Refusal
@@ -181,22 +180,11 @@ async def test_a_job_runs_and_says_why_where_its_pass_cannot_be_confirmed(world)
 
     def lose_the_listing(request):
         is_admitted = len(world.logged("request.admitted")) == 3
-        return Fault(502) if "/git/trees/" in request.path and not is_admitted else None
+        return Fault(502) if "/tarball/" in request.path and not is_admitted else None
 
     world.github.faults.choose = lose_the_listing
     third = await world.run(jobs)
     assert (len(ran(world, third)), "could not be read" in third.summary.summary) == (2, True)
-
-
-@simulated
-async def test_a_tree_that_github_cuts_short_counts_whole(world, monkeypatch):
-    world.github.repo.commit({f"src/{number}": "1" for number in range(30)})
-    monkeypatch.setattr(contents, "TREE_ENTRIES", 20)
-    jobs = {"a": {"reuse": {"paths": "src/*"}}}
-    await world.run(jobs)
-    assert await names_run(world, jobs) == set()
-    world.github.repo.commit({"src/9": "2"})
-    assert await names_run(world, jobs) == {"a"}
 
 
 @simulated
@@ -227,12 +215,10 @@ def _key(origin=None, settings=None, submission=None, job=None, upstream=None, f
         name: getattr(request.intent, name).model_copy(update=each or {}) for name, each in parts.items()
     }
     request.intent = request.intent.model_copy(update=changed)
-    listed = dict.fromkeys(("src/a.c", "tests/a.py", "README"), "644 blob 1") | {"lib": "160000 commit 1"}
+    listed = dict.fromkeys(("src/a.c", "tests/a.py", "README"), "644 1") | {"lib": "160000 1"}
     entries = [TreeEntry(path, *rest.split()) for path, rest in (listed | (files or {})).items() if rest]
     config = SimpleNamespace(targets=dict.fromkeys(("dgx", "other"), LocalConfig(kind="local")))
-    inputs._give_inputs(
-        SimpleNamespace(config=config), request, Needs(request.jobs), Tree(entries, is_deep=True)
-    )
+    inputs._give_inputs(SimpleNamespace(config=config), request, Needs(request.jobs), Tree(entries))
     return test.pass_key
 
 
@@ -243,12 +229,12 @@ OTHER_JOBS = {
     "sent file that it uses": {"job": {"body": ScriptBody(path="job.sub", text="other")}},
     "target": {"job": {"target": "other"}},
     "further target": {"job": {"other_targets": ("other",)}},
-    "file": {"files": {"tests/a.py": "644 blob 2"}},
-    "file's mode": {"files": {"tests/a.py": "755 blob 1"}},
-    "file's name": {"files": {"tests/a.py": None, "tests/b.py": "644 blob 1"}},
-    "submodule": {"files": {"lib": "160000 commit 2"}},
+    "file": {"files": {"tests/a.py": "644 2"}},
+    "file's mode": {"files": {"tests/a.py": "755 1"}},
+    "file's name": {"files": {"tests/a.py": None, "tests/b.py": "644 1"}},
+    "submodule": {"files": {"lib": "160000 2"}},
     "definition upstream": {"upstream": {"body": RunBody(text="other")}},
-    "file upstream": {"files": {"src/a.c": "644 blob 2"}},
+    "file upstream": {"files": {"src/a.c": "644 2"}},
 }
 
 
@@ -260,12 +246,12 @@ def test_every_part_of_the_key_counts(change):
 def test_the_commit_names_and_other_files_do_not_count():
     other_run_file = {"file": "other.yml", "files": {"other.yml": "x"}}
     origin = {"sha": "f" * 40, "ref": "refs/pull/1/merge", "pull_request": 1}
-    assert _key() == _key(origin, {"name": "other"}, other_run_file, files={"README": "644 blob 2"})
+    assert _key() == _key(origin, {"name": "other"}, other_run_file, files={"README": "644 2"})
 
 
 @pytest.mark.parametrize("whole", [{"upstream": {"reuse": None}}, {"job": {"reuse": Reuse()}}])
 def test_a_job_without_paths_counts_with_the_whole_tree(whole):
-    assert _key(**whole) != _key(**whole, files={"README": "644 blob 2"})
+    assert _key(**whole) != _key(**whole, files={"README": "644 2"})
 
 
 def test_untrusted_passes_stay_in_their_pull_request_or_branch():

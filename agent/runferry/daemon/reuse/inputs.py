@@ -4,6 +4,7 @@ The inputs go beyond the job's definition, to its files, secrets, target and ima
 """
 
 import asyncio
+import posixpath
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -12,7 +13,6 @@ from typing import TypeVar
 from runferry.backoff import retry
 from runferry.daemon.core.context import DaemonContext
 from runferry.errors import InputError, UnavailableError
-from runferry.github.source.tree import read_tree
 from runferry.model.common.globs import NOT
 from runferry.model.common.images import Reference, pinned_digest, registry_of
 from runferry.model.common.wording import quoted
@@ -30,6 +30,7 @@ from runferry.trust.secrets import SecretSource
 T = TypeVar("T")
 
 ANSWER_SECONDS = 15  # for GitHub, a registry, storage or a target; the client is waiting to be accepted
+WORKFLOWS = ".github/workflows/"
 
 # Every other field of a launch counts, and so does every other key of its target.
 LAUNCH_NOT_COMPARED = {
@@ -49,8 +50,7 @@ async def give_inputs(context: DaemonContext, request: Request, needs: Needs) ->
     """Raises Refusal for a glob that matches nothing, which would let a pass outlive every change."""
     tree = None
     if any(job.spec.reuse for job in request.jobs):
-        has_paths = any(job.spec.reuse and job.spec.reuse.paths for job in request.jobs)
-        tree = await in_time(partial(read_tree, context.api, request.origin, has_paths))
+        tree = await in_time(partial(context.source_fetcher.read_tree, request.origin))
         if tree is None:
             request.notes.append(
                 "No pass of another run is reused, since the commit could not be read in time."
@@ -64,7 +64,7 @@ async def give_inputs(context: DaemonContext, request: Request, needs: Needs) ->
 
 
 def _give_inputs(context: DaemonContext, request: Request, needs: Needs, tree: Tree | None) -> None:
-    origin = request.origin
+    origin, run_file = request.origin, posixpath.normpath(request.intent.submission.file)
     secrets = SecretSource(context.config, request.intent.submission, origin)
 
     @cache
@@ -73,11 +73,16 @@ def _give_inputs(context: DaemonContext, request: Request, needs: Needs, tree: T
         if tree is None:
             return digest([origin.sha, origin.run_id or request.id]), {}
         for globs in [*((glob,) for glob in paths if not glob.startswith(NOT)), paths]:
-            if globs and not tree.covering(globs):
+            if globs and not tree.matching(globs):
                 raise InputError(
                     f"{quoted(', '.join(globs))} in 'reuse: paths' matches no file of the commit"
                 )
-        return digest(tree.covering(paths)), {}
+        entries = tree.covering(paths)
+        # The run file counts through each job's own definition, and GitHub alone reads the workflows.
+        read = (
+            each.path for each in entries if each.path != run_file and not each.path.startswith(WORKFLOWS)
+        )
+        return digest(entries), {name: path for path in read for name in tree.variables.get(path, ())}
 
     for job in request.jobs:
         try:

@@ -11,9 +11,11 @@ from runferry.github.api import Api
 from runferry.github.source.checkout import check_out, pack
 from runferry.github.source.git import OLDEST_GIT, Git, GitError
 from runferry.github.source.mirrors import Mirrors
+from runferry.github.source.tree import read_tree
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.plan import Checkout
+from runferry.model.data.tree import Tree
 
 ANSWER_SECONDS = 20  # for `doctor`, since a firewall may drop a connection silently
 PAUSES_SECONDS = (1, 2, 4, 8)  # between tries that fail for no known reason; then the jobs fail
@@ -44,6 +46,15 @@ class SourceFetcher:
                     raise InputError(str(error)) from None
                 await self.mirrors.discard(origin.repository, checkout.fetch_depth, str(error))
                 await asyncio.sleep(pauses.pop(0))
+
+    async def read_tree(self, origin: Origin) -> Tree:
+        """This fetches the commit into the mirror, where the request's checkout then finds it."""
+        repository = origin.repository
+        git = Git(
+            self._min_free_mb, repository.html_url, await self._token(repository), self._api.config.ca_file
+        )
+        async with self.mirrors.holding(git, origin) as mirror:
+            return await read_tree(git, mirror, origin)
 
     async def obstacle(self, repository: Repository) -> str | None:
         """For `doctor`: why git cannot fetch this repository, if it cannot."""

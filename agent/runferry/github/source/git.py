@@ -77,7 +77,9 @@ class Git:
                 settings.append(("http.sslCAInfo", others))
         self._environment, self._settings = environment, settings
 
-    async def run(self, folder: Path, *arguments: str, stdin: bytes = b"", settings: Settings = ()) -> bytes:
+    async def run(
+        self, folder: Path, *arguments: str, stdin: bytes = b"", settings: Settings = (), also_ok: int = 0
+    ) -> bytes:
         """Returns its output. Raises InputError where trying again would not help, and otherwise UnavailableError."""
         pipes = asyncio.subprocess
         environment = self._environment | {
@@ -105,7 +107,7 @@ class Git:
                 await process.wait()
             await end_tasks(talking)
         output, complaint = talking.result()
-        if process.returncode:
+        if process.returncode not in (0, also_ok):
             raise _error(
                 f"git {arguments[0]}: {' '.join(complaint[-1000:].decode(errors='replace').split())}"
             )
