@@ -9,6 +9,7 @@ from functools import partial
 from runferry.daemon import followup
 from runferry.daemon.attempts import cancel, observe
 from runferry.daemon.attempts.logs import LogReader
+from runferry.daemon.attempts.recovery import Recovery
 from runferry.daemon.attempts.staging import Sources
 from runferry.daemon.attempts.submit import Submitter
 from runferry.daemon.cleanup import sweep
@@ -133,6 +134,7 @@ async def _run_loops(
         await leases.Leases(context).start(tasks)
         sources, watcher, wrote_summary = Sources(context, tasks), Watcher(context), asyncio.Event()
         ownership = Ownership(context, tasks)
+        recovery = Recovery(context, ownership)
         writer = CheckWriter(context, ownership, wrote_summary)
         pin = partial(pin_images, context.config, context.clock)
         admission = admission or Admission(
@@ -163,9 +165,9 @@ async def _run_loops(
         for target in context.targets.values():
             loops += [
                 # Shares out the target's free slots, and submits each job exactly once.
-                Submitter(context, target, tasks, sources, ownership).run(),
+                Submitter(context, target, tasks, sources, ownership, recovery).run(),
                 # Asks the scheduler about all live attempts in one query.
-                observe.run(context, target, tasks),
+                observe.run(context, target, tasks, recovery),
                 # Spools their output, and gives each ended attempt a retry or a verdict.
                 LogReader(context, target, tasks).run(),
                 # Cancels jobs until the scheduler confirms it.

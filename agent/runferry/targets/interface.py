@@ -9,6 +9,7 @@ A target keeps nothing that matters in memory: what it must remember goes into a
 which the daemon stores.
 """
 
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -33,9 +34,18 @@ MANY_JOBS = 200  # on one target. Past this, those calls come less often: GitHub
 GO_AHEAD_SECONDS = 100  # how long an attempt holds its nodes while it waits for the go-ahead
 
 
-def make_mark(instance: str, job_id: str, serial: int) -> str:
-    """A DNS label of at most 63 characters. No two submits share a serial."""
-    return f"rf-{instance}-{job_id}-{serial}"
+def make_mark(instance: str, job_id: str, serial: int, place: int = 0) -> str:
+    """A DNS label of at most 63 characters. No two submits to one place share a serial.
+
+    The place, counted from 1, says which of a job's targets or of a step's allocations got the attempt.
+    """
+    return f"rf-{instance}-{job_id}-{serial}" + (f"p{place}" if place else "")
+
+
+def serial_and_place(mark: str) -> tuple[int, int]:
+    """Each is 0 if the mark has none."""
+    found = re.search(r"-([0-9]+)(?:p([0-9]+))?$", mark)
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
 
 
 def job_id_of(mark: str) -> str:
@@ -235,15 +245,6 @@ class Leftover:
     name: str  # unique on the target, and readable
     mark: str | None = None  # the attempt that it belongs to
     request_id: str | None = None  # for what a request's jobs share
-
-
-def last_serials(leftovers: Sequence[Leftover]) -> dict[str, int]:
-    """By job id, the highest serial among the marks."""
-    serials: dict[str, int] = {}
-    for mark in (each.mark for each in leftovers if each.mark):
-        if (serial := mark.rpartition("-")[2]).isdecimal():
-            serials[job_id_of(mark)] = max(int(serial), serials.get(job_id_of(mark), 0))
-    return serials
 
 
 @dataclass(frozen=True)

@@ -369,8 +369,10 @@ class SimulatedTarget:
         return {mark: answer for mark, answer in answers.items() if answer}
 
     async def find(self, handles):
-        def look(_, run):
-            return Accepted(run.native_id) if run else Deferred("It was never queued")
+        def look(handle, run):
+            if run is None:
+                return Deferred("It was never queued")
+            return Accepted(run.native_id, has_go_ahead=handle.is_candidate and run.starts_at < math.inf)
 
         return await self._each("find", handles, look, may_omit=False)
 
@@ -464,7 +466,9 @@ class SimulatedTarget:
         cluster = self._cluster
 
         def listed():
-            kinds = {"job": cluster.live(), "workspace": cluster.runs if cluster.keeps_workspaces else []}
+            every = cluster.by_mark.values()
+            live = [run for run in every if cluster.now() < run.ends_at]
+            kinds = {"job": live, "workspace": every if cluster.keeps_workspaces else []}
             return [
                 Leftover(kind, f"{kind} {run.mark}" if kind == "workspace" else run.mark, run.mark)
                 for kind, runs in kinds.items()

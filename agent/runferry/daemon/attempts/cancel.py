@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from runferry.daemon.core.calls import Calls, confirming
@@ -12,11 +12,13 @@ from runferry.daemon.core.transitions import release_attempt
 from runferry.errors import DiskError
 from runferry.event_loop import loop_time
 from runferry.model.data.state import Job
+from runferry.model.rules.locks import is_lost
 from runferry.model.rules.progress import is_stopping
-from runferry.targets.interface import Handle
+from runferry.targets.interface import Failed, Handle, Target
 
 AGAIN_SECONDS = 15
 RELEASE_PATIENCE_SECONDS = 600  # then what an attempt still holds is left to the sweep
+STILL_RUNNING = "It is lost but the cluster still has it, so it keeps its lock"
 
 Confirmed = Sequence[tuple[Job, Handle, bool]]
 
@@ -62,11 +64,16 @@ async def run_releases(context: DaemonContext, target: TargetState, tasks: async
             release_attempt(context, job, handle.attempt)
 
     def give_up(job: Job, handle: Handle, reason: str) -> None:
-        context.log(job).warning("release.abandoned", reason=reason)
-        release_attempt(context, job, handle.attempt)
+        if reason != STILL_RUNNING:
+            context.log(job).warning("release.abandoned", reason=reason)
+            release_attempt(context, job, handle.attempt)
 
-    release = confirming(target.backend.release)
-    calls = Calls(context, target, tasks, "release", release, take, give_up, RELEASE_PATIENCE_SECONDS)
+    async def release(handles: Sequence[Handle]) -> Mapping[str, Failed]:
+        return {**await target.backend.release(handles), **await _end_lock_holders(target.backend, handles)}
+
+    calls = Calls(
+        context, target, tasks, "release", confirming(release), take, give_up, RELEASE_PATIENCE_SECONDS
+    )
 
     async def step() -> float | None:
         ended = [(job, handle_of(job, each)) for job, each in context.attempts_on(target, "ended")]
@@ -76,3 +83,20 @@ async def run_releases(context: DaemonContext, target: TargetState, tasks: async
         return calls.soonest(None)
 
     await repeat(context, f"release:{target.name}", step, context.record.wake_on_change(), target.outage, 0.5)
+
+
+async def _end_lock_holders(backend: Target, handles: Sequence[Handle]) -> Mapping[str, Failed]:
+    """End the lost attempts that hold a lock, and return those that the scheduler still had.
+
+    The scheduler does not list a step, so that counts as running until its allocation has been given back.
+    """
+    lost = {each.mark: each.attempt.within for each in handles if each.spec.lock and is_lost(each.attempt)}
+    live = [each for each in await backend.leftovers() if each.kind == "job"] if lost else []
+    if own := [each for each in live if each.mark in lost]:
+        await backend.remove(own)
+    marks = {each.mark for each in live}
+    return {
+        mark: Failed(STILL_RUNNING)
+        for mark, within in lost.items()
+        if (within.mark if within else mark) in marks
+    }

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
+from runferry.daemon.attempts.recovery import Recovery
 from runferry.daemon.core import transitions
 from runferry.daemon.core.calls import Calls
 from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
@@ -16,9 +17,13 @@ SPACING_SECONDS = 0.25
 SLACK = 1.05  # leaves room for the sweep's query: at 10 s, the two stay within 360 an hour
 
 
-async def run(context: DaemonContext, target: TargetState, tasks: asyncio.TaskGroup) -> None:
+async def run(
+    context: DaemonContext, target: TargetState, tasks: asyncio.TaskGroup, recovery: Recovery
+) -> None:
     async def take(observations: Sequence[tuple[Job, Handle, Observation]]) -> None:
         async for job, handle, seen in paced(observations):
+            if handle.attempt.role == "candidate" and seen.phase == "running" and not recovery.may_start(job):
+                continue  # it waits for its go-ahead, which another attempt may have had
             transitions.take_observation(context, job, handle.attempt, await _masked(context, job, seen))
 
     def give_up(job: Job, handle: Handle, reason: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 
+from runferry.daemon.attempts.recovery import Recovery
 from runferry.daemon.attempts.staging import Sources
 from runferry.daemon.coordination.ownership import Ownership
 from runferry.daemon.core import transitions
@@ -22,12 +23,18 @@ class Slots:
     """One target's `max_jobs` slots. Its methods take all jobs that may run on that target."""
 
     def __init__(
-        self, context: DaemonContext, target: TargetState, sources: Sources, ownership: Ownership
+        self,
+        context: DaemonContext,
+        target: TargetState,
+        sources: Sources,
+        ownership: Ownership,
+        recovery: Recovery,
     ) -> None:
         self._context = context
         self._target = target
         self._sources = sources
         self._ownership = ownership
+        self._recovery = recovery
         # These were admitted before the last reload or restart, and so perhaps under another policy.
         self._unjudged = {job.id for job in context.record.jobs() if job.phase != "done"}
 
@@ -74,7 +81,11 @@ class Slots:
             if any(each.target == self._target.name and each.is_on_cluster for each in job.all_attempts):
                 active[self._repository(job)] += not job.spec.allocation
             elif job.stage in ("ready", "offered") and self._is_due(job):
-                if self._target.drained and not job.spec.allocation:  # a step's allocation is held instead
+                if not self._recovery.may_start(job):
+                    self._explain(
+                        job, self._outage() or "The daemon has started, and is asking the targets about it"
+                    )
+                elif self._target.drained and not job.spec.allocation:  # a step's allocation is held instead
                     self._explain(job, self._target.drained)
                 elif (transfer := self._sources.pending(job, self._target.name)) is None:
                     (steps if job.spec.allocation else ready[self._repository(job)]).append(job)

@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from runferry.daemon.attempts.recovery import Recovery
 from runferry.daemon.attempts.slots import BATCH_SIZE, Slots
 from runferry.daemon.attempts.staging import Sources
 from runferry.daemon.coordination.ownership import Ownership
@@ -34,7 +35,6 @@ from runferry.targets.interface import (
     Handle,
     Launch,
     Refused,
-    last_serials,
 )
 from runferry.trust.secrets import job_secrets
 
@@ -49,18 +49,15 @@ class Submitter:
         tasks: asyncio.TaskGroup,
         sources: Sources,
         ownership: Ownership,
+        recovery: Recovery,
     ) -> None:
         self._context = context
         self._target = target
         self._sources = sources
-        self._slots = Slots(context, target, sources, ownership)
+        self._recovery = recovery
+        self._slots = Slots(context, target, sources, ownership, recovery)
         self._wake = context.record.wake_on_change()
         self._finds = Calls(context, target, tasks, "find", self._settle, self._take_found, self._give_up)
-        # By job, the last serial that the target showed at the start. A restored record lacks the later submits.
-        has_old_jobs = any(
-            job.phase != "done" and target.name in job.spec.targets for job in context.record.jobs()
-        )
-        self._serials: dict[str, int] | None = None if has_old_jobs else {}
         self._looked_for: set[str] = set()  # the marks of the last `find`
         self._find_after = 0.0  # event loop time
         self._submit_after = 0.0
@@ -76,6 +73,7 @@ class Submitter:
         name = self._target.name
         mine = [job for job in self._context.record.jobs() if job.target == name or name in job.choices]
         await self._slots.end_hopeless(mine)
+        self._recovery.take_up(mine)
         submitting = self._context.attempts_on(self._target, "submitting")
         unsettled = [(job, handle_of(job, attempt)) for job, attempt in submitting]
         chosen = self._slots.choose(mine)
@@ -84,25 +82,20 @@ class Submitter:
             if unsettled and (is_new or loop_time() >= self._find_after):
                 await self._find(unsettled)
                 return 0
-            if chosen and self._serials is None:
-                self._serials = last_serials(await self._target.backend.leftovers())
+            if not self._target.is_surveyed:
+                await self._recovery.survey(self._target)
                 return 0
             if chosen and loop_time() >= self._submit_after:
                 await self._submit(chosen)
                 return 0
         await asyncio.sleep(scan_spacing(len(mine)))
-        return 1 if unsettled or any(job.phase == "waiting" for job in mine) else None
+        is_idle = self._target.is_surveyed and not unsettled and all(job.phase != "waiting" for job in mine)
+        return None if is_idle else 1
 
     async def _submit(self, jobs: list[Job]) -> None:
         """Store an attempt for each job, then submit them in one call, then store the answers."""
         context = self._context
-        begun = []
-        for job in jobs:
-            on_target = (self._serials or {}).get(job.id, 0)
-            job.submits = max(job.submits, on_target - 1)
-            attempt = transitions.begin_attempt(context, job, self._target.name)
-            if job.submits > on_target:  # otherwise the target has this attempt, and `find` adopts it
-                begun.append((job, attempt))
+        begun = [(job, transitions.begin_attempt(context, job, self._target.name)) for job in jobs]
         await context.record.commit()
         prepared = await asyncio.to_thread(lambda: [self._prepare(job, attempt) for job, attempt in begun])
         launches, avoided = [], bad_nodes.avoided_on(context, self._target.name)
@@ -180,8 +173,8 @@ class Submitter:
         A chosen candidate is known to be there, and needs only its go-ahead.
         """
         backend = self._target.backend
-        chosen = [handle for handle in handles if handle.attempt.native_id]
-        unknown = [handle for handle in handles if not handle.attempt.native_id]
+        chosen = [handle for handle in handles if handle.attempt.native_id and not handle.is_candidate]
+        unknown = [handle for handle in handles if not handle.attempt.native_id or handle.is_candidate]
         answers: dict[str, Answer | Failed] = {**await backend.go_ahead(chosen)} if chosen else {}
         return answers | {**await backend.find(unknown)} if unknown else answers
 

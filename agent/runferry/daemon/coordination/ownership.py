@@ -22,7 +22,7 @@ from runferry.github import checks, queue
 from runferry.github.budget import Priority
 from runferry.model.data.origin import Repository
 from runferry.model.data.outcome import Outcome
-from runferry.model.data.state import Check, Request
+from runferry.model.data.state import Request
 from runferry.model.protocol.acceptance import DaemonName
 from runferry.model.protocol.reply import Reply, decode_reply
 
@@ -132,14 +132,9 @@ class Ownership:
                 )
                 await self._compare(request, acceptance, state)  # which now gives the request up
             else:
-                _look_before_creating(request.check)
+                request.check.look_before_creating()
                 if reply := decode_reply(check["output"]["text"]):
                     _take_results(context, request, reply)
-
-
-def _look_before_creating(check: Check) -> None:
-    if check.stage == "absent":
-        check.stage = "creating"
 
 
 def _take_results(context: DaemonContext, request: Request, reply: Reply) -> None:
@@ -150,13 +145,13 @@ def _take_results(context: DaemonContext, request: Request, reply: Reply) -> Non
         for job in request.jobs
         if (report := shown.get(job.spec.slug))
         and job.phase != "done"
-        and (report.done or report.attempts > job.submits)
+        and (
+            report.done
+            or (report.phase in ("queued", "running", "ending") and report.attempts > len(job.attempts))
+        )
     ]
-    if not ahead:
-        return
-    context.log(request).warning("request.restored", jobs=len(ahead))
-    for job in request.jobs:
-        _look_before_creating(job.check)
+    if ahead:
+        transitions.note_restore(context, request, len(ahead))
     for job, report in ahead:
         if report.done:
             outcome = Outcome.model_validate(report.model_dump(include=set(Outcome.model_fields)))

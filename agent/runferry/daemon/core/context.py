@@ -42,6 +42,7 @@ class TargetState:
     poll_now: asyncio.Event
     read_logs_now: asyncio.Event = field(default_factory=asyncio.Event)
     leased_until: float = -math.inf  # event loop time
+    is_surveyed: bool = True  # False after a start, until the attempts that it has are in the record
     other_holder: str | None = None  # set while another daemon seems to hold the lease
     drained: str | None = None  # why the operator lets no job be submitted, in the words that checks show
     # Large files are read a chunk at a time in these slots. Test reports and artifacts each have their own.
@@ -117,7 +118,7 @@ class DaemonContext:
         """The target's attempts in these stages, each with its job. The caller may await between two."""
         for job in list(self.record.jobs()):
             for attempt in job.all_attempts:
-                if attempt.stage in stages and attempt.target == target.name:
+                if attempt.stage in stages and attempt.target == target.name and attempt.role != "found":
                     yield job, attempt
 
     def log(self, row: Request | Job) -> Any:

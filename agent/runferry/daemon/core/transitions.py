@@ -16,6 +16,7 @@ from runferry.model.rules.pass_keys import name_key
 from runferry.results.wording import with_error
 from runferry.store import passes
 from runferry.targets.interface import Accepted, Deferred, Observation, Refused, Untraceable, make_mark
+from runferry.targets.kinds import kind_of
 
 Answer = Accepted | Refused | Deferred | Untraceable
 
@@ -48,6 +49,15 @@ def make_ready(context: DaemonContext, job: Job) -> None:
     context.record.changed(job)
 
 
+def request_allocation(context: DaemonContext, request: Request, step: Job) -> None:
+    """Add the job that holds the nodes for this step and its like."""
+    spec = allocations.spec_of(step.spec, request.id, len(allocations.requested_for(request, step)) + 1)
+    config = context.targets[step.target].config
+    allocation = Job(request_id=request.id, spec=spec, demand=kind_of(config).inspect(config, spec))
+    context.record.add_allocation(allocation)
+    make_ready(context, allocation)
+
+
 def explain_wait(context: DaemonContext, job: Job, reason: str) -> None:
     if job.waiting_for != reason:
         job.waiting_for = reason
@@ -67,12 +77,16 @@ def begin_attempt(context: DaemonContext, job: Job, target: str) -> Attempt:
     if not job.choices:
         _move(job, "submitting")
     job.submits += 1
+    request = context.record.request_of(job)
+    place = (
+        job.spec.targets.index(target) + 1 if job.choices else len(allocations.requested_for(request, job))
+    )
     attempt = Attempt(
-        mark=make_mark(context.config.instance, job.id, job.submits),
+        mark=make_mark(context.config.instance, job.id, job.submits, place),
         target=target,
         role="candidate" if job.choices else "chosen",
         submitted_at=context.clock(),
-        within=allocations.place_for(context.record.request_of(job), job),
+        within=allocations.place_for(request, job),
         log_start=job.log.size,
     )
     job.all_attempts.append(attempt)
@@ -86,7 +100,11 @@ def take_answer(
     """Store the target's answer to a submit or a go-ahead. After a "no", the job pauses before it asks again."""
     if attempt.stage != "submitting":  # its job was abandoned during the call
         return
-    if isinstance(answer, Accepted):
+    if attempt.role != "chosen" and job.phase != "done" and _may_have_run(context, job, answer):
+        attempt.role, attempt.stage, attempt.native_id = "found", "live", None
+        note_restore(context, context.record.request_of(job), 1)
+        context.record.changed(job)
+    elif isinstance(answer, Accepted):
         _accept(context, job, attempt, answer)
     elif attempt.role != "chosen":
         _discard(job, attempt)
@@ -103,6 +121,13 @@ def take_answer(
     else:
         _discard(job, attempt)
         _defer(context, job, answer.reason, pause_seconds)
+
+
+def _may_have_run(context: DaemonContext, job: Job, answer: Answer) -> bool:
+    """Whether an attempt got a go-ahead that the record knows nothing of."""
+    if isinstance(answer, Untraceable):
+        return context.record.request_of(job).was_restored
+    return isinstance(answer, Accepted) and answer.has_go_ahead
 
 
 def _accept(context: DaemonContext, job: Job, attempt: Attempt, accepted: Accepted) -> None:
@@ -186,16 +211,19 @@ def _follow_candidate(context: DaemonContext, job: Job, attempt: Attempt, seen: 
     if seen.outcome:
         _miss(context, job, attempt, seen.outcome)
     elif seen.phase == "running":
-        _choose(context, job, attempt)
+        choose_attempt(context, job, attempt)
     else:
         explain_wait_on(context, job, attempt.target, seen.waiting_for or f"Queued as {attempt.native_id}")
 
 
-def _choose(context: DaemonContext, job: Job, attempt: Attempt) -> None:
-    """Make a candidate the job's attempt. This is committed before the go-ahead, so that only one gets it."""
+def choose_attempt(context: DaemonContext, job: Job, attempt: Attempt) -> None:
+    """Make a candidate or a found attempt the job's own. This is committed before the go-ahead, so only one gets it."""
     _move(job, "submitting")
     attempt.role, attempt.stage = "chosen", "submitting"
-    job.target, job.demand = attempt.target, job.choices[attempt.target].demand
+    attempt.log_start = job.log.size
+    job.all_attempts = [*(each for each in job.all_attempts if each is not attempt), attempt]
+    if job.choices:
+        job.target, job.demand = attempt.target, job.choices[attempt.target].demand
     _withdraw_candidates(job)
     context.record.changed(job)
 
@@ -247,7 +275,7 @@ def release_attempt(context: DaemonContext, job: Job, attempt: Attempt) -> None:
     """The daemon is done with the attempt. Whatever its target still has of it is left to the sweep."""
     attempt.stage = "released"
     job.all_attempts = [each for each in job.all_attempts if each.role == "chosen" or each is not attempt]
-    context.record.save(job)
+    (context.record.changed if job.spec.lock else context.record.save)(job)
 
 
 def conclude_attempt(context: DaemonContext, job: Job, outcome: Outcome, retry: bool) -> None:
@@ -263,12 +291,14 @@ def _retry(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     _move(job, "waiting")
     context.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
     job.attempts[-1].outcome, job.stop = outcome, None
-    why = "the fault was the cluster's" if outcome.cause == "cluster" else "retry-on asks for it"
+    why = "retry-on asks for it" if outcome.cause == "job" else "the fault was the cluster's"
     context.record.changed(job, f"Trying again, since {why}")
 
 
 def finish_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     _move(job, "done")
+    for attempt in job.found_attempts:
+        release_attempt(context, job, attempt)
     job.waiting_for, job.outcome, job.ended_at = "", outcome, context.clock()
     _withdraw_candidates(job)
     context.status.finished[job.target, outcome.conclusion, outcome.cause or ""] += not job.spec.is_allocation
@@ -294,6 +324,17 @@ def abandon_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     for attempt in job.unreleased_attempts:
         release_attempt(context, job, attempt)
     finish_job(context, job, outcome)
+
+
+def note_restore(context: DaemonContext, request: Request, jobs: int) -> None:
+    """The record is a restored copy, which lacks something of this many jobs. It may lack their checks too."""
+    if not request.was_restored:
+        context.log(request).warning("request.restored", jobs=jobs)
+    request.was_restored = True
+    for row in request.jobs:
+        row.check.look_before_creating()
+        context.record.save(row)
+    context.record.changed(request)
 
 
 def give_up_request(

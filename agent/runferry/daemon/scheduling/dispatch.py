@@ -5,11 +5,17 @@ It also requests shared allocations. To the loops of a target, those and their s
 
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
-from runferry.daemon.core.transitions import abandon_job, explain_wait, finish_job, make_ready, stop_job
+from runferry.daemon.core.transitions import (
+    abandon_job,
+    explain_wait,
+    finish_job,
+    make_ready,
+    request_allocation,
+    stop_job,
+)
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job, Request
 from runferry.model.rules import allocations, locks, passes, progress
-from runferry.targets.kinds import kind_of
 
 SPACING_SECONDS = 0.02
 
@@ -89,19 +95,20 @@ def _request_or_give_back(context: DaemonContext, request: Request, name: str, s
         return any(reason for _, reason in locks.hand_out([(request, job)], context.record.requests.values()))
 
     requested = allocations.requested(request, name)
-    ready = [job for job in steps if job.stage == "ready"]
+    ready = [job for job in steps if job.stage == "ready" and not job.found_attempts]
+    target = context.targets.get(steps[0].target)
+    if target is None or (requested and not target.is_surveyed and not request.stop):
+        return
     if requested and (current := requested[-1]).phase != "done":
         if current.phase != "ending" and not allocations.is_needed(request, current, steps, waits_for_lock):
             stop_job(context, current, allocations.GIVEN_BACK)
         elif current.phase == "waiting" and current.waiting_for:
             for job in ready:
                 explain_wait(context, job, f"Allocation {name}: {current.waiting_for}")
+    elif requested and any(each.is_on_cluster for each in allocations.attempts_in(requested[-1], steps)):
+        return  # how its steps end decides what comes next
     elif outcome := allocations.outcome_without_retry(requested, steps):
         for job in ready:
             finish_job(context, job, outcome)
-    elif ready and not request.stop and ready[0].target in context.targets:
-        spec = allocations.spec_of(ready[0].spec, request.id, len(requested) + 1)
-        config = context.targets[ready[0].target].config
-        allocation = Job(request_id=request.id, spec=spec, demand=kind_of(config).inspect(config, spec))
-        context.record.add_allocation(allocation)
-        make_ready(context, allocation)
+    elif ready and not request.stop:
+        request_allocation(context, request, ready[0])

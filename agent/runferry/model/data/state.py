@@ -48,6 +48,7 @@ AttemptRole = Literal[
     "chosen",  # it may run the job's commands. So is every attempt of a job with one target
     "candidate",  # it queues on one of several targets, and runs nothing without a go-ahead
     "withdrawn",  # it will get no go-ahead, and is dropped once it is cancelled and released
+    "found",  # a restored record lacked it, and it may have run. It is chosen once its job is ready
 ]
 
 CheckStage = Literal[
@@ -162,6 +163,10 @@ class Check(BaseModel):
     def closed(self) -> bool:
         return self.stage == "closed"
 
+    def look_before_creating(self) -> None:
+        if self.stage == "absent":
+            self.stage = "creating"
+
 
 class Pass(Value):
     """An earlier job's success, which stands in for a run of the same job."""
@@ -230,6 +235,10 @@ class Job(BaseModel):
         return [each for each in self.all_attempts if each.role == "candidate"]
 
     @property
+    def found_attempts(self) -> list[Attempt]:
+        return [each for each in self.all_attempts if each.role == "found"]
+
+    @property
     def unreleased_attempts(self) -> list[Attempt]:
         return [each for each in self.all_attempts if each.stage != "released"]
 
@@ -281,6 +290,7 @@ class Request(BaseModel):
     jobs: list[Job] = Field(default=[], exclude=True)
     allocations: list[Job] = Field(default=[], exclude=True)  # one for each time that one was requested
     stage: RequestStage = "admitted"
+    was_restored: bool = False  # GitHub or a target knew more of it than the record did
     stop: str | None = None  # why it is being cancelled
     stopped_at: float | None = None  # when that began, if before its verdict
     outcome: Outcome | None = None

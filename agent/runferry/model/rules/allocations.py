@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.plan import AllocationBody, JobSpec
-from runferry.model.data.state import Job, Request, Within
+from runferry.model.data.state import Attempt, Job, Request, Within
 from runferry.model.rules.needs import by_key
 from runferry.model.rules.progress import ON_CLUSTER
 from runferry.model.rules.retries import may_retry_on
@@ -52,9 +52,14 @@ def requested(request: Request, name: str) -> list[Job]:
     return [each for each in request.allocations if each.spec.key == name]
 
 
+def requested_for(request: Request, job: Job) -> list[Job]:
+    """The same for a step's allocation. Empty if the job is no step."""
+    return requested(request, job.spec.allocation.name) if job.spec.allocation else []
+
+
 def place_for(request: Request, step: Job) -> Within | None:
     """Its allocation, if the scheduler has that. A step may be submitted while the allocation still queues."""
-    for each in requested(request, step.spec.allocation.name)[-1:] if step.spec.allocation else ():
+    for each in requested_for(request, step)[-1:]:
         if each.phase in ("queued", "running") and not each.stop and not has_unhealthy_node(each):
             return Within(mark=each.attempts[-1].mark, native_id=each.attempts[-1].native_id or "")
     return None
@@ -71,7 +76,7 @@ def is_needed(
     """Whether one of the steps is under way, or can become ready without waiting for anything else."""
     if request.stop:
         return False
-    if any(job.phase in ON_CLUSTER for job in steps):
+    if any(job.phase in ON_CLUSTER or job.found_attempts for job in steps):
         return True
     if has_unhealthy_node(allocation):
         return False
@@ -105,9 +110,23 @@ def outcome_without_retry(ended: Sequence[Job], steps: Sequence[Job]) -> Outcome
     last = ended[-1].outcome if ended else None
     if last is None or last.conclusion in ("success", "skipped"):
         return None
+    # A cancel that met no step may be the daemon's own, which a restored record knows nothing of.
+    if last.conclusion == "cancelled" and not any(_was_cancelled_with(job, ended[-1]) for job in steps):
+        return None
     if last in faults and len(faults) <= max(MAX_FAULTS, *(job.spec.retries for job in steps)):
         return None
     return passed_on(last, ended[-1].spec.key)
+
+
+def _was_cancelled_with(step: Job, allocation: Job) -> bool:
+    return step.stop is None and any(
+        each.outcome and each.outcome.conclusion == "cancelled" for each in attempts_in(allocation, [step])
+    )
+
+
+def attempts_in(allocation: Job, steps: Sequence[Job]) -> list[Attempt]:
+    marks = {each.mark for each in allocation.attempts}
+    return [each for job in steps for each in job.attempts if each.within and each.within.mark in marks]
 
 
 def passed_on(outcome: Outcome, name: str) -> Outcome:

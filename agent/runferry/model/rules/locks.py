@@ -1,13 +1,13 @@
 """Which job gets a `lock` next. Pure decisions.
 
 A job holds its lock from the moment that it may be submitted until it is done, so also between two attempts.
-That follows from the record, and nothing else is stored. A job asks for its lock only when nothing else holds it
-back, so a holder never waits for a job that waits for the lock.
+A lost job may still be running, and holds it until it is released. All that follows from the record. A job asks
+for its lock only when nothing else holds it back, so a holder never waits for a job that waits for the lock.
 """
 
 from collections.abc import Iterable, Iterator
 
-from runferry.model.data.state import Job, Request
+from runferry.model.data.state import Attempt, Job, Request
 
 
 def hand_out(
@@ -18,7 +18,8 @@ def hand_out(
         _identity(request, job): request
         for request in open_requests
         for job in request.jobs
-        if job.spec.lock and job.ready_at is not None and job.phase != "done"
+        if job.spec.lock
+        and (job.stage not in ("blocked", "done") or any(map(is_lost, job.unreleased_attempts)))
     }
     for request, job in sorted(wanting, key=lambda pair: _posted(pair[0])):
         lock = _identity(request, job)
@@ -28,6 +29,10 @@ def hand_out(
         else:
             holders[lock] = request
             yield job, None
+
+
+def is_lost(attempt: Attempt) -> bool:
+    return attempt.role == "chosen" and attempt.outcome is not None and attempt.outcome.cause == "lost"
 
 
 def _identity(request: Request, job: Job) -> tuple[int, str, str | None]:

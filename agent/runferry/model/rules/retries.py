@@ -8,7 +8,8 @@ from runferry.model.rules.progress import is_clusters_fault
 
 def should_retry(job: Job, outcome: Outcome) -> bool:
     was_cancelled = job.stop is not None and not is_clusters_fault(job.stop)
-    return is_clusters_fault(outcome) and not was_cancelled and has_retry_left(job)
+    was_retried = bool(job.found_attempts) and outcome.conclusion != "success"  # before a backup was restored
+    return not was_cancelled and (was_retried or (is_clusters_fault(outcome) and has_retry_left(job)))
 
 
 def has_retry_left(job: Job) -> bool:
