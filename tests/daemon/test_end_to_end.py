@@ -127,15 +127,9 @@ async def test_submodules_and_lfs_are_checked_out_but_no_private_repository_that
 
 
 @pytest.mark.slow
-async def test_a_pull_requests_job_knows_its_branches_and_a_site_without_git_says_what_it_lacks(stack):
+async def test_a_pull_requests_job_knows_its_branches(stack):
     pull = stack.github.open_pull(changes={"new": "x"})
     script = "echo $GITHUB_REF_TYPE $GITHUB_BASE_REF $GITHUB_HEAD_REF; git diff --name-only HEAD^"
     run_file = f"jobs: {{a: {{checkout: {{fetch-depth: 2}}, run: '{script}'}}}}"
     client = await stack.run(run_file, job=stack.github.start_job(pull=pull))
     assert client.log("a") == f"branch main {pull.branch}\nnew\n"
-
-    stack.github.faults.fail(r"\.git/", status=403, times=None)
-    client = await stack.run("{name: t, jobs: {a: {run: echo}}}")
-    assert client.code == 0, client.output
-    assert "has no .git folder" in stack.check("runferry: t").summary
-    assert "has no .git folder" in (await stack.operate("doctor")).stdout

@@ -202,6 +202,28 @@ async def test_a_site_that_cannot_use_git_is_told_why(site, github, monkeypatch,
         await site.unpacked()
 
 
+@pytest.mark.parametrize("status", [401, 403, 404])
+async def test_git_keeps_a_young_token_until_github_takes_it(site, github, monkeypatch, status):
+    monkeypatch.setattr("runferry.github.api.YOUNG_SECONDS", 600)
+    github.options.token_lag_seconds, github.options.token_lag_status = 600, status
+
+    def catch_up(request, response):
+        for caller in github.callers.values() if response.status == status else ():
+            caller.known_from = 0
+
+    github.observers.append(catch_up)
+    assert (await site.unpacked() / "README.md").exists()
+    assert status in {each.status for each in github.requests()}
+    assert len(github.requests("create_token")) == 1
+
+
+async def test_git_gets_a_new_token_in_place_of_a_revoked_one(site, github):
+    await site.unpacked()
+    github.expire_tokens()
+    github.repo.commit({"new": "1"})
+    assert (await site.unpacked() / "new").exists()
+
+
 async def test_doctor_does_not_wait_for_a_firewall_that_drops_connections(site, github, monkeypatch):
     monkeypatch.setattr(fetcher, "ANSWER_SECONDS", 0.05)
     github.faults.delay(GIT_SERVER, seconds=600, times=None)

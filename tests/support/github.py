@@ -11,6 +11,7 @@ from functools import cache
 import jwt
 import pytest
 
+from runferry.github import api
 from runferry.sandbox.core import Sandbox
 from runferry.sandbox.server import serve
 from runferry.sandbox.world import generate_key
@@ -68,7 +69,8 @@ def validated(sandbox):
 
 
 @pytest.fixture
-def github():
+def github(monkeypatch):
+    monkeypatch.setattr(api, "YOUNG_SECONDS", 0)  # or each true 404 would take that long, in real time
     app_id = secrets.randbelow(2**31 - 1) + 1  # its own, so that tests do not sweep each other's jobs
     with validated(new_sandbox(app_id=app_id)) as sandbox, running(sandbox):
         yield sandbox

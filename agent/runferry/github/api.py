@@ -7,11 +7,12 @@ import asyncio
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import jwt
@@ -19,6 +20,7 @@ import structlog
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
+from runferry.backoff import Backoff
 from runferry.errors import InputError, UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import limits
@@ -33,9 +35,14 @@ from runferry.outage import Outage
 log = structlog.get_logger()
 
 RENEW_EARLY_SECONDS = 300
+RENEW_NARROW_EARLY_SECONDS = 2400  # git may need its token for a long time
+# A new token takes seconds to reach all of GitHub's servers. GitHub advises retries over about this long.
+YOUNG_SECONDS = 45
+LAGGING_STATUSES = (401, 403, 404)
 READ = Cost()
 
 Params = Mapping[str, str | int]
+T = TypeVar("T")
 
 
 def load_app_key(path: Path) -> RSAPrivateKey:
@@ -65,6 +72,19 @@ def parse_time(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
 
 
+@dataclass(frozen=True)
+class Token:
+    """An installation token."""
+
+    text: str
+    expires_at: float
+    made_at: float  # event loop time
+
+    @property
+    def is_young(self) -> bool:
+        return loop_time() - self.made_at < YOUNG_SECONDS
+
+
 class Api:
     """The daemon's connection to GitHub, with a token and a budget for each installation."""
 
@@ -78,8 +98,8 @@ class Api:
         self._key = key
         self._clock = clock
         self._base = config.api_url.rstrip("/")
-        self._tokens: dict[int, tuple[str, float]] = {}
-        self._renewing: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._tokens: dict[str, list[Token]] = {}  # the last two, by installation and scope
+        self._renewing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._login: str | None = None
 
     def installation_of(self, repository: Repository) -> int:
@@ -152,11 +172,11 @@ class Api:
             self._login = (await self.as_app("GET", "/app")).json()["slug"] + "[bot]"
         return self._login
 
-    async def narrow_token(self, repository: Repository, scope: object) -> str:
-        """A token for another program, which can do only what `scope` says."""
-        installation = self.installation_of(repository)
-        with self._credentials_of(installation):
-            return str((await self._new_token(installation, scope))["token"])
+    async def with_narrow_token(
+        self, repository: Repository, scope: object, use: Callable[[str], Awaitable[T]]
+    ) -> T:
+        """For another program, whose token can do only what `scope` says. `use` raises RejectedError for a 4xx."""
+        return await self._with_token(self.installation_of(repository), use, READ, scope)
 
     async def as_app(self, method: str, address: str, body: object = None) -> Response:
         return _checked(await self._send(method, address, self._app_token(), body))
@@ -174,24 +194,39 @@ class Api:
         budget = self.budgets[installation]
         if obstacle := budget.obstacle(cost, priority, loop_time()):
             raise LimitedError(f"Waiting for {obstacle}")
-        budget.spend(cost, loop_time())
-        with self._credentials_of(installation):
-            token = await self._token(installation, cost)
+
+        async def call(token: str) -> Response:
             began = loop_time()
+            budget.spend(cost, began)
             response = await self._send(method, address, token, body, etag)
             budget.spend_time(cost.resource, loop_time() - began, loop_time())
-            if response.status == 401:  # revoked, or expired by GitHub's clock
-                self._tokens.pop(installation, None)
-                response = await self._send(
-                    method, address, await self._token(installation, cost), body, etag
-                )
-            if response.status == 401:
-                raise RejectedError(response.status, response.message)
-        if quota := limits.quota_of(response):
-            budget.learn(cost.resource, quota, loop_time() + min(quota.reset - self._clock(), 3600))
-        if limits.is_limited(response):
-            self._push_back(installation, response, cost, response.message)
-        return _checked(response)
+            if quota := limits.quota_of(response):
+                budget.learn(cost.resource, quota, loop_time() + min(quota.reset - self._clock(), 3600))
+            if limits.is_limited(response):
+                self._push_back(installation, response, cost, response.message)
+            return _checked(response)
+
+        return await self._with_token(installation, call, cost)
+
+    async def _with_token(
+        self, installation: int, use: Callable[[str], Awaitable[T]], cost: Cost, scope: object = None
+    ) -> T:
+        """A refusal counts only once the token has grown up. Until then it is tried again, with the same token."""
+        backoff, has_renewed = Backoff(longest=8), False
+        with self._credentials_of(installation):
+            while True:
+                token = await self._token(installation, cost, scope)
+                was_young = token.is_young
+                try:
+                    return await use(token.text)
+                except RejectedError as error:
+                    if was_young and error.status in LAGGING_STATUSES:
+                        await backoff.wait()
+                    elif error.status == 401 and not has_renewed:  # revoked, or expired by GitHub's clock
+                        has_renewed, key = True, _token_key(installation, scope)
+                        self._tokens[key] = [each for each in self._tokens[key] if each is not token]
+                    else:
+                        raise
 
     @contextmanager
     def _credentials_of(self, installation: int) -> Iterator[None]:
@@ -215,14 +250,20 @@ class Api:
     def _app_token(self) -> str:
         return app_token(self.config.app_id, self._key, self._clock())
 
-    async def _token(self, installation: int, cost: Cost) -> str:
-        async with self._renewing[installation]:
-            token, expires_at = self._tokens.get(installation, ("", 0))
-            if self._clock() > expires_at - RENEW_EARLY_SECONDS:
-                reply = await self._new_token(installation, cost=cost)
-                token = reply["token"]
-                self._tokens[installation] = (token, parse_time(reply["expires_at"]))
-            return token
+    async def _token(self, installation: int, cost: Cost, scope: object) -> Token:
+        """Tokens are renewed early, and the old one serves on while the new one is young."""
+        key, early = (
+            _token_key(installation, scope),
+            RENEW_NARROW_EARLY_SECONDS if scope else RENEW_EARLY_SECONDS,
+        )
+        async with self._renewing[key]:
+            tokens = self._tokens.get(key, [])
+            if not tokens or self._clock() > tokens[-1].expires_at - early:
+                reply = await self._new_token(installation, scope, cost)
+                made = Token(reply["token"], parse_time(reply["expires_at"]), loop_time())
+                tokens = self._tokens[key] = [*tokens[-1:], made]
+        old, new = tokens[0], tokens[-1]
+        return old if new.is_young and self._clock() < old.expires_at - early / 2 else new
 
     async def _new_token(self, installation: int, scope: object = None, cost: Cost = READ) -> Any:
         """A limit on getting the token pauses calls like the one that needs it, which has that `cost`."""
@@ -248,6 +289,10 @@ class Api:
             raise
         self.outage.worked()
         return response
+
+
+def _token_key(installation: int, scope: object) -> str:
+    return json.dumps([installation, scope])
 
 
 def _checked(response: Response) -> Response:

@@ -40,5 +40,7 @@ class Options:
     status_bumps_deployment: bool = True  # its updated_at, and so the list's ETag
     list_lag_seconds: float = 0.0  # how long a new item is missing from lists
     check_lag_seconds: float = 0.0  # how long a new check answers 404
+    token_lag_seconds: float = 0.0  # how long a new installation token is refused, by the API and by git
+    token_lag_status: int = 404  # or 401 or 403
     mutations_carried_out: int = 100  # those after them in a request fail with RESOURCE_LIMITS_EXCEEDED
     mutations_for_502: int = 40  # a request with this many is carried out, then answered with 502

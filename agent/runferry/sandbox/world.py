@@ -53,6 +53,7 @@ class ApiCaller:
     installation: Installation | None = None
     repository_ids: frozenset[int] | None = None
     expires_at: float = math.inf
+    known_from: float = -math.inf  # until then, its token has not reached GitHub's servers
 
 
 class World:

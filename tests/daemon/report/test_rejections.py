@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from runferry.daemon.report import content
+from runferry.github.api import YOUNG_SECONDS
 from runferry.results.check_text import CheckOutput, job_output
 from tests.support.simulation.world import simulated
 
@@ -106,6 +107,8 @@ async def test_a_check_that_cannot_be_rendered_gets_its_verdict_and_holds_up_no_
 @simulated
 async def test_a_lookup_that_is_rejected_is_logged_once_and_spends_little_quota(world):
     lookups = world.github.faults.fail("GET .*/actions/jobs/", status=404, times=None)
+    world.start()
+    await asyncio.sleep(YOUNG_SECONDS + 5)
 
     posted = await world.run({"a": {"SECONDS": 200}})
 

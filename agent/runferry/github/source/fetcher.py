@@ -1,13 +1,15 @@
 """Gets a request's source from GitHub with git, as a .tar.gz with one top folder."""
 
 import asyncio
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from runferry.errors import InputError, RunferryError
-from runferry.event_loop import loop_time
 from runferry.github.api import Api
+from runferry.github.errors import RejectedError
 from runferry.github.source.checkout import check_out, pack
 from runferry.github.source.git import OLDEST_GIT, Git, GitError
 from runferry.github.source.mirrors import Mirrors
@@ -19,7 +21,14 @@ from runferry.model.data.tree import Tree
 
 ANSWER_SECONDS = 20  # for `doctor`, since a firewall may drop a connection silently
 PAUSES_SECONDS = (1, 2, 4, 8)  # between tries that fail for no known reason; then the jobs fail
-TOKEN_SECONDS = 900  # for which a token is used again; GitHub's last an hour
+# How git and git-lfs tell of a 401, 403 or 404.
+_TOKEN_REFUSED = re.compile(r"could not read Username|Authorization error|error: 403|not found")
+
+T = TypeVar("T")
+
+
+class _TokenRefusedError(RejectedError):
+    """git's failure, in the form in which `Api` knows a refused token."""
 
 
 class SourceFetcher:
@@ -31,7 +40,6 @@ class SourceFetcher:
         self.mirrors = Mirrors(
             config.state_dir / "mirrors", config.housekeeping.max_mirror_mb, Git(self._min_free_mb)
         )
-        self._tokens: dict[int, tuple[str, float]] = {}  # by repository id, with the loop's time of their end
 
     async def fetch(
         self, origin: Origin, checkout: Checkout, also_readable: Sequence[str], destination: Path
@@ -49,22 +57,25 @@ class SourceFetcher:
 
     async def read_tree(self, origin: Origin) -> Tree:
         """This fetches the commit into the mirror, where the request's checkout then finds it."""
-        repository = origin.repository
-        git = Git(
-            self._min_free_mb, repository.html_url, await self._token(repository), self._api.config.ca_file
-        )
-        async with self.mirrors.holding(git, origin) as mirror:
-            return await read_tree(git, mirror, origin)
+
+        async def read(git: Git) -> Tree:
+            async with self.mirrors.holding(git, origin) as mirror:
+                return await read_tree(git, mirror, origin)
+
+        return await self._with_git(origin.repository, read)
 
     async def obstacle(self, repository: Repository) -> str | None:
         """For `doctor`: why git cannot fetch this repository, if it cannot."""
-        try:
-            git = Git(0, repository.html_url, await self._token(repository), self._api.config.ca_file)
-            version = (await git.run(Path("/"), "version")).decode().split()[2]
-            if [*map(int, version.split(".")[:2])] < [*map(int, OLDEST_GIT.split("."))]:
-                return f"the daemon's host has git {version}"
+
+        async def list_head(git: Git) -> None:
             async with asyncio.timeout(ANSWER_SECONDS):
                 await git.run(Path("/"), "ls-remote", "--quiet", f"{repository.html_url}.git", "HEAD")
+
+        try:
+            version = (await Git(0).run(Path("/"), "version")).decode().split()[2]
+            if [*map(int, version.split(".")[:2])] < [*map(int, OLDEST_GIT.split("."))]:
+                return f"the daemon's host has git {version}"
+            await self._with_git(repository, list_head, needs_room=False)
         except TimeoutError:
             return f"{repository.html_url} gave no answer within {ANSWER_SECONDS} s"
         except RunferryError as error:
@@ -74,30 +85,46 @@ class SourceFetcher:
     async def _make(
         self, origin: Origin, checkout: Checkout, also_readable: Sequence[str], destination: Path
     ) -> None:
-        repository, scratch = origin.repository, destination.with_suffix(".making")
-        token = await self._token(repository, also_readable if checkout.submodules else ())
-        git = Git(self._min_free_mb, repository.html_url, token, self._api.config.ca_file)
-        await asyncio.to_thread(_empty, scratch / "checkout")
-        try:
+        scratch = destination.with_suffix(".making")
+
+        async def make(git: Git) -> None:
+            await asyncio.to_thread(_empty, scratch / "checkout")
             await check_out(git, self.mirrors, origin, checkout, scratch / "checkout")
             await pack(git, scratch / "checkout", scratch / "archive")
+
+        try:
+            await self._with_git(origin.repository, make, also_readable if checkout.submodules else ())
             await asyncio.to_thread((scratch / "archive").rename, destination)
-        except RunferryError:
-            self._tokens.pop(repository.id, None)
-            raise
         finally:
             await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
 
-    async def _token(self, repository: Repository, also_readable: Sequence[str] = ()) -> str:
-        """A submodule may name any repository, so the token reads only those that the operator listed."""
-        token, until = self._tokens.get(repository.id, ("", 0))
-        if also_readable or loop_time() >= until:
-            names = [name.partition("/")[2] for name in (repository.name, *also_readable)]
-            scope = {"repositories": names, "permissions": {"contents": "read"}}
-            token = await self._api.narrow_token(repository, scope)
-            if not also_readable:
-                self._tokens[repository.id] = (token, loop_time() + TOKEN_SECONDS)
-        return token
+    async def _with_git(
+        self,
+        repository: Repository,
+        work: Callable[[Git], Awaitable[T]],
+        also_readable: Sequence[str] = (),
+        needs_room: bool = True,
+    ) -> T:
+        """The work is done again if GitHub may have refused its token only for being new.
+
+        A submodule may name any repository, so the token reads only those that the operator listed.
+        """
+        names = [name.partition("/")[2] for name in (repository.name, *also_readable)]
+        scope = {"repositories": names, "permissions": {"contents": "read"}}
+
+        async def use(token: str) -> T:
+            try:
+                min_free_mb = self._min_free_mb if needs_room else 0
+                return await work(Git(min_free_mb, repository.html_url, token, self._api.config.ca_file))
+            except RunferryError as error:
+                if not _TOKEN_REFUSED.search(str(error)):
+                    raise
+                raise _TokenRefusedError(404 if isinstance(error, InputError) else 401, str(error)) from error
+
+        try:
+            return await self._api.with_narrow_token(repository, scope, use)
+        except _TokenRefusedError as refusal:
+            raise InputError(str(refusal.__cause__)) from None
 
 
 def _empty(folder: Path) -> None:

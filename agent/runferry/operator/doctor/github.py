@@ -209,12 +209,16 @@ async def _checkout(config: Config, api: Api, repository: Repository) -> Diagnos
 
 
 async def _workflows(api: Api, repository: Repository) -> Diagnosis:
+    # It goes down folder by folder, since a 404 would be believed only once the token is no longer young.
     try:
-        listed = await api.get(repository, "/contents/.github/workflows")
+        listed = await api.get(repository, "/contents")
     except RejectedError as error:
-        if error.status != 404:
+        if error.status != 404:  # which an empty repository gives
             raise
         listed = []
+    for folder in (".github", ".github/workflows"):
+        is_there = any(each["path"] == folder and each["type"] == "dir" for each in listed)
+        listed = await api.get(repository, f"/contents/{folder}") if is_there else []
     files = [
         each["path"] for each in listed if each["type"] == "file" and re.search(r"\.ya?ml$", each["path"])
     ]

@@ -14,6 +14,7 @@ from runferry.sandbox.world import ApiCaller, World
 
 ANONYMOUS = ApiCaller("anonymous", Account(0, "anonymous", "User"), "anonymous", {})
 JWT_SECONDS = 600
+LAG_MESSAGES = {401: "Bad credentials", 403: "Resource not accessible by integration", 404: "Not Found"}
 WRITING_ROLES = ("write", "maintain", "admin")
 
 
@@ -30,6 +31,9 @@ def authenticate(world: World, header: str | None) -> ApiCaller:
     caller = world.callers.get(token)
     if caller is None or caller.expires_at <= world.now():
         raise ApiError(401, "Bad credentials")
+    if world.now() < caller.known_from:
+        status = world.options.token_lag_status
+        raise ApiError(status, LAG_MESSAGES[status])
     if caller.installation and caller.installation.suspended:
         raise ApiError(403, "This installation has been suspended")
     return caller

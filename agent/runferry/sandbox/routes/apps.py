@@ -57,6 +57,7 @@ def create_token(call: Call) -> HttpResponse:
         installation=installation,
         repository_ids=_chosen_repositories(world, installation, scope),
         expires_at=int(world.now() + world.options.installation_token_seconds),
+        known_from=world.now() + world.options.token_lag_seconds,
     )
     token = {
         "token": world.issue_token("ghs_", caller, TOKEN_PADDING),
