@@ -12,9 +12,10 @@ from runferry.errors import UnavailableError
 from runferry.model.common.globs import Globs, as_expressions
 from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
 from runferry.targets.kubernetes.logs.streams import _NOTE
+from runferry.targets.kubernetes.rendering.run_job import pod_script
 from runferry.trust.masking import Masker
 from tests.support.kubernetes import spec_of
-from tests.support.slurm import pack
+from tests.support.slurm import make_spec, pack
 from tests.support.waiting import until
 
 ROOM = 1 << 40
@@ -25,7 +26,7 @@ class Pod:
         self.shell, self.folder = shell, folder.resolve()
         for name in ("workspace", "state", "scripts"):
             (folder / name).mkdir()
-        text = files("runferry.targets.kubernetes.rendering").joinpath("pod.sh").read_text()
+        text = pod_script(make_spec("true"))
         shutil.copy(files("runferry.targets") / "on_error.sh", folder / "scripts")
         (folder / "pod.sh").write_text(
             text.replace("/runferry/", f"{self.folder}/")

@@ -10,6 +10,7 @@ from pathlib import Path
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.verdict.files import Fetcher, FetchResult
 from runferry.daemon.verdict.handover import pack_artifacts
+from runferry.daemon.verdict.hangs import read_hang
 from runferry.errors import UnavailableError
 from runferry.followup.trend import earlier_values, remember_values
 from runferry.model.common.wording import quoted
@@ -193,8 +194,15 @@ class _FindingsReader:
                 if found.error.startswith(f"{tests.failures[0].name}: "):
                     return Failure(found.error)
             return Failure(wording.test_error(tests))
-        if ended in ("failure", "timed_out"):
-            return await asyncio.to_thread(self._failure_in_log, hung=ended == "timed_out")
+        if ended == "failure":
+            return await asyncio.to_thread(self._failure_in_log, hung=False)
+        if ended == "timed_out":
+            hang = await read_hang(self._context, self._job)
+            in_log = await asyncio.to_thread(self._failure_in_log, hung=True)
+            excerpt = "\n\n".join(filter(None, [hang.details, in_log.excerpt]))
+            return (
+                Failure(hang.summary, excerpt=excerpt) if hang.summary else in_log._replace(excerpt=excerpt)
+            )
         if self.problems:  # these are its reason, though the log may show what led to them
             return Failure(excerpt=(await asyncio.to_thread(self._failure_in_log, hung=False)).excerpt)
         return Failure()

@@ -9,7 +9,7 @@ from runferry.daemon.core.context import DaemonContext, handle_of
 from runferry.daemon.core.history import with_histories
 from runferry.daemon.core.loops import report_failure, report_success
 from runferry.daemon.reuse.inputs import confirm_images
-from runferry.daemon.verdict import bad_nodes
+from runferry.daemon.verdict import bad_nodes, hangs
 from runferry.daemon.verdict.findings import gather_findings
 from runferry.daemon.verdict.retry_on import matching_rule
 from runferry.errors import DiskError, UnavailableError
@@ -55,6 +55,7 @@ class Finisher:
 
     async def _decide(self, job: Job, why_incomplete: str | None) -> None:
         context = self._context
+        await hangs.note_silence(context, job)
         outcome = progress.attempt_outcome(job)
         await bad_nodes.avoid_unhealthy(context, job)
         if rule := await matching_rule(context, job, outcome):

@@ -71,6 +71,12 @@ def as_expressions(globs: Sequence[str]) -> list[str]:
     ]
 
 
+def top_folders(globs: Globs) -> list[str]:
+    """Where a shell script looks. Only top folders, since `find` would follow a link on the way to a deeper one."""
+    tops = {next(iter(parts), "*") for parts in globs.patterns}
+    return ["."] if any(map(WILDCARD.search, tops)) else sorted(f"./{top}" for top in tops)
+
+
 def fixed_start(glob: str) -> str:
     """The text before the first wildcard."""
     return WILDCARD.split(glob, maxsplit=1)[0]

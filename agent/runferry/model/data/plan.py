@@ -186,6 +186,7 @@ class JobSpec(Value):
     retries: int = 2
     retry_on: RetryOn | None = None
     timeout_minutes: float | None = None  # a script's own `--time` applies, else DEFAULT_TIMEOUT_MINUTES
+    silence_minutes: float | None = None
     queue_timeout_minutes: float = 1440
 
     image: str | None = None

@@ -10,8 +10,10 @@ rf_claim
 rf_begin
 [ -z "$rf_go_ahead_seconds" ] || rf_await_go_ahead "$rf_go_ahead_seconds"
 [ -z "$rf_health_lines" ] || rf_check_before_job
+rf_reserve_port
 ( # Login files and `setup` are not run in a function, where their `declare` would make local variables.
     trap - INT QUIT
+    exec 6>&- # the outer shell holds the port
     if [ "$rf_logs_in" ]; then # as `bash -l` does
         [ ! -r /etc/profile ] || . /etc/profile
         for rf_file in ~/.bash_profile ~/.bash_login ~/.profile; do
@@ -28,6 +30,7 @@ rf_begin
     rf_plain_shell
     cd "$rf_work" || exit
     rf_before_launch
+    [ -z "$rf_is_watched" ] || rf_start_watchdog
     [ -z "$rf_image_name" ] || rf_prepare_container
     rf_supervise rf_start_tasks
 ) &

@@ -116,7 +116,7 @@ rf_receive_signal() {
 rf_ignore_signals() { trap '' TERM $rf_signals; }
 rf_note_signal() {
     rf_woken=1
-    [[ $1 != TERM && $1 != 15 ]] || rf_how=stopped
+    [[ $1 != TERM && $1 != 15 ]] || { rf_how=stopped; rf_show_stacks; }
 }
 
 # Waits for the command that was last put in the background. The argument names the function that sets the traps.

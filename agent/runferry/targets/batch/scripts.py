@@ -16,6 +16,7 @@ from runferry.targets.batch import containers
 from runferry.targets.health_check import check_values
 from runferry.targets.interface import GO_AHEAD_SECONDS, Launch
 from runferry.targets.shell import SCRIPTS, Piece, Values, assignments, exports
+from runferry.targets.watchdog import files as watchdog
 from runferry.targets.workspace.layout import Bundle, Layout
 
 
@@ -60,7 +61,7 @@ def make_bundle(config: BatchConfig | LocalConfig, layout: Layout, submission: B
     for name, value in launch.secrets.items():
         if "\0" in value:
             raise InputError(f"The secret {name} holds a NUL character, which no variable can")
-    pieces = [_job(config, layout, submission), *submission.pieces]
+    pieces = [_job(config, layout, submission), watchdog.for_batch_job(spec), *submission.pieces]
     if config.health_check and not submission.is_in_image:
         pieces.append(Piece(["health_check.sh", "batch/health.sh"], check_values(config, "bash")))
     if spec.image and isinstance(config, BatchConfig) and not submission.is_in_image:
@@ -95,7 +96,7 @@ def _job(config: BatchConfig | LocalConfig, layout: Layout, submission: BatchSub
         **dict.fromkeys(("health_lines", "image_name", "has_entrypoint")),  # later pieces may set these
     }
     private = {"secrets": exports(launch.secrets)} if launch.secrets else {}
-    return Piece(["batch/job.sh"], values, private=private)
+    return Piece(["batch/job.sh", "batch/port.sh"], values, private=private)
 
 
 def _variables(launch: Launch) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from functools import partial
 
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.plan import JobSpec
@@ -12,10 +13,12 @@ from runferry.targets.kubernetes.files.transfers import Transfers
 from runferry.targets.kubernetes.logs.streams import LogStreams
 from runferry.targets.kubernetes.objects import Object, is_deleting
 from runferry.targets.kubernetes.rendering.run_job import deciding_globs
+from runferry.targets.kubernetes.silence import end_when_silent
 from runferry.targets.kubernetes.status import progress
 from runferry.targets.kubernetes.status.describe import Warnings, events_of
 from runferry.targets.kubernetes.status.progress import AttemptMemo, Facts
 from runferry.targets.kubernetes.workloads import KUEUE_WORKLOADS, POD, is_suspended
+from runferry.targets.watchdog.files import silence_seconds
 
 GATE_LOOKS = 7  # the kubelet reports a gate that has opened within about a second
 
@@ -30,6 +33,10 @@ class AttemptFollower:
         self.logs = LogStreams(cluster, mark, spec, seen, cursor)
         self._transfers = Transfers(cluster, self.fetched, mark, spec, seen)
         self._has_helpers = not spec.manifest
+        if (limit := silence_seconds(spec)) and spec.nodes and spec.nodes > 1:
+            cluster.tasks.start(
+                (mark, "silence"), partial(end_when_silent, cluster.api, seen, spec.nodes, limit)
+            )
 
     def start_due_work(self) -> None:
         """Start whatever the latest change to its pods calls for."""

@@ -24,6 +24,7 @@ from runferry.targets.interface import Deferred, Failed, Handle, Launch, Observa
 from runferry.targets.launching import HINT
 from runferry.targets.shell import Piece, Values
 from runferry.targets.slurm.sbatch.components import components_of, minutes_in, whole
+from runferry.targets.watchdog import files as watchdog
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
 
@@ -61,6 +62,7 @@ def make_submission(layout: Layout, launch: Launch) -> BatchSubmission:
         "start_program": [*_program("tasks"), f"--nodes={nodes}", f"--ntasks-per-node={tasks}"],
         "starts_own_tasks": bool(launch.spec.script) or launch.spec.launches_once,
         "launch_hint": HINT,
+        **watchdog.limit(minutes),
     }
     supervisor = join([*_program("supervisor"), folder, str(minutes * 60)])
     log, claim = quote(f"{folder}/out/{MAIN_LOG}"), quote(f"{folder}/claim")

@@ -17,12 +17,12 @@ from typing import IO
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
-from runferry.model.common.globs import Globs
+from runferry.model.common.globs import Globs, top_folders
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.step_files import StepFiles, combine
 from runferry.targets.file_masking import FileMasking
 from runferry.targets.interface import FileFacts, FileSink, Masking, Omission
-from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs, roots_of
+from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs
 
 MAX_FILES = 50_000  # of one node
 MAX_BYTES = 20 << 30
@@ -190,7 +190,7 @@ def _select(receipt: Receipt, node: int, wanted: Globs) -> tuple[dict[str, tuple
         Omission(why, path) for path, why in reasons.items() if why not in (PAST_THE_LIMIT, NO_ROOM)
     ]
     whole = receipt.whole_roots
-    if whole is not None and "." not in whole and not set(roots_of(wanted)) <= set(whole):
+    if whole is not None and "." not in whole and not set(top_folders(wanted)) <= set(whole):
         omissions.append(Omission(f"Node {node} has too many files to list, so some were left out"))
     return {path: place for path, place in receipt.files.items() if wanted.matches(path)}, omissions
 

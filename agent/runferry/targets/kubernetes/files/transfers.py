@@ -9,6 +9,7 @@ from pathlib import Path
 from runferry.backoff import Backoff, retry
 from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import read_chunks
+from runferry.model.common.globs import top_folders
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.step_files import READ_BYTES, StepFiles, parse_step_files
 from runferry.targets.kubernetes.cluster.context import Cluster, spare_bytes
@@ -23,7 +24,6 @@ from runferry.targets.kubernetes.rendering.run_job import (
     deciding_globs,
     kept_globs,
     node_of,
-    roots_of,
 )
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.status.stalls import Stall
@@ -143,8 +143,8 @@ class Transfers:
         archive = await asyncio.to_thread(self._fetched.begin, node_of(pod))
         receipt, room = Receipt(uid_of(pod)), partial(spare_bytes, self._cluster.site)
         # Reports are listed apart, so that no number of artifacts can crowd them out.
-        first = roots_of(deciding_globs(self._spec))
-        others = [root for root in roots_of(kept_globs(self._spec)) if root not in first]
+        first = top_folders(deciding_globs(self._spec))
+        others = [root for root in top_folders(kept_globs(self._spec)) if root not in first]
         listings = [(roots, await self._list(pod, roots)) for roots in (first, others) if roots]
         whole = [roots for roots, listing in listings if not listing.endswith(b"\ncut\n")]
         if len(whole) < len(listings):

@@ -20,11 +20,13 @@ run_tasks() { # COUNT SECONDS
     trap stop_tasks TERM
     [ ! -p $state/alive ] || exec 8>$state/alive # tells the health check when this container has ended
     (sleep "$2" && kill -TERM $$) >/dev/null 2>&1 & # the time limit holds without the daemon too
+    start_watchdog "$2"
     pids="" task=0
     while [ $task -lt "$1" ]; do
         (
             rf_stopped='' rf_rank=$((RUNFERRY_NODE_RANK * $1 + task))
             trap rf_stopped=1 TERM
+            rf_offer_stacks /runferry/scripts pod
             RUNFERRY_LOCAL_RANK=$task RUNFERRY_RANK=$rf_rank $shell /runferry/scripts/run && exit
             code=$?
             [ "$rf_stopped" ] || [ $((${RUNFERRY_NODES:-1} * $1)) = 1 ] || echo "runferry: rank $rf_rank exited with code $code" >&2
@@ -47,6 +49,7 @@ stop_tasks() { # one has failed, the time is up, or the pod is being deleted
     trap '' TERM
     code=143
     [ ! -s $state/failed ] || read -r code <$state/failed
+    show_stacks
     kill -TERM 0
     waited=0
     for pid in $pids; do
@@ -124,11 +127,6 @@ follow() { # lines|all RULES ROOT...: print what is new, with the file's name be
         mkdir -p "${seen%/*}" && echo $((offset + $(wc -c <$state/whole))) >"$seen"
     done
     return 0
-}
-
-matching() { # RULES, one a line, as model/common/globs.py makes them: pass on the paths whose last match takes them
-    rules=$1 awk 'BEGIN { count = split(ENVIRON["rules"], rule, "\n") }
-        { for (n = count; n; n--) if ($0 ~ substr(rule[n], 2)) { if (rule[n] ~ /^[+]/) print; break } }'
 }
 
 written() { # pass on the listed links, and the files whose size and time no file had when the job started

@@ -6,16 +6,18 @@ fed it the repository. FILES prints the `logs` files, and keeps the pod until th
 
 import math
 import posixpath
-from importlib.resources import files
+import zlib
 from typing import Any
 
 from runferry.errors import InputError
-from runferry.model.common.globs import WILDCARD, Globs, as_expressions, in_workspace
+from runferry.model.common.globs import Globs, as_expressions, in_workspace, top_folders
 from runferry.model.config.sections import KubernetesConfig
 from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec, Mount
 from runferry.model.data.step_files import VARIABLES
+from runferry.targets import shell
 from runferry.targets.interface import GO_AHEAD_SECONDS, Launch
 from runferry.targets.kubernetes.objects import MARK, Object, containers_of, dig, shorten
+from runferry.targets.watchdog import files as watchdog
 
 MAIN, SOURCE, FILES = "job", "runferry-source", "runferry-files"
 GATE = "runferry-gate"  # holds back the pods of a job with several targets until they get the go-ahead
@@ -42,16 +44,19 @@ def run_objects(config: KubernetesConfig, launch: Launch) -> list[Object]:
         )
     job = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}
     job_spec = {**job, "template": {"spec": _pod_spec(config, spec, name)}}
-    script = files(__package__).joinpath("pod.sh").read_text()
-    on_error = files("runferry.targets").joinpath("on_error.sh").read_text()
-    scripts = {"run": spec.run.text, "pod.sh": script, "on_error.sh": on_error}
+    scripts = {"run": spec.run.text, "pod.sh": pod_script(spec), "on_error.sh": shell.SCRIPTS["on_error.sh"]}
     unread = {} if has_files_helper(spec) else {"unread": ""}  # pod.sh then says so if the job writes outputs
     objects = [
-        _object("v1", "ConfigMap", name, data=scripts | unread),
+        _object("v1", "ConfigMap", name, data=scripts | watchdog.FILES | unread),
         _object("batch/v1", "Job", name, spec=job_spec),
     ]
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {MARK: launch.mark}}
     return [_object("v1", "Service", name, spec=headless), *objects]
+
+
+def pod_script(spec: JobSpec) -> str:
+    names = (*watchdog.SCRIPTS, "watchdog/task.sh", "watchdog/pod.sh", "kubernetes/rendering/pod.sh")
+    return "\n".join([shell.assignments(watchdog.values(spec)), *(shell.SCRIPTS[name] for name in names)])
 
 
 def run_seconds(spec: JobSpec) -> int:
@@ -76,12 +81,6 @@ def has_files_helper(spec: JobSpec) -> bool:
 
 def _deciding_lists(spec: JobSpec) -> list[list[str]]:
     return [in_workspace(gate.files) for gate in (spec.tests, spec.metrics) if gate]
-
-
-def roots_of(globs: Globs) -> list[str]:
-    """Where to look. Only top folders, since `find` would follow a link on the way to a deeper one."""
-    tops = {next(iter(parts), "*") for parts in globs.patterns}
-    return ["."] if any(map(WILDCARD.search, tops)) else sorted(f"./{top}" for top in tops)
 
 
 def fit_helpers(pod: Object, config: KubernetesConfig) -> None:
@@ -165,7 +164,7 @@ def _pod_spec(config: KubernetesConfig, spec: JobSpec, name: str) -> Object:
         gate = _helper(GATE, helper_image, "await_go_ahead", str(GO_AHEAD_SECONDS + for_others))
         pod["initContainers"] = [gate, *pod.get("initContainers", ())]
     if has_files:
-        followed = ["\n".join(as_expressions(spec.logs)), *roots_of(Globs(spec.logs))] if spec.logs else []
+        followed = ["\n".join(as_expressions(spec.logs)), *top_folders(Globs(spec.logs))] if spec.logs else []
         pod["terminationGracePeriodSeconds"] = FETCH_SECONDS
         pod["containers"].append(_helper(FILES, helper_image, "keep_files", *followed))
     return pod
@@ -190,6 +189,7 @@ def _main_container(config: KubernetesConfig, spec: JobSpec, name: str, image: s
         "GITHUB_WORKSPACE": WORKSPACE,
         "RUNFERRY_NODES": str(spec.nodes or 1),
         "RUNFERRY_HEAD": f"{name}-0.{name}",
+        "RUNFERRY_PORT": str(20000 + zlib.crc32(name.encode()) % 9000),  # pods may share their node's network
     }
     tasks = 1 if spec.launches_once else spec.tasks_per_node or 1
     rank = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}

@@ -10,7 +10,7 @@ from dataclasses import replace
 from shlex import join, quote
 
 from runferry.model.config.sections import SlurmConfig
-from runferry.model.data.plan import JobSpec
+from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.targets.batch import containers, steps
 from runferry.targets.batch.commands import DEFAULT_VARIABLES, JOB_PATH, JOB_VARIABLES
 from runferry.targets.batch.scripts import BatchSubmission
@@ -19,8 +19,10 @@ from runferry.targets.shell import Piece, Values
 from runferry.targets.slurm import pyxis, srun
 from runferry.targets.slurm.commands import FOR_COMMANDS, FOR_JOBS
 from runferry.targets.slurm.sbatch import as_submitted
+from runferry.targets.slurm.sbatch.components import minutes_in
 from runferry.targets.slurm.sbatch.demand import demand_of
 from runferry.targets.slurm.sbatch.options import Options, as_arguments, cluster_in
+from runferry.targets.watchdog import files as watchdog
 from runferry.targets.workspace.layout import MAIN_LOG, Layout
 
 COMMENT_BYTES = 1024  # Slurm refuses a job with a longer one
@@ -51,6 +53,7 @@ def make_submission(
 
 def _job(config: SlurmConfig, spec: JobSpec, components: list[Options], is_in_image: bool) -> Piece:
     asked = re.findall(r"^R?BR?:(?:SIG)?([A-Z0-9]+)(?:@.*)?$", str(components[0].get("signal")).upper())
+    minutes = spec.timeout_minutes or minutes_in(str(components[0]["time"]))
     for_commands = {*DEFAULT_VARIABLES, *FOR_COMMANDS, *config.command_env}
     values: Values = {
         "job_path": JOB_PATH,
@@ -61,8 +64,11 @@ def _job(config: SlurmConfig, spec: JobSpec, components: list[Options], is_in_im
         "signals": " ".join(dict.fromkeys([*_SIGNALS, *asked])),
         "term_is_notice": bool({"TERM", "15"} & {*asked}),
         "resumes": resumes(spec, components[0]),
+        **watchdog.limit(
+            minutes or DEFAULT_TIMEOUT_MINUTES, is_own=bool(spec.allocation and spec.timeout_minutes)
+        ),
     }
-    return Piece(["slurm/job.sh"], values, ["slurm/task.sh"])
+    return Piece(["slurm/job.sh", "watchdog/slurm.sh"], values, ["slurm/task.sh"])
 
 
 def _command(config: SlurmConfig, folder: str, launch: Launch, components: list[Options]) -> str:

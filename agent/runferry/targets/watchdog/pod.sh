@@ -1,0 +1,42 @@
+# shellcheck shell=sh
+# The watchdog of a pod. It runs beside the tasks, in the job's container.
+
+start_watchdog() { # SECONDS that the job may run
+    echo $$ >"$state/pid"
+    # As in batch.sh, the stacks are taken shortly before the limit, and reach the log only if the job does not pass.
+    (sleep $(($1 - ($1 < 60 ? $1 / 4 + 1 : 15))) && take_stacks) >/dev/null 2>&1 &
+    [ "$rf_silence_seconds" ] && mkfifo "$state/pipe" || return 0
+    # A pod cannot read its own log, so all output passes through a file that is emptied again and again.
+    (trap '' TERM && exec tee -a "$state/recent.log" <"$state/pipe") &
+    exec >"$state/pipe" 2>&1
+    watch_silence >/dev/null 2>&1 &
+}
+
+# A pod of several cannot know whether the others are silent too. kubernetes/silence.py asks them all.
+watch_silence() {
+    rf_logs=$state rf_stamp="$state/stamp" rf_work=$workspace
+    rf_start_counting "$rf_silence_seconds"
+    until [ "$rf_quiet" -ge "$rf_silence_seconds" ] && [ "${RUNFERRY_NODES:-1}" = 1 ]; do
+        rf_count_silence
+        [ "$rf_quiet" != 0 ] || { : >"$state/recent.log" && touch "$rf_stamp"; }
+        echo "$rf_quiet" >"$state/quiet"
+    done
+    take_stacks
+    end_silent_job "$rf_quiet"
+}
+
+rf_is_excused() { false; } # its image was there before it started
+
+show_stacks() { cat "$state/silenced" 2>/dev/null; [ ! -s "$state/stacks" ] || { echo && cat "$state/stacks"; }; }
+
+# ---- The daemon runs these too ----
+
+seconds_silent() { cat "$state/quiet" 2>/dev/null || :; }
+
+take_stacks() { rf_print_stacks pod >"$state/stacks"; }
+
+end_silent_job() { # SECONDS
+    rf_say_silence "$1" >"$state/silenced"
+    echo 124 >>"$state/failed"
+    read -r pid <"$state/pid" && kill -TERM "$pid"
+}
