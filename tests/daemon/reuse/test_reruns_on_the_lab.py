@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from runferry.model.config.load import load_config
-from tests.support.slurm import slurm
+from tests.support.lab import lab_env
+from tests.support.slurm import slurm, ssh_settings
 from tests.support.waiting import until
 
 
@@ -37,6 +38,50 @@ async def test_one_failure_of_twenty_costs_one_job(stack, cluster_folder):
     sources = [job["reused_from"] for job in second.result["jobs"]]
     assert sources == [None if n == 7 else first.result["request"] for n in range(20)]
     assert (second.log("test-3"), stack.check("runferry: ci").conclusion) == ("shard 3\n", "success")
+
+
+@pytest.mark.slurm
+@pytest.mark.tools
+@pytest.mark.registry
+async def test_an_image_is_carried_until_its_tag_moves_or_its_file_is_replaced(stack, cluster_folder, images):
+    """The daemon does not know the registry, so the digests are those that the jobs and the login node learn."""
+    registry, file = lab_env("registry"), cluster_folder / "nightly.sqsh"
+    setup = [f"export PATH=$PATH:{lab_env('tools')['TOOLS_BIN']} APPTAINER_CACHEDIR={cluster_folder}/cache"]
+    setup.append("export APPTAINER_NOHTTPS=1 APPTAINER_UNSQUASH=1")
+    dgx = {"kind": "slurm", "workspace": str(cluster_folder / "ci"), "poll_seconds": 1} | ssh_settings()
+    stack.use(
+        dgx=dgx | {"container_runtime": "apptainer", "setup": setup},
+        pyxis=dgx | {"workspace": f"{dgx['workspace']}2"},
+    )
+    (cluster_folder / "password").write_text(registry["REGISTRY_PASSWORD"])
+    stack.config["secrets"], stack.policy["secrets"] = (
+        {"LOGIN": {"file": str(cluster_folder / "password")}},
+        ["LOGIN"],
+    )
+    images.push_runnable("latest"), file.write_text("old")
+    run_file = f"""
+    rerun: failed
+    defaults: {{target: pyxis, checkout: false}}
+    jobs:
+      tag:
+        target: dgx
+        image: {images.repository}:latest
+        credentials: {{username: {registry["REGISTRY_USER"]}, password-secret: LOGIN}}
+        run: "true"
+      file: {{image: {file}, run: "true"}}
+      red: {{run: "false"}}
+    """
+    first = await stack.run(run_file)
+    assert [job["conclusion"] for job in first.result["jobs"]] == ["success", "success", "failure"], (
+        first.output
+    )
+    second = await stack.run(run_file, job=first.ci_job.run.rerun())
+    assert [job["attempts"] for job in second.result["jobs"]] == [0, 0, 1], second.output
+
+    images.push("latest"), file.write_text("new")
+    third = await stack.run(run_file, job=second.ci_job.run.rerun())
+    assert [job["attempts"] for job in third.result["jobs"]] == [1, 1, 1], third.output
+    assert f"the image {file} has changed: file" in third.stdout and "latest has changed: tag" in third.stdout
 
 
 @pytest.mark.s3

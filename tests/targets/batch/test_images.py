@@ -85,6 +85,7 @@ class Workspace:
     def start(self, image="public", cache=TRUSTED, password=None, max_mb=10):
         host, own = f"127.0.0.1:{self.registry.server_port}", self.folder / f"job {next(self._numbers)}"
         (own / "job/private").mkdir(parents=True)
+        (own / "out").mkdir()
         logins = [Login(host, "ci", password)] if password else []
         spec = make_spec("true", image=f"{host}/{image}")
         piece = containers.any_runtime(

@@ -1,8 +1,7 @@
 """A commit's files: one at a time, as a list, or all as a tarball behind a redirect."""
 
 import base64
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from urllib.parse import quote
 
 from runferry.sandbox.commits import SUBMODULE, SYMLINK, AnyFile, Commit, Files, children, store_tree
@@ -12,7 +11,6 @@ from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, 
 
 INLINE_BYTES = 1024 * 1024  # a larger file comes without content, unless it is asked for raw
 FOLDER_ENTRIES = 1000
-TREE_ENTRIES = 100_000
 KINDS = {SYMLINK: "symlink", SUBMODULE: "submodule"}
 
 
@@ -42,30 +40,6 @@ def get_contents(call: Call) -> Callable[[], HttpResponse]:
         return _file(call, path, files[path]) if path in files else _folder(call, path, files)
 
     return read
-
-
-@API.add("GET {repo}/git/trees/{ref*}", "contents:read")
-def get_tree(call: Call) -> Callable[[], HttpResponse]:
-    commit = _commit(call, call.params["ref"])
-
-    def read() -> HttpResponse:
-        entries = list(islice(_tree_entries(commit.files, "recursive" in call.query), TREE_ENTRIES + 1))
-        url = f"{repo_url(call.world, call.repo)}/git/trees/{commit.tree}"
-        is_cut = len(entries) > TREE_ENTRIES
-        return reply({"sha": commit.tree, "url": url, "tree": entries[:TREE_ENTRIES], "truncated": is_cut})
-
-    return read
-
-
-def _tree_entries(files: Files, recursive: bool, prefix: str = "") -> Iterator[Json]:
-    top, folders = children(files)
-    for name, file in sorted(top.items()):
-        entry: Json = {"path": prefix + name, "mode": file.mode, "sha": file.store({})}
-        yield entry | ({"type": "commit"} if file.mode == SUBMODULE else {"type": "blob", "size": file.size})
-    for name, below in sorted(folders.items()):
-        yield {"path": prefix + name, "mode": "040000", "type": "tree", "sha": store_tree({}, below)}
-        if recursive:
-            yield from _tree_entries(below, recursive, f"{prefix}{name}/")
 
 
 def _commit(call: Call, ref: str | None) -> Commit:
