@@ -74,7 +74,7 @@ def output(capsys, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("check contacted something"))
 
     def run(file="ci/run.yml", **options):
-        check.command(Path(file), **options)
+        check.command([Path(file)], full=True, **options)
         return capsys.readouterr().out
 
     return run
@@ -217,7 +217,7 @@ jobs:
   a: {run: x, matrix: {n: [$A, $B]}, env: {PATH: "/opt/bin:$PATH", PRICE: $5, POD: $(NAME)}}
   b: {run: x, if: false}
 """)
-    check.command(Path("ci/run.yml"))
+    check.command([Path("ci/run.yml")])
     out, err = capsys.readouterr()
     [warning] = err.splitlines()
     assert warning.startswith("runferry: warning: ci/run.yml:3: PATH under 'env' holds $PATH, which is not")

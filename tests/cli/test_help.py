@@ -5,12 +5,15 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 from runferry.cli.main import COMMANDS
+from runferry.cli.options import command_line
 from tests.support.lab import ROOT
 from tests.support.operating import blocks_of, run_command
 from tests.support.stack import RUNFERRY
@@ -74,6 +77,23 @@ def test_the_commands_in_the_manual_are_accepted(page):
         parse(line)
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_no_type_of_pythons(name):
+    command = importlib.import_module(f"runferry.cli.{COMMANDS[name]}").command
+    shown = CliRunner().invoke(command_line({name: command}), [name, "--help"]).output
+    assert "Usage:" in shown
+    assert not re.search(r"<(str|path|int|float|list)|[{}]", shown)
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_import_no_commands_libraries(flag):
+    imports = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "runferry", flag], capture_output=True, text=True
+    )
+    assert "runferry.cli.main" in imports.stderr
+    assert not re.search(r"\b(typer|pydantic|aiohttp)\b", imports.stderr)
+
+
 @pytest.mark.slow
 def test_version_and_completion():
     def run(*arguments, **env):
@@ -81,6 +101,9 @@ def test_version_and_completion():
             [*RUNFERRY, *arguments], env=os.environ | env, capture_output=True, text=True
         ).stdout
 
+    overview = run("--help")
+    assert all(re.search(rf"^  {name} +\w.*\.$", overview, re.M) for name in COMMANDS)
+    assert max(map(len, overview.splitlines())) <= 80
     assert run("--version") == f"runferry {version('runferry')}\n"
     asked = {"_RUNFERRY_COMPLETE": "complete_bash", "COMP_WORDS": "runferry status --wa", "COMP_CWORD": "2"}
     assert run(**asked) == "--watch\n"

@@ -17,7 +17,7 @@ def check_with(tmp_path, monkeypatch):
         (tmp_path / "run.yml").write_text(json.dumps({"jobs": {"a": JOB}}))
         (tmp_path / "base.json").write_text(baseline)
         monkeypatch.chdir(tmp_path)
-        check.command(tmp_path / "run.yml")
+        check.command([tmp_path / "run.yml"])
 
     return check_with
 

@@ -17,6 +17,7 @@ from runferry.cli.workflow_commands import disable_workflow_commands
 from runferry.client.caller import find_root
 from runferry.client.request.compose import path_in
 from runferry.errors import InputError
+from runferry.model.common.from_actions import advice
 from runferry.model.common.images import registry_of
 from runferry.model.common.wording import Problems
 from runferry.model.config.load import load_config
@@ -55,19 +56,27 @@ class Preview:
 
 
 def command(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The run file.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Run files.")],
     var: Vars = None,
     only: Only = None,
     config: TargetsConfig = None,
+    full: Annotated[bool, typer.Option("--full", help="Also print the scripts that wrap each job.")] = False,
 ) -> None:
-    """Validate a run file, then print its jobs and their sbatch scripts or manifests.
+    """Validate run files, then print each job's sbatch command or Kubernetes objects.
 
-    Runs nothing and contacts nothing. Exit codes: 0 it is valid, 2 it is not.
+    Runs nothing and contacts nothing. Exit codes: 0 all are valid, 2 one is not.
 
     Example: runferry check ci/nightly.yml --var IMAGE=ghcr.io/acme/jax:latest --config config.toml
     """
-    plan = _plan(file, parse_vars(var), only or [])
     targets = load_config(config, only_targets=True).targets if config else None
+    variables, problems = parse_vars(var), Problems()
+    for file in files:
+        with problems:
+            _show(file, _plan(file, variables, only or []), targets, full)
+    problems.raise_any()
+
+
+def _show(file: Path, plan: Plan, targets: Mapping[str, TargetConfig] | None, full: bool) -> None:
     if targets is not None:
         plan = assign_targets(plan, targets)
     previews, problems = [], Problems()
@@ -81,7 +90,7 @@ def command(
     skipped = [f"{spec.name} is skipped. {spec.left_out}." for spec in plan.jobs if spec.left_out]
     sections = [
         _commented([*head, "", *(_table(previews) if previews else ()), *skipped]),
-        *map(_section, previews),
+        *(_section(preview, full) for preview in previews),
     ]
     print(disable_workflow_commands("\n\n".join(sections)))
     for warning in dict.fromkeys(_warnings(plan)):
@@ -108,8 +117,13 @@ def _allocations(plan: Plan, targets: Mapping[str, TargetConfig] | None) -> list
 
 
 def _warnings(plan: Plan) -> Iterator[str]:
-    """`PATH: /opt/bin:$PATH` is valid, but leaves the job without its programs."""
+    """Habits that are valid, but do not do what they do elsewhere, such as `PATH: /opt/bin:$PATH`."""
     for spec in plan.jobs:
+        commands = spec.run or spec.script
+        for name, instead in advice("variables").items():
+            is_read = commands and re.search(rf"\$\{{?{name}\b", commands.text)
+            if is_read and name not in (*spec.env, *spec.secrets):
+                yield f"{spec.where}: jobs do not get ${name}. {instead}"
         for name, value in spec.env.items():
             is_passed_in = plan.settings.vars.get(name) == value or name.startswith(("MATRIX_", "GITHUB_"))
             if not is_passed_in and (variable := SHELL_VARIABLE.search(value)):
@@ -161,9 +175,10 @@ def _table(previews: list[Preview]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)) for row in rows]
 
 
-def _section(preview: Preview) -> str:
+def _section(preview: Preview, full: bool) -> str:
     head = _commented([f"==== {preview.spec.name} ({preview.spec.where})", *preview.notes])
-    return f"{head}\n{preview.text.rstrip()}"
+    text = preview.text if full or preview.kind == "kubernetes" else preview.text.partition("\n# ---- ")[0]
+    return f"{head}\n{text.rstrip()}"
 
 
 def _commented(lines: list[str]) -> str:

@@ -2,62 +2,73 @@
 
 import importlib
 import io
+import os
 import sys
 from importlib.metadata import version
-from typing import Annotated, NoReturn
-
-import typer
+from keyword import iskeyword
+from typing import NoReturn
 
 from runferry.cli.workflow_commands import disable_workflow_commands
-from runferry.errors import RunferryError
+from runferry.errors import InputError, RunferryError
 from runferry.results.tail import printable
 
-COMMANDS = {
-    "try": "try_",
-    "check": "check",
-    "submit": "submit",
-    "wait": "wait",
-    "results": "results",
-    "init": "init",
-    "doctor": "doctor",
-    "serve": "serve",
-    "status": "status",
-    "logs": "logs",
-    "cancel": "cancel",
-    "drain": "drain",
-    "reload": "reload",
-    "rotate-key": "rotate_key",
-    "avoid": "avoid",
-    "sweep": "sweep",
-    "cache": "cache",
-    "sandbox": "sandbox",
+ABOUT = "Run GitHub CI jobs on Slurm and Kubernetes clusters."
+GROUPS = {
+    "For developers": {
+        "try": "Run a file on this machine or a cluster, without GitHub.",
+        "check": "Validate run files, and show what they would send.",
+        "submit": "Post a request, and follow it to its verdict.",
+        "wait": "Follow a request that was posted earlier.",
+        "results": "Read test reports as the daemon would.",
+        "sandbox": "Serve the current folder from a stand-in for GitHub.",
+    },
+    "For operators": {
+        "init": "Write a config, a sealing key and a service for this host.",
+        "doctor": "Test the set-up, and give the fix for each failure.",
+        "serve": "Run the daemon.",
+        "status": "Show what is running, and why each job waits.",
+        "logs": "Print a job's log.",
+        "cancel": "Cancel requests or jobs.",
+        "drain": "Take no new work, and let what has begun run to its end.",
+        "avoid": "Keep new jobs off a node.",
+        "reload": "Make the daemon read its config again.",
+        "rotate-key": "Make a new sealing key.",
+        "sweep": "Remove orphaned jobs and expired workspaces.",
+        "cache": "List or clear the jobs' caches.",
+    },
 }
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"runferry {version('runferry')}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """Run GitHub CI jobs on Slurm and Kubernetes clusters."""
+COMMANDS = {  # each with its module
+    name: name.replace("-", "_") + "_" * iskeyword(name) for group in GROUPS.values() for name in group
+}
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # users' text may not fit the locale
-    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_root)
-    named = [name for name in sys.argv[1:2] if name in COMMANDS]
-    for name in named or COMMANDS:
-        app.command(name)(importlib.import_module(f"runferry.cli.{COMMANDS[name]}").command)
+    first = sys.argv[1] if sys.argv[1:] else None
+    if first == "--version":
+        print(f"runferry {version('runferry')}")
+    elif first in ("--help", "-h", None) and "_RUNFERRY_COMPLETE" not in os.environ:
+        print(_overview())
+        sys.exit(0 if first else InputError.exit_code)
+    else:
+        _run([first] if first in COMMANDS else list(COMMANDS))
+
+
+def _overview() -> str:
+    lines = ["Usage: runferry COMMAND [ARGUMENTS]", "", ABOUT]
+    for title, commands in GROUPS.items():
+        lines += ["", f"{title}:", *(f"  {name:<12}{summary}" for name, summary in commands.items())]
+    more = ["`runferry COMMAND --help` says more. Also: --version, --install-completion."]
+    return "\n".join([*lines, "", *more])
+
+
+def _run(names: list[str]) -> None:
+    from runferry.cli.options import command_line
+
+    modules = {name: importlib.import_module(f"runferry.cli.{COMMANDS[name]}") for name in names}
     try:
-        app(prog_name="runferry")
+        command_line({name: module.command for name, module in modules.items()})(prog_name="runferry")
     except RunferryError as error:
         _fail(error, error.exit_code)
     except OSError as error:  # a full disk, a stale mount

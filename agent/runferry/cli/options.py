@@ -1,10 +1,12 @@
-"""The options that several commands share."""
+"""The options that several commands share, and how their help looks."""
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from runferry.errors import InputError
 from runferry.model.common.wording import quoted, suggestion
@@ -52,6 +54,31 @@ Repo = Annotated[
     str | None,
     typer.Option("--repo", metavar="OWNER/NAME", help="Default: the workflow's, or the git remote `origin`."),
 ]
+
+
+class _PlainCommand(TyperCommand):
+    """Its help names values by their metavars alone, and not by Python's types."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (each for each in self.params if each.param_type_name == "argument")
+        return ["[OPTIONS]", *(str(each.metavar) for each in arguments)]
+
+    def get_help(self, ctx: Any) -> str:
+        def plain(match: re.Match[str]) -> str:
+            value = "" if not match[1].startswith("-") else " N" if "int" in match[2] else " NAME"
+            return f"{match[1]}{value}".ljust(len(match[0]))
+
+        return re.sub(
+            r"(?m)(?<=^  )(\S+) <(str|path|int[ \w]*|float[ \w]*|list\[\w+\])>", plain, super().get_help(ctx)
+        )
+
+
+def command_line(commands: Mapping[str, Callable[..., None]]) -> typer.Typer:
+    app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(lambda: None)  # or a single command would lose its name
+    for name, command in commands.items():
+        app.command(name, cls=_PlainCommand)(command)
+    return app
 
 
 def parse_vars(pairs: Iterable[str] | None) -> dict[str, str]:

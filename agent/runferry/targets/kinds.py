@@ -37,7 +37,10 @@ class Kind(Protocol):
         """Raise InputError, with `spec.where`, if the job cannot or may not run on this target."""
 
     def preview(self, config: Any, launch: Launch) -> str:
-        """The sbatch script or manifest that `submit` would send, without the values of secrets."""
+        """The sbatch script or manifest that `submit` would send, without the values of secrets.
+
+        Files that only `check --full` shows come last, each after a line that starts with "# ---- ".
+        """
 
     def open_target(self, config: Any, site: Site) -> Target:
         """Contacts nothing yet."""

@@ -27,7 +27,7 @@ def test_names_are_looked_up_once(text, result):
         ("${{ vars.IMAGE || 'x' }}", "looked up, not evaluated"),
         ("${{ }}", "looked up, not evaluated"),
         ("${{ vars.IMAGE }", "lacks its closing"),
-        ("${{ secrets.TOKEN }}", "under the job's 'secrets'"),
+        ("${{ secrets.TOKEN }}", "under the job's `secrets`"),
         ("${{ vars.BIG }}" * 11, "limit of 1 MiB"),
     ],
     ids=lambda value: value[:24],

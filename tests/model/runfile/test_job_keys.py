@@ -94,7 +94,7 @@ def test_a_gate_is_read(keys, gate):
     [
         (RUN + "node: 2", 4, "unknown key 'node' in 'a'. Did you mean 'nodes'?"),
         (RUN + "timeout_minutes: 2", 4, "Did you mean 'timeout-minutes'?"),
-        (RUN + "runs-on: dgx", 4, "Did you mean 'target'?"),
+        (RUN + "runs-on: dgx", 4, "Write `target`"),
         (RUN + "tests:\n  file: a", 5, "Did you mean 'files'?"),
         ("nodes: 2", 2, "exactly one of 'run', 'script' and 'manifest'; 'a' has none"),
         (RUN + "script: a.sub", 4, "has 'run' and 'script'"),

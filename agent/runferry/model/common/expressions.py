@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from runferry.errors import InputError
+from runferry.model.common.from_actions import advice_for_lookup
 from runferry.model.common.wording import quoted, suggestion
 
 OPENING = "${{"
@@ -15,9 +16,6 @@ NAME = re.compile(r"[A-Za-z_][\w-]*(\.[\w-]+)*", re.ASCII)
 _ESCAPED_OPENING = f"'{OPENING}'"
 _ADVICE = {
     "vars": "Give it a default under 'vars', or pass it with --var.",
-    "secrets": "List a secret under the job's 'secrets', and it arrives as an environment variable.",
-    "inputs": "Pass a workflow's input as a var.",
-    "env": "Pass a workflow's variable as a var.",
     "needs": "A job that is listed under 'needs' has needs.KEY.id, and in 'env', 'args', 'image', 'replace', "
     "'set' and 'if' also needs.KEY.outputs.NAME.",
     "date": "It can be used in publish's 'folder' and promote's 'tags'.",
@@ -55,6 +53,8 @@ def look_up(name: str, values: Mapping[str, str], where: str, reasons: Mapping[s
         )
     if name in reasons:
         raise InputError(f"{where}: {quoted(name)} {reasons[name]}")
+    if instead := advice_for_lookup(name):
+        raise InputError(f"{where}: {quoted(name)} has no value here. {instead}")
     context = name.partition(".")[0]
     kin = [known for known in values if known.startswith(context + ".")]
     advice = f" {_ADVICE[context]}" if context in _ADVICE else ""

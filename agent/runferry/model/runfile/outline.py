@@ -15,7 +15,7 @@ from runferry.model.common.yaml import Node, Scalar, Table
 from runferry.model.runfile import naming
 from runferry.model.runfile.keys import matrix
 from runferry.model.runfile.syntax.scope import Scope
-from runferry.model.runfile.syntax.shapes import LINE, listed, scalar_node, table_node
+from runferry.model.runfile.syntax.shapes import LINE, listed_or_lines, scalar_node, table_node
 
 KEY = re.compile(r"\w[\w-]{0,99}")
 
@@ -111,7 +111,7 @@ def _definitions(jobs: Table, problems: Problems) -> list[Definition]:
 
 def _needs(job: Table, jobs: Table, problems: Problems) -> tuple[str, ...]:
     keys = []
-    for node in listed(job.entries["needs"]) if "needs" in job.entries else []:
+    for node in listed_or_lines(job.entries["needs"]) if "needs" in job.entries else []:
         key = scalar_node(node, "needs").text
         if key in jobs.entries:
             keys.append(key)

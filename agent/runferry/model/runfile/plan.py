@@ -220,4 +220,8 @@ def _assigned(job: JobSpec, allowed: Collection[str]) -> JobSpec:
         return job.model_copy(update={"target": names[0], "other_targets": ()})
     problem = f"cannot use the target {quoted(forbidden[0])}" if forbidden else "needs a 'target'"
     choices = f"Its choices of targets: {', '.join(names)}." if names else "No targets are configured for it."
-    raise InputError(f"{job.where}: the job {quoted(job.name)} {problem}. {choices}")
+    # A step's target is its allocation's, and cannot be written on the job.
+    subject = (
+        f"the allocation {quoted(job.allocation.name)}" if job.allocation else f"the job {quoted(job.name)}"
+    )
+    raise InputError(f"{job.where}: {subject} {problem}. {choices}")

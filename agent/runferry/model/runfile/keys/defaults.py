@@ -7,7 +7,7 @@ from runferry.model.common.globs import is_s3
 from runferry.model.common.yaml import Items, Node, Scalar, Table
 from runferry.model.runfile.keys.job import BODIES, JOB, lacks_companion
 from runferry.model.runfile.syntax.scope import Scope
-from runferry.model.runfile.syntax.shapes import Section, listed, only_keys
+from runferry.model.runfile.syntax.shapes import Section, listed_or_lines, only_keys
 
 _OWN = ("name", "needs", "download", "matrix", *BODIES)  # these make a job what it is
 _NEVER_MERGED = ("credentials",)  # or one registry could get the password of another
@@ -59,5 +59,5 @@ def _merged(default: Node | None, own: Node) -> Node:
 
 def _in_storage(globs: Node) -> Items:
     """A manifest has no workspace, so of the default `artifacts` only the s3:// prefixes apply to it."""
-    kept = [glob for glob in listed(globs) if not isinstance(glob, Scalar) or is_s3(glob.text)]
+    kept = [glob for glob in listed_or_lines(globs) if not isinstance(glob, Scalar) or is_s3(glob.text)]
     return Items(globs.file, globs.line, kept)

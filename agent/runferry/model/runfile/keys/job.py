@@ -5,11 +5,12 @@ from collections.abc import Collection
 
 from pydantic import JsonValue
 
-from runferry.model.common.expressions import OPENING
+from runferry.model.common.expressions import EXPRESSION, NAME, OPENING
+from runferry.model.common.from_actions import advice, advice_for_lookup
 from runferry.model.common.yaml import Located, Node, to_data
 from runferry.model.data.plan import Allocation, Checkout, Credentials, RetryOn, Reuse, TextFile
 from runferry.model.runfile.keys.conditions import CONDITION
-from runferry.model.runfile.keys.environment import env_name, env_value, passed_name
+from runferry.model.runfile.keys.environment import env_name, env_value, matrix_variable, passed_name
 from runferry.model.runfile.keys.handover import taking_outputs
 from runferry.model.runfile.keys.matrix import MATRIX_SCHEMA
 from runferry.model.runfile.keys.results import METRICS, TESTS
@@ -49,9 +50,8 @@ def _read_run(node: Node, scope: Scope, key: str) -> str:
     if OPENING in scalar.text:
         line = scalar.line + scalar.text.count("\n", 0, scalar.text.index(OPENING))
         raise Located(scalar.file, line).error(
-            "nothing is substituted into 'run', so ${{ }} cannot be used there. Values arrive as environment "
-            'variables: write "$IMAGE" for vars.IMAGE, "$MATRIX_GPUS" for matrix.gpus, "$GITHUB_SHA" for '
-            "github.sha and \"$RUNFERRY_JOB_ID\" for job.id, or set a variable of your own under 'env'."
+            "nothing is substituted into 'run', so ${{ }} cannot be used there. "
+            + _instead_of(EXPRESSION.findall(scalar.text)[0][0].strip(), scope)
         )
     text = scope.text(scalar)
     if not text.strip():
@@ -59,6 +59,23 @@ def _read_run(node: Node, scope: Scope, key: str) -> str:
     refuse_invisible_faults(text, scalar)
     refuse_sbatch_lines(text, scalar)
     return text
+
+
+def _instead_of(lookup: str, scope: Scope) -> str:
+    """How `run` gets at the value of this lookup."""
+    name = lookup.partition(".")[2]
+    variable = {
+        "job.id": "RUNFERRY_JOB_ID",
+        "job.cache": "RUNFERRY_CACHE",
+        "github.workspace": "GITHUB_WORKSPACE",
+        f"vars.{name}": name,
+        f"matrix.{name}": matrix_variable(lookup),
+    }.get(lookup)
+    if lookup.startswith("github.") and lookup in scope.values:
+        variable = matrix_variable(lookup)
+    if variable and NAME.fullmatch(lookup):
+        return f'Values arrive as environment variables: write "${variable}" for {lookup}.'
+    return advice_for_lookup(lookup) or "Set a variable to it under 'env', and use that."
 
 
 def _read_script(node: Node, scope: Scope, key: str) -> TextFile:
@@ -232,12 +249,8 @@ JOB = Section(
         "metrics": Key(METRICS, "Metrics to hold to a baseline."),
     },
     hints={
-        "runs-on": "Did you mean 'target'?",
-        "steps": "A job has no steps: put its commands under 'run'.",
+        **advice("job"),
         "command": "Did you mean 'run'?",
-        "strategy": "Write 'matrix', 'fail-fast' and 'max-parallel' directly in the job.",
-        "container": "Write 'image', 'credentials' and 'mounts' directly in the job.",
-        "volumes": "Did you mean 'mounts'?",
         "gpus": "Did you mean 'gpus-per-node'?",
         "cpus": "Did you mean 'cpus-per-node'?",
         "timeout": "Did you mean 'timeout-minutes'?",

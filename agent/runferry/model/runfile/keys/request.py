@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from runferry.model.common.expressions import DATE, OPENING
+from runferry.model.common.from_actions import advice
 from runferry.model.common.wording import quoted, suggestion
 from runferry.model.common.yaml import Node
 from runferry.model.data.plan import Badge, Bisect, FailureIssue, Promote, Publish, When
@@ -218,8 +219,7 @@ RUN_FILE = Section(
         ),
     },
     hints={
-        "on": "This looks like a workflow. A run file is the file that the workflow's step names.",
-        "env": "Use 'vars', which every job gets as environment variables, or 'env' in a job or under 'defaults'.",
+        **advice("top"),
         "apiVersion": "This looks like a manifest. A run file names it under a job's 'manifest'.",
     },
 )

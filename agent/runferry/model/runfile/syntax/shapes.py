@@ -33,10 +33,17 @@ class BadValueError(Exception):
     """What is wrong with a value. The message follows the key's name in a sentence, as "must be a number" does."""
 
 
+_ONE_VALUE_HINTS = {
+    "run": "Write `run: |`, and below it one command on each line.",
+    "secrets": "List only names here. The workflow sends the values with the action's `secrets` input.",
+}
+
+
 def scalar_node(node: Node, key: str) -> Scalar:
     if not isinstance(node, Scalar):
         found = "list" if isinstance(node, Items) else "mapping"
-        raise node.error(f"{quoted(key)} takes a single value, not a {found}. If that is text, quote it.")
+        hint = _ONE_VALUE_HINTS.get(key, "If that is text, quote it.")
+        raise node.error(f"{quoted(key)} takes a single value, not a {found}. {hint}")
     return node
 
 
@@ -55,6 +62,14 @@ def only_keys(table: Table, names: list[str]) -> Table:
 def listed(node: Node) -> list[Node]:
     """A list may be written as its one item."""
     return node.items if isinstance(node, Items) else [node]
+
+
+def listed_or_lines(node: Node) -> list[Node]:
+    """A list may also be written as a block of lines, as in the inputs of an action."""
+    if type(node) is not Scalar or "\n" not in node.text:
+        return listed(node)
+    lines = enumerate(node.text.split("\n"), start=node.line)
+    return [replace(node, line=number, text=line.strip()) for number, line in lines if line.strip()]
 
 
 def one_line(parse: Callable[[str], U], schema: Schema = ANY_SCALAR) -> Shape[U]:
@@ -118,9 +133,11 @@ TEXT = Shape(
 
 
 def many(item: Shape[U], *, may_be_empty: bool = True) -> Shape[tuple[U, ...]]:
+    items_of = listed if item is TEXT else listed_or_lines  # one text may have several lines
+
     def read(node: Node, scope: Scope, key: str) -> tuple[U, ...]:
         values, problems = [], Problems()
-        for one in filter(None, map(scope.resolve, listed(node))):
+        for one in filter(None, map(scope.resolve, items_of(node))):
             with problems:
                 values.append(item.read(one, scope, key))
         problems.raise_any()
