@@ -21,6 +21,7 @@ from runferry.followup.context import Context, Ending
 from runferry.followup.issue.update import keep_issue
 from runferry.followup.promotion import promote
 from runferry.followup.publish import publish
+from runferry.followup.shared_name import SHARED_NAME, await_other_holders
 from runferry.github.errors import RejectedError
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin
@@ -46,6 +47,7 @@ class StepKind:
     tries: int
     minutes: float | None = None
     fails_request: bool = False
+    is_needed: bool = False  # a cancel fails it, since the request may not pass without it
 
 
 KINDS = {
@@ -53,6 +55,9 @@ KINDS = {
     "promote": StepKind(promote, QUICK_TRIES, QUICK_TRIES, minutes=5, fails_request=True),
     "issue": StepKind(keep_issue, 4, PATIENT_TRIES),
     "bisect": StepKind(bisect, 0, PATIENT_TRIES),
+    SHARED_NAME: StepKind(
+        await_other_holders, PATIENT_TRIES, PATIENT_TRIES, fails_request=True, is_needed=True
+    ),
 }
 
 
@@ -117,7 +122,11 @@ class Followup:
         for name in _pending(request):
             if is_cancelled(request):
                 self._tasks.cancel((request.id, name))
-                self._end(request, name, Ending("skipped", f"Cancelled: {request.stop}"))
+                self._end(
+                    request,
+                    name,
+                    Ending("failed" if KINDS[name].is_needed else "skipped", f"Cancelled: {request.stop}"),
+                )
             else:
                 self._tasks.start((request.id, name), partial(self._carry_out, request, name))
 

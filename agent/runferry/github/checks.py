@@ -92,10 +92,11 @@ def _result(reply: dict[str, Any], alias: str, write: CheckWrite) -> CheckRun | 
 
 def _input(write: CheckWrite) -> dict[str, Any]:
     output = write.output
-    identity = {"headSha": write.head_sha, "name": write.name, "externalId": write.external_id}
+    identity = {"headSha": write.head_sha, "externalId": write.external_id}
     fields = {
         "repositoryId": write.repository.node_id,
         **({"checkRunId": write.node_id} if write.node_id else identity),
+        "name": write.name,
         "status": "COMPLETED" if write.conclusion else "IN_PROGRESS" if write.started else "QUEUED",
         "conclusion": write.conclusion and write.conclusion.upper(),
         "startedAt": _timestamp(write.started_at),

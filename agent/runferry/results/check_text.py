@@ -61,7 +61,7 @@ def job_output(request: Request, job: Job, tail: str, now: float) -> CheckOutput
         sections.bullets("Notes", map(markdown.text, sections.notes(job))),
         markdown.quote_of("Summary written by the job", job.findings.summary),
         sections.how_to_rerun(request) if wording.is_red(job) else "",
-        f"Part of {markdown.link(markdown.text(request.intent.check_name), request.check.url)}.",
+        f"Part of {markdown.link(markdown.text(request.check_name), request.check.url)}.",
     ]
     log = markdown.block(tail, markdown.MAX_BYTES - 100, keep_end=True)
     text = f"### End of the log\n\n{log}" if log else ""

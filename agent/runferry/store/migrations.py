@@ -144,6 +144,7 @@ def _to_version_3(connection: sqlite3.Connection) -> None:
     )
     _rewrite(connection, "jobs", "state", _update_job)
     _rewrite(connection, "requests", "state", _update_request)
+    connection.execute("CREATE INDEX intents_by_head ON intents (json_extract(intent, '$.origin.head_sha'))")
 
 
 MIGRATIONS: tuple[Callable[[sqlite3.Connection], None], ...] = (

@@ -2,10 +2,10 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from runferry.model.data.state import Job, Request
+from runferry.model.data.state import Intent, Job, Request
 from runferry.store import rows
 
 PAGE = 50
@@ -30,13 +30,24 @@ def has_deployment(deployment_id: int, connection: sqlite3.Connection) -> bool:
     return bool(_column(connection, "SELECT id FROM requests WHERE deployment = ?", deployment_id))
 
 
-def attempt_with_same_check(request: Request, connection: sqlite3.Connection) -> int | None:
-    """The request's workflow attempt, or a later one, if that already has a request with the same check name."""
-    latest = """SELECT max(run_attempt) FROM requests
-        WHERE run = ? AND run_attempt >= ? AND check_name = ? AND deployment IS NOT NULL"""
-    values = (request.origin.run_id, request.origin.run_attempt, request.intent.check_name)
-    attempt: int | None = connection.execute(latest, values).fetchone()[0]
-    return attempt
+def namesakes(request: Request, events: Sequence[str], connection: sqlite3.Connection) -> list[Request]:
+    """The requests of its run or of these events that have its check name on its commit. They lack their jobs."""
+    query = """SELECT intent, state FROM intents JOIN requests ON request = id
+        WHERE json_extract(intent, '$.origin.head_sha') = ? AND json_extract(intent, '$.origin.repository.id') = ?
+        AND check_name = ?
+        AND (run = ? OR json_extract(intent, '$.origin.event') IN (SELECT value FROM json_each(?)))"""
+    origin = request.origin
+    values = (
+        origin.head_sha,
+        origin.repository.id,
+        request.intent.check_name,
+        origin.run_id,
+        json.dumps(events),
+    )
+    return [
+        Request(intent=Intent.model_validate_json(intent), **json.loads(state))
+        for intent, state in connection.execute(query, values)
+    ]
 
 
 def holds_attempt(job_id: str, mark: str, connection: sqlite3.Connection) -> bool:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from runferry.model.protocol.reply import decode_reply
 from runferry.targets.interface import job_id_of
-from tests.support.simulation import allocations, handover, reuse
+from tests.support.simulation import allocations, handover, names, reuse
 from tests.support.simulation.world import SECRET
 
 
@@ -28,6 +28,7 @@ class Judge:
         self._world = world
         self._early = []
         self._leaks = []
+        self._required = names.RequiredCheck(world)
         world.github.check_listeners.append(self._see)
 
     def _see(self, check):
@@ -65,6 +66,8 @@ class Judge:
                     self._judge_job(posted, job, runs[job.id])
                     self._judge_handover(job, requests[posted.id], runs)
         self._judge_secrets()
+        for flaw in self._required.flaws(requests):
+            raise BrokenError(*flaw)
 
     def _judge_approvals(self):
         for run in self._world.cluster.runs:
@@ -91,8 +94,8 @@ class Judge:
             return
         require(posted.has_ended, arrives, f"{posted.id} has no final status")
         require(request.closed_at, arrives, f"{posted.id} is still open")
-        names = Counter(check.name for check in posted.checks)
-        require(max(names.values()) == 1, "once", f"there are twins among {names}")
+        counts = Counter(check.name for check in posted.checks)
+        require(max(counts.values()) == 1, "once", f"there are twins among {counts}")
         for check in posted.checks:
             require(check.status == "completed", arrives, f"{check.name} was left open")
             require(len(check.annotations) <= 1, "once", f"{check.name} has doubled annotations")
@@ -100,7 +103,8 @@ class Judge:
         require(is_green == (posted.answer.state == "success"), arrives, "status and check disagree")
         all_passed = all(job.outcome.conclusion in ("success", "skipped") for job in request.jobs)
         require(all_passed or not is_green, "no false green", f"{posted.id} is green")
-        require(is_green or not all_passed or posted.was_cancelled, arrives, f"{posted.id} is wrongly red")
+        may_be_red = not all_passed or posted.was_cancelled or request.intent.check_name == names.NAME
+        require(is_green or may_be_red, arrives, f"{posted.id} is wrongly red")
 
     def _judge_carried(self, posted, job, requests):
         """Returns the job whose pass it shows, which must have run the same code."""

@@ -12,7 +12,7 @@ from random import Random
 from runferry.model.config.sections import Config
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
-from tests.support.simulation import allocations, bad_nodes, forks, locks, reuse
+from tests.support.simulation import allocations, bad_nodes, forks, locks, names, reuse
 from tests.support.simulation.cluster import Cluster
 from tests.support.simulation.guarantees import Judge
 from tests.support.simulation.handover import hand_over
@@ -24,6 +24,7 @@ STORIES = (  # each with the test of which seeds have it
     (locks.has_locks, locks.story),
     (allocations.has_allocations, allocations.story),
     (reuse.has_reuse, reuse.story),
+    (names.has_names, names.story),
     (bad_nodes.has_bad_nodes, bad_nodes.story),
 )
 RATES = {  # the highest; each seed has some of these faults, at some share of this

@@ -23,6 +23,7 @@ from runferry.daemon.core.transitions import stop_request
 from runferry.daemon.report.refusals import remember_refusal
 from runferry.daemon.reuse.finder import PassFinder
 from runferry.errors import DiskError, InputError, UnavailableError
+from runferry.followup.shared_name import find_namesakes, settle_name
 from runferry.github import checks, queue
 from runferry.github.api import parse_time
 from runferry.github.budget import Priority
@@ -31,7 +32,7 @@ from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.state import Request
 from runferry.model.data.submission import DRAIN_NOTICE
 from runferry.model.protocol.acceptance import DaemonName
-from runferry.model.rules.superseding import superseded
+from runferry.model.rules.superseding import is_attempt_of_same, superseded
 from runferry.results import markdown
 from runferry.results.check_text import CheckOutput
 from runferry.store import queries
@@ -149,18 +150,19 @@ class Admitter:
         """Add the request to the record and cancel those that it supersedes, or return its refusal."""
         context, record = self._context, self._context.record
         async with self._deciding:
-            name = request.intent.check_name
-            if attempt := await record.query(partial(queries.attempt_with_same_check, request)):
-                return Refusal(_name_clash(request, attempt), request.origin, request.intent.submission.file)
+            namesakes = await find_namesakes(record, request)
+            if clash := _name_clash(request, namesakes):
+                return Refusal(clash, request.origin, request.intent.submission.file)
             if context.admission_blockers:  # it began while this request was being looked at
                 raise UnavailableError("Not admitting")
             require_room(context, request)
             others = list(record.requests.values())
             record.add(request)
+            settle_name(record, [*namesakes, request])
             origin = request.origin
             context.log(request).info(
-                "request.admitted", name=name, jobs=len(request.jobs), trigger=origin.event, sha=origin.sha,
-                trusted=origin.trusted, **_who(origin),
+                "request.admitted", name=request.check_name, jobs=len(request.jobs), trigger=origin.event,
+                sha=origin.sha, trusted=origin.trusted, **_who(origin),
             )  # fmt: skip
             passes.finish_jobs()
             for loser, reason in superseded(request, others):
@@ -269,8 +271,12 @@ def _who(origin: Origin | None) -> dict[str, object]:
     return {"actor": origin and origin.actor, "ref": origin and origin.ref, "run": origin and origin.run_id}
 
 
-def _name_clash(request: Request, attempt: int) -> str:
-    name = request.intent.check_name
+def _name_clash(request: Request, namesakes: list[Request]) -> str | None:
+    """Why it is refused, if its own workflow attempt or a later one has sent the same request."""
+    attempts = [each.origin.run_attempt or 0 for each in namesakes if is_attempt_of_same(request, each)]
+    name, attempt = request.intent.check_name, max(attempts, default=-1)
+    if attempt < (request.origin.run_attempt or 0):
+        return None
     if attempt == request.origin.run_attempt:
         return f"This workflow attempt already has a request named '{name}'. Give each its own `name` or name-suffix"
     return f"Attempt {attempt} of this workflow run has already taken the place of '{name}'"

@@ -55,7 +55,7 @@ class PendingCheck:
 
     @property
     def name(self) -> str:
-        summary = self.request.intent.check_name
+        summary = self.request.check_name
         if self.job:
             return markdown.one_line(f"{summary.replace(': ', ' / ', 1)} / {self.job.spec.name}", 250)
         return page_name(summary, self.page) if self.page else summary

@@ -16,7 +16,7 @@ from runferry.event_loop import loop_time
 from runferry.github import checks
 from runferry.github.errors import LimitedError, RejectedError
 from runferry.model.data.state import Check, Request
-from runferry.model.rules.superseding import must_wait_for_older_check
+from runferry.model.rules.superseding import must_wait_for_namesake
 
 SPACING_SECONDS = 0.05
 TURN_SECONDS = 0.25  # between calls that are not urgent, over all installations
@@ -184,8 +184,9 @@ class CheckWriter:
 
     def _must_wait(self, pending: PendingCheck) -> bool:
         request = pending.request
-        is_new_summary = pending.check is request.check and request.check.id is None
-        return is_new_summary and must_wait_for_older_check(request, self._context.record.requests.values())
+        return pending.check is request.check and must_wait_for_namesake(
+            request, self._context.record.requests.values()
+        )
 
     def _queue_pages(self, request: Request, texts: tuple[str, ...]) -> int:
         """Queue the reply's further pages that GitHub does not have yet, and return how many those are."""
@@ -218,9 +219,9 @@ class CheckWriter:
     async def _find_unanswered(self, pending: PendingCheck) -> bool:
         """Look for a check whose create got no answer, and return whether its fate is now known."""
         check, origin = pending.check, pending.request.origin
-        listed = await checks.list_checks(
-            self._context.api, origin.repository, origin.head_sha, check_name=pending.name
-        )
+        # A request may have got its label since the create was sent.
+        by_name = {} if pending.request.name_label else {"check_name": pending.name}
+        listed = await checks.list_checks(self._context.api, origin.repository, origin.head_sha, **by_name)
         if found := next((each for each in listed if each["external_id"] == pending.external_id), None):
             check.id, check.node_id, check.url = found["id"], found["node_id"], found["html_url"]
         else:

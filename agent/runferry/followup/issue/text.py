@@ -55,7 +55,7 @@ def _subject(request: Request) -> str:
 def _run(request: Request) -> str:
     origin = request.origin
     commit = markdown.link(markdown.code(origin.sha[:7]), f"{origin.repository.html_url}/commit/{origin.sha}")
-    check = markdown.link(markdown.text(request.intent.check_name), request.check.url)
+    check = markdown.link(markdown.text(request.check_name), request.check.url)
     return f"{markdown.link('workflow run', run_url(request))} at {commit}, check {check}"
 
 

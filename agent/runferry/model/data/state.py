@@ -299,6 +299,7 @@ class Request(BaseModel):
     inherits_from: list[
         str
     ] = []  # earlier requests whose files its jobs use, which are kept as long as its own
+    name_label: str = ""  # why its checks may not have their plain names. See model/rules/superseding.py
     notes: list[str] = []  # for the summary check and the client
     link: str | None = None  # presigned, to the index of its files in storage
     check: Check = Field(default_factory=Check)
@@ -313,6 +314,11 @@ class Request(BaseModel):
     @property
     def origin(self) -> Origin:
         return self.intent.origin
+
+    @property
+    def check_name(self) -> str:
+        """The summary check's name. With a label, it is not the one that branch protection requires."""
+        return f"{self.intent.check_name} [{self.name_label}]" if self.name_label else self.intent.check_name
 
     @property
     def jobs_and_allocations(self) -> list[Job]:
