@@ -38,7 +38,7 @@ async def test_a_fork_is_told_the_comment_and_is_green_after_it(cluster_folder, 
 
     approved = await stack.client("submit", RUN_FILE, job=approval(github, pull, comment)).ended()
     assert approved.code == 0, approved.output
-    assert f"Testing refs/pull/{pull.number}/head at {pull.head_sha}" in approved.stdout
+    assert f"Testing refs/pull/{pull.number}/merge at {pull.merge_sha}" in approved.stdout
     assert f"{lab_env('slurm')['LAB_USER']} has news" in approved.stdout
     check = stack.check("runferry: gpu")
     assert (check.conclusion, check.head_sha) == ("success", pull.head_sha)

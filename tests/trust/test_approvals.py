@@ -1,9 +1,11 @@
 """A fork's commit runs only after a maintainer's comment, and gets nothing that the default branch has."""
 
 import asyncio
+import json
 
 import pytest
 
+from runferry.errors import UnavailableError
 from runferry.model.protocol.sealing import PrivateKey, seal_secrets
 from runferry.trust.refusal import Refusal
 from tests.support.forks import FORK_RULE, admit_forks, approval, open_fork_pull, post_approval
@@ -25,16 +27,16 @@ def admit(gate, github):
     return admit
 
 
-async def test_the_approved_commit_runs_untrusted_under_the_usual_name(admit, github):
+async def test_the_approved_commits_merge_runs_untrusted_under_the_usual_name(admit, github):
     pull = open_fork_pull(github)
     ci_job = approval(github, pull, f" /runferry test {pull.head_sha.upper()} \r\n\r\nThanks!")
     request = await admit(ci_job, top={"on-failure": {"issue": {"title": "Failed"}}})
     origin, [job] = request.origin, request.jobs
-    assert (origin.sha, origin.head_sha) == (pull.head_sha, pull.head_sha)
-    assert (origin.ref, origin.branch, origin.actor) == (f"refs/pull/{pull.number}/head", None, "maintainer")
+    assert (origin.sha, origin.head_sha) == (pull.merge_sha, pull.head_sha)
+    assert (origin.ref, origin.branch, origin.actor) == (f"refs/pull/{pull.number}/merge", None, "maintainer")
     assert (origin.trusted, origin.trust_scope) == (False, f"pull:{pull.number}")
-    assert (request.intent.check_name, job.target) == ("runferry: ci", "quarantine")
-    assert job.spec.env["GITHUB_SHA"] == pull.head_sha
+    assert (request.check_name, job.target) == ("runferry: ci", "quarantine")
+    assert job.spec.env["GITHUB_SHA"] == pull.merge_sha
     assert (request.intent.settings.issue, request.steps["issue"].status) == (None, "skipped")
     assert request.notes == []
 
@@ -73,6 +75,7 @@ async def test_a_comment_that_is_no_valid_approval_is_refused_and_leaves_no_chec
         (followed_by(lambda pull: pull.close()), "is not an open pull request"),
         (followed_by(lambda pull: pull.issue.comments.clear()), "the comment is gone"),
         (lambda pull: approval(github, github.open_pull()), "is not from a fork"),
+        (followed_by(lambda pull: setattr(pull, "mergeable", False)), "conflicts with its base"),
         (from_a_push, "only an issue_comment workflow"),
     ]
     for comment, message in cases:
@@ -99,7 +102,7 @@ async def test_the_tokens_main_grants_nothing(admit, gate, github, tmp_path):
         ({"forks": True, "events": ["issue_comment"]}, "rules: no rule with"),
         ({"rules": [{"when": {"events": ["issue_comment"]}}]}, "rules: no rule with"),
         ({"rules": [FORK_RULE | {"when": {"fork": True, "refs": ["main"]}}]}, "rules: no rule with"),
-        ({"rules": [FORK_RULE], "refs": ["main"]}, r"refs: refs/pull/\d+/head is not allowed"),
+        ({"rules": [FORK_RULE], "refs": ["main"]}, r"refs: refs/pull/\d+/merge is not allowed"),
         (
             {"rules": [{"when": {"fork": True}, "trusted": True}], "forks": True},
             "trusted: .* may not use dgx",
@@ -141,17 +144,47 @@ async def test_scripts_are_the_commits_and_the_rest_is_the_default_branchs(admit
     assert request.jobs[0].spec.script.text == SCRIPT.format("fork")
     assert request.jobs[0].spec.metrics.baseline.text == '{"loss": 1}'
     [note] = request.notes
-    assert note.endswith(f"that the pull request changes: {RUN_FILE}, base.json")
+    assert f"that the pull request changes: {RUN_FILE}, base.json. To test those, push" in note
+    assert request.check_name == "runferry: ci [default branch's files]"
+    assert (await approved({"job.sub": SCRIPT.format("fork")})).check_name == "runferry: ci"
 
     for changes, sent, message in [
         ({"job.sub": "#!/bin/bash\n#SBATCH --gpus=9\n"}, {}, "max_gpus: "),
-        ({"job.sub": None}, {}, "the approved commit has no script job.sub"),
+        ({"job.sub": None}, {}, "merge has no script job.sub"),
         ({"job.sub": b"\xff\xfe"}, {}, "job.sub of commit .*not UTF-8"),
         ({"job.sub": None, "job.sub/a": ""}, {}, "job.sub of commit .* is not a plain file"),
         ({"base.json": '{"loss": 9}'}, {"base.json": '{"loss": 9}'}, "base.json is not the default branch's"),
     ]:
         with pytest.raises(Refusal, match=message):
             await approved(changes, **sent)
+
+
+async def test_the_merge_of_another_head_never_runs(admit, github):
+    pull = open_fork_pull(github, {"a": "never approved"})
+    ref = f"refs/pull/{pull.number}/merge"
+    stale = github.repo.refs[ref]
+    pull.push({"a": "approved"})
+    fresh, github.repo.refs[ref], pull.mergeable = github.repo.refs[ref], stale, None
+
+    with pytest.raises(UnavailableError, match="has not merged"):
+        await admit(approval(github, pull))
+    with pytest.raises(Refusal, match="has not merged"):
+        await admit(approval(github, pull), accept_by=github.now() + 30)
+    github.repo.refs[ref] = fresh
+    assert (await admit(approval(github, pull))).origin.sha == fresh.sha
+
+
+@simulated
+async def test_a_fork_that_changes_the_run_file_gets_no_check_of_the_required_name(world):
+    admit_forks(world)
+    world.start()
+    top = {"name": "gate"}
+    world.github.repo.commit({RUN_FILE: json.dumps(top | {"jobs": {"a": {"run": "true"}}})})
+    pull = open_fork_pull(world.github, {RUN_FILE: "jobs: ["})
+    posted = await (await post_approval(world, approval(world.github, pull), {"a": {}}, top=top)).ended()
+
+    assert (posted.summary.conclusion, world.github.checks(name="runferry: gate")) == ("success", [])
+    assert "push its commit to a branch" in posted.summary.summary
 
 
 async def test_a_run_file_that_only_the_fork_has_is_refused(admit, github):
@@ -187,7 +220,7 @@ async def test_a_push_cancels_the_request_and_its_approval_counts_no_more(world)
     assert (second.summary.conclusion, second.summary.head_sha) == ("success", pull.head_sha)
     assert len(world.cluster.runs) == 2 and not world.github.repo.checks_by_commit[world.github.repo.sha]
     admitted = world.logged("request.admitted")[-1]
-    assert (admitted["ref"], admitted["trusted"]) == (f"refs/pull/{pull.number}/head", False)
+    assert (admitted["ref"], admitted["trusted"]) == (f"refs/pull/{pull.number}/merge", False)
 
 
 @simulated

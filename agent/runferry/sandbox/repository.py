@@ -88,6 +88,7 @@ class PullRequest:
     branch: str
     changes: Changes = field(default_factory=dict)
     merged: bool = False
+    mergeable: bool | None = True  # None while GitHub has yet to find out
 
     @property
     def number(self) -> int:

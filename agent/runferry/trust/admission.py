@@ -14,7 +14,7 @@ from runferry.model.data.state import Deployment, Intent, Request
 from runferry.model.data.submission import LONGEST_WAIT_SECONDS, Submission, check_name
 from runferry.model.protocol.payload import read_payload
 from runferry.model.protocol.sealing import seal
-from runferry.trust.approval import approved_origin, with_approved_scripts
+from runferry.trust.approval import UNTESTED, approved_origin, untested_note, with_approved_scripts
 from runferry.trust.callers import check_caller
 from runferry.trust.identity import Authenticator
 from runferry.trust.planning import Checked, listed_section, plan_checked
@@ -49,7 +49,7 @@ class Admission:
         config = self._config
         posted = Deployment(id=deployment["id"], created_at=parse_time(deployment["created_at"]))
         origin, file, leaves_check = None, None, False
-        notes: list[str] = []
+        untested: list[str] = []
         try:
             section = listed_section(config, repository.name)
             envelope = await asyncio.to_thread(read_payload, deployment.get("payload"))
@@ -59,13 +59,16 @@ class Admission:
             origin = identity.origin
             submission = await asyncio.to_thread(with_contents, config, submission, repository.name)
             if submission.approval_comment_id is not None:
-                origin = await approved_origin(self._api, origin, submission.approval_comment_id)
+                seconds_left = submission.accept_by - self._clock()
+                origin, base = await approved_origin(
+                    self._api, origin, submission.approval_comment_id, seconds_left
+                )
             leaves_check = True  # anyone can comment, which must not put a red check on the default branch
             origin = origin.model_copy(update={"trusted": section.policy_for(origin).trusted})
             check_caller(section, origin, identity.trigger)
             if origin.approval:
-                submission, notes = await with_approved_scripts(
-                    self._api, submission, origin, identity.origin.sha
+                submission, untested = await with_approved_scripts(
+                    self._api, submission, origin, identity.origin.sha, base
                 )
             checked = await self._plan(config, submission, origin)
             await asyncio.to_thread(_check_sealed_parts, config, submission, origin, checked)
@@ -81,7 +84,10 @@ class Admission:
             deployment=posted,
             admitted_at=self._clock(),
         )
-        return Request(intent=intent, jobs=checked.jobs, steps=checked.steps, notes=notes)
+        request = Request(intent=intent, jobs=checked.jobs, steps=checked.steps)
+        if untested:
+            request.name_label, request.notes = UNTESTED, [untested_note(untested, intent.check_name)]
+        return request
 
     def _after_drain(self, submission: Submission, posted: Deployment) -> Submission:
         """A drain does not count towards the accept timeout, so `accept_by` moves on by the time that it took."""

@@ -1,7 +1,7 @@
 """Verifies with GitHub that a maintainer approved a fork's commit, and settles which files that request may use.
 
 The request only names the comment. The comment's workflow has checked out the default branch, so that is where the
-files that it sent come from. Only its scripts are replaced by those of the fork.
+files that it sent come from. Only its scripts are replaced, by those of the fork's merge with its base.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ import base64
 import posixpath
 from urllib.parse import quote
 
-from runferry.errors import InputError
+from runferry.errors import InputError, UnavailableError
 from runferry.github.api import Api
 from runferry.model.common.base import Json
 from runferry.model.common.text_files import SAVE_AS_UTF8, clean_text
@@ -20,13 +20,17 @@ from runferry.model.runfile.plan import make_plan
 from runferry.trust.identity import can_write, look_up
 
 ISSUE_COMMENT = "issue_comment"
-MAX_LISTED_FILES = 3000  # GitHub lists no more of a pull request's files
+LAST_TRY_SECONDS = 60  # before the client gives up, so that it hears the cause
+UNTESTED = "default branch's files"  # the label of a request that does not test all of a fork's changes
 
 
-async def approved_origin(api: Api, caller: Origin, comment_id: int) -> Origin:
-    """Raises InputError. `caller` is the comment's workflow run, whose commit and ref are the default branch's.
+async def approved_origin(
+    api: Api, caller: Origin, comment_id: int, seconds_left: float
+) -> tuple[Origin, str]:
+    """Return the origin, and the commit of the base that it is merged with. Raises InputError.
 
-    The result keeps the run, and takes commit and ref from the pull request, so that nothing is granted to `main`.
+    `caller` is the comment's workflow run, whose commit and ref are the default branch's. The result keeps the run,
+    and takes commit and ref from the pull request, so that nothing is granted to `main`.
     """
     repository = caller.repository
     if caller.event != ISSUE_COMMENT:
@@ -46,9 +50,12 @@ async def approved_origin(api: Api, caller: Origin, comment_id: int) -> Origin:
     if (pull["head"]["repo"] or {}).get("id") == repository.id:  # a deleted fork leaves no repository
         raise InputError(f"approval: #{number} is not from a fork, so its own workflow tests it")
     _check_head(pull, sha)
-    of_the_pull = {"sha": sha, "head_sha": sha, "ref": f"refs/pull/{number}/head", "pull_request": number}
+    merge, base = await _merge_of(api, repository, pull, seconds_left)
+    of_the_pull = {"sha": merge, "head_sha": sha, "ref": f"refs/pull/{number}/merge", "pull_request": number}
     of_the_pull |= {"base_ref": pull["base"]["ref"], "head_ref": pull["head"]["ref"]}
-    return caller.model_copy(update=of_the_pull | {"fork": True, "trusted": False, "approval": comment_id})
+    return caller.model_copy(
+        update=of_the_pull | {"fork": True, "trusted": False, "approval": comment_id}
+    ), base
 
 
 def _commit_approved_by(comment: Json, actor: str) -> str:
@@ -69,15 +76,32 @@ def _check_head(pull: Json, sha: str) -> None:
         )
 
 
+async def _merge_of(api: Api, repository: Repository, pull: Json, seconds_left: float) -> tuple[str, str]:
+    """The commit that merges the pull request's head into its base, and that base.
+
+    GitHub makes it in the background, so what it names may be the merge of an earlier head.
+    """
+    number, head, named = pull["number"], pull["head"]["sha"], pull["merge_commit_sha"]
+    if pull["mergeable"] is False:
+        raise InputError(
+            f"approval: #{number} conflicts with its base. Resolve that, and approve the new commit"
+        )
+    merge = named and await look_up(api, repository, f"/commits/{named}")
+    parents = [parent["sha"] for parent in merge["parents"]] if merge else []
+    if parents[1:] == [head]:
+        return named, parents[0]
+    problem = f"approval: GitHub has not merged {head[:7]} with its base yet. Re-run this workflow"
+    raise UnavailableError(problem) if seconds_left > LAST_TRY_SECONDS else InputError(problem)
+
+
 async def with_approved_scripts(
-    api: Api, submission: Submission, origin: Origin, default_sha: str
+    api: Api, submission: Submission, origin: Origin, default_sha: str, base_sha: str
 ) -> tuple[Submission, list[str]]:
-    """Return the submission to plan from, and notes on the pull request's changes that this run does not test."""
+    """Return the submission to plan from, and the default branch's files in it that the pull request changes."""
     repository = origin.repository
     plan = await asyncio.to_thread(make_plan, submission, origin.context())
     scripts = {job.script.path for job in plan.jobs if job.script}
-    changed, is_complete = await _changed_paths(api, origin)
-    files, untested, notes = dict(submission.files), [], []
+    files, untested = dict(submission.files), []
     for name, sent in submission.files.items():
         path = posixpath.normpath(name)
         if path.startswith(("/", "../")):
@@ -85,39 +109,35 @@ async def with_approved_scripts(
         if path in scripts:
             script = await _read(api, repository, path, origin.sha)
             if script is None:
-                raise InputError(
-                    f"approval: the approved commit has no script {path}. Rebase the pull request"
-                )
+                raise InputError(f"approval: the pull request's merge has no script {path}")
             files[name] = script
             continue
         original = await _read(api, repository, path, default_sha)
-        is_generated = original is None and path not in changed and is_complete
+        is_changed = await _version(api, repository, path, base_sha) != await _version(
+            api, repository, path, origin.sha
+        )
+        is_generated = original is None and not is_changed
         if not is_generated and original != clean_text(sent, path):
             raise InputError(
                 f"approval: {path} is not the default branch's. The workflow must check that out"
             )
-        if path in changed:
+        if is_changed:
             untested.append(path)
-    if untested:
-        names = ", ".join(untested)
-        notes.append(
-            f"This run used the default branch's version of files that the pull request changes: {names}"
-        )
-    if not is_complete:
-        notes.append(
-            "The pull request has too many files to tell whether it changes the run file or what that names."
-        )
-    return submission.model_copy(update={"files": files}), notes
+    return submission.model_copy(update={"files": files}), untested
 
 
-async def _changed_paths(api: Api, origin: Origin) -> tuple[set[str], bool]:
-    """The paths that the pull request changes, and whether GitHub listed them all."""
-    paths, count = set(), 0
-    address = f"/pulls/{origin.pull_request}/files"
-    async for page in api.pages(origin.repository, address, most=MAX_LISTED_FILES // 100):
-        count += len(page)
-        paths |= {each[key] for each in page for key in ("filename", "previous_filename") if key in each}
-    return paths, count < MAX_LISTED_FILES
+def untested_note(paths: list[str], check_name: str) -> str:
+    return (
+        f"This run cannot be the check '{check_name}', since it used the default branch's version of files that the "
+        f"pull request changes: {', '.join(paths)}. To test those, push its commit to a branch of this repository "
+        "and open a pull request from there."
+    )
+
+
+async def _version(api: Api, repository: Repository, path: str, sha: str) -> object:
+    """Something that is equal for equal files. For a link, GitHub gives the content of the file that it leads to."""
+    found = await look_up(api, repository, f"/contents/{quote(path)}", {"ref": sha})
+    return (found["sha"], found.get("content")) if isinstance(found, dict) else found is not None
 
 
 async def _read(api: Api, repository: Repository, path: str, sha: str) -> str | None:

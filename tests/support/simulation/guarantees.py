@@ -72,7 +72,7 @@ class Judge:
     def _judge_approvals(self):
         for run in self._world.cluster.runs:
             if approved := run.env.get("APPROVED"):
-                sha = run.env["GITHUB_SHA"]
+                sha = self._world.github.repo.commits[run.env["GITHUB_SHA"]].parents[1].sha  # of the merge
                 require(sha == approved, "no unapproved commit runs", f"{sha} ran, with {approved} approved")
 
     def _judge_locks(self):

@@ -70,7 +70,7 @@ def probes_of(request: Request) -> Iterator[CancelProbe]:
     # Admission has just read the statuses, and the acceptance is about to change them.
     yield CancelProbe(request, queue.statuses_path(deployment.id), 2, _withdrawal, due=loop_time() + 1)
     if origin.approval:
-        yield CancelProbe(request, f"/pulls/{origin.pull_request}", 4, _closed_or_pushed(origin.sha))
+        yield CancelProbe(request, f"/pulls/{origin.pull_request}", 4, _closed_or_pushed(origin.head_sha))
     if origin.event == "merge_group":
         # Unlike the 404 of a single ref, this answer cannot mean that access is missing.
         path = f"/git/matching-refs/{quote(origin.ref.removeprefix('refs/'))}"

@@ -44,7 +44,7 @@ class Origin(Value):
     """The commit, event, actor and workflow run behind a request, and whether it is trusted."""
 
     repository: Repository
-    sha: str  # the commit that jobs run: on a pull request, the merge commit or the approved one
+    sha: str  # the commit that jobs run: on a pull request, the merge commit
     head_sha: str  # the commit that checks go on
     ref: str  # or the commit, when a person's request heads no branch or tag
     event: str  # MANUAL for a person's request

@@ -9,7 +9,6 @@ from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, reply, time
 from runferry.sandbox.repository import StoredRepository
 
 BASE_PERMISSIONS = {"triage": "read", "maintain": "write"}
-MAX_PULL_FILES = 3000
 PULL_LINKS = "comments commits statuses html issue review_comments review_comment self"
 
 
@@ -88,8 +87,8 @@ def get_pull(call: Call) -> HttpResponse:
             "merge_commit_sha": pull.merge_sha,
             "merged": pull.merged,
             "merged_at": timestamp(issue.closed_at) if pull.merged else None,
-            "mergeable": True,
-            "mergeable_state": "clean",
+            "mergeable": pull.mergeable,
+            "mergeable_state": {True: "clean", False: "dirty", None: "unknown"}[pull.mergeable],
             "author_association": "MEMBER" if pull.head_repository is repo else "NONE",
             "labels": [],
             **dict.fromkeys(("locked", "maintainer_can_modify"), False),
@@ -102,26 +101,6 @@ def get_pull(call: Call) -> HttpResponse:
             "_links": {name: {"href": url} for name in PULL_LINKS.split()},
         }
     )
-
-
-@API.add("GET {repo}/pulls/{number}/files", "pull_requests:read")
-def list_pull_files(call: Call) -> HttpResponse:
-    """Without patches, and with no lines counted."""
-    repo, pull = call.repo, call.lookup(call.repo.pulls, "number")
-    files, page = repo.commits[pull.head_sha].files, repo_page(call.world, repo)
-
-    def show(path: str) -> Json:
-        return {
-            "filename": path,
-            "sha": files[path].store({}) if path in files else None,
-            "status": "removed" if path not in files else "modified" if path in repo.head.files else "added",
-            **dict.fromkeys(("additions", "deletions", "changes"), 0),
-            "blob_url": f"{page}/blob/{pull.head_sha}/{quote(path)}",
-            "raw_url": f"{page}/raw/{pull.head_sha}/{quote(path)}",
-            "contents_url": f"{repo_url(call.world, repo)}/contents/{quote(path)}?ref={pull.head_sha}",
-        }
-
-    return call.page(sorted(pull.changes)[:MAX_PULL_FILES], show)
 
 
 def _show_end(call: Call, repo: StoredRepository, branch: str, sha: str) -> Json:
