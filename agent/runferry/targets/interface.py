@@ -185,7 +185,7 @@ class Observation:
     memo: Memo | None = None  # None: unchanged
     nodes: Sequence[str] = ()  # when ended: the names of those that it ran on
     unhealthy: Mapping[str, str] = field(default_factory=dict)  # when ended: node -> why its check failed
-    limit_at: float | None = None  # while running: when its time limit is up, if the scheduler says
+    preempted_at: float | None = None  # when the grace time of a preemption began, if the scheduler says
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,6 @@ def test_the_target_and_sbatch_options_of_defaults_go_to_the_allocation():
         ("gpus-per-node: 9", "it needs gpus-per-node: 9, and the allocation has 8"),
         ("timeout-minutes: 61", "it needs timeout-minutes: 61, and the allocation has 60"),
         ("memory: 4G", "it needs memory: 4G, and the allocation has none"),
-        ("nodes: 2, launch: once", "cannot share an allocation"),
         ("target: dgx", "'target' has no effect beside 'allocation'"),
         ("slurm: {qos: high}", "'slurm' has no effect beside 'allocation'"),
     ],

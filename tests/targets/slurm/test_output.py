@@ -94,6 +94,7 @@ ROWS = st.builds(
     reason=st.sampled_from(["None", "ReqNodeNotAvail, UnavailableNodes:n[1-4]"]),
     cancelled_by=st.none(),
     expected_at=st.none(),
+    preempted_at=st.none(),
     root=st.none(),
 )
 

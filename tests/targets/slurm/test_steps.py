@@ -86,7 +86,7 @@ async def test_a_step_fails_times_out_or_is_cancelled_alone(slurm_here, cluster_
     await driver.finish(waiting)
     await driver.cancel(cancelled)
     await driver.finish(cancelled, failing)
-    await driver.follow(lambda: slow.seen and slow.seen.outcome, slow)
+    await driver.finish(slow)
     (cluster_folder / "go").touch()
     await driver.finish(neighbour)
 
@@ -94,7 +94,7 @@ async def test_a_step_fails_times_out_or_is_cancelled_alone(slurm_here, cluster_
     assert "ran" not in waiting.log.split()
     assert cancelled.outcome.conclusion == "cancelled" and "tidied" in cancelled.log
     assert (failing.outcome.cause, failing.outcome.exitcode) == ("job", 3)
-    assert slow.seen.outcome.conclusion == "timed_out"
+    assert slow.outcome.conclusion == "timed_out"
     assert neighbour.outcome.conclusion == "success"
 
 

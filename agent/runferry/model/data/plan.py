@@ -112,6 +112,9 @@ class Allocation(Value):
     memory_bytes: int | None = None
     timeout_minutes: float | None = None
     slurm: dict[str, str | bool] = {}
+    side_by_side: dict[
+        int, int
+    ] = {}  # by a step's CPUs on a node, how many such steps should run there at once
 
 
 class RetryOn(Value):
@@ -151,6 +154,7 @@ class AllocationBody(Value):
     """The body of a shared allocation, which runs nothing of its own and holds nodes for steps."""
 
     kind: Literal["allocation"] = "allocation"
+    side_by_side: dict[int, int] = {}  # see `Allocation`
 
 
 class JobSpec(Value):

@@ -31,11 +31,11 @@ def spec_of(step: JobSpec, request_id: str, number: int = 1) -> JobSpec:
         slug=own_id,
         where=step.where,
         target=step.target,
-        body=AllocationBody(),
+        body=AllocationBody(side_by_side=allocation.side_by_side),
         retries=0,
         queue_timeout_minutes=1e9,  # its steps have limits of their own, and it goes when they do
         checkout=step.checkout,  # so that it holds no nodes while the source is on its way
-        **allocation.model_dump(exclude={"name"}),
+        **allocation.model_dump(exclude={"name", "side_by_side"}),
     )
 
 

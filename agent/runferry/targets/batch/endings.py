@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import cast
 
 from runferry.model.data.outcome import Outcome
@@ -15,6 +16,17 @@ UNCLEAR_SINCE = "unclear_since"  # in a memo: when the job was first missed
 # The states are Slurm's words, so that what reads them need not know where a job ran.
 CANCELLED = Outcome(conclusion="cancelled", reason="Cancelled", state="CANCELLED")
 
+# A batch script that finds the cluster at fault exits with this code, and names the fault in a marker.
+FAULT_CODE = 75
+FAULTS = {
+    name: Outcome(conclusion="failure", cause="cluster", reason=reason, state=state)
+    for name, reason, state in (
+        ("preempted", "Preempted by a job of higher priority", "PREEMPTED"),
+        ("unlaunched", "Its tasks could not be started on all of its nodes", "FAILED"),
+        ("requeued", "It was requeued, as after a node's failure", "REQUEUED"),
+    )
+}
+
 
 def exit_reason(code: int) -> str:
     """A shell gives 128+N for a command that signal N ended."""
@@ -23,7 +35,9 @@ def exit_reason(code: int) -> str:
     return f"Exited with code {code}"
 
 
-def by_exit_code(code: int) -> Outcome:
+def by_exit_code(code: int, fault: str | None = None) -> Outcome:
+    if code == FAULT_CODE and fault in FAULTS:
+        return FAULTS[fault]
     if not code:
         return Outcome(conclusion="success", state="COMPLETED", exitcode=0)
     return Outcome(conclusion="failure", cause="job", reason=exit_reason(code), state="FAILED", exitcode=code)
@@ -59,6 +73,19 @@ def still_unclear(handle: Handle, waiting_for: str, now: float | None = None) ->
     )
 
 
+def may_name_fault(seen: object) -> bool:
+    outcome = seen.outcome if isinstance(seen, Observation) and seen.phase == "ended" else None
+    return outcome is not None and (outcome.cause, outcome.exitcode) == ("job", FAULT_CODE)
+
+
+def judge_fault(handle: Handle, seen: Observation, markers: Markers, now: float) -> Observation:
+    """FAULT_CODE may also be the job's own. The markers tell, once the file system shows them."""
+    if not markers.all_ended and seconds_unclear(handle, now) < LOST_SECONDS:
+        return still_unclear(handle, "It has ended; waiting for its result", now)
+    fault = FAULTS.get(markers.fault or "")
+    return replace(seen, state=fault.state, outcome=fault) if fault else seen
+
+
 def judge_forgotten(
     scheduler: str, handle: Handle, forgotten: Forgotten, markers: Markers, now: float
 ) -> Observation:
@@ -91,4 +118,4 @@ def _from_markers(handle: Handle, markers: Markers) -> Outcome | None:
     """The exit code of a job that was told to stop proves nothing."""
     codes = [end.code for end in markers.ends if not end.stopped]
     code = next(filter(None, codes), 0)
-    return by_exit_code(code) if code or len(codes) >= _scripts_of(handle) else None
+    return by_exit_code(code, markers.fault) if code or len(codes) >= _scripts_of(handle) else None

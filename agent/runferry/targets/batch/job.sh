@@ -3,6 +3,8 @@
 # A scheduler's file must define rf_identify, rf_prepare, rf_launch and rf_on_each_node. It may replace these.
 rf_before_launch() { :; } # runs after `setup`
 rf_beside() { :; }        # runs in the inner shell once the tasks have been started
+rf_review() { :; }        # runs in the outer shell once the inner one has ended, and may change rf_code
+rf_should_relaunch() { false; }
 rf_node_name() { echo "$HOSTNAME"; }
 
 # rf_identify or the scheduler's values may change these.
@@ -12,6 +14,7 @@ rf_log=main.log        # where under out/ its output goes
 rf_signals=''          # those that the job's script gets when they are sent to this one
 rf_starts_later=''     # whether the marker of its start is left to what it runs
 rf_term_is_notice=''   # whether the job asked for a SIGTERM ahead of its time limit
+rf_marker_patience=10  # for how many seconds it keeps trying to leave its markers on a full disk
 
 rf_how=exited rf_received=() rf_container=() rf_task_shell=bash # dash would drop exported functions, such as `module`
 rf_helpers='' rf_after='' # processes to wait for, and functions to call, after the tasks
@@ -27,8 +30,10 @@ rf_claim() {
 rf_begin() {
     trap rf_mark_end EXIT
     trap 'rf_how=stopped; exit 143' TERM
+    trap 'rf_is_cut=1 rf_woken=1' RTMIN
     [ "$rf_starts_later" ] || : >"$rf_dir/out/started.$rf_part.$rf_run"
-    rf_work=$rf_dir/work rf_passed=$rf_dir/job/passed.$rf_part.$rf_run
+    rf_work=$rf_dir/work rf_unpassed=$rf_dir/job/unpassed.$rf_part.$rf_run
+    : >"$rf_unpassed" || exit # a pass removes it, which works on a full disk too
     if [ "$rf_run" != 0 ]; then
         echo "runferry: the job was requeued, and starts again (run $((rf_run + 1)))"
         [ "$rf_resumes" ] || rf_work=$rf_work.$rf_run
@@ -41,12 +46,28 @@ rf_begin() {
 rf_mark_end() {
     local code=$? size file
     for file in "$rf_output" "$rf_summary"; do # this marker spares the daemon a look at files that are empty
-        ! { [ -f "$file" ] && read -r -N 1 _ <"$file"; } || : >"$rf_dir/out/wrote"
+        ! { [ -f "$file" ] && read -r -N 1 _ <"$file"; } || rf_put out/wrote || return
     done
-    [ -z "$(ls -A "$rf_shared" 2>&1)" ] || : >"$rf_dir/out/shared"
+    [ -z "$(ls -A "$rf_shared" 2>&1)" ] || rf_put out/shared || return
+    [ -z "$rf_is_cut" ] || rf_insist printf '\nrunferry: the workspace was full, so a part of this log is missing\n'
     size=$(wc -c <"$rf_dir/out/$rf_log")
-    : >"$rf_dir/out/$rf_how.$rf_part.$rf_run.$code.$((size))"
+    rf_put "out/$rf_how.$rf_part.$rf_run.$code.$((size))"
     [ "$rf_array" ] || echo "${rf_dir##*/}" 2>/dev/null >"${rf_dir%/attempts/*}/last-ended"
+}
+
+# Makes an empty file in the attempt's folder.
+rf_put() { rf_insist rf_create "$rf_dir/$1"; }
+rf_create() { : >"$1"; }
+rf_insist() { # COMMAND..., which is repeated while the workspace is full
+    until "$@" 2>/dev/null; do
+        [ -d "$rf_dir/out" ] && ((rf_marker_patience-- > 0)) && command -p sleep 1 || return
+    done
+}
+
+# The job ends as the cluster's fault. The name is one of FAULTS in endings.py, and the code is its FAULT_CODE.
+rf_blame_cluster() {
+    rf_put "out/fault.$rf_part.$rf_run.$1"
+    rf_code=75
 }
 
 # For a job that may be queued on other targets too. Only one link can be made: the daemon's or this one.
@@ -149,30 +170,44 @@ rf_start_tasks() {
 # The inner shell's last act: runs the job's command. It writes to a pipe, as `>/dev/stderr` would empty a file.
 rf_supervise() {
     local code helper action relay tries=0
-    exec 9> >(rf_ignore_signals; PATH=/usr/bin:/bin:$PATH; exec cat)
+    exec 9> >(rf_copy_to_log)
     relay=$!
-    (trap - INT QUIT; exec >&9 2>&1 9>&-; "$@") &
+    while :; do
+        (trap - INT QUIT; exec >&9 2>&1 9>&-; "$@") &
+        rf_follow rf_receive_signal 9>&-
+        rf_should_relaunch 9>&- || break
+    done
     exec 9>&-
-    rf_follow rf_receive_signal
     code=$rf_code
     for helper in $rf_helpers; do rf_wait "$helper"; done
     rf_code=$code
     # Not for long: what the job left running may hold the pipe open.
     while kill -0 "$relay" 2>/dev/null && ((tries++ < 40)); do command -p sleep 0.05; done
     for action in $rf_after; do "$action"; done
-    [ "$rf_code" != 0 ] || : >"$rf_passed"
+    [ "$rf_code" != 0 ] || command -p rm -f "$rf_unpassed"
     exit "$rf_code"
+}
+
+# What a full disk does not take is dropped, and the outer shell is told. The job would otherwise die of SIGPIPE.
+rf_copy_to_log() {
+    rf_ignore_signals
+    PATH=/usr/bin:/bin:$PATH
+    while cat 2>/dev/null; (($? == 1)); do
+        kill -s RTMIN $$
+        sleep 0.1
+    done
 }
 
 # The outer shell's last act. Login files and `setup` ran in the inner one, so its 0 alone proves nothing.
 rf_conclude() {
     rf_follow rf_relay_signal
+    rf_review
     [ "$rf_code" = 0 ] || exit "$rf_code"
     if [ "$rf_how" = stopped ] && [ -z "$rf_term_is_notice" ]; then
         echo "runferry: the job was told to stop (SIGTERM, or its own kill 0), so its exit code of 0 does not count" >&2
         exit 143
     fi
-    [ ! -e "$rf_passed" ] || exit 0
+    [ -e "$rf_unpassed" ] || exit 0
     echo 'runferry: the job did not pass; `setup` or a login file hid that with exit, exec or a trap' >&2
     exit 1
 }

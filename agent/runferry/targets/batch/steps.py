@@ -9,12 +9,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from shlex import quote
 
-from runferry.model.common.base import Clock
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Attempt, Within
 from runferry.model.rules.allocations import passed_on
 from runferry.model.rules.bad_nodes import NODE_NAME
-from runferry.targets.batch.endings import CANCELLED, UNCLEAR_SINCE, by_exit_code, failures, timed_out
+from runferry.targets.batch.endings import CANCELLED, FAULTS, UNCLEAR_SINCE, by_exit_code, failures, timed_out
 from runferry.targets.interface import Failed, Handle, Launch, Observation
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import Layout
@@ -23,7 +22,7 @@ from runferry.targets.workspace.markers import End, Markers
 Seen = dict[str, Observation | Failed]
 
 _NOT_STARTED = Outcome(conclusion="failure", cause="cluster", reason="It had been idle for too long")
-_OUT_OF_TIME = Outcome(conclusion="timed_out", cause="job", reason="Hit its time limit", state="TIMEOUT")
+_NO_RESULT = Outcome(conclusion="failure", cause="lost", reason="It left no result, as on a full workspace")
 
 
 def submit_command(layout: Layout, launch: Launch) -> str:
@@ -31,16 +30,17 @@ def submit_command(layout: Layout, launch: Launch) -> str:
     if launch.within is None:
         return "# Its allocation runs this script."
     folder = quote(layout.steps(launch.within.mark))
-    entry = f'{folder}/"$(date +%s%N)".{launch.mark}'
+    spec = launch.spec
+    size = (spec.nodes, spec.tasks_per_node, spec.cpus_per_node, spec.gpus_per_node, spec.memory_bytes)
+    entry = f'{folder}/"$(date +%s%N)".{"-".join(str(each or 0) for each in size)}.{launch.mark}'
     return f"mkdir -p {folder} && : >{entry} && echo {quote(launch.within.native_id)}"
 
 
 class Steps:
     """The steps among the attempts of one call."""
 
-    def __init__(self, folder: Folder, clock: Clock, handles: Sequence[Handle]) -> None:
+    def __init__(self, folder: Folder, handles: Sequence[Handle]) -> None:
         self._folder = folder
-        self._clock = clock
         self._steps = [(handle, handle.attempt.within) for handle in handles if handle.attempt.within]
         self.others = [handle for handle in handles if not handle.attempt.within]
 
@@ -57,7 +57,7 @@ class Steps:
             elif isinstance(allocation, Failed):
                 seen[handle.mark] = allocation
             elif allocation:
-                step = observe_step(handle, markers, allocation, self._clock())
+                step = observe_step(handle, markers, allocation)
                 since = (allocation.memo or {}).get(UNCLEAR_SINCE)
                 seen[handle.mark] = replace(step, memo={UNCLEAR_SINCE: since} if since else {})
         # Only the nodes of a failure are of use, so the steps that passed are spared the call.
@@ -84,54 +84,55 @@ def _stand_in(step: Handle, within: Within) -> Handle:
     return Handle(step.request_id, step.spec.model_copy(update={"timeout_minutes": None}), attempt)
 
 
-def observe_step(handle: Handle, markers: Markers, allocation: Observation, now: float) -> Observation:
+def observe_step(handle: Handle, markers: Markers, allocation: Observation) -> Observation:
     """The markers must be older than the word on the allocation.
 
     Slurm changes a job's state before it signals it. So if the allocation is seen to run after a step has
     ended, the step ended by itself.
     """
-    spec, started_at, end = handle.spec, markers.started_at, next(iter(markers.ends), None)
-    name = spec.allocation.name if spec.allocation else ""
-    outcome = allocation.outcome and passed_on(
-        _NOT_STARTED if allocation.outcome.conclusion == "success" else allocation.outcome, name
-    )
-    if end and not started_at and _came_too_late(end, allocation):
-        outcome = outcome or passed_on(_OUT_OF_TIME, name)
-        return Observation("ended", outcome.state, ended_at=end.at, outcome=outcome)
-    if end and _is_own(end, allocation):
-        outcome = _outcome(handle, end, started_at)
+    started_at, end = markers.started_at, next(iter(markers.ends), None)
+    name = handle.spec.allocation.name if handle.spec.allocation else ""
+    outcome = allocation.outcome and passed_on(_for_its_steps(allocation.outcome, markers), name)
+    if end and _is_own(end, markers, allocation):
+        outcome = _outcome(handle, end, markers)
         return Observation("ended", outcome.state, "", started_at, end.at, outcome)
     if allocation.phase == "ended":
         return replace(allocation, started_at=started_at, outcome=outcome, memo=None, nodes=(), unhealthy={})
     if not started_at:
         why = allocation.waiting_for or "Waiting for room in it"
         return Observation("queued", "PENDING", f"Allocation {name}: {why}", outcome=outcome)
-    if spec.timeout_minutes and not end and now - started_at > spec.timeout_minutes * 60:
-        outcome = outcome or timed_out(spec.timeout_minutes)
     return Observation("running", "RUNNING", allocation.waiting_for, started_at, outcome=outcome)
 
 
-def _came_too_late(end: End, allocation: Observation) -> bool:
-    """Slurm refuses new steps from the time limit on, but ends the allocation only when it next looks."""
-    is_past_limit = allocation.state == "TIMEOUT" or end.at >= (allocation.limit_at or math.inf)
-    return is_past_limit and not end.stopped
+def _for_its_steps(outcome: Outcome, markers: Markers) -> Outcome:
+    """An allocation passes when it ends for want of steps. One that had started by then must not run again."""
+    if markers.fault == "preempted":
+        return FAULTS["preempted"]
+    return outcome if outcome.conclusion != "success" else _NO_RESULT if markers.started_at else _NOT_STARTED
 
 
-def _is_own(end: End, allocation: Observation) -> bool:
+def _is_own(end: End, markers: Markers, allocation: Observation) -> bool:
+    """A preempted step ends with its allocation, so that it is not retried in that one."""
+    if markers.fault == "preempted" or end.at >= (allocation.preempted_at or math.inf):
+        return False
     if allocation.phase == "ended":
         is_idle_end = allocation.outcome is not None and allocation.outcome.conclusion == "success"
-        return is_idle_end or (not end.stopped and end.at < (allocation.ended_at or 0))
+        return is_idle_end or (not end.stopped and end.at <= (allocation.ended_at or 0))
+    if allocation.outcome:
+        return False
     if allocation.state == "PENDING" and not allocation.started_at:
-        return end.stopped  # it was cancelled before the launcher ran
+        return end.stopped  # it was cancelled before the allocation ran
     # One that has left the queue keeps its last state, and says what it is waiting for.
-    return allocation.state == "RUNNING" and not allocation.waiting_for and not allocation.outcome
+    return allocation.state == "RUNNING" and not allocation.waiting_for
 
 
-def _outcome(handle: Handle, end: End, started_at: float | None) -> Outcome:
-    minutes = handle.spec.timeout_minutes
-    rounding = 1 if end.code else 0  # markers have whole seconds
-    if minutes and started_at and end.at - started_at + rounding >= math.ceil(minutes) * 60:
-        return timed_out(minutes)
+def _outcome(handle: Handle, end: End, markers: Markers) -> Outcome:
+    minutes, started_at = handle.spec.timeout_minutes, markers.started_at
+    if minutes and started_at:
+        # Slurm keeps the limit of a step that does not keep it itself, in whole minutes. Markers have whole seconds.
+        is_late = end.at - started_at + bool(end.code) >= math.ceil(minutes) * 60
+        if markers.fault == "timeout" or (is_late and not markers.is_timed):
+            return timed_out(minutes)
     if end.stopped and handle.stopping:
         return CANCELLED
-    return by_exit_code(end.code or (143 if end.stopped else 0))
+    return by_exit_code(end.code or (143 if end.stopped else 0), markers.fault)

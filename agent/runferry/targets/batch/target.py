@@ -16,7 +16,7 @@ from runferry.event_loop import paced
 from runferry.model.config.sections import BatchConfig, LocalConfig
 from runferry.model.data.step_files import StepFiles, parse_step_files
 from runferry.targets.batch.containers import identify_image
-from runferry.targets.batch.endings import failures, judge_forgotten
+from runferry.targets.batch.endings import failures, judge_fault, judge_forgotten, may_name_fault
 from runferry.targets.batch.scheduler import Forgotten, Scheduler
 from runferry.targets.batch.scripts import make_bundle, with_cache_path
 from runferry.targets.batch.steps import Seen, Steps
@@ -36,6 +36,7 @@ from runferry.targets.interface import (
     Leftover,
     Login,
     LogRead,
+    Observation,
     Omission,
     Refused,
     Site,
@@ -190,7 +191,7 @@ class BatchTarget:
 
     async def observe(self, handles: Sequence[Handle]) -> Seen:
         """A failure is the cluster's if the attempt left a report of an unhealthy node."""
-        seen = await Steps(self.folder, self.site.clock, handles).observe(self._ask_scheduler)
+        seen = await Steps(self.folder, handles).observe(self._ask_scheduler)
         failed = {
             mark: each
             for mark, each in failures(seen).items()
@@ -210,18 +211,22 @@ class BatchTarget:
     async def _ask_scheduler(self, handles: Sequence[Handle]) -> Seen:
         said = await self.scheduler.observe(handles) if handles else {}
         seen = {mark: each for mark, each in said.items() if not isinstance(each, Forgotten)}
-        forgotten = [(h, each) for h in handles if isinstance(each := said.get(h.mark), Forgotten)]
-        markers = await self.folder.markers([handle.mark for handle, _ in forgotten])
-        name, now = self.scheduler.name, self.site.clock()
-        for handle, each in forgotten:
-            left = markers[handle.mark]
-            seen[handle.mark] = (
-                left if isinstance(left, Failed) else judge_forgotten(name, handle, each, left, now)
-            )
+        unclear = [
+            h for h in handles if isinstance(each := said.get(h.mark), Forgotten) or may_name_fault(each)
+        ]
+        markers, now = await self.folder.markers([handle.mark for handle in unclear]), self.site.clock()
+        for handle in unclear:
+            each, left = said[handle.mark], markers[handle.mark]
+            if isinstance(left, Failed):
+                seen[handle.mark] = left
+            elif isinstance(each, Forgotten):
+                seen[handle.mark] = judge_forgotten(self.scheduler.name, handle, each, left, now)
+            elif isinstance(each, Observation):
+                seen[handle.mark] = judge_fault(handle, each, left, now)
         return seen
 
     async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
-        steps = Steps(self.folder, self.site.clock, handles)
+        steps = Steps(self.folder, handles)
         failed = await self.scheduler.cancel({handle.mark for handle in steps.others}) if steps.others else {}
         waiting = [h for h in steps.others if not h.attempt.started_at or h.attempt.requeued_at]
         if any(handle.mark not in failed for handle in waiting):

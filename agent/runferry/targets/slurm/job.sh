@@ -39,6 +39,8 @@ rf_before_launch() {
     rf_act_as_submitted
     rf_choose_srun
     [ -z "$rf_has_ranks" ] || rf_prepare_ranks
+    ((${#rf_srun[@]} == 0)) || rf_expect_tasks
+    [ "$rf_image_name" ] || rf_offer_srun
 }
 
 rf_launch() {

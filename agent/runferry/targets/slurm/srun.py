@@ -13,6 +13,7 @@ from runferry.targets.shell import SCRIPTS, Piece, Values
 from runferry.targets.slurm.sbatch.options import Options
 
 IDLE_SECONDS = 300  # after which an allocation that gets no step ends by itself
+LAUNCH_PATIENCE_SECONDS = 300  # for slurmctld or a slurmd to come back, when no task could be started
 
 
 def pieces(launch: Launch, options: Options) -> list[Piece]:
@@ -23,32 +24,34 @@ def pieces(launch: Launch, options: Options) -> list[Piece]:
         "launches_once": spec.launches_once,
         "cpus_per_task": options.get("cpus-per-task"),
         "launch_hint": HINT,
+        "launch_patience": LAUNCH_PATIENCE_SECONDS,
     }
-    common = Piece(["slurm/srun.sh"], values)
+    common = Piece(["slurm/srun.sh", "slurm/launch.sh"], values)
     if spec.is_allocation:
-        return [common, Piece(["slurm/allocation.sh"], {"idle_seconds": IDLE_SECONDS})]
+        return [common, Piece(["slurm/allocation.sh"], {"idle_seconds": IDLE_SECONDS, **_size(spec)})]
     return [common, _step(spec, launch)] if spec.allocation else [common]
 
 
+def _size(spec: JobSpec) -> Values:
+    return {"gpus": spec.gpus_per_node or 0, "megabytes": math.ceil((spec.memory_bytes or 0) / 2**20)}
+
+
 def _step(spec: JobSpec, launch: Launch) -> Piece:
-    """One that names no CPUs gets those that go with its GPUs."""
     assert spec.allocation is not None
-    nodes, gpus, minutes = spec.nodes or 1, spec.gpus_per_node, spec.timeout_minutes
-    tasks = 1 if spec.launches_once else spec.tasks_per_node or 1
-    cpus = spec.cpus_per_node or (None if gpus else spec.tasks_per_node or 1)
-    options = [f"--job-name={spec.slug}", f"--nodes={nodes}", f"--ntasks={nodes * tasks}"]
-    options += [f"--ntasks-per-node={tasks}", f"--gpus-per-node={gpus}" if gpus else "--gres=none"]
-    options.append(f"--mem={math.ceil((spec.memory_bytes or 0) / 2**20)}M")  # with 0 it reserves none
-    if minutes and minutes != spec.allocation.timeout_minutes:
-        options.append(f"--time={math.ceil(minutes)}")
+    per_node, minutes = spec.tasks_per_node or 1, spec.timeout_minutes
+    tasks = 1 if spec.launches_once else per_node
+    cpus = max(spec.cpus_per_node or 0, per_node) if spec.cpus_per_node or not spec.gpus_per_node else None
     values: Values = {
+        **_size(spec),
         "signals": "",  # srun answers most by killing the tasks, so none is relayed
-        "nodes": nodes,
-        "tasks": tasks,
-        "cpus_per_task": cpus and max(1, cpus // tasks),
-        "gpus": gpus,
+        "nodes": spec.nodes or 1,
+        "tasks": tasks,  # that its srun starts on each node
+        "tasks_per_node": per_node,
+        "cpus_per_task": cpus and cpus // tasks,
         "all_gpus": spec.allocation.gpus_per_node,
         "avoid": [",".join(names) for names in launch.avoid],
-        "step_options": options,
+        "run_seconds": math.ceil(minutes * 60) if minutes else None,
+        "allocation": launch.within.mark if launch.within else None,
     }
-    return Piece(["slurm/step.sh"], values, ["slurm/step_task.sh"], {"placed.sh": SCRIPTS["slurm/placed.sh"]})
+    nested = {name: SCRIPTS[f"slurm/{name}"] for name in ("nested_srun.sh", "nested_task.sh")}
+    return Piece(["slurm/step.sh"], values, ["slurm/step_task.sh"], nested)

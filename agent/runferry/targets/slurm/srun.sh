@@ -15,8 +15,11 @@ rf_choose_srun() { # Slurm 22.05 to 23.02 do not hand sbatch's --cpus-per-task o
 rf_prepare_ranks() {
     [ "$rf_output_pattern" ] || rf_srun+=(--open-mode=append "--output=$rf_dir/out/rank-%t${rf_array:+-of-task-%a}.log")
     rf_after+=" rf_first_failure" rf_log_start=$(wc -c <"$rf_dir/out/$rf_log")
-    [ -z "$rf_image_name" ] || return 0
-    # A task's own srun would wait for room that the tasks never give up. So the tasks get one that waits only briefly.
+}
+
+# A task's own srun would wait for room that the tasks never give up. So the tasks get one that waits only briefly.
+rf_offer_srun() {
+    [ "$rf_has_ranks" ] || return 0
     local bin=$rf_dir/job/bin.$rf_part
     mkdir -p "$bin" && printf '#!/bin/bash\nexec %q --immediate=3 "$@"\n' "$(command -v srun)" >"$bin/srun" || exit
     chmod +x "$bin/srun"

@@ -11,11 +11,12 @@ WORKSPACE/rf-INSTANCE/
     go-ahead          for a job with several targets: a link, made once, to "go" or by the job to "late"
     job/              the scripts; job/private/ holds secrets until the attempt is released
       unhealthy.N.txt the nodes that failed the health check, a line for each; N is 0, or an array's task
+      wants, room     of a step: what it asks of its allocation, and then the nodes that it got
       checkout        an empty file with the time that every file of work/ was given; checkout.N for work.N/
       ready           written when work/ was complete, just before the job began; ready.N likewise
       output          $GITHUB_OUTPUT, and summary is $GITHUB_STEP_SUMMARY; output.N and summary.N likewise
-    steps/            of an allocation: TIME.MARK for each step that it should start, cancel.MARK to end one
-    out/              logs, and the markers of start and end
+    steps/            of an allocation: TIME.SIZE.MARK for each step that it should start, cancel.MARK to end one
+    out/              logs, and the markers of start, end and fault
     work/             the job's copy of the repository; work.N/ after requeue N
 """
 

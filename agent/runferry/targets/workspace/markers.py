@@ -8,6 +8,7 @@ from typing import NamedTuple
 from runferry.targets.hosts.interface import Entry
 
 _MARKER = re.compile(r"(started|exited|stopped)\.(\d+)\.(\d+)(?:\.(\d+)\.(\d+))?", re.ASCII)
+_FAULT = re.compile(r"fault\.(\d+)\.(\d+)\.(\w+)", re.ASCII)
 
 
 class End(NamedTuple):
@@ -36,6 +37,10 @@ class Markers:
     wrote_step_files: bool = False  # a part that ended found something in $GITHUB_OUTPUT or the summary
     used_shared: bool = False  # or in RUNFERRY_SHARED
     image_ids: set[str] = field(default_factory=set)  # the digests that its parts learned
+    faults: dict[tuple[int, int], str] = field(
+        default_factory=dict
+    )  # by part and run: what cut that run short
+    is_timed: bool = False  # a step that keeps its own time limit, and leaves the fault "timeout" there
 
     @property
     def started_at(self) -> int | None:
@@ -48,6 +53,13 @@ class Markers:
     @property
     def all_ended(self) -> bool:
         return bool(self.parts) and len(self.ends) == len(self.parts)
+
+    @property
+    def fault(self) -> str | None:
+        """Of any part's latest run."""
+        return next(
+            filter(None, (self.faults.get((index, part.run)) for index, part in self.parts.items())), None
+        )
 
     @property
     def run(self) -> int:
@@ -63,6 +75,9 @@ def read_markers(entries: Iterable[Entry]) -> Markers:
         markers.used_shared |= name == "shared"
         if re.fullmatch(r"image\.[0-9a-f]{64}", name):
             markers.image_ids.add(name.replace("image.", "sha256:"))
+        markers.is_timed |= name == "timed"
+        if fault := _FAULT.fullmatch(name):
+            markers.faults[int(fault[1]), int(fault[2])] = fault[3]
         match = _MARKER.fullmatch(name)
         if not match:
             continue

@@ -80,19 +80,16 @@ def _cpus(job: JobSpec) -> int:
 
 def _with_enough_cpus(allocation: Allocation, jobs: Sequence[JobSpec]) -> Allocation:
     """Slurm gives one CPU a node to a job that names none, on which only one step would run at a time."""
-    if allocation.cpus_per_node:
-        return allocation
-    gpus = allocation.gpus_per_node or 0
-    least = max(_cpus(job) * max(1, gpus // job.gpus_per_node if job.gpus_per_node else 1) for job in jobs)
-    return allocation.model_copy(update={"slurm": {"mincpus": str(least), **allocation.slurm}})
+    gpus, most = allocation.gpus_per_node or 0, allocation.cpus_per_node
+    counts: dict[int, int] = {}
+    for job in jobs:
+        cpus, count = _cpus(job), gpus // job.gpus_per_node if job.gpus_per_node else 1
+        counts[cpus] = max(counts.get(cpus, 1), min(count, most // cpus) if most else count)
+    least = {} if most else {"mincpus": str(max(cpus * count for cpus, count in counts.items()))}
+    return allocation.model_copy(update={"slurm": {**least, **allocation.slurm}, "side_by_side": counts})
 
 
 def _check_fit(job: JobSpec, allocation: Allocation) -> None:
-    if job.launches_once and (job.nodes or 1) > 1:
-        raise InputError(
-            f"{job.where}: the job {quoted(job.name)} has 'launch: once' on several nodes. Its own srun could "
-            "take the GPUs of other jobs, so it cannot share an allocation."
-        )
     minutes = allocation.timeout_minutes or (None if "time" in allocation.slurm else DEFAULT_TIMEOUT_MINUTES)
     amounts = (
         ("nodes", job.nodes, allocation.nodes or 1, 1, ""),

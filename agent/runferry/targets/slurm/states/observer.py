@@ -1,5 +1,6 @@
 """Finds out how attempts stand: from squeue, and from sacct for those that have left it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import paced
 from runferry.model.common.base import Clock
 from runferry.targets.batch.endings import (
+    FAULTS,
     LOST_SECONDS,
     UNCLEAR_SINCE,
     seconds_unclear,
@@ -149,26 +151,39 @@ def _memo(handle: Handle, rows: Sequence[Row]) -> Memo | None:
 
 
 def _live(handle: Handle, rows: Sequence[Row], now: int) -> Observation:
-    observation = replace(verdict.while_live(rows, now), memo=_memo(handle, rows))
-    minutes = handle.spec.timeout_minutes
-    starts = [row.started_at for row in rows if row.state == "RUNNING" and row.started_at]
-    if minutes and minutes % 1 and starts and now - min(starts) > minutes * 60:  # Slurm counts whole minutes
-        return replace(observation, outcome=timed_out(minutes))
-    return observation
+    observation, minutes = verdict.while_live(rows, now), handle.spec.timeout_minutes
+    if minutes and minutes % 1 and any(_run_seconds(row, minutes, now) > minutes * 60 for row in rows):
+        observation = replace(observation, outcome=timed_out(minutes))  # Slurm counts whole minutes
+    return _with_history(handle, rows, observation)
+
+
+def _run_seconds(row: Row, minutes: float, now: int) -> float:
+    """Slurm moves a job's end by the time for which it was suspended."""
+    if row.state != "RUNNING" or not row.started_at:
+        return 0
+    return now - max(row.started_at, (row.ended_at or 0) - math.ceil(minutes) * 60)
+
+
+def _with_history(handle: Handle, rows: Sequence[Row], seen: Observation) -> Observation:
+    """A requeued allocation has lost its steps, and is given up. A step's handle stands for its allocation."""
+    if (handle.spec.is_allocation or handle.spec.allocation) and any(row.restarts for row in rows):
+        seen = replace(seen, outcome=FAULTS["requeued"])
+    preempted_at = min(filter(None, (row.preempted_at for row in rows)), default=None)
+    return replace(seen, memo=_memo(handle, rows), preempted_at=preempted_at)
 
 
 def _ended(case: ObservedAttempt, canceller: str | None = None) -> Observation:
     minutes = cast(float | None, case.handle.attempt.memo.get("minutes"))
     outcome = verdict.outcome_of(case.rows, minutes, canceller)
-    return Observation(
+    seen = Observation(
         "ended",
         outcome.state,
         started_at=min(filter(None, (row.started_at for row in case.rows)), default=None),
         ended_at=max(filter(None, (row.ended_at for row in case.rows)), default=None),
         outcome=outcome,
-        memo=_memo(case.handle, case.rows),
         nodes=_nodes(case.rows),
     )
+    return _with_history(case.handle, case.rows, seen)
 
 
 def _nodes(rows: Sequence[Row]) -> list[str]:

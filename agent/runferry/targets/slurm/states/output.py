@@ -43,6 +43,7 @@ class Row(NamedTuple):
     restarts: int = 0
     reason: str = ""
     cancelled_by: str | None = None  # a user id
+    preempted_at: int | None = None  # when the grace time of its latest run began
     expected_at: int | None = None  # when Slurm thinks that a pending job will start
     root: str | None = None  # the folder that holds attempts/, if its path names one
 
@@ -55,8 +56,9 @@ def read_squeue(text: str) -> list[Row]:
             row = row._replace(code=row.code >> 8 & 0xFF, signal=row.code & 0x7F)
         # A preempted job's tasks get SIGTERM and a grace time. Older releases then go by its exit code.
         preempted_at = _time(match["preempted"])
-        if row.state in ("COMPLETED", "FAILED") and preempted_at and preempted_at >= (row.started_at or 0):
-            row = row._replace(state="PREEMPTED")
+        if preempted_at and row.started_at and preempted_at >= row.started_at:
+            state = "PREEMPTED" if row.state in ("COMPLETED", "FAILED") else row.state
+            row = row._replace(state=state, preempted_at=preempted_at)
         rows.append(row._replace(restarts=int(match["restarts"]), reason=match["reason"].strip()))
     return rows
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from runferry.model.data.outcome import Cause, Conclusion, Outcome
-from runferry.targets.batch.endings import exit_reason, timed_out
+from runferry.targets.batch.endings import FAULT_CODE, FAULTS, exit_reason, timed_out
 from runferry.targets.interface import Observation
 from runferry.targets.slurm.states.output import Row
 from runferry.targets.workspace.markers import Markers
@@ -24,7 +24,7 @@ ENDED: dict[str, tuple[Conclusion, Cause | None, str]] = {
     "DEADLINE": ("timed_out", "job", "Could not finish before its --deadline"),
     "NODE_FAIL": ("failure", "cluster", "A node failed"),
     "BOOT_FAIL": ("failure", "cluster", "A node did not boot"),
-    "PREEMPTED": ("failure", "cluster", "Preempted by a job of higher priority"),
+    "PREEMPTED": ("failure", "cluster", FAULTS["preempted"].reason),
     "CANCELLED": ("cancelled", None, "Cancelled"),
     "COMPLETED": ("success", None, ""),
 }
@@ -71,10 +71,7 @@ def while_live(rows: Sequence[Row], now: float) -> Observation:
     for row in live:
         if row.state in _ON_NODES or (row.state not in _WAITING and row.started_at):
             waiting_for = "Slurm has suspended it" if row.state in ("SUSPENDED", "STOPPED") else ""
-            limit_at = row.ended_at if row.state == "RUNNING" else None
-            return Observation(
-                "running", row.state, waiting_for, started_at, outcome=outcome, limit_at=limit_at
-            )
+            return Observation("running", row.state, waiting_for, started_at, outcome=outcome)
     waiting_for = _waiting_for(live[0]) + _estimate(live, now)
     return Observation("queued", live[0].state, waiting_for, started_at, outcome=outcome)
 
@@ -131,6 +128,7 @@ def outcome_of(rows: Sequence[Row], minutes: float | None, canceller: str | None
         reason = f"Cancelled in Slurm by {canceller}"
     elif cause == "cluster" and row.nodes:
         reason += f" (it ran on {row.nodes})"
+        code = None if code == FAULT_CODE else code
     if row.started_at is None:
         code = code or None  # it never ran
     details = ""

@@ -1,0 +1,19 @@
+#!/bin/bash
+# The srun that a step's commands find. The step already holds its share, so the tasks overlap with it on its nodes.
+# Slurm cannot be told which CPUs and GPUs those are. So the tasks get all, and nested_task.sh narrows that down.
+job=${0%/bin/srun} mark=${0%/job/bin/srun}
+. "$job/values.sh" || exit
+if [[ $rf_has_ranks && " $* " != *" --overlap "* ]]; then
+    echo "runferry: $rf_launch_hint" >&2
+    exit 1
+fi
+options=(--overlap "--job-name=${mark##*/}")
+if [ "$SLURM_JOB_NODELIST" != "$rf_whole" ]; then
+    others=$(scontrol show hostnames "$rf_whole" | grep -vxF "$(scontrol show hostnames "$SLURM_JOB_NODELIST")")
+    options+=(${others:+"--exclude=${others//$'\n'/,}"})
+fi
+((rf_gpus)) || options+=(--gres=none)
+((rf_gpus && rf_gpus == rf_all_gpus)) || options+=("--task-prolog=$job/nested_task.sh")
+unset SLURM_IMMEDIATE SLURM_GPUS_PER_NODE
+: >"$job/nested"
+exec "$rf_real_srun" "${options[@]}" "$@"
