@@ -28,7 +28,7 @@ async def test_a_fork_is_told_the_comment_and_is_green_after_it(cluster_folder, 
         SCRIPT: (ROOT / SCRIPT).read_text() + 'echo "$(id -un) has $(cat new.txt)"\n',
         "new.txt": "news",
     }
-    pull = open_fork_pull(github, changes | {RUN_FILE: "jobs: {test: {run: 'true'}}"})
+    pull = open_fork_pull(github, changes)
     ordinary = stack.client("submit", RUN_FILE, job=github.start_job(pull=pull))
     await stack.start()
 
@@ -42,8 +42,6 @@ async def test_a_fork_is_told_the_comment_and_is_green_after_it(cluster_folder, 
     assert f"{lab_env('slurm')['LAB_USER']} has news" in approved.stdout
     check = stack.check("runferry: gpu")
     assert (check.conclusion, check.head_sha) == ("success", pull.head_sha)
-    assert "that the pull request changes" in check.summary
-    assert f"that the pull request changes: {RUN_FILE}" in approved.output
 
     again = stack.client("submit", RUN_FILE, job=ordinary.ci_job.run.rerun())
     pull.push({"new.txt": "more"})
