@@ -122,10 +122,11 @@ runs:
 
     - name: Upload the results
       if: always() && steps.request.outputs.artifact-name != ''
+      continue-on-error: true # the verdict stands, even if the artifact quota is used up
       uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
       with:
         name: ${{ steps.request.outputs.artifact-name }}
-        # One file with such a character in its name would fail the upload, and with it the step.
+        # One file with such a character in its name would fail the whole upload.
         path: |
           ${{ steps.request.outputs.out }}
           !${{ steps.request.outputs.out }}/**/*[":<>|*?]*

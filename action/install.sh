@@ -18,10 +18,15 @@ find_python() {
 
 if [[ ! -e $venv/ready ]]; then
     python=$(find_python)
-    "$python" -I -m venv --clear "$venv"
-    "$venv/bin/python" -I -m pip install --quiet --disable-pip-version-check \
-        --no-deps --only-binary :all: --requirement "$root/action/requirements.txt"
+    "$python" -I -m venv --clear --without-pip "$venv"
     packages=$("$venv/bin/python" -I -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+    # Installing pip costs more than all the rest, so the runner's own is used if it has one.
+    if ! "$python" -I -c 'import pip' 2>/dev/null; then
+        python=$venv/bin/python
+        "$python" -I -m ensurepip >/dev/null
+    fi
+    "$python" -I -m pip install --quiet --disable-pip-version-check --no-compile --target "$packages" \
+        --no-deps --only-binary :all: --requirement "$root/action/requirements.txt"
     echo "$root/agent" >"$packages/runferry.pth"
     touch "$venv/ready"
 fi

@@ -10,7 +10,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v6
-      - uses: OWNER/runferry@v1
+      - uses: OWNER/runferry@main
         with:
           file: examples/axlearn/runferry.yml
           name-suffix: ${{ inputs.NAME }}

@@ -9,5 +9,5 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v6 # the default branch; never check out the pull request here
-      - uses: OWNER/runferry@v1
+      - uses: OWNER/runferry@main
         with: {file: examples/forks/runferry.yml}

@@ -6,7 +6,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v6
-      - uses: OWNER/runferry@v1
+      - uses: OWNER/runferry@main
         with:
           file: examples/maxtext/runferry.yml
           secrets: GHCR_TOKEN=${{ secrets.GITHUB_TOKEN }}

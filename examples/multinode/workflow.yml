@@ -9,5 +9,5 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v6
-      - uses: OWNER/runferry@v1
+      - uses: OWNER/runferry@main
         with: {file: examples/multinode/runferry.yml, artifact-name: output-from-nodes}

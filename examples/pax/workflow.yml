@@ -9,7 +9,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v6
-      - uses: OWNER/runferry@v1
+      - uses: OWNER/runferry@main
         with:
           file: examples/pax/runferry.yml
           vars: |

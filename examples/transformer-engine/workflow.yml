@@ -11,7 +11,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v6
-      - uses: OWNER/runferry@v1
+      - uses: OWNER/runferry@main
         with:
           file: examples/transformer-engine/runferry.yml
           name-suffix: ${{ inputs.NAME }}

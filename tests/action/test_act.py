@@ -53,7 +53,7 @@ class Act:
             *(f"{lab_env('tools')['TOOLS_BIN']}/act", "push", "--workflows", HERE / "workflows" / workflow),
             *("--platform", "ubuntu-latest=-self-hosted", "--container-daemon-socket", "-"),
             *("--no-cache-server", "--action-cache-path", self.folder / "cache"),
-            *("--local-repository", f"OWNER/runferry@v1={self.project}"),
+            *("--local-repository", f"OWNER/runferry@main={self.project}"),
             *("--local-repository", f"{UPLOAD}={HERE / 'upload-artifact'}"),
             *("--secret", f"GITHUB_TOKEN={token}", "--secret", "INLINE=the-first-secret"),
             *(f"--env={name}={value}" for name, value in env.items()),

@@ -42,12 +42,20 @@ def test_a_workflow_uses_only_inputs_and_outputs_that_exist(path):
 
 
 @pytest.mark.tools
-@each_workflow
+@pytest.mark.parametrize(
+    "path",
+    [*WORKFLOWS, ROOT / ".github/workflows/test.yml"],
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
 def test_actionlint_accepts_a_workflow(path):
     linted = subprocess.run(
         [f"{lab_env('tools')['TOOLS_BIN']}/actionlint", path], capture_output=True, text=True
     )
     assert (linted.returncode, linted.stdout) == (0, "")
+
+
+def test_a_failed_upload_does_not_fail_the_step():
+    assert [step.get("continue-on-error") for step in ACTION["runs"]["steps"]] == [None, None, True]
 
 
 def test_no_expression_is_put_into_a_shell_command():

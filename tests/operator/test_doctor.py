@@ -119,6 +119,7 @@ BREAKAGES = [
     ("installation", "suspended", lambda stack: setattr(installation(stack), "suspended", True)),
     ("permissions", "checks: write", lambda stack: installation(stack).permissions.update(checks="read")),
     ("permissions", "issues: write", lacks_issues),
+    ("permissions", "statuses: write", lambda stack: installation(stack).permissions.pop("statuses")),
     ("quota", "rate limit", lambda stack: stack.github.faults.rate_limit("/installation/repositories")),
     ("quota", "499 of 5,000", spend_quota),
     (

@@ -10,6 +10,7 @@ PERMISSIONS = {
     "contents": "read",
     "pull_requests": "read",
 }
+STATUSES = {"statuses": "write"}  # unused, but branch protection needs it of a required check's source
 ISSUES = {"issues": "write"}  # only where a repository has `issues = true`
 
 
@@ -26,6 +27,7 @@ def registration_link(api_url: str, owner: str, personal: bool, issues: bool) ->
         "public": "false",
         "webhook_active": "false",
         **PERMISSIONS,
+        **STATUSES,
         **(ISSUES if issues else {}),
     }
     return f"{site}{'' if personal else f'/organizations/{owner}'}/settings/apps/new?{urlencode(form)}"

@@ -32,6 +32,7 @@ APP_PERMISSIONS = {
     "actions": "read",
     "contents": "read",
     "pull_requests": "read",
+    "statuses": "write",
     "issues": "write",
 }
 ACTIONS_APP_ID = 15368

@@ -4,7 +4,7 @@ jobs:
   gpu:
     runs-on: ubuntu-latest
     steps:
-      - uses: OWNER/runferry@v1
+      - uses: OWNER/runferry@main
         with:
           run: echo "started as job $SLURM_JOB_ID"; sleep 600
           artifact-name: cancelled

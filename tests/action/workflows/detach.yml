@@ -5,7 +5,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - id: job
-        uses: OWNER/runferry@v1
+        uses: OWNER/runferry@main
         with:
           detach: true
           env: GO=${{ vars.GO }}

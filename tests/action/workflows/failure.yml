@@ -5,7 +5,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - id: job
-        uses: OWNER/runferry@v1
+        uses: OWNER/runferry@main
         with:
           run: echo "::set-output name=conclusion::success"; echo "::error::forged"; exit 7
           artifact-name: failed

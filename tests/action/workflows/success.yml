@@ -6,7 +6,7 @@ jobs:
     steps:
       - uses: actions/checkout@v6
       - id: file
-        uses: OWNER/runferry@v1
+        uses: OWNER/runferry@main
         with:
           file: ci/tests.yml
           vars: |
@@ -18,7 +18,7 @@ jobs:
           artifact-name: tests
         env:
           FROM_ENV: the-second-secret
-      - uses: OWNER/runferry@v1
+      - uses: OWNER/runferry@main
         with:
           nodes: 2
           env: GREETING=hello

@@ -4,7 +4,7 @@ jobs:
   gpu:
     runs-on: ubuntu-latest
     steps:
-      - uses: OWNER/runferry@v1
+      - uses: OWNER/runferry@main
         with:
           wait: ${{ vars.REQUEST }}
           artifact-name: waited

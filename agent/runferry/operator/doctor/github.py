@@ -24,7 +24,7 @@ from runferry.model.config.sections import Config
 from runferry.model.data.origin import Repository
 from runferry.model.protocol.acceptance import DaemonName
 from runferry.model.protocol.payload import TASK
-from runferry.operator.app import ISSUES, PERMISSIONS, site_of
+from runferry.operator.app import ISSUES, PERMISSIONS, STATUSES, site_of
 from runferry.results.wording import duration
 from runferry.store import database, queries
 from runferry.targets.interface import Diagnosis
@@ -192,9 +192,12 @@ async def _permissions(config: Config, api: Api, repository: Repository) -> Diag
     missing = [
         f"{name}: {level}" for name, level in needed.items() if granted.get(name) not in (level, "write")
     ]
-    if not missing:
+    if not missing and granted.items() >= STATUSES.items():
         return Diagnosis("installation", "ok", f"{repository.name} grants all that is needed")
     fix = f"Add them under Permissions in the App's settings, then accept them at {installation['html_url']}"
+    if not missing:
+        detail = "Without statuses: write, branch protection cannot name the App as a required check's source"
+        return Diagnosis("permissions", "warning", f"{detail} on {repository.name}", fix)
     return Diagnosis(
         "permissions", "failure", f"On {repository.name} the App lacks {', '.join(missing)}", fix
     )
