@@ -119,7 +119,6 @@ BREAKAGES = [
     ("installation", "suspended", lambda stack: setattr(installation(stack), "suspended", True)),
     ("permissions", "checks: write", lambda stack: installation(stack).permissions.update(checks="read")),
     ("permissions", "issues: write", lacks_issues),
-    ("permissions", "statuses: write", lambda stack: installation(stack).permissions.pop("statuses")),
     ("quota", "rate limit", lambda stack: stack.github.faults.rate_limit("/installation/repositories")),
     ("quota", "499 of 5,000", spend_quota),
     (
@@ -321,3 +320,10 @@ async def test_live_needs_a_token(doctor):
     ended = await doctor(*LIVE)
 
     assert ended.code == 2 and "GH_TOKEN" in ended.output
+
+
+async def test_an_app_of_an_earlier_release_is_only_warned_of_statuses(stack, doctor):
+    del installation(stack).permissions["statuses"]
+    ended = await doctor("--json")
+    assert "statuses: write" in with_status(ended, "warning")["permissions"]["detail"]
+    assert not with_status(ended, "failure")
