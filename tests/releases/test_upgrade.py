@@ -132,7 +132,9 @@ async def test_allocations_lists_of_targets_and_passes_outlast_an_upgrade(stack,
 
     only_reused = SHORTCUTS.partition("  step:")[0].replace("allocations:", "#")
     again = await stack.run(only_reused.replace("FOLDER", str(cluster_folder)))
-    assert again.code == 0, again.output
+    assert (again.code, again.jobs["reused"]["reused_from"]) == (0, None), (
+        "a release's pass proves too little"
+    )
 
 
 @pytest.mark.kubernetes

@@ -46,6 +46,10 @@ def values_lost_in_opening(state_dir):
     loaded = [*requests, *(each.intent for each in requests), *jobs, *(each.spec for each in jobs)]
     for row in stored:
         row.pop("status", None)  # it has become a stage, like the flags
+        for key in ("fingerprint", "reuse_key"):  # keys cover more now, so no job would ever match these
+            row.pop(key, None)
+        if row.get("is_allocation"):
+            del row["launch"]
     return _values_in(stored) - _values_in([row.model_dump(mode="json") for row in loaded])
 
 
