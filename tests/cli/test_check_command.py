@@ -145,7 +145,11 @@ def test_nor_can_an_error_or_a_tests_name(arguments, monkeypatch, capsys):
         ("run: x", {"var": ["IMAGE"]}, "--var takes NAME=VALUE"),
         ("run: x, slurm: {wrap: y}", {}, "ci/run.yml:1: --wrap is not allowed"),
         ("manifest: ci/multi.sub", {}, "ci/run.yml:1: ci/multi.sub:3: a Kubernetes object must be"),
-        ("run: x", {"config": Path("config.toml")}, "ci/run.yml:1: the job 'a' needs a 'target'"),
+        (
+            "run: x",
+            {"config": Path("config.toml")},
+            "ci/run.yml:1: the job 'a' names no target. Give --target: dgx, eks",
+        ),
         ("run: x", {"config": Path("gone.toml")}, "gone.toml: cannot be read"),
     ],
 )

@@ -181,7 +181,7 @@ def test_ten_long_tracebacks_keep_their_ends_and_a_check_gives_the_command_to_ru
     own = job_output(request, jobs[3], "", 200)
     assert own.title == "Failed: ValueError: shapes"
     assert own.summary.splitlines()[2] == "Line 2 failed: make"
-    assert """\nrunferry try ci.yml --only j3 --keep --var 'A=it'"'"'s $x'\n""" in own.summary
+    assert """\nrunferry try ci.yml --only j3 --target dgx --keep --var 'A=it'"'"'s $x'\n""" in own.summary
 
 
 def test_the_command_to_run_by_hand_names_the_secrets_of_the_jobs_upstream_too():
@@ -189,7 +189,7 @@ def test_the_command_to_run_by_hand_names_the_secrets_of_the_jobs_upstream_too()
     for job, needs in zip(jobs, [(), ("build",), ()], strict=True):
         job.spec = job.spec.model_copy(update={"needs": needs, "secrets": (job.spec.key.upper(),)})
     summary = job_output(a_request(jobs, "failure"), jobs[1], "", 200).summary
-    assert "--only test --keep --secret TEST --secret BUILD\n" in summary
+    assert "--only test --target dgx --keep --secret TEST --secret BUILD\n" in summary
 
 
 def test_a_public_repositorys_command_names_its_vars_without_their_values():

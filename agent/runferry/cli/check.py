@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from runferry.cli.options import Only, TargetsConfig, Vars, parse_vars
+from runferry.cli.options import DefaultTarget, Only, TargetsConfig, Vars, parse_vars, with_targets
 from runferry.cli.workflow_commands import disable_workflow_commands
 from runferry.client.caller import find_root
 from runferry.client.request.compose import path_in
@@ -29,7 +29,7 @@ from runferry.model.data.state import Demand
 from runferry.model.protocol.payload import write_body
 from runferry.model.rules import allocations
 from runferry.model.runfile.files import draft_submission, read_files
-from runferry.model.runfile.plan import assign_targets, make_plan
+from runferry.model.runfile.plan import make_plan
 from runferry.results.metrics import check_baselines
 from runferry.results.wording import plural
 from runferry.targets.interface import Launch, Login, make_mark
@@ -60,6 +60,7 @@ def command(
     var: Vars = None,
     only: Only = None,
     config: TargetsConfig = None,
+    target: DefaultTarget = None,
     full: Annotated[bool, typer.Option("--full", help="Also print the scripts that wrap each job.")] = False,
 ) -> None:
     """Validate run files, then print each job's sbatch command or Kubernetes objects.
@@ -72,13 +73,12 @@ def command(
     variables, problems = parse_vars(var), Problems()
     for file in files:
         with problems:
-            _show(file, _plan(file, variables, only or []), targets, full)
+            plan = _plan(file, variables, only or [])
+            _show(file, plan if targets is None else with_targets(plan, targets, target), targets, full)
     problems.raise_any()
 
 
 def _show(file: Path, plan: Plan, targets: Mapping[str, TargetConfig] | None, full: bool) -> None:
-    if targets is not None:
-        plan = assign_targets(plan, targets)
     previews, problems = [], Problems()
     for spec in [*_allocations(plan, targets), *(spec for spec in plan.jobs if not spec.left_out)]:
         with problems:

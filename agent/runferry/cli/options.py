@@ -10,6 +10,8 @@ from typer.core import TyperCommand
 
 from runferry.errors import InputError
 from runferry.model.common.wording import quoted, suggestion
+from runferry.model.data.plan import Plan
+from runferry.model.runfile.plan import assign_targets
 
 Vars = Annotated[
     list[str] | None,
@@ -26,6 +28,9 @@ TargetsConfig = Annotated[
     typer.Option(
         "--config", metavar="FILE", help="A config.toml, of which only targets and storage are used."
     ),
+]
+DefaultTarget = Annotated[
+    str | None, typer.Option("--target", metavar="NAME", help="The target of the jobs that name none.")
 ]
 OperatorConfig = Annotated[
     Path | None,
@@ -95,3 +100,17 @@ def parse_vars(pairs: Iterable[str] | None) -> dict[str, str]:
 def check_target(name: str, known: Collection[str]) -> None:
     if name not in known:
         raise InputError(f"The config has no target {quoted(name)}.{suggestion(name, known)}")
+
+
+def with_targets(plan: Plan, known: Collection[str], default: str | None) -> Plan:
+    """The daemon goes by the repository's policy, of which a command knows nothing. `--target` stands in for it."""
+    if default:
+        check_target(default, known)
+    elif len(known) > 1 and (
+        job := next((job for job in plan.jobs if not job.target and not job.left_out), None)
+    ):
+        choices = ", ".join(sorted(known))
+        raise InputError(
+            f"{job.where}: the job {quoted(job.name)} names no target. Give --target: {choices}."
+        )
+    return assign_targets(plan, known, default)

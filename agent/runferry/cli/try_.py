@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from runferry.cli.options import Only, Out, Queue, Secrets, TargetsConfig, Vars, parse_vars
+from runferry.cli.options import DefaultTarget, Only, Out, Queue, Secrets, TargetsConfig, Vars, parse_vars
 from runferry.client.launch import choose_view, launch
 from runferry.client.request.compose import QUEUE, Order, path_in, read_secrets
 from runferry.client.session import Surroundings
@@ -19,6 +19,7 @@ def command(
         Path | None, typer.Argument(metavar="[FILE]", help="The run file. Default: a bundled example.")
     ] = None,
     config: TargetsConfig = None,
+    target: DefaultTarget = None,
     web: Annotated[bool, typer.Option("--web", help="Serve a page that shows the checks.")] = False,
     var: Vars = None,
     secret: Secrets = None,
@@ -40,7 +41,9 @@ def command(
 
         base = load_config(config, only_targets=True) if config else None
         root = Path.cwd() if file else EXAMPLE.parent
-        first_target = {"TARGET": next(iter(base.targets))} if base and base.targets and not file else {}
+        first_target = (
+            {"TARGET": target or next(iter(base.targets))} if base and base.targets and not file else {}
+        )
         order = Order(
             file=path_in(root, file or EXAMPLE),
             root=root,
@@ -51,6 +54,7 @@ def command(
         )
         if not file:
             around.view.say(f"running the bundled example, {EXAMPLE}")
-        return await run_trial(Trial(order, read_secrets(secret or (), around.env), base, web, keep), around)
+        secrets = read_secrets(secret or (), around.env)
+        return await run_trial(Trial(order, secrets, base, web, keep, target, shell=False), around)
 
     launch(flow, out, choose_view())

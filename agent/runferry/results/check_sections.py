@@ -92,7 +92,7 @@ def how_to_run_by_hand(request: Request, job: Job) -> str:
     submission = request.intent.submission
     jobs = [job, *Needs(request.jobs).upstream(job)]
     secrets = dict.fromkeys(name for each in jobs for name in each.spec.secrets)
-    words = ["runferry", "try", submission.file, "--only", job.spec.slug, "--keep"]
+    words = ["runferry", "try", submission.file, "--only", job.spec.slug, "--target", job.target, "--keep"]
     words += (word for name in secrets for word in ("--secret", name))
     command, values = shlex.join(words), submission.vars
     with_values = shlex.join(
@@ -104,7 +104,8 @@ def how_to_run_by_hand(request: Request, job: Job) -> str:
     return (
         f"To run this job by hand, check out {markdown.code(request.origin.sha[:12])}"
         f"{', set the variables of its vars,' if values and not shows_values else ''} and use this command. "
-        "Add `--config FILE` to use a cluster.\n\n" + markdown.block(with_values if shows_values else by_name)
+        "Add `--config FILE` to use a cluster, and `--shell` for a shell in place of its commands.\n\n"
+        + markdown.block(with_values if shows_values else by_name)
     )
 
 

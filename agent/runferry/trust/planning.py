@@ -55,6 +55,7 @@ def plan_checked(
     origin: Origin,
     overrides: Mapping[str, str] | None = None,
     vouched_images: Collection[str] = (),
+    default_target: str | None = None,
 ) -> Checked:
     """Raises InputError. `overrides` replace vars; `vouched_images` are digests of images that passed."""
     section = listed_section(config, origin.repository.name)
@@ -63,7 +64,7 @@ def plan_checked(
     plan = make_plan(submission, origin.context())
     check_baselines(plan)
     try:
-        plan = assign_targets(plan, config.targets.keys() & policy.targets)
+        plan = assign_targets(plan, config.targets.keys() & policy.targets, default_target)
     except InputError as error:
         raise broken_rule("targets", str(error)) from None
     jobs = [_checked_job(config, policy, submission.id, spec, vouched_images) for spec in plan.jobs]

@@ -5,24 +5,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from runferry.cli.options import with_targets
 from runferry.cli.sandbox_config import REPOSITORY, make_config
 from runferry.client.request.compose import Order
 from runferry.errors import InputError
 from runferry.model.common.globs import S3
 from runferry.model.config.sections import Config
-from runferry.model.data.origin import Repository, github_context
+from runferry.model.data.origin import Origin, Repository, github_context
 from runferry.model.data.plan import Plan
 from runferry.model.data.state import Request, Step
+from runferry.model.data.submission import Submission
 from runferry.model.runfile.files import draft_submission, read_files
-from runferry.model.runfile.plan import assign_targets, make_plan
+from runferry.model.runfile.plan import make_plan
 from runferry.sandbox.core import Sandbox
 from runferry.sandbox.options import Options
+from runferry.targets.interactive import with_shell
 from runferry.trust.admission import Admission
+from runferry.trust.planning import Checked, plan_checked
 
 PLENTY = 10**9
 
 
-def read_plan(order: Order, base: Config | None) -> Plan:
+def read_plan(order: Order, base: Config | None, default_target: str | None = None) -> Plan:
+    """Without a config, every name is that of a local target."""
     github = github_context({})
     files = read_files(order.file, order.vars, order.only, github, order.root)
     plan = make_plan(draft_submission(order.file, files, order.vars, order.only), github)
@@ -33,7 +38,8 @@ def read_plan(order: Order, base: Config | None) -> Plan:
                 f"{job.where}: the job {job.name!r} is a manifest, which only Kubernetes can run. Give "
                 '--config with a target of kind = "kubernetes", or see its objects with `runferry check`'
             )
-    return plan
+    named = {name for job in plan.jobs for name in (*job.targets, default_target) if name}
+    return with_targets(plan, base.targets if base else named or ["local"], default_target)
 
 
 def new_sandbox() -> Sandbox:
@@ -51,8 +57,8 @@ def trial_config(
     sandbox: Sandbox, folder: Path, base: Config | None, plan: Plan, queue: str
 ) -> tuple[Config, str]:
     """Return the daemon's config for this plan, and its public sealing key."""
+    used = {name for job in plan.jobs for name in job.targets}
     if base:  # so that only the targets in use are contacted
-        used = {name for job in assign_targets(plan, base.targets).jobs for name in job.targets}
         targets = {name: target for name, target in base.targets.items() if name in used}
         base = base.model_copy(update={"targets": targets})
     publish = plan.settings.publish
@@ -60,7 +66,7 @@ def trial_config(
         sandbox,
         folder,
         base,
-        local_targets={name for job in plan.jobs for name in job.targets} or ["local"],
+        local_targets=used,
         destinations=[publish.to] if publish else [],
         s3_prefixes=set(_buckets(plan)),
     )
@@ -81,7 +87,17 @@ def _buckets(plan: Plan) -> Iterator[str]:
 
 
 class TrialAdmission(Admission):
-    """Leaves out the steps that would reach a real registry."""
+    """Applies `--target` and `--shell`, and leaves out the steps that would reach a real registry."""
+
+    default_target: str | None = None
+    shell_slug: str | None = None
+
+    async def _plan(self, config: Config, submission: Submission, origin: Origin) -> Checked:
+        checked = plan_checked(config, submission, origin, default_target=self.default_target)
+        for job in checked.jobs:
+            if job.spec.slug == self.shell_slug:
+                job.spec = with_shell(job.spec)
+        return checked
 
     async def admit(self, repository: Repository, deployment: dict[str, Any]) -> Request:
         request = await super().admit(repository, deployment)

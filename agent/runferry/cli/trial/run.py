@@ -15,6 +15,7 @@ from structlog.typing import EventDict
 from runferry.cli.sandbox_config import REPOSITORY
 from runferry.cli.trial import folders
 from runferry.cli.trial.config import TrialAdmission, new_sandbox, read_plan, trial_config
+from runferry.cli.trial.shell import ShellView, job_for_shell
 from runferry.client.following.pace import Pace
 from runferry.client.launch import open_session
 from runferry.client.request.compose import Order
@@ -43,13 +44,17 @@ class Trial:
     base: Config | None
     web: bool
     keep: bool  # its workspaces stay
+    target: str | None  # for the jobs that name none
+    shell: bool  # in place of the last job's commands
 
 
 async def run_trial(trial: Trial, around: Surroundings) -> int:
+    plan = read_plan(trial.order, trial.base, trial.target)
+    if trial.shell:
+        around = replace(around, view=ShellView(job_for_shell(plan).slug))
     view, order = around.view, trial.order
     _log_only_trouble(view.say)
     _keep_loopback_off_proxies()
-    plan = read_plan(order, trial.base)
     sandbox, trials = new_sandbox(), folders.trials_in(cache_folder(around.env))
     ours = [trials, around.out.path] if around.out else [trials]
     without = [path for path in ours if not order.root.is_relative_to(path)]
@@ -61,7 +66,9 @@ async def run_trial(trial: Trial, around: Surroundings) -> int:
             config, public_key = trial_config(sandbox, folder, trial.base, plan, order.queue)
             folders.remember(folder, config, trial.keep)
             order = replace(order, secrets=trial.secrets, public_key=public_key)
-            code = await _beside_daemon(config, folder, order, _as_a_workflow_job(around, sandbox, folder))
+            code = await _beside_daemon(
+                config, folder, replace(trial, order=order), _as_a_workflow_job(around, sandbox, folder)
+            )
         if trial.web and not around.signalled.is_set():
             view.say(f"the checks stay at {sandbox.page_url} until you press Ctrl-C")
             await around.signalled.wait()
@@ -84,7 +91,7 @@ async def _trial_folder(trials: Path, say: folders.Say) -> AsyncIterator[Path]:
             await asyncio.gather(sweep, folders.clear(folder, say))
 
 
-async def _beside_daemon(config: Config, folder: Path, order: Order, around: Surroundings) -> int:
+async def _beside_daemon(config: Config, folder: Path, trial: Trial, around: Surroundings) -> int:
     async with AsyncExitStack() as stack:
         storage = None
         if config.storage is None:
@@ -92,8 +99,14 @@ async def _beside_daemon(config: Config, folder: Path, order: Order, around: Sur
         context = await stack.enter_async_context(open_context(config, storage=storage))
         context.trims_workspaces = not folders.keeps_workspaces(folder)
         admission = TrialAdmission(config, context.api, context.clock)
+        admission.default_target = trial.target
+        if isinstance(view := around.view, ShellView):
+            admission.shell_slug = view.slug
+            stack.push_async_callback(
+                end_tasks, asyncio.create_task(view.lend_terminal(context, around.signalled))
+            )
         daemon = asyncio.create_task(run_daemon(context, admission=admission))
-        client = asyncio.create_task(_send(order, around))
+        client = asyncio.create_task(_send(trial.order, around))
         try:
             (first, *_), _ = await asyncio.wait([daemon, client], return_when=asyncio.FIRST_COMPLETED)
             await first  # the daemon ends only with an error

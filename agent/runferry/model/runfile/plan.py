@@ -200,12 +200,12 @@ def _needed_ids(needed: Mapping[str, list[Outline]]) -> tuple[dict[str, str], di
     return ids, reasons
 
 
-def assign_targets(plan: Plan, allowed: Collection[str]) -> Plan:
-    """Fill in a target that was left out, where there is only one. Refuse any that is not allowed."""
+def assign_targets(plan: Plan, allowed: Collection[str], default: str | None = None) -> Plan:
+    """Fill in a target that was left out, with the default or the only one. Refuse any that is not allowed."""
     jobs, problems = [], Problems()
     for job in plan.jobs:
         with problems:
-            jobs.append(_assigned(job, allowed))
+            jobs.append(_assigned(job.on(default) if default and not job.target else job, allowed))
     problems.raise_any()
     return plan.model_copy(update={"jobs": tuple(jobs)})
 

@@ -1,11 +1,12 @@
 """Runs a scheduler's commands on a host, many jobs to a call, with only the environment that they need."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from runferry.model.config.sections import BatchConfig
 from runferry.targets.hosts.interface import Host, Result
+from runferry.targets.hosts.streaming import Sink
 from runferry.targets.shell import exports, with_values
 
 COMMAND_SECONDS = 45
@@ -52,6 +53,9 @@ class Commands:
         if result.code == TIMED_OUT:
             return result._replace(stderr=b"no answer in time")
         return result
+
+    async def stream(self, script: str, stdin: AsyncIterator[bytes], stdout: Sink) -> Result:
+        return await self.host.stream(self._prelude + script, stdin, stdout)
 
     async def submit(self, commands: Sequence[str]) -> list[SubmitReply]:
         """Run them in order. Once the scheduler is seen to be slow the rest are not tried, and have no reply."""

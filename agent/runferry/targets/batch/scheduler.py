@@ -62,6 +62,10 @@ class Scheduler(ABC):
         """What to remember of an accepted job. It comes back in each handle."""
         return {}
 
+    def on_node(self, job_id: str, node: str) -> list[str]:
+        """For `try --shell`: the words that run a command on a node of a running job, with nothing buffered."""
+        return []
+
     def starts_in_image(self, spec: JobSpec) -> bool:
         """The same as `BatchSubmission.is_in_image` for this job."""
         return False

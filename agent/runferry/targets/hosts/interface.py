@@ -1,6 +1,6 @@
 """What a host can do. A call that gets no answer raises `UnavailableError`."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
@@ -121,6 +121,11 @@ class Host(Protocol):
 
     async def run(self, script: str, timeout: float = COMMAND_SECONDS) -> Result:
         """Run bash text. It travels on stdin, so it is on no command line and may hold secrets."""
+
+    async def stream(
+        self, script: str, stdin: AsyncIterator[bytes], stdout: Callable[[bytes], Awaitable[None]]
+    ) -> Result:
+        """Run bash text with no time limit, for a person to talk to. The result has no stdout."""
 
     async def put(self, source: Path, destination: str) -> None:
         """Copy a file of this machine into a folder that exists."""

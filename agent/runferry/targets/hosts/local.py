@@ -9,7 +9,7 @@ import shutil
 import signal
 import stat
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -29,6 +29,7 @@ from runferry.targets.hosts.interface import (
     Span,
     Unreadable,
 )
+from runferry.targets.hosts.streaming import READ_SCRIPT, Sink, stream_through
 
 INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "SLURM_CONF", "SLURM_CONF_SERVER")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO)
@@ -59,31 +60,19 @@ class LocalHost:
         """There is no connection."""
 
     async def run(self, script: str, timeout: float = COMMAND_SECONDS) -> Result:
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *BASH,
-                'eval "$(cat)"',
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
-                env=plain_environment(),
-                cwd="/",
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise UnavailableError(f"Could not start bash: {error}") from error
-        try:
-            async with asyncio.timeout(timeout):
-                # In braces, a script that the daemon's death cut short is a syntax error, and does nothing.
-                stdout, stderr = await process.communicate(os.fsencode(f"{{ :\n{script}\n}}"))
-                return Result(await process.wait(), stdout, stderr)
-        except TimeoutError:
-            raise UnavailableError(f"A command gave no answer in {timeout:g} s") from None
-        finally:
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
+        async with _bash('eval "$(cat)"') as process:
+            try:
+                async with asyncio.timeout(timeout):
+                    # In braces, a script that the daemon's death cut short is a syntax error, and does nothing.
+                    stdout, stderr = await process.communicate(os.fsencode(f"{{ :\n{script}\n}}"))
+                    return Result(await process.wait(), stdout, stderr)
+            except TimeoutError:
+                raise UnavailableError(f"A command gave no answer in {timeout:g} s") from None
+
+    async def stream(self, script: str, stdin: AsyncIterator[bytes], stdout: Sink) -> Result:
+        async with _bash(READ_SCRIPT) as process:
+            stderr = await stream_through(process, script, stdin, stdout)
+            return Result(await process.wait(), b"", stderr)
 
     async def put(self, source: Path, destination: str) -> None:
         try:
@@ -120,6 +109,30 @@ class LocalHost:
         return await self._guard.run(
             lambda usable: asyncio.wrap_future(_in_own_thread(lambda: [*map(work, usable)])), items, probe
         )
+
+
+@contextlib.asynccontextmanager
+async def _bash(command: str) -> AsyncIterator[asyncio.subprocess.Process]:
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *BASH,
+            command,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            env=plain_environment(),
+            cwd="/",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise UnavailableError(f"Could not start bash: {error}") from error
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
 
 
 def _in_own_thread(work: Callable[[], T]) -> Future[T]:

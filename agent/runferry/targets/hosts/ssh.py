@@ -17,6 +17,7 @@ from runferry.targets.hosts.connection import as_unavailable, connect
 from runferry.targets.hosts.find import find_script, read_rows
 from runferry.targets.hosts.hangs import HangGuard, probe_links, probe_span
 from runferry.targets.hosts.interface import (
+    BASH,
     COMMAND_SECONDS,
     HostError,
     Result,
@@ -28,6 +29,7 @@ from runferry.targets.hosts.interface import (
 )
 from runferry.targets.hosts.sftp import Sftp
 from runferry.targets.hosts.shell import Shell
+from runferry.targets.hosts.streaming import READ_SCRIPT, Sink, stream_through
 
 SHELLS = 4  # with SFTP, 5 channels: sshd allows 10, and refuses some well below that
 SLOWEST_UPLOAD = 100_000  # bytes a second
@@ -97,6 +99,17 @@ class SshHost:
                     raise
                 session.idle.append(shell)
                 return result
+
+    async def stream(self, script: str, stdin: AsyncIterator[bytes], stdout: Sink) -> Result:
+        """On a connection of its own, which no other call's trouble drops."""
+        with as_unavailable(self._config.ssh):
+            async with await connect(self._config) as connection:
+                process = await connection.create_process(
+                    f"exec {' '.join(BASH)} '{READ_SCRIPT}'", encoding=None
+                )
+                stderr = await stream_through(process, script, stdin, stdout)
+                code = (await process.wait()).returncode
+            return Result(code or 0, b"", stderr)
 
     async def put(self, source: Path, destination: str) -> None:
         with as_unavailable(self._config.ssh):

@@ -15,6 +15,7 @@ from runferry.model.config.sections import KubernetesConfig
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.step_files import StepFiles
 from runferry.targets.caches import CacheFolder
+from runferry.targets.interactive import Terminal, WaitingShell
 from runferry.targets.interface import (
     Accepted,
     Deferred,
@@ -43,10 +44,11 @@ from runferry.targets.kubernetes.cluster.lease import hold_lease
 from runferry.targets.kubernetes.cluster.submit import ObjectSubmitter
 from runferry.targets.kubernetes.cluster.watches import Watches
 from runferry.targets.kubernetes.files.fetched import FetchedFiles
+from runferry.targets.kubernetes.files.pod_exec import execute
 from runferry.targets.kubernetes.follower import AttemptFollower
 from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, dig, labels_of, title_of
 from runferry.targets.kubernetes.rendering.render import render, workload_of
-from runferry.targets.kubernetes.rendering.run_job import kept_globs
+from runferry.targets.kubernetes.rendering.run_job import MAIN, kept_globs, node_of
 from runferry.targets.kubernetes.status.describe import index_warnings
 from runferry.targets.kubernetes.status.progress import AttemptMemo
 from runferry.targets.kubernetes.workloads import EVENT, POD, RESOURCES
@@ -188,6 +190,11 @@ class KubernetesTarget:
                 await self._api.delete(AttemptMemo.model_validate(handle.attempt.memo).workload.stub)
 
         return await self._failures("cancel", _by_mark(handles), cancel)
+
+    async def open_shell(self, handle: Handle, shell: WaitingShell, terminal: Terminal) -> None:
+        command = shell.command("take_over", terminal)
+        for pod in [pod for pod in self._watches.known[handle.mark].active_pods if node_of(pod) == 0][:1]:
+            await execute(self._api, pod, MAIN, command, terminal.events, terminal.show, has_terminal=True)
 
     async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
         if handle.spec.manifest or not kept_globs(handle.spec).patterns:

@@ -26,6 +26,10 @@ def inspect(config: LocalConfig, spec: JobSpec) -> Demand:
         for key, value in (("image", spec.image), ("mounts", spec.mounts))
         if value
     ]
+    if spec.gpus_per_node:
+        notes.append("`gpus-per-node` was not used: a local target reserves no GPU")
+    if nodes > 1:
+        notes.append(f"A local target has no nodes, so the tasks of all {nodes} ran on this machine")
     return Demand(
         nodes=nodes,
         gpus=nodes * (spec.gpus_per_node or 0),

@@ -49,11 +49,11 @@ class SlurmCommands(Commands):
         prelude = clean_environment(config, "sbatch", FOR_JOBS, FOR_COMMANDS)
         super().__init__(host, prelude + with_values("slurm/commands.sh", sbatch_seconds=COMMAND_SECONDS))
         cluster = cluster_in(config.defaults)
-        self._cluster = [f"--clusters={cluster}"] if cluster else []
+        self.cluster = [f"--clusters={cluster}"] if cluster else []
 
     async def squeue(self) -> Queue:
         """All of this user's jobs, in hidden partitions too: one call, whatever their number."""
-        options = [*self._cluster, "--all", "--states=all", "--array", f"--Format={SQUEUE_FORMAT}"]
+        options = [*self.cluster, "--all", "--states=all", "--array", f"--Format={SQUEUE_FORMAT}"]
         command = f'squeue --user="$UID" {join(options)}'
         result = await self.run(f"{_QUERY}date +%s; within {COMMAND_SECONDS} {command}")
         now, _, text = result.checked("run squeue").partition("\n")
@@ -64,7 +64,7 @@ class SlurmCommands(Commands):
         if not ids:
             return []
         command = ["sacct", "--allocations", "--duplicates", "--parsable2", f"--format={SACCT_FORMAT}"]
-        command += [*self._cluster, f"--jobs={','.join(ids)}"]
+        command += [*self.cluster, f"--jobs={','.join(ids)}"]
         result = await self.run(f"{_QUERY}within {ACCOUNTING_SECONDS} {join(command)}")
         if re.search(r"accounting storage is disabled|sacct: command not found", result.complaint):
             raise NoAccountingError
@@ -72,7 +72,7 @@ class SlurmCommands(Commands):
 
     async def scancel(self, ids: Collection[str]) -> dict[str, str]:
         """Return Slurm's complaint about each job that it would not cancel."""
-        command = ["scancel", "--quiet", *self._cluster, *ids]
+        command = ["scancel", "--quiet", *self.cluster, *ids]
         result = await self.run(f"within {COMMAND_SECONDS} {join(command)}")
         complaints = dict(re.findall(r"job id (\d+)\S*: (.*)", result.stderr.decode(errors="replace")))
         is_about_jobs = complaints or _HAS_ENDED.search(result.complaint)
@@ -82,9 +82,9 @@ class SlurmCommands(Commands):
 
     async def time_limits(self) -> TimeLimits:
         """Whatever of them Slurm tells promptly. A cluster may have no accounting, or hide it."""
-        partitions = join(["scontrol", *self._cluster, "--all", "--oneliner", "show", "partition"])
+        partitions = join(["scontrol", *self.cluster, "--all", "--oneliner", "show", "partition"])
         show = f"within {LIMITS_SECONDS} sacctmgr --noheader --parsable2 show"
-        associations = join(["assoc", *(option.removeprefix("--") for option in self._cluster)])
+        associations = join(["assoc", *(option.removeprefix("--") for option in self.cluster)])
         result = await self.run(
             f"within {LIMITS_SECONDS} {partitions} && {show} qos format={QOS_FORMAT} &&\n"
             f'{show} {associations} user="$USER" format={ASSOCIATION_FORMAT}'
@@ -93,13 +93,13 @@ class SlurmCommands(Commands):
 
     async def stores_comments(self) -> bool:
         """Whether accounting keeps jobs' comments. Releases before 21.08 have a setting of another name."""
-        command = join(["scontrol", *self._cluster, "show", "config"])
+        command = join(["scontrol", *self.cluster, "show", "config"])
         result = await self.run(f"within {LIMITS_SECONDS} {command}")
         return bool(re.search(r"AccountingStore(Flags *=.*job_comment|JobComment *= Yes)", result.text))
 
     async def partitions(self) -> dict[str, list[str]]:
         """The nodes of each."""
-        command = join(["sinfo", *self._cluster, "--all", "--noheader", "--format=%R|%N"])
+        command = join(["sinfo", *self.cluster, "--all", "--noheader", "--format=%R|%N"])
         text = (await self.run(f"within {LIMITS_SECONDS} {command}")).checked("run sinfo")
         rows = (line.partition("|") for line in text.splitlines())
         return {name: hostlist.expand(nodes) for name, _, nodes in rows if nodes}

@@ -57,6 +57,17 @@ class Slurm(Scheduler):
         self._partitions: dict[str, list[str]] = {}
         self._partitions_read_at = -math.inf
 
+    def on_node(self, job_id: str, node: str) -> list[str]:
+        one_task = ["--nodes=1", "--ntasks=1", "--overlap", "--gres=none", "--mpi=none", "--chdir=/"]
+        return [
+            "srun",
+            *self.commands.cluster,
+            f"--jobid={job_id}",
+            f"--nodelist={node}",
+            *one_task,
+            "--unbuffered",
+        ]
+
     async def prepare(self, launch: Launch) -> BatchSubmission:
         asked = components_of(self._config.defaults, launch.spec, default_minutes=0)
         names_no_time = asked[0]["time"] == "0"

@@ -9,6 +9,7 @@ import aiohttp
 
 from runferry.errors import RunferryError, UnavailableError
 from runferry.event_loop import end_tasks, loop_time
+from runferry.targets.interactive import WindowSize
 from runferry.targets.kubernetes.cluster.api import KubernetesApi
 from runferry.targets.kubernetes.objects import Object, each, name_of
 from runferry.targets.kubernetes.rendering.run_job import pod_command
@@ -17,7 +18,7 @@ from runferry.targets.kubernetes.workloads import POD
 
 QUIET_SECONDS = 300
 KILLED = "137"
-_STDIN, _STDOUT, _STDERR, _STATUS = b"\0", b"\1", b"\2", b"\3"
+_STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE = b"\0", b"\1", b"\2", b"\3", b"\4"
 
 
 class ExecFailedError(RunferryError):
@@ -40,13 +41,14 @@ async def execute(
     pod: Object,
     container: str,
     command: list[str],
-    stdin: AsyncIterator[bytes] | None = None,
+    stdin: AsyncIterator[bytes | WindowSize] | None = None,
     stdout: Callable[[bytes], Awaitable[object]] | None = None,
+    has_terminal: bool = False,
 ) -> None:
     query = [
         ("container", container),
         ("stdout", "true"),
-        ("stderr", "true"),
+        ("tty" if has_terminal else "stderr", "true"),
         ("stdin", str(bool(stdin)).lower()),
     ]
     query += [("command", word) for word in command]
@@ -66,7 +68,7 @@ async def execute(
 
 async def _exchange(
     socket: aiohttp.ClientWebSocketResponse,
-    stdin: AsyncIterator[bytes] | None,
+    stdin: AsyncIterator[bytes | WindowSize] | None,
     stdout: Callable[[bytes], Awaitable[object]] | None,
 ) -> tuple[Object, bytes]:
     async with asyncio.timeout(QUIET_SECONDS) as limit:
@@ -74,10 +76,10 @@ async def _exchange(
         def note_progress() -> None:
             limit.reschedule(loop_time() + QUIET_SECONDS)
 
-        async def send(chunks: AsyncIterator[bytes]) -> None:
+        async def send(chunks: AsyncIterator[bytes | WindowSize]) -> None:
             with suppress(ConnectionError):  # the command ended early, and its status says why
                 async for chunk in chunks:
-                    await socket.send_bytes(_STDIN + chunk)
+                    await socket.send_bytes(_message(chunk))
                     note_progress()
 
         listening = asyncio.create_task(_listen(socket, stdout, note_progress))
@@ -89,6 +91,12 @@ async def _exchange(
             return await listening
         finally:
             await end_tasks(*tasks)
+
+
+def _message(event: bytes | WindowSize) -> bytes:
+    if isinstance(event, bytes):
+        return _STDIN + event
+    return _RESIZE + json.dumps({"Height": event.rows, "Width": event.columns}).encode()
 
 
 async def _listen(
