@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from runferry.daemon.verdict import bad_nodes
-from runferry.daemon.verdict.retry_on import first_found
+from runferry.daemon.verdict.finish import first_found
 from runferry.model.rules.bad_nodes import most_avoided
 from runferry.store.control import NodeOrder
 from runferry.targets.interface import job_id_of

@@ -1,24 +1,25 @@
 """Turns an ended attempt whose log has been read into a retry or a verdict."""
 
 import asyncio
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 
-from runferry.backoff import Backoff
+from runferry.backoff import Backoff, retry
 from runferry.daemon.core import transitions
 from runferry.daemon.core.context import DaemonContext, handle_of
 from runferry.daemon.core.history import with_histories
-from runferry.daemon.core.loops import report_failure, report_success
+from runferry.daemon.core.loops import keep_trying
 from runferry.daemon.reuse.inputs import confirm_images
 from runferry.daemon.verdict import bad_nodes, hangs
 from runferry.daemon.verdict.findings import gather_findings
-from runferry.daemon.verdict.retry_on import matching_rule
-from runferry.errors import DiskError, UnavailableError
-from runferry.event_loop import Turns
-from runferry.model.data.outcome import Findings
+from runferry.errors import DiskError, describe_error
+from runferry.event_loop import KeyedTasks, Turns
+from runferry.model.common.wording import quoted
+from runferry.model.data.outcome import Findings, Outcome
 from runferry.model.data.state import Job, LogState
-from runferry.model.rules import progress
-from runferry.model.rules.retries import should_retry, with_attempts
-from runferry.store.spool import add_lines
+from runferry.model.rules import progress, retries
+from runferry.store.spool import Spool, add_lines
 from runferry.trust.masking import Masker
 
 COLLECTING_AT_ONCE = 4
@@ -30,51 +31,41 @@ class Finisher:
 
     def __init__(self, context: DaemonContext, tasks: asyncio.TaskGroup) -> None:
         self._context = context
-        self._tasks = tasks
-        self._taken: set[str] = set()
+        self._tasks = KeyedTasks[str](tasks)
         self._collecting = Turns(COLLECTING_AT_ONCE)
 
     def has(self, job: Job) -> bool:
-        return job.id in self._taken
+        return job.id in self._tasks.running
 
     def take(self, job: Job, why_incomplete: str | None = None) -> None:
         """`why_incomplete` says why the end of its log is missing."""
-        self._taken.add(job.id)
-        self._tasks.create_task(self._finish(job, why_incomplete))
-
-    async def _finish(self, job: Job, why_incomplete: str | None) -> None:
-        backoff, name = Backoff(), f"finish:{job.id}"
-        while job.phase == "ending":
-            try:
-                await self._decide(job, why_incomplete)
-            except Exception as error:  # the job stays in the record until this passes
-                report_failure(self._context, name, error)
-                await backoff.wait()
-        report_success(self._context, name)
-        self._taken.discard(job.id)
+        decide = partial(self._decide, job, why_incomplete)
+        self._tasks.start(job.id, partial(keep_trying, self._context, f"finish:{job.id}", decide))
 
     async def _decide(self, job: Job, why_incomplete: str | None) -> None:
+        if job.phase != "ending":  # it was abandoned while this kept failing
+            return
         context = self._context
         await hangs.note_silence(context, job)
         outcome = progress.attempt_outcome(job)
         await bad_nodes.avoid_unhealthy(context, job)
-        if rule := await matching_rule(context, job, outcome):
+        if rule := await matching_rule(context.spool, job, outcome):
             outcome = outcome.model_copy(update={"reason": f"{outcome.reason} ({rule})"})
-        retry = (rule or should_retry(job, outcome)) and not context.record.request_of(job).stop
+        is_retried = (rule or retries.should_retry(job, outcome)) and not context.record.request_of(job).stop
         retrying = f"Attempt {len(job.attempts)} ended: {outcome.reason}. Trying again."
-        remark = retrying if retry else why_incomplete
+        remark = retrying if is_retried else why_incomplete
         last_lines = await context.maskers.release_withheld(job)
         job.log = await asyncio.to_thread(
             self._close_log, job, await context.maskers.of(job), last_lines, remark
         )
         context.record.log_grew(job)
-        if retry:
+        if is_retried:
             bad_nodes.count_failure(context, job, outcome)
             transitions.conclude_attempt(context, job, outcome, retry=True)
         else:
             job.log.cut = job.log.cut or why_incomplete
             job.findings = await with_histories(context, job, outcome, await self._findings(job))
-            verdict = with_attempts(job, progress.job_verdict(outcome, job.findings))
+            verdict = retries.with_attempts(job, progress.job_verdict(outcome, job.findings))
             if verdict.conclusion == "success":
                 await confirm_images(context, job)
             bad_nodes.count_failure(context, job, verdict)
@@ -100,20 +91,48 @@ class Finisher:
         context, spec = self._context, job.spec
         request = context.record.request_of(job)
         has_files = spec.tests or spec.artifacts or spec.metrics or request.intent.settings.publish
-        backoff = Backoff()
-        while True:
-            try:
-                async with self._collecting.take() if has_files else nullcontext():
-                    return await gather_findings(context, request, job, handle_of(job))
-            except Exception as error:
-                problem = (await context.maskers.of(job)).mask_text(f"Its results could not be read: {error}")
-                if not isinstance(error, UnavailableError | OSError):
-                    context.log(job).exception("loop.failed", loop="collect")
-                elif backoff.failing_seconds < UNREADABLE_SECONDS or context.record.outage.error:
-                    if not backoff.failures:
-                        context.log(job).warning("job.delayed", call="collect", reason=problem)
-                    await backoff.wait()
-                    continue
-                if spec.tests or spec.metrics:
-                    return Findings(problem=problem, unpublished=problem, handover_problem=problem)
-                return Findings(notes=(problem,), unpublished=problem, handover_problem=problem)
+        masker = await context.maskers.of(job)
+
+        async def gather() -> Findings:
+            async with self._collecting.take() if has_files else nullcontext():
+                return await gather_findings(context, request, job, handle_of(job))
+
+        def note(error: Exception, backoff: Backoff) -> None:
+            if backoff.failing_seconds >= UNREADABLE_SECONDS and not context.record.outage.error:
+                raise error
+            if backoff.failures == 1:
+                context.log(job).warning("job.delayed", call="collect", reason=masker.mask_text(str(error)))
+
+        try:
+            return await retry(gather, note)
+        except Exception as error:
+            reason = describe_error(error, "collect", context.log(job))
+        problem = masker.mask_text(f"Its results could not be read: {reason}")
+        if spec.tests or spec.metrics:
+            return Findings(problem=problem, unpublished=problem, handover_problem=problem)
+        return Findings(notes=(problem,), unpublished=problem, handover_problem=problem)
+
+
+async def matching_rule(spool: Spool, job: Job, outcome: Outcome) -> str | None:
+    """What in `retry-on` asks for another attempt, in words. None if nothing does, or no retry is left."""
+    rules = job.spec.retry_on
+    if rules is None or not retries.may_retry_on(job, outcome):
+        return None
+    if outcome.exitcode in rules.exit_codes:
+        return "retry-on lists that code"
+    if not rules.patterns:
+        return None
+    log = spool.read_from(job, job.attempts[-1].log_start)
+    found = await asyncio.to_thread(first_found, rules.patterns, log)
+    return found and f"retry-on found {quoted(found)} in its log"
+
+
+def first_found(patterns: Sequence[str], chunks: Iterable[bytes]) -> str | None:
+    """Patterns are plain text, since a user's regular expression could hold up the whole daemon."""
+    encoded = {pattern.encode(): pattern for pattern in patterns}
+    overlap, text = max(map(len, encoded)), b""
+    for chunk in chunks:
+        text = text[-overlap:] + chunk
+        if found := next((pattern for data, pattern in encoded.items() if data in text), None):
+            return found
+    return None
