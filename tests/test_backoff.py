@@ -8,7 +8,7 @@ import pytest
 from runferry.backoff import Backoff, retry
 from runferry.errors import UnavailableError
 from runferry.event_loop import KeyedTasks, loop_time
-from runferry.github.errors import LimitedError, RejectedError
+from runferry.github.transport import LimitedError, RejectedError
 from tests.support.simulation.virtual_time import run_on_virtual_time
 
 DOWN, REJECTED, LIMITED = UnavailableError("down"), RejectedError(404, "no"), LimitedError("wait")

@@ -6,10 +6,12 @@ import json
 
 import pytest
 
-from runferry.operator import status_view
-from runferry.operator.usage_report import Grouping, as_csv, grouped
+from runferry.model.data.state import Demand
+from runferry.operator import status, status_view
+from runferry.operator.status import Grouping, as_csv
 from runferry.targets.slurm.sbatch.submission import _comment
 from tests.support.kubernetes import FOREVER, container, item, job, template
+from tests.support.replies import a_job, a_request
 from tests.support.slurm import slurm
 from tests.support.waiting import until
 
@@ -86,18 +88,14 @@ async def test_every_kubernetes_object_says_who_asked(k8s, stack):
     await k8s.api.call("DELETE", f"/apis/coordination.k8s.io/v1/namespaces/{k8s.namespace}/leases")
 
 
-def line(repository, actor, gpu_hours):
-    figures = {
-        "jobs": 1,
-        "node_hours": 0.5,
-        "gpu_hours": gpu_hours,
-        "saved_gpu_hours": 0,
-        "uncounted_jobs": 0,
-    }
-    return {"repository": repository, "actor": actor, **figures}
-
-
-USAGE = {"since": 0, "usage": [line("a/x", "ada", 3), line("a/y", "007", 2), line("a/y", "ada", 2)]}
+def using(repository, actor, gpu_hours):
+    ended = a_job("a", "success", demand=Demand(nodes=1, gpus=1))
+    ended.attempts[0].ended_at = ended.attempts[0].started_at + gpu_hours * 3600
+    request = a_request([ended], "success")
+    where = request.origin.repository.model_copy(update={"name": repository})
+    origin = request.origin.model_copy(update={"repository": where, "actor": actor})
+    request.intent = request.intent.model_copy(update={"origin": origin})
+    return request
 
 
 @pytest.mark.parametrize(
@@ -105,7 +103,9 @@ USAGE = {"since": 0, "usage": [line("a/x", "ada", 3), line("a/y", "007", 2), lin
     [(Grouping.REPOSITORY, [("a/y", 2, 4), ("a/x", 1, 3)]), (Grouping.ACTOR, [("ada", 2, 5), ("007", 1, 2)])],
 )
 def test_usage_adds_up_by_repository_or_actor(by, totals):
-    usage = grouped(USAGE, by)
+    usage = status.usage(
+        [using("a/x", "ada", 3), using("a/y", "007", 2), using("a/y", "ada", 2)], 0, 10**6, by
+    )
 
     assert [(each[by], each["jobs"], each["gpu_hours"]) for each in usage["usage"]] == totals
     table = list(status_view.usage(usage))[1]
@@ -114,7 +114,7 @@ def test_usage_adds_up_by_repository_or_actor(by, totals):
 
 def test_names_stay_text_in_csv():
     names = ["=SUM(A1)", "-x", "007", 'a,"b"\nc', "dependabot[bot]"]
-    text = as_csv(grouped({"usage": [line("a/x", name, 1 / 3) for name in names]}, None))
+    text = as_csv(status.usage([using("a/x", name, 1 / 3) for name in names], 0, 10**6))
 
     rows = list(csv.DictReader(io.StringIO(text, newline="")))
     assert [row["actor"] for row in rows] == ["'=SUM(A1)", "'-x", "'007", *names[3:]]

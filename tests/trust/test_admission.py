@@ -12,7 +12,7 @@ from runferry.sandbox.world import generate_key
 from runferry.targets.interface import Login
 from runferry.trust.oidc import issuer_of
 from runferry.trust.planning import check_again
-from runferry.trust.refusal import Refusal
+from runferry.trust.policy import Refusal
 from runferry.trust.secrets import job_secrets, known_secrets
 from tests.support.posting import submission
 

@@ -7,7 +7,7 @@ import pytest
 
 from runferry.errors import UnavailableError
 from runferry.model.protocol.sealing import PrivateKey, seal_secrets
-from runferry.trust.refusal import Refusal
+from runferry.trust.policy import Refusal
 from tests.support.forks import FORK_RULE, admit_forks, approval, open_fork_pull, post_approval
 from tests.support.posting import RUN_FILE, post, signed, submission
 from tests.support.simulation.world import simulated

@@ -5,7 +5,7 @@ import pytest
 from runferry.followup.conditions import is_official
 from runferry.model.data.origin import TRUSTED_SCOPE
 from runferry.model.rules.caches import cache_name
-from runferry.trust.refusal import Refusal
+from runferry.trust.policy import Refusal
 from runferry.trust.secrets import job_secrets
 from tests.support.forks import open_fork_pull
 from tests.support.posting import submission

@@ -25,7 +25,7 @@ def command(
 
     Example: runferry cache --clear acme/jax
     """
-    from runferry.operator.sweeping import Caches  # the whole daemon: too slow for --help
+    from runferry.operator.cleanup import Caches  # the whole daemon: too slow for --help
 
     if clear and not which:
         raise InputError("--clear needs a repository or a cache's name. `runferry cache` lists them.")

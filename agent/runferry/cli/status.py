@@ -12,7 +12,7 @@ from rich.live import Live
 from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError
 from runferry.model.common.base import Json
-from runferry.operator import status, status_view, usage_report
+from runferry.operator import status, status_view
 from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import open_reader
 
@@ -41,7 +41,7 @@ def command(
     days: Annotated[
         int, typer.Option(min=1, max=3650, metavar="N", help="The period of --usage or --flaky.")
     ] = 30,
-    by: Annotated[usage_report.Grouping | None, typer.Option(help="One line of --usage for each.")] = None,
+    by: Annotated[status.Grouping | None, typer.Option(help="One line of --usage for each.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print --usage as CSV.")] = False,
     config: OperatorConfig = None,
 ) -> None:
@@ -69,15 +69,15 @@ def command(
         with open_reader(settings.state_dir) as reader:
             since = now - days * 86400
             if flaky:
-                return usage_report.flaky(reader.histories(since), since, now)
+                return status.flaky(reader.histories(since), since, now)
             if usage:
-                return usage_report.grouped(status.usage(reader.active_since(since), since, now), by)
+                return status.usage(reader.active_since(since), since, now, by)
             if name is not None:
                 return status.details(settings, reader, reader.find(name), now)
             return status.overview(settings, reader, now)
 
     if as_csv:
-        print(usage_report.as_csv(read()), end="")
+        print(status.as_csv(read()), end="")
         return
     view = status_view.usage if usage else status_view.overview if name is None else status_view.details
     view = status_view.flaky if flaky else view

@@ -23,7 +23,7 @@ def command(
 
     Example: runferry sweep --dry-run
     """
-    from runferry.operator.sweeping import sweep  # the whole daemon: too slow for --help
+    from runferry.operator.cleanup import sweep  # the whole daemon: too slow for --help
 
     configure_logging(logging.ERROR)
     if not asyncio.run(sweep(load_own_config(config), dry_run, lambda line: typer.echo(printable(line)))):

@@ -14,8 +14,14 @@ from runferry.client.caller import Caller, Issuer
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import limits
-from runferry.github.errors import LimitedError, RejectedError
-from runferry.github.transport import API_HEADERS, Response, Transport, send_following_rename
+from runferry.github.transport import (
+    API_HEADERS,
+    LimitedError,
+    RejectedError,
+    Response,
+    Transport,
+    send_following_rename,
+)
 from runferry.model.common.base import Clock
 from runferry.results.wording import duration
 

@@ -23,7 +23,7 @@ from runferry.client.request.compose import Order, as_posted, compose, expected_
 from runferry.client.request.posting import SEARCHED_PAGES, Posted, Posting, find_request
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks, loop_time
-from runferry.github.errors import RejectedError
+from runferry.github.transport import RejectedError
 from runferry.model.protocol.reply import Reply
 from runferry.model.protocol.sealing import PrivateKey
 from runferry.results.wording import plural

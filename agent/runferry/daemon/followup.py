@@ -22,7 +22,7 @@ from runferry.followup.issue.update import keep_issue
 from runferry.followup.promotion import promote
 from runferry.followup.publish import publish
 from runferry.followup.shared_name import SHARED_NAME, await_other_holders
-from runferry.github.errors import RejectedError
+from runferry.github.transport import RejectedError
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin
 from runferry.model.data.outcome import Outcome

@@ -25,8 +25,14 @@ from runferry.errors import InputError, UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import limits
 from runferry.github.budget import Budget, Cost, Priority
-from runferry.github.errors import LimitedError, RejectedError
-from runferry.github.transport import API_HEADERS, Response, Transport, send_following_rename
+from runferry.github.transport import (
+    API_HEADERS,
+    LimitedError,
+    RejectedError,
+    Response,
+    Transport,
+    send_following_rename,
+)
 from runferry.model.common.base import Clock
 from runferry.model.config.sections import GitHubConfig
 from runferry.model.data.origin import Repository

@@ -1,4 +1,7 @@
-"""HTTP to GitHub, behind a protocol, so that the daemon can also run against a simulation."""
+"""HTTP to GitHub, behind a protocol, so that the daemon can also run against a simulation.
+
+Its errors are sorted by what the caller should do. A plain UnavailableError means that the outcome is unknown.
+"""
 
 import asyncio
 import json
@@ -23,6 +26,22 @@ API_HEADERS = {
     "X-GitHub-Api-Version": "2022-11-28",
 }
 CALL_TIMEOUT = aiohttp.ClientTimeout(total=30, connect=10)
+
+
+class RejectedError(UnavailableError):
+    """GitHub answered 4xx and did nothing. The same call will probably fail again."""
+
+    kind = "rejection"
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"GitHub answered {status}: {message}")
+        self.status = status
+
+
+class LimitedError(UnavailableError):
+    """A rate limit, GitHub's or the budget's. Nothing was done; try again later."""
+
+    kind = "limit"
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,16 @@
 """What `status` knows, as the data that `--json` prints. docs/operations.md describes it."""
 
+import csv
+import io
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from enum import StrEnum
 
 from runferry.model.common.base import Json
 from runferry.model.config.sections import Config
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.bad_nodes import NodeHistory, history_key
+from runferry.model.rules.flakiness import JOB, JobResult, PastResults
 from runferry.operator.reading import Reader, Selection
 from runferry.results.wording import saved_gpu_hours, standing, tally, with_error
 from runferry.store import queries
@@ -14,6 +18,16 @@ from runferry.store.control import DRAIN, Control, Health
 
 VERSION = 1
 RECENT = 5
+FIGURES = ("jobs", "node_hours", "gpu_hours", "saved_gpu_hours", "uncounted_jobs")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+LISTED = 50  # jobs, and as many tests
+
+
+class Grouping(StrEnum):
+    """The columns that tell lines apart."""
+
+    REPOSITORY = "repository"
+    ACTOR = "actor"
 
 
 def overview(config: Config, reader: Reader, now: float) -> Json:
@@ -57,10 +71,15 @@ def details(config: Config, reader: Reader, found: Selection, now: float) -> Jso
     return head | {"request": request, "job": _job(found.job, now) | {"timeline": timeline}}
 
 
-def usage(requests: Iterable[Request], since: float, now: float) -> Json:
-    """What was asked for, times the run time that falls in the period. Retries count."""
-    totals: defaultdict[tuple[str, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(int))
+def usage(requests: Iterable[Request], since: float, now: float, by: Grouping | None = None) -> Json:
+    """What was asked for, times the run time that falls in the period. Retries count.
+
+    There is one line for each repository or actor, or without `by` for each pair of them.
+    """
+    columns = [by] if by else list(Grouping)
+    totals: defaultdict[tuple[str, ...], defaultdict[str, float]] = defaultdict(lambda: defaultdict(int))
     for request in requests:
+        names = {Grouping.REPOSITORY: request.origin.repository.name, Grouping.ACTOR: request.origin.actor}
         for job in request.jobs_and_allocations:
             if job.spec.allocation and not job.reused_from:  # its allocation counts in its place
                 continue
@@ -70,17 +89,15 @@ def usage(requests: Iterable[Request], since: float, now: float) -> Json:
             )
             saved = saved_gpu_hours(job) if (job.ended_at or 0) >= since else 0
             if seconds or saved:
-                total = totals[request.origin.repository.name, request.origin.actor]
+                total = totals[tuple(names[column] for column in columns)]
                 total["jobs"] += bool(seconds)
                 total["saved_gpu_hours"] += saved
                 total["node_hours"] += (job.demand.nodes or 0) * seconds / 3600
                 total["gpu_hours"] += (job.demand.gpus or 0) * seconds / 3600
                 total["uncounted_jobs"] += job.demand.nodes is None or job.demand.gpus is None
-    lines: list[Json] = [
-        {"repository": repository, "actor": actor, **total} for (repository, actor), total in totals.items()
-    ]
+    lines: list[Json] = [dict(zip(columns, key, strict=True), **total) for key, total in totals.items()]
     lines.sort(key=lambda line: (-line["gpu_hours"], -line["node_hours"]))
-    return {"version": VERSION, "time": now, "since": since, "usage": lines}
+    return {"version": VERSION, "time": now, "since": since, "by": columns, "usage": lines}
 
 
 def _daemon(config: Config, health: Health | None, now: float) -> Json:
@@ -180,3 +197,53 @@ def _job(job: Job, now: float) -> Json:
         "run_seconds": round(job.run_seconds(now)),
         "check_url": job.check.url,
     }
+
+
+def as_csv(usage: Json) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow([*usage["by"], *FIGURES])
+    for line in usage["usage"]:
+        names = (_as_text(line[column]) for column in usage["by"])
+        writer.writerow([*names, *(round(line.get(column, 0), 4) for column in FIGURES)])
+    return text.getvalue()
+
+
+def _as_text(name: str) -> str:
+    """An apostrophe keeps a spreadsheet from running a name as a formula, or reading 007 or 1e5 as a number."""
+    return f"'{name}" if name.startswith(FORMULA_STARTS) or name[:1].isdigit() else name
+
+
+def flaky(histories: Iterable[Sequence[JobResult]], since: float, now: float) -> Json:
+    jobs: list[Json] = []
+    tests: list[Json] = []
+    for results in histories:
+        for line in _lines(results):
+            (tests if "test" in line else jobs).append(line)
+    return {
+        "version": VERSION,
+        "time": now,
+        "since": since,
+        "jobs": _worst(jobs),
+        "tests": _worst(tests),
+        "unlisted": max(0, len(jobs) - LISTED) + max(0, len(tests) - LISTED),
+    }
+
+
+def _lines(results: Sequence[JobResult]) -> Iterator[Json]:
+    """A failed run costs all its GPU-hours, for each test that failed in it. A run that passed costs none."""
+    flakes: defaultdict[str, list[JobResult]] = defaultdict(list)
+    for name, result in PastResults(results).flakes():
+        flakes[name].append(result)
+    for name, runs in flakes.items():
+        yield {
+            **results[-1].model_dump(include={"repository", "file", "job"}),
+            **({} if name == JOB else {"test": name}),
+            "flakes": len(runs),
+            "runs": len(results),
+            "gpu_hours": sum(each.gpu_seconds for each in runs if name in each.failed) / 3600,
+        }
+
+
+def _worst(lines: list[Json]) -> list[Json]:
+    return sorted(lines, key=lambda line: (-line["gpu_hours"], -line["flakes"]))[:LISTED]

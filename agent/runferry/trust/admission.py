@@ -15,10 +15,9 @@ from runferry.model.data.submission import LONGEST_WAIT_SECONDS, Submission, che
 from runferry.model.protocol.payload import read_payload
 from runferry.model.protocol.sealing import seal
 from runferry.trust.approval import UNTESTED, approved_origin, untested_note, with_approved_scripts
-from runferry.trust.callers import check_caller
 from runferry.trust.identity import Authenticator
 from runferry.trust.planning import Checked, listed_section, plan_checked
-from runferry.trust.refusal import Refusal
+from runferry.trust.policy import Refusal, check_caller
 from runferry.trust.secrets import SecretSource, with_contents
 
 CLOCK_SKEW_SECONDS = 60  # between the client's clock and this one

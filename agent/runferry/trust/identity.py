@@ -8,14 +8,13 @@ from urllib.parse import quote
 
 from runferry.errors import InputError, UnavailableError
 from runferry.github.api import Api, Params, parse_time
-from runferry.github.errors import RejectedError
-from runferry.github.transport import API_HEADERS
+from runferry.github.transport import API_HEADERS, RejectedError
 from runferry.model.common.base import Clock, Json
 from runferry.model.config.policy import RepoConfig
 from runferry.model.data.origin import ACTIONS_BOT, MANUAL, Origin, Repository
 from runferry.model.protocol.payload import Envelope
-from runferry.trust.callers import WORKFLOW_RUN, Trigger, check_event
 from runferry.trust.oidc import Claims, Verifier, issuer_of
+from runferry.trust.policy import WORKFLOW_RUN, Trigger, check_event
 
 PULL_REF = re.compile(r"refs/pull/(\d+)/merge")
 NOT_IN_A_REF = re.compile(r"[\s~^:?*\[\\]|\.\.|@\{")  # git would read these as `main~3` and the like

@@ -15,17 +15,17 @@ from runferry.model.rules import allocations
 from runferry.model.runfile.plan import assign_targets, make_plan
 from runferry.results.metrics import check_baselines
 from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS
-from runferry.trust.callers import (
+from runferry.trust.patterns import repository_matches
+from runferry.trust.policy import (
     DEFAULT_EVENTS,
     WORKFLOW_RUN,
+    broken_rule,
     check_caller,
     check_demand,
     check_job,
     check_s3,
     demand_of,
 )
-from runferry.trust.patterns import repository_matches
-from runferry.trust.refusal import broken_rule
 
 _STEPS = {  # a step's name: the policy's key that grants it, and its key in the run file
     "badge": ("badges", "badge"),

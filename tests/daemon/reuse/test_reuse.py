@@ -16,7 +16,7 @@ from runferry.operator import status
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import Launch, make_mark
 from runferry.targets.kubernetes.rendering.render import render
-from runferry.trust.refusal import Refusal
+from runferry.trust.policy import Refusal
 from tests.daemon.reuse.test_reruns import ran
 from tests.support.kubernetes import INSTANCE, config_of, spec_of
 from tests.support.replies import a_job, a_request

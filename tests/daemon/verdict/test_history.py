@@ -8,7 +8,7 @@ from rich.console import Console
 from runferry.model.data import outcome
 from runferry.model.rules import flakiness
 from runferry.model.rules.flakiness import JOB, JobResult, PastResults
-from runferry.operator import status_view, usage_report
+from runferry.operator import status, status_view
 from runferry.store import database
 from runferry.store import history as stored
 from tests.support.forks import QUARANTINE
@@ -61,7 +61,7 @@ async def test_what_failed_and_passed_on_one_commit_is_flaky_and_listed_with_its
     assert "**flaky**: failed 1 of 2 runs" in posted.summary.summary
 
     with database.reading(world.folder / "state") as connection:
-        data = usage_report.flaky(stored.all_results(0, connection), 0, world.now())
+        data = status.flaky(stored.all_results(0, connection), 0, world.now())
     [line] = data["jobs"]
     assert (line["job"], line["flakes"], line["gpu_hours"]) == ("train", 1, pytest.approx(0.1, abs=0.005))
     console = Console(width=200)

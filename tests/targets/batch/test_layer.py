@@ -13,7 +13,7 @@ from runferry.model.config.sections import RepoConfig
 from runferry.targets import kinds
 from runferry.targets.interface import Accepted, Deferred, Failed, Refused
 from runferry.targets.shell import SCRIPTS
-from runferry.trust.callers import check_job
+from runferry.trust.policy import check_job
 from tests.support import tinyq
 from tests.support.slurm import make_spec
 

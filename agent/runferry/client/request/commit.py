@@ -11,7 +11,7 @@ from urllib.parse import quote
 from runferry.client.api import CallerApi
 from runferry.client.caller import Environment, git
 from runferry.errors import InputError
-from runferry.github.errors import RejectedError
+from runferry.github.transport import RejectedError
 from runferry.model.common.base import Json
 from runferry.model.data.origin import MANUAL, github_context
 from runferry.model.protocol.acceptance import COMMAND, is_meant_as_approval

@@ -9,7 +9,7 @@ from runferry.client.api import CallerApi
 from runferry.client.caller import Issuer
 from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.event_loop import end_tasks
-from runferry.github.errors import LimitedError, RejectedError
+from runferry.github.transport import LimitedError, RejectedError
 from runferry.model.data.submission import Submission
 from runferry.model.protocol.payload import TASK, audience_of, read_payload, write_body, write_payload
 

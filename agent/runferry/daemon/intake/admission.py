@@ -27,7 +27,7 @@ from runferry.followup.shared_name import find_namesakes, settle_name
 from runferry.github import checks, queue
 from runferry.github.api import parse_time
 from runferry.github.budget import Priority
-from runferry.github.errors import RejectedError
+from runferry.github.transport import RejectedError
 from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.state import Request
 from runferry.model.data.submission import DRAIN_NOTICE
@@ -39,7 +39,7 @@ from runferry.store import queries
 from runferry.store.control import DRAIN, PastRefusal
 from runferry.targets.interface import job_id_of
 from runferry.trust.admission import Admission
-from runferry.trust.refusal import Refusal
+from runferry.trust.policy import Refusal
 
 log = structlog.get_logger()
 

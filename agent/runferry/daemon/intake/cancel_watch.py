@@ -18,7 +18,7 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import queue
 from runferry.github.budget import Priority
-from runferry.github.errors import RejectedError
+from runferry.github.transport import RejectedError
 from runferry.model.data.origin import ACTIONS_BOT
 from runferry.model.data.state import Request
 

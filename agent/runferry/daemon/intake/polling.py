@@ -19,7 +19,6 @@ from runferry.daemon.intake.cancel_watch import Watcher
 from runferry.errors import describe_error
 from runferry.event_loop import KeyedTasks, loop_time
 from runferry.github.budget import POLL_SECONDS_PER_MINUTE
-from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.installations import Installations
 from runferry.github.queue import (
     MAX_REPOSITORIES_PER_QUERY,
@@ -28,6 +27,7 @@ from runferry.github.queue import (
     DeploymentQueue,
     latest_deployments,
 )
+from runferry.github.transport import LimitedError, RejectedError
 from runferry.model.data.origin import Repository
 from runferry.outage import Outage
 

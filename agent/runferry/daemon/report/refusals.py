@@ -5,7 +5,7 @@ Their names hold "(refused)", so none of them is the check that branch protectio
 
 from runferry.daemon.core.context import DaemonContext
 from runferry.github import checks
-from runferry.github.errors import RejectedError
+from runferry.github.transport import RejectedError
 from runferry.model.data.origin import MANUAL, Origin
 from runferry.model.data.state import Request
 from runferry.model.rules.progress import has_succeeded

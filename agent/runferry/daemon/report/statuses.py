@@ -15,7 +15,7 @@ from runferry.daemon.report.writer import CheckWriter
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import checks, queue
-from runferry.github.errors import RejectedError
+from runferry.github.transport import RejectedError
 from runferry.model.data.state import Request, RequestStage
 from runferry.results.check_text import CheckOutput
 

@@ -14,7 +14,7 @@ from runferry.daemon.report.content import PendingCheck, Rendered, render
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import checks
-from runferry.github.errors import LimitedError, RejectedError
+from runferry.github.transport import LimitedError, RejectedError
 from runferry.model.data.state import Check, Request
 from runferry.model.rules.superseding import must_wait_for_namesake
 

@@ -24,7 +24,7 @@ from runferry.model.rules.pass_keys import FILES, Inputs, digest
 from runferry.model.rules.passes import ImageIds
 from runferry.registry.client import open_registry
 from runferry.targets.interface import Launch, Login
-from runferry.trust.refusal import Refusal
+from runferry.trust.policy import Refusal
 from runferry.trust.secrets import SecretSource
 
 T = TypeVar("T")

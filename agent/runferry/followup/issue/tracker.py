@@ -7,7 +7,7 @@ from typing import Any
 from runferry.errors import UnavailableError
 from runferry.followup.conditions import series_of
 from runferry.followup.context import Context
-from runferry.github.errors import LimitedError, RejectedError
+from runferry.github.transport import LimitedError, RejectedError
 from runferry.model.common.base import Value
 from runferry.model.data.state import Request, Step
 

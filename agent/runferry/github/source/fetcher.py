@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from runferry.errors import InputError, RunferryError
 from runferry.github.api import Api
-from runferry.github.errors import RejectedError
 from runferry.github.source.checkout import check_out, pack
 from runferry.github.source.git import OLDEST_GIT, Git, GitError
 from runferry.github.source.mirrors import Mirrors
 from runferry.github.source.tree import read_tree
+from runferry.github.transport import RejectedError
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.plan import Checkout

@@ -14,11 +14,18 @@ from yarl import URL
 from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.github import queue
 from runferry.github.api import Api, load_app_key, parse_time
-from runferry.github.errors import LimitedError, RejectedError
 from runferry.github.installations import Installations
 from runferry.github.source.fetcher import SourceFetcher
 from runferry.github.source.git import OLDEST_GIT
-from runferry.github.transport import API_HEADERS, Response, Transport, open_transport, proxy_for
+from runferry.github.transport import (
+    API_HEADERS,
+    LimitedError,
+    RejectedError,
+    Response,
+    Transport,
+    open_transport,
+    proxy_for,
+)
 from runferry.model.common.yaml import read_documents, to_data
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Repository

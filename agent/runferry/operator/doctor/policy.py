@@ -9,8 +9,8 @@ from runferry.model.config.policy import NEVER_FOR_UNTRUSTED, RepoConfig, Rule
 from runferry.model.config.sections import Config, KubernetesConfig, SshConfig, TargetConfig
 from runferry.model.data.origin import MANUAL, Origin, Repository
 from runferry.targets.interface import Diagnosis
-from runferry.trust.callers import check_caller
 from runferry.trust.exposure import OWN_USER_FIX, own_user, targets_of_own_user
+from runferry.trust.policy import check_caller
 
 DEPENDABOT = "dependabot[bot]"
 ANY_BRANCH = "refs/heads/unreviewed"

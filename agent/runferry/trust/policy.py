@@ -6,6 +6,7 @@ What cannot be counted is over any limit. GitHub shows only 140 characters of a 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from runferry.errors import InputError
 from runferry.model.common.globs import S3
 from runferry.model.config.policy import (
     Policy,
@@ -23,7 +24,6 @@ from runferry.model.data.state import Demand
 from runferry.targets.kinds import kind_of
 from runferry.trust.exposure import targets_of_own_user
 from runferry.trust.patterns import image_matches, is_under, reaches_storage
-from runferry.trust.refusal import broken_rule
 
 WORKFLOW_RUN = "workflow_run"
 
@@ -39,6 +39,24 @@ DEFAULT_EVENTS = (
     "create",
 )
 NO_IMAGE = "none"  # in `images`: a job may run straight on the node
+
+
+class Refusal(InputError):
+    """A refusal with what was known by then. `origin` is set once the request is authenticated."""
+
+    def __init__(
+        self, message: str, origin: Origin | None = None, file: str | None = None, leaves_check: bool = True
+    ) -> None:
+        super().__init__(message)
+        self.origin = origin
+        self.file = file
+        self.leaves_check = leaves_check  # on the origin's commit, if it has an origin
+
+
+def broken_rule(rule: str, problem: str, allowed: tuple[str, ...] | None = None) -> InputError:
+    """`rule` is a key of the repository's policy."""
+    listed = "" if allowed is None else f". Allowed: {', '.join(allowed) or 'none'}"
+    return InputError(f"{rule}: {problem}{listed}")
 
 
 @dataclass(frozen=True)
