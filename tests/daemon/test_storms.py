@@ -3,13 +3,15 @@
 import pytest
 
 from runferry.daemon.attempts import logs, staging, submit
+from runferry.daemon.attempts.recovery import Recovery
 from runferry.daemon.cleanup import sweep
 from runferry.daemon.core import transitions
 from runferry.daemon.report import writer
 from runferry.daemon.scheduling import dispatch
 from runferry.model.data.tree import Tree
-from runferry.model.rules import allocations, locks, passes, progress
+from runferry.model.rules import allocations, locks, passes, progress, retries
 from runferry.store import record
+from runferry.targets.batch import steps
 from runferry.targets.interface import TOO_LATE, Deferred
 from runferry.trust import approval
 from runferry.trust.masking import Masker
@@ -17,12 +19,13 @@ from tests.support.simulation.allocations import has_allocations, use_slurm
 from tests.support.simulation.guarantees import BrokenError
 from tests.support.simulation.locks import has_locks
 from tests.support.simulation.reruns import has_reruns
+from tests.support.simulation.restores import has_restore
 from tests.support.simulation.reuse import has_reuse
 from tests.support.simulation.storm import has_fork, has_race, run_seed
 from tests.support.simulation.world import simulated
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(7))
 def test_the_guarantees_hold(seed):
     assert run_seed(seed), "no fault struck"
 
@@ -202,3 +205,27 @@ def test_a_mutation_that_only_crashes_a_loop_does_not_count_as_caught(monkeypatc
     monkeypatch.setattr(allocations, "is_needed", lambda: False)
     with pytest.raises(AssertionError, match="TypeError"):
         next(_broken_guarantees(filter(has_allocations, range(60))))
+
+
+@pytest.mark.slow
+def test_a_restore_that_is_overlooked_is_caught(monkeypatch):
+    monkeypatch.setattr(Recovery, "_add_found", lambda *_: False)
+    assert "once" in _broken_guarantees(filter(has_restore, range(150)))
+
+
+STEP_MUTATIONS = {
+    "retries is overlooked": (
+        "retries holds", retries, "has_retry_left", lambda job: len(job.attempts) < 6,
+    ),
+    "a grace time is overlooked": (
+        "no false green", steps, "_is_own", lambda end, markers, allocation: not end.stopped,
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", STEP_MUTATIONS)
+def test_a_wrong_rule_for_steps_is_caught(mutation, monkeypatch):
+    guarantee, *patch = STEP_MUTATIONS[mutation]
+    monkeypatch.setattr(*patch)
+    assert guarantee in _broken_guarantees(filter(has_allocations, range(300)))

@@ -17,7 +17,7 @@ CHAIN = {"a": {"SECONDS": 5}, "b": {"needs": "a", "SECONDS": 5}, "c": {"needs": 
 
 
 def most_runs(world):
-    runs = [run for cluster in world.clusters.values() for run in cluster.runs if run.fate != "node-fail"]
+    runs = [run for cluster in world.clusters.values() for run in cluster.runs if not run.may_run_again]
     return max(Counter(job_id_of(run.mark) for run in runs).values(), default=0)
 
 

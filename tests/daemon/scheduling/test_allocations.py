@@ -40,7 +40,7 @@ async def test_a_pipeline_queues_once_and_counts_as_its_allocation(world):
     world.policy |= {"max_jobs": 1, "max_total_gpus": 2, "images": ["none"]}
     posted = await start(world)
     await asyncio.sleep(20)
-    assert posted.jobs["build"].waiting_for == "Resources"
+    assert posted.jobs["build"].waiting_for == "Allocation gpu: Resources"
 
     assert conclusions(await posted.ended()) == ["success"] * 6
     [allocation], steps = runs(world, Allocation), runs(world, Step)

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from runferry.targets.interface import job_id_of
 from tests.support.simulation.cluster import Allocation
 
 
@@ -24,6 +25,7 @@ async def story(world, random):
     jobs = {
         "build": _step(random, EXIT=0),
         "test": _step(random, needs="build", matrix={"n": [1, 2, 3]}, gpus_per_node=1),
+        "setup": _step(random, SETUP=1, SECONDS=0.2, retries=1, retry_on={"exit-codes": [75]}),
         "outside": {"needs": "test", "if": "always"},
         "report": _step(random, needs="outside") | {"if": "always"},
     }
@@ -39,6 +41,13 @@ def flaws(world, posted, request):
     marks = {attempt.mark for each in request.allocations for attempt in each.attempts}
     runs = [run for run in world.cluster.runs if isinstance(run, Allocation) and run.mark in marks]
     world.struck["allocation"] += len(runs)
+    for job in request.jobs:
+        steps = [step for run in runs for step in run.steps if job_id_of(step.mark) == job.id]
+        tries = sum(step.has_started or not step.was_cut for step in steps)
+        # A step that could not be launched is like one that waited, and each allocation forgives one of those.
+        forgiven = len({step.allocation.mark for step in steps if step.fate == "no-launch"})
+        if tries - forgiven > job.spec.retries + 1:
+            yield "retries holds", f"{job.id} had {tries} attempts"
     for run in runs:
         if run.ends_at == run.idle_at:
             yield outlives, f"{run.mark} was never given back"

@@ -4,6 +4,7 @@ A job does what its variables say: SECONDS, EXIT, LINES (of output, spread over 
 FAILING names those of its tests a, b and c that fail.
 With FLAKY it fails in that many attempts of its workflow run.
 BROKEN names the methods of the target that hang and then fail for it.
+With SETUP a step exits with 75 before it starts, in every attempt.
 With BLIP it exits with 75 in its first attempt. It runs on one of four nodes, of which some may be `unhealthy`.
 ARTIFACT_SECONDS is how long its artifact takes. With SHARES it leaves files in RUNFERRY_SHARED.
 OUTPUT and SUMMARY are what it writes to those files, and BUILT is its artifact `built`.
@@ -15,12 +16,13 @@ import contextlib
 import itertools
 import math
 import tarfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from runferry.errors import UnavailableError
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.step_files import StepFiles, parse_step_files
-from runferry.model.rules.allocations import passed_on
+from runferry.targets.batch.endings import FAULTS
+from runferry.targets.batch.steps import observe_step
 from runferry.targets.health_check import blame_nodes
 from runferry.targets.interface import (
     GO_AHEAD_SECONDS,
@@ -38,6 +40,7 @@ from runferry.targets.interface import (
     Traces,
     job_id_of,
 )
+from runferry.targets.workspace.markers import End, Markers, Part
 from tests.support.simulation.virtual_time import moment
 
 NODES = ("n1", "n2", "n3", "n4")
@@ -66,7 +69,9 @@ class Run:
     submitted_at: float
     starts_at: float
     secret: str = ""
-    fate: str = "own"  # or node-fail, requeue, vanish, unhealthy, blip
+    fate: str = (
+        "own"  # or node-fail, preempt, requeue, vanish, unhealthy, blip; for a step, no-launch or setup
+    )
     node: str = NODES[0]
     cancelled_at: float = math.inf  # when a cancel takes effect
     downloaded: dict = field(default_factory=dict)  # path -> (mode, content)
@@ -93,7 +98,9 @@ class Run:
     @property
     def exitcode(self):
         is_flaky = int(self.env.get("GITHUB_RUN_ATTEMPT") or 1) <= int(self.env.get("FLAKY", 0))
-        return {"blip": 75, "unhealthy": 1}.get(self.fate) or int(self.env.get("EXIT", is_flaky))
+        return {"blip": 75, "no-launch": 75, "setup": 75, "unhealthy": 1}.get(self.fate) or int(
+            self.env.get("EXIT", is_flaky)
+        )
 
     @property
     def passes(self):
@@ -102,7 +109,7 @@ class Run:
 
     @property
     def may_run_again(self):
-        return self.fate in ("node-fail", "unhealthy", "blip")
+        return self.fate in ("node-fail", "preempt", "unhealthy", "blip", "no-launch", "setup")
 
     def written(self, variable):
         return (
@@ -141,6 +148,8 @@ class Run:
             return Outcome(conclusion="failure", cause="job", reason="No go-ahead came", state="FAILED")
         if self.fate == "node-fail":
             return Outcome(conclusion="failure", cause="cluster", reason="A node failed", state="NODE_FAIL")
+        if self.fate == "preempt":
+            return FAULTS["preempted"]
         if self.fate == "vanish":
             return Outcome(conclusion="failure", cause="lost", reason="The scheduler no longer knows it")
         if self.exitcode:
@@ -172,15 +181,25 @@ class Allocation(Run):
     def ends_at(self):
         return min(super().ends_at, self.idle_at)
 
+    @property
+    def cuts_steps_at(self):
+        """A preemption has a grace time, in which the steps save their work and exit with 0."""
+        return min(self.ends_at, self.starts_at + 3) if self.fate == "preempt" else self.ends_at
+
+    def observe(self, now):
+        is_preempted = self.cuts_steps_at < min(now, self.ends_at)
+        return replace(super().observe(now), preempted_at=self.cuts_steps_at if is_preempted else None)
+
     def fail_now(self):
         self.fate, self.env = "node-fail", {"SECONDS": self._now() - self.starts_at}
 
 
 class Step(Run):
-    """The scheduler does nothing to it alone. It ends as its allocation does if that ends first."""
+    """It only leaves markers. The product's own rules judge those, as they do on Slurm."""
 
-    def __init__(self, run, allocation):
-        super().__init__(**vars(run) | {"fate": "own"})
+    def __init__(self, run, allocation, launches):
+        fate = "setup" if "SETUP" in run.env else "own" if launches else "no-launch"
+        super().__init__(**vars(run) | {"fate": fate})
         self.allocation = allocation
         room_at = sorted(step.own_end for step in allocation.steps)[-2:-1]
         self.starts_at = max(self.submitted_at + 0.1, allocation.starts_at, *room_at)
@@ -192,7 +211,7 @@ class Step(Run):
 
     @property
     def ends_at(self):
-        return min(self.own_end, self.allocation.ends_at)
+        return min(self.own_end, self.allocation.cuts_steps_at)
 
     @property
     def was_cut(self):
@@ -206,14 +225,35 @@ class Step(Run):
     def may_run_again(self):
         if not self.was_cut:
             return super().may_run_again
-        return self.allocation.fate == "node-fail" or self.ends_at <= self.starts_at
+        return self.allocation.may_run_again or not self.has_started
 
-    def _outcome(self):
-        if not self.was_cut:
-            return super()._outcome()
-        outcome = self.allocation._outcome()
-        idle = Outcome(conclusion="failure", cause="cluster", reason="It was idle")
-        return passed_on(idle if outcome.conclusion == "success" else outcome, "gpu")
+    @property
+    def has_started(self):
+        return self.starts_at < self.ends_at and self.fate not in ("no-launch", "setup")
+
+    def line_count(self, now):
+        return super().line_count(now) if self.has_started else 0
+
+    def _markers(self, now):
+        part = Part(0, self.starts_at if self.has_started and now >= self.starts_at else None)
+        faults = {}
+        if now >= self.ends_at and not self.was_cut:
+            part.end = End(143 if self.was_cancelled else self.exitcode, self.was_cancelled, 0, self.ends_at)
+            faults = {(0, 0): "unlaunched"} if self.fate == "no-launch" and not self.was_cancelled else {}
+        elif now >= self.ends_at and self.has_started and self.ends_at < self.allocation.ends_at:
+            part.end = End(0, False, 0, self.ends_at)  # so that only its allocation tells of the preemption
+        elif now >= self.ends_at and self.has_started and self.allocation.was_cancelled:
+            part.end = End(143, True, 0, self.ends_at)
+        return Markers({0: part}, faults=faults)
+
+    def judge(self, handle, allocation, now):
+        """`allocation` is the one in which the daemon believes it to be."""
+        seen = observe_step(handle, self._markers(now), allocation.observe(now))
+        if seen.phase != "ended" or not seen.started_at or not seen.outcome.cause:
+            return seen
+        is_blamed = self.fate == "unhealthy" and seen.outcome.cause == "job"
+        evidence = {self.node: f"ECC errors {self.secret}"} if is_blamed else {}
+        return blame_nodes(replace(seen, nodes=[self.node]), evidence)
 
 
 class Cluster:
@@ -238,7 +278,9 @@ class Cluster:
         self._ids = itertools.cycle(range(1, 8))  # they are soon reused
 
     def take(self, mark, env, secret=""):
-        fate = next((fate for fate in ("node-fail", "requeue", "vanish") if self.chance(fate)), "own")
+        fate = next(
+            (fate for fate in ("node-fail", "preempt", "requeue", "vanish") if self.chance(fate)), "own"
+        )
         run = Run(mark, str(next(self._ids)), env, self.now(), self.now() + self.queue_seconds, secret, fate)
         for method in env.get("BROKEN", "").split():
             run.broken[method] = math.inf
@@ -352,7 +394,7 @@ class SimulatedTarget:
             run = cluster.take(launch.mark, launch.spec.env, launch.secrets.get("TOKEN", ""))
             if launch.within or launch.spec.is_allocation:
                 run = (
-                    Step(run, cluster.by_mark[launch.within.mark])
+                    Step(run, cluster.by_mark[launch.within.mark], not cluster.chance("no-launch"))
                     if launch.within
                     else Allocation(run, cluster.now)
                 )
@@ -389,7 +431,12 @@ class SimulatedTarget:
         return await self._each("go_ahead", handles, let_run)
 
     async def observe(self, handles):
-        return await self._each("observe", handles, lambda _, run: run.observe(self._cluster.now()))
+        def look(handle, run):
+            if within := handle.attempt.within:
+                return run.judge(handle, self._cluster.by_mark[within.mark], self._cluster.now())
+            return run.observe(self._cluster.now())
+
+        return await self._each("observe", handles, look)
 
     async def read_logs(self, handles):
         return await self._each("read_logs", handles, self._read)

@@ -31,6 +31,7 @@ def _jobs(random):
 
 async def story(world):
     random = world.random
+    world.rates.pop("slow-cancel", None)  # a candidate that waits for its go-ahead ends at the first signal
     allocations.use_slurm(world)
     world.config["targets"]["eks"] = {"kind": "local"}
     world.policy["targets"].append("eks")
@@ -45,7 +46,7 @@ async def story(world):
     duplicates.back_up(world)
     await asyncio.sleep(random.uniform(2, 40))
     await world.stop()
-    await asyncio.sleep(random.choice([0, 5, 30]))
+    await asyncio.sleep(random.choice([2, 5, 30]))
     await duplicates.restore(world)
     world.struck["restore"] += 1
     await asyncio.sleep(15)

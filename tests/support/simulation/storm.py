@@ -12,7 +12,7 @@ from random import Random
 from runferry.model.config.sections import Config
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
-from tests.support.simulation import allocations, bad_nodes, forks, locks, names, reuse
+from tests.support.simulation import allocations, bad_nodes, forks, locks, names, restores, reuse
 from tests.support.simulation.cluster import Cluster
 from tests.support.simulation.guarantees import Judge
 from tests.support.simulation.handover import hand_over
@@ -35,6 +35,8 @@ RATES = {  # the highest; each seed has some of these faults, at some share of t
     "submit-timeout": 0.5,
     "submit-limit": 0.3,
     "node-fail": 0.4,
+    "preempt": 0.4,
+    "no-launch": 0.4,
     "requeue": 0.4,
     "vanish": 0.15,
     "slow-cancel": 1.0,
@@ -113,14 +115,27 @@ def has_fork(seed):
     return seed % 3 == 1
 
 
-async def storm(world, seed):
+def _choose_faults(world):
     random, options = world.random, world.github.options
-    judge = Judge(world)
     world.rates = {name: rate * random.random() for name, rate in RATES.items() if random.random() < 0.6}
     options.list_lag_seconds, options.check_lag_seconds = random.choice([0, 2]), random.choice([0, 1])
     options.newest_first, options.status_bumps_deployment = random.random() < 0.7, random.random() < 0.7
     options.payload_as_string = random.random() < 0.5
     world.github.faults.choose = lambda request: github_fault(world, request)
+
+
+async def restore_storm(world, seed):
+    _choose_faults(world)
+    await restores.story(world)
+    world.rates = {}
+    await _calm(world, [run for each in world.clusters.values() for run in each.by_mark.values()])
+    restores.judge(world)
+    return +world.struck
+
+
+async def storm(world, seed):
+    random, judge = world.random, Judge(world)
+    _choose_faults(world)
     world.config["housekeeping"] = {"orphan_grace_seconds": 4}
     orphan = make_mark(Config.model_validate(world.config).instance, "forgotten", 1)
     for mark in (orphan, "someone-elses"):
@@ -149,18 +164,18 @@ async def storm(world, seed):
             if world.chance("clock-step"):
                 world.skew = random.uniform(-50, 50)
     world.rates = {}
-    await _calm(world, orphan)
+    await _calm(world, [world.cluster.by_mark[orphan]])
     judge.judge()
     return +world.struck
 
 
-async def _calm(world, orphan):
+async def _calm(world, orphans):
     """Wait until nothing is left to happen, or for so long that nothing more will."""
 
     def is_quiet():
         context = world.life.context
         answered = all(posted.has_ended or posted.was_cancelled for posted in world.posted)
-        swept = world.now() > world.cluster.by_mark[orphan].ends_at
+        swept = all(world.now() > run.ends_at for run in orphans)
         return answered and swept and context and not world.life.is_dead and not context.record.requests
 
     quiet_for = 0
@@ -176,7 +191,7 @@ def run_seed(seed, log=None):
 
     async def story(world):
         try:
-            return await storm(world, seed)
+            return await (restore_storm if restores.has_restore(seed) else storm)(world, seed)
         finally:
             if log is not None:
                 log.extend(world.events)

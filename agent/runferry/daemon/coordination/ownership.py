@@ -22,9 +22,9 @@ from runferry.github import checks, queue
 from runferry.github.budget import Priority
 from runferry.model.data.origin import Repository
 from runferry.model.data.outcome import Outcome
-from runferry.model.data.state import Request
+from runferry.model.data.state import Check, Job, Request
 from runferry.model.protocol.acceptance import DaemonName
-from runferry.model.protocol.reply import Reply, decode_reply
+from runferry.model.protocol.reply import DUPLICATE, Reply, decode_reply
 
 AT_ONCE = 4
 TICK_SECONDS = 10
@@ -132,9 +132,21 @@ class Ownership:
                 )
                 await self._compare(request, acceptance, state)  # which now gives the request up
             else:
-                request.check.look_before_creating()
+                await _adopt_checks(context, request)
                 if reply := decode_reply(check["output"]["text"]):
                     _take_results(context, request, reply)
+
+
+async def _adopt_checks(context: DaemonContext, request: Request) -> None:
+    """Learn of the checks that GitHub has and the record lacks, so that none is created twice."""
+    rows: dict[str, Request | Job] = {request.id: request}
+    rows |= {f"{request.id}/{job.id}": job for job in request.jobs}
+    if any(row.check.stage == "absent" for row in rows.values()):
+        for each in await checks.list_checks(context.api, request.origin.repository, request.origin.head_sha):
+            row = rows.get(each["external_id"])
+            if row and row.check.stage == "absent" and not each["name"].startswith(DUPLICATE):
+                row.check = Check(stage="open", id=each["id"], node_id=each["node_id"], url=each["html_url"])
+                context.record.changed(row)
 
 
 def _take_results(context: DaemonContext, request: Request, reply: Reply) -> None:

@@ -327,13 +327,10 @@ def abandon_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
 
 
 def note_restore(context: DaemonContext, request: Request, jobs: int) -> None:
-    """The record is a restored copy, which lacks something of this many jobs. It may lack their checks too."""
+    """The record is a restored copy, which lacks something of this many jobs."""
     if not request.was_restored:
         context.log(request).warning("request.restored", jobs=jobs)
     request.was_restored = True
-    for row in request.jobs:
-        row.check.look_before_creating()
-        context.record.save(row)
     context.record.changed(request)
 
 

@@ -163,10 +163,6 @@ class Check(BaseModel):
     def closed(self) -> bool:
         return self.stage == "closed"
 
-    def look_before_creating(self) -> None:
-        if self.stage == "absent":
-            self.stage = "creating"
-
 
 class Pass(Value):
     """An earlier job's success, which stands in for a run of the same job."""
