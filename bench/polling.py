@@ -8,7 +8,8 @@ from bench.figures import main, show
 from bench.lab import open_lab
 from bench.rig import FOREVER, matrix, open_rig
 
-SWEEPS_AN_HOUR = 12  # one squeue each; none falls into the daemon's first five minutes, where the window lies
+# One squeue each; none falls into the daemon's first five minutes, where the window lies.
+SWEEPS_PER_HOUR = 12
 SETTLE_SECONDS = 5
 
 
@@ -22,8 +23,8 @@ async def show_status_calls(lab, jobs, seconds):
     await asyncio.sleep(seconds)
     calls, seen = lab.wrappers.status_calls(began), await queries_seen_by_slurm(lab) - before
     rate = 3600 * (len(calls) - 1) / (calls[-1].began - calls[0].began)
-    note = f"{len(calls)} in {seconds} s, {seen} by sdiag; the sweep adds {SWEEPS_AN_HOUR}"
-    show(f"Status calls, {jobs:,} running", rate, "an hour", 360 - SWEEPS_AN_HOUR, note)
+    note = f"{len(calls)} in {seconds} s, {seen} by sdiag; the sweep adds {SWEEPS_PER_HOUR}"
+    show(f"Status calls, {jobs:,} running", rate, "an hour", 360 - SWEEPS_PER_HOUR, note)
 
 
 async def hold(jobs, seconds):

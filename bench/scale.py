@@ -6,18 +6,18 @@ import time
 from bench.figures import main, show
 from bench.rig import matrix, open_rig
 
-JOBS_A_REPOSITORY = 100
+JOBS_PER_REPOSITORY = 100
 HOUR = 3600
 MIX = {
-    "quiet": matrix(JOBS_A_REPOSITORY * 4 // 5, run="true", env={"SECONDS": HOUR}),
-    "writer": matrix(JOBS_A_REPOSITORY // 5, run="true", env={"SECONDS": HOUR, "LINES": HOUR}),
+    "quiet": matrix(JOBS_PER_REPOSITORY * 4 // 5, run="true", env={"SECONDS": HOUR}),
+    "writer": matrix(JOBS_PER_REPOSITORY // 5, run="true", env={"SECONDS": HOUR, "LINES": HOUR}),
 }
 
 
 async def hold(jobs, seconds):
     async with open_rig({"kind": "local", "max_jobs": jobs}, probed=True) as rig:
         rig.env["SIMULATED_TARGET"] = "1"
-        repos = rig.add_repositories(jobs // JOBS_A_REPOSITORY)
+        repos = rig.add_repositories(jobs // JOBS_PER_REPOSITORY)
         await asyncio.gather(*(rig.post("ci", MIX, repo) for repo in repos))
         began = time.time()
         await rig.start()

@@ -46,7 +46,7 @@ class NewAnnotation(Body):
         return self
 
 
-class Output(Body):
+class OutputBody(Body):
     """The `output` of a check, as a caller sends it."""
 
     title: str
@@ -68,7 +68,7 @@ class CheckChange(Body):
     conclusion: Conclusion | None = None
     started_at: AwareDatetime | None = None
     completed_at: AwareDatetime | None = None
-    output: Output | None = None
+    output: OutputBody | None = None
 
     @model_validator(mode="after")
     def _ends_with_a_conclusion(self) -> Self:

@@ -39,7 +39,7 @@ async def test_finished_requests_expire_and_open_ones_never(world):
 
     async def after(days):
         world.skew = days * DAY
-        await Expiry(context).step()
+        await Expiry(context).run_once()
         return sorted(path.name for path in context.spool.root.iterdir()), [
             each.id for each in world.stored()
         ]
@@ -62,7 +62,7 @@ async def test_what_is_not_the_daemons_never_expires(world):
     (root / "docs/index.rst").write_text("state_dir is a folder that had a `requests` of its own")
 
     world.skew = (8 * DAY) + max(0, time.time() - world.now())
-    await Expiry(world.life.context).step()
+    await Expiry(world.life.context).run_once()
 
     assert (root / "docs/index.rst").exists() and not (root / done.id).exists()
 
@@ -131,11 +131,11 @@ async def test_a_record_past_its_size_loses_its_oldest_requests_but_none_of_the_
     context = world.life.context
     await world.until(lambda: not context.record.requests)
     context.record.set_value("large", "x" * (1 << 20))
-    await Expiry(context).step()
+    await Expiry(context).run_once()
     assert world.stored()
 
     world.skew = 2 * DAY
-    await Expiry(context).step()
+    await Expiry(context).run_once()
 
     assert not world.stored()
 

@@ -138,5 +138,5 @@ async def test_what_a_rerun_inherited_is_kept_as_long_as_its_own(world):
     assert await swept(world.now() + 1) == {each.name for each in leftovers}
 
     world.skew = between + context.config.housekeeping.record_days * 86400 - world.now()
-    await state_folder.Expiry(context).step()
+    await state_folder.Expiry(context).run_once()
     assert {request.id for request in world.stored()} == {first.id, second.id}

@@ -35,7 +35,7 @@ async def run_cancels(context: DaemonContext, target: TargetState, tasks: asynci
 
     calls = Calls(context, target, tasks, "cancel", confirming(target.backend.cancel), take)
 
-    async def step() -> float | None:
+    async def run_once() -> float | None:
         nonlocal asked, poll_at
         live = list(context.attempts_on(target, "live"))
         stopping = [(job, handle_of(job, each)) for job, each in live if is_stopping(job, each)]
@@ -53,7 +53,9 @@ async def run_cancels(context: DaemonContext, target: TargetState, tasks: asynci
         await asyncio.sleep(scan_spacing(len(live)))
         return calls.soonest(max(0, poll_at - loop_time()) if asked else None)
 
-    await repeat(context, f"cancel:{target.name}", step, context.record.wake_on_change(), target.outage, 0.02)
+    await repeat(
+        context, f"cancel:{target.name}", run_once, context.record.wake_on_change(), target.outage, 0.02
+    )
 
 
 async def run_releases(context: DaemonContext, target: TargetState, tasks: asyncio.TaskGroup) -> None:
@@ -75,14 +77,16 @@ async def run_releases(context: DaemonContext, target: TargetState, tasks: async
         context, target, tasks, "release", confirming(release), take, give_up, RELEASE_PATIENCE_SECONDS
     )
 
-    async def step() -> float | None:
+    async def run_once() -> float | None:
         ended = [(job, handle_of(job, each)) for job, each in context.attempts_on(target, "ended")]
         if ended:
             await context.record.commit()
         await calls.ask(ended)
         return calls.soonest(None)
 
-    await repeat(context, f"release:{target.name}", step, context.record.wake_on_change(), target.outage, 0.5)
+    await repeat(
+        context, f"release:{target.name}", run_once, context.record.wake_on_change(), target.outage, 0.5
+    )
 
 
 async def _end_lock_holders(backend: Target, handles: Sequence[Handle]) -> Mapping[str, Failed]:

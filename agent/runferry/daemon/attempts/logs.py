@@ -44,9 +44,11 @@ class LogReader:
 
     async def run(self) -> None:
         target = self._target
-        await repeat(self._context, f"logs:{target.name}", self._step, target.read_logs_now, target.outage)
+        await repeat(
+            self._context, f"logs:{target.name}", self._run_once, target.read_logs_now, target.outage
+        )
 
-    async def _step(self) -> float | None:
+    async def _run_once(self) -> float | None:
         self._give_up_on_silent()
         # Nothing of a candidate's log is stored, but this is where its target notices that it has started.
         attempts = paced(self._context.attempts_on(self._target, "live", "ending"))

@@ -31,13 +31,13 @@ async def run(
 
     calls = Calls(context, target, tasks, "observe", target.backend.observe, take, give_up)
 
-    async def step() -> float:
+    async def run_once() -> float:
         live = [(job, handle_of(job, each)) async for job, each in paced(context.attempts_on(target, "live"))]
         await calls.ask(live)
         await asyncio.sleep(scan_spacing(len(live)))
         return target.config.poll_seconds * SLACK
 
-    await repeat(context, f"observe:{target.name}", step, target.poll_now, target.outage, SPACING_SECONDS)
+    await repeat(context, f"observe:{target.name}", run_once, target.poll_now, target.outage, SPACING_SECONDS)
 
 
 async def _masked(context: DaemonContext, job: Job, seen: Observation) -> Observation:

@@ -62,8 +62,8 @@ class Sources:
         archives = [spool.source_path(job.request_id, checkout)] if checkout else []
         archives += map(spool.handover_path, self.givers(job))
         transfers = self._transfers.get(job.request_id, {})
-        steps = (transfers.get((each, place)) or Transfer() for place in (None, target) for each in archives)
-        return next((step for step in steps if not step.is_done), None)
+        parts = (transfers.get((each, place)) or Transfer() for place in (None, target) for each in archives)
+        return next((part for part in parts if not part.is_done), None)
 
     def givers(self, job: Job) -> list[Job]:
         """The jobs whose artifacts it downloads, in the order in which they are unpacked."""
@@ -76,9 +76,9 @@ class Sources:
         return givers
 
     async def run(self) -> None:
-        await repeat(self._context, "sources", self._step, self._changes.wake)
+        await repeat(self._context, "sources", self._run_once, self._changes.wake)
 
-    async def _step(self) -> None:
+    async def _run_once(self) -> None:
         self._trimmed.intersection_update(self._context.record.requests)
         for request in self._changes.take_requests():
             if request.outcome is None:
@@ -104,7 +104,7 @@ class Sources:
     def _deliver(
         self, request: Request, archive: Path, targets: Sequence[str], what: str, fetch: Work
     ) -> None:
-        """Start the step that is due: getting the archive to the daemon's disk, or from there to the targets."""
+        """Start the transfer that is due: getting the archive to the daemon's disk, or from there to the targets."""
         if self._start(request, archive, None, f"fetch {what}", fetch).is_done:
             for target in (name for name in targets if name in self._context.targets):
                 stage = partial(self._context.targets[target].backend.stage, request.id, archive)

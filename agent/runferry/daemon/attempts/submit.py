@@ -64,9 +64,9 @@ class Submitter:
 
     async def run(self) -> None:
         target = self._target
-        await repeat(self._context, f"submit:{target.name}", self._step, self._wake, target.outage)
+        await repeat(self._context, f"submit:{target.name}", self._run_once, self._wake, target.outage)
 
-    async def _step(self) -> float | None:
+    async def _run_once(self) -> float | None:
         """Do the first thing that is due: settle unanswered submits, learn what the target has from before,
         or submit a batch.
         """

@@ -48,9 +48,9 @@ class CacheKeeper:
         self._too_large: dict[str, int] = {}  # those that wait for their jobs to end, with their size
 
     async def run(self) -> None:
-        await repeat(self._context, f"caches:{self._target.name}", self._step, endless=True)
+        await repeat(self._context, f"caches:{self._target.name}", self._run_once, endless=True)
 
-    async def _step(self) -> float:
+    async def _run_once(self) -> float:
         is_due = loop_time() >= self._next_pass
         if is_due or (self._too_large and self._too_large.keys() - self._in_use()):
             if is_due:

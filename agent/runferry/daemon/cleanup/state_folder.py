@@ -38,7 +38,7 @@ class SpoolFolder:
 async def run(context: DaemonContext) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(repeat(context, "disk", partial(watch_disk, context)))
-        tasks.create_task(repeat(context, "expiry", Expiry(context).step))
+        tasks.create_task(repeat(context, "expiry", Expiry(context).run_once))
 
 
 async def watch_disk(context: DaemonContext) -> float:
@@ -84,7 +84,7 @@ class Expiry:
         self._context = context
         self._measured: dict[Path, SpoolFolder] = {}  # a finished request's files never change
 
-    async def step(self) -> float:
+    async def run_once(self) -> float:
         await self._expire_logs()  # first, since this needs no room
         await self._context.record.query(partial(history.expire, self._context.clock()))
         await self._expire_records()

@@ -57,7 +57,7 @@ async def run(context: DaemonContext, target: TargetState) -> None:
     keeping = context.config.housekeeping
     first_seen: dict[Leftover, float] = {}  # in event loop time, which no change of the clock can hurry
 
-    async def step() -> float:
+    async def run_once() -> float:
         nonlocal first_seen
         if not target.leased:
             return 1
@@ -75,4 +75,4 @@ async def run(context: DaemonContext, target: TargetState) -> None:
                 log.info("sweep.removed", target=target.name, kind=each.kind, name=each.name)
         return min(max(keeping.orphan_grace_seconds, 1), 900)
 
-    await repeat(context, f"sweep:{target.name}", step, outage=target.outage)
+    await repeat(context, f"sweep:{target.name}", run_once, outage=target.outage)

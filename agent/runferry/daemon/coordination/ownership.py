@@ -58,7 +58,7 @@ class Ownership:
         return self.may_write(request) or (request.id in self._unchecked and waited > SUBMIT_PATIENCE_SECONDS)
 
     async def run(self) -> None:
-        await repeat(self._context, "ownership", self._step, self._changes.wake)
+        await repeat(self._context, "ownership", self._run_once, self._changes.wake)
 
     def _recheck_all_against_github(self) -> None:
         """Have every open request compared with GitHub, as after a start."""
@@ -67,7 +67,7 @@ class Ownership:
         self._recheck_began_at = self._ticked_at = loop_time()
         self._changes.requests.update(requests)
 
-    async def _step(self) -> float:
+    async def _run_once(self) -> float:
         if loop_time() - self._ticked_at >= PAUSE_SECONDS:
             self._recheck_all_against_github()
         self._ticked_at = loop_time()

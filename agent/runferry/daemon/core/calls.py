@@ -62,7 +62,7 @@ class Calls(Generic[T]):
         name = f"{self.name}:{self.target.name}"
         try:
             await self._ask(attempts)
-        except Exception as error:  # no fault of these attempts, so the loop's next step meets it too
+        except Exception as error:  # no fault of these attempts, so the loop's next pass meets it too
             report_failure(self.context, name, error, self.target.outage)
             await asyncio.sleep(self.target.config.poll_seconds)
         else:
@@ -80,7 +80,7 @@ class Calls(Generic[T]):
             elif answer is not None:
                 results.append((job, handle, answer))
         await self.take(results)
-        if self._failing:  # only now, or the next step would ask again while these results are being stored
+        if self._failing:  # only now, or the next pass would ask again while these results are being stored
             for _, handle in attempts:
                 if not isinstance(answers.get(handle.mark), Failed):
                     self._failing.pop(handle.mark, None)

@@ -1,4 +1,4 @@
-"""How every loop runs: one step at a time, woken by an event, and never ended by an error."""
+"""How every loop runs: one pass at a time, woken by an event, and never ended by an error."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -18,7 +18,7 @@ from runferry.outage import Outage
 log = structlog.get_logger()
 
 T = TypeVar("T")
-Step = Callable[[], Awaitable[float | None]]
+Pass = Callable[[], Awaitable[float | None]]
 """Does what is due. Returns the seconds until it is due again, or None to wait for its event."""
 
 
@@ -36,29 +36,29 @@ async def rest(wake: asyncio.Event, seconds: float | None) -> None:
 async def repeat(
     context: DaemonContext,
     name: str,
-    step: Step,
+    run_once: Pass,
     wake: asyncio.Event | None = None,
     outage: Outage | None = None,
     spacing: float = 0,
     endless: bool = False,
 ) -> None:
-    """Run the step for ever, at least `spacing` seconds apart. `outage` hears whether it got its answers.
+    """Call `run_once` for ever, at least `spacing` seconds apart. `outage` hears whether it got its answers.
 
-    The watchdog takes a long step for a stuck one, unless it is meant to be `endless`.
+    The watchdog takes a long pass for a stuck one, unless it is meant to be `endless`.
     """
     wake = wake or asyncio.Event()
 
-    async def watched_step() -> float | None:
+    async def watched() -> float | None:
         wake.clear()
         if not endless:
             context.status.busy_since[name] = loop_time()
         try:
-            return await step()
+            return await run_once()
         finally:
             context.status.busy_since.pop(name, None)
 
     while True:
-        seconds = await keep_trying(context, name, watched_step, outage)
+        seconds = await keep_trying(context, name, watched, outage)
         await asyncio.sleep(spacing)
         if seconds is None or seconds > spacing:
             await rest(wake, seconds and seconds - spacing)
@@ -73,14 +73,14 @@ async def for_each_request(
     """Give each request a task whenever its work is due, so that a slow one delays no other."""
     changes = context.record.follow()
 
-    async def step() -> None:
+    async def run_once() -> None:
         for request in changes.take_requests():
             if request.id not in tasks.running and is_due(request):
                 tasks.start(request.id, partial(work, request))
 
     async with asyncio.TaskGroup() as group:
         tasks = KeyedTasks[str](group)
-        await repeat(context, name, step, changes.wake)
+        await repeat(context, name, run_once, changes.wake)
 
 
 async def keep_trying(

@@ -103,9 +103,9 @@ class Watcher:
                 self._wake.set()
 
     async def run(self) -> None:
-        await repeat(self._context, "watch", self._step, self._wake, spacing=SPACING_SECONDS)
+        await repeat(self._context, "watch", self._run_once, self._wake, spacing=SPACING_SECONDS)
 
-    async def _step(self) -> float | None:
+    async def _run_once(self) -> float | None:
         if (seconds := self._not_before - loop_time()) > 0:
             return seconds
         self._probes = {

@@ -120,7 +120,7 @@ class Intake:
         return Inbox(DeploymentQueue(self._context.api, repository), cursor, outage, KeyedTasks(self._tasks))
 
     async def _poll_forever(self, inbox: Inbox, place: int) -> None:
-        async def step() -> float:
+        async def run_once() -> float:
             began = loop_time()
             try:
                 await self._poll(inbox)
@@ -140,7 +140,7 @@ class Intake:
             return max(0, began + period * (1 if inbox.scanned is None else QUIET_FACTOR) - loop_time())
 
         await rest(inbox.poll_now, place * SECONDS_PER_REPOSITORY)
-        await repeat(self._context, f"intake:{inbox.queue.repository.id}", step, inbox.poll_now)
+        await repeat(self._context, f"intake:{inbox.queue.repository.id}", run_once, inbox.poll_now)
 
     def _round_seconds(self, installation: int) -> float:
         """How long it takes to poll each of an installation's repositories once, within GitHub's limits."""
@@ -150,7 +150,7 @@ class Intake:
     async def _scan_forever(self, installation: int) -> None:
         api = self._context.api
 
-        async def step() -> float:
+        async def run_once() -> float:
             began, inboxes = loop_time(), self._installations[installation]
             is_needed = len(inboxes) > 1 and self._round_seconds(installation) > SCAN_SECONDS
             starts = range(0, len(inboxes) if is_needed else 0, MAX_REPOSITORIES_PER_QUERY)
@@ -166,7 +166,7 @@ class Intake:
             return max(0, began + spacing * max(1, len(starts)) - loop_time())
 
         outage = self._context.status.outage("scan", installation=str(installation))
-        await repeat(self._context, f"scan:{installation}", step, outage=outage)
+        await repeat(self._context, f"scan:{installation}", run_once, outage=outage)
 
     async def _poll(self, inbox: Inbox) -> None:
         if len(inbox.in_hand.running) > IN_HAND // 2:  # listing a backlog again costs many pages

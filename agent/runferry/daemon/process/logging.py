@@ -22,7 +22,7 @@ MAX_WAITING_LINES = 10_000
 
 
 def configure_logging(level: int = logging.INFO, file: Path | None = None) -> None:
-    logging.raiseExceptions = False  # a full disk or a closed pipe must not fail the step that logged
+    logging.raiseExceptions = False  # a full disk or a closed pipe must not fail the code that logged
     output = logging.Logger("runferry")
     output.addHandler(_in_a_thread(LogFile(file)) if file else logging.StreamHandler())
     common: list[Processor] = [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso")]

@@ -36,7 +36,7 @@ TAIL = WritePriority("tail", Priority.TAIL, False)
 ORDER = (
     NEW_SUMMARY, JOB_VERDICT, NEW_FAILED, NEW_DONE, VERDICT, NEW_RUNNING, STATE, NEW_SURPLUS, NEW_WAITING, TAIL,
 )  # fmt: skip
-COUNTED = (NEW_DONE, NEW_RUNNING)  # towards NEW_CHECKS_OF_A_REQUEST
+COUNTED = (NEW_DONE, NEW_RUNNING)  # towards MAX_NEW_CHECKS_PER_REQUEST
 
 
 def priority_of(pending: PendingCheck, only_log: bool) -> WritePriority:

@@ -1,4 +1,4 @@
-"""Keeps each deployment's status in step with its summary check, and closes requests that need nothing more."""
+"""Keeps each deployment's status in line with its summary check, and closes requests that need nothing more."""
 
 import asyncio
 from contextlib import suppress
@@ -36,9 +36,9 @@ class Closer:
         self._backoffs: dict[str, Backoff] = {}  # of requests whose last call failed
 
     async def run(self) -> None:
-        await repeat(self._context, "close", self._step, self._wake)
+        await repeat(self._context, "close", self._run_once, self._wake)
 
-    async def _step(self) -> float:
+    async def _run_once(self) -> float:
         context, now = self._context, loop_time()
         for request in sorted(context.record.requests.values(), key=self._rank):
             backoff = self._backoffs.get(request.id) or Backoff.for_github()

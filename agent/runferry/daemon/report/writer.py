@@ -62,9 +62,9 @@ class CheckWriter:
             self._complained.discard(pending.external_id)
 
     async def run(self) -> None:
-        await repeat(self._context, "report", self._step, self._changes.wake, spacing=SPACING_SECONDS)
+        await repeat(self._context, "report", self._run_once, self._changes.wake, spacing=SPACING_SECONDS)
 
-    async def _step(self) -> float | None:
+    async def _run_once(self) -> float | None:
         self._queue_changes()
         if batch := self._next_batch():
             self._writing = batch

@@ -24,7 +24,7 @@ async def run(context: DaemonContext) -> None:
     changes = context.record.follow()
     wanting_locks: dict[str, list[Job]] = {}  # by request id
 
-    async def step() -> None:
+    async def run_once() -> None:
         for request in changes.take_requests():  # a change made here brings it up again, until nothing moves
             wanting_locks.pop(request.id, None)
             if jobs := _advance(context, request):
@@ -33,7 +33,7 @@ async def run(context: DaemonContext) -> None:
             _hand_out_locks(context, wanting_locks)
         await context.record.commit()
 
-    await repeat(context, "dispatch", step, changes.wake, spacing=SPACING_SECONDS)
+    await repeat(context, "dispatch", run_once, changes.wake, spacing=SPACING_SECONDS)
 
 
 def _advance(context: DaemonContext, request: Request) -> list[Job]:

@@ -34,7 +34,7 @@ def taking_outputs(shape: Shape[T]) -> Shape[T]:
     return replace(shape, read=lambda node, scope, key: shape.read(node, scope.knowing(scope.outputs), key))
 
 
-def mark_givers(jobs: Sequence[JobSpec]) -> tuple[JobSpec, ...]:
+def flag_givers(jobs: Sequence[JobSpec]) -> tuple[JobSpec, ...]:
     """Tell each job whether others take its outputs or artifacts. Raises InputError if it can have none."""
     without_artifacts = {job.key for job in jobs if not job.left_out} - {
         job.key for job in jobs if job.artifacts
