@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from shlex import quote
+from shlex import join, quote
 
 from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import paced
@@ -24,6 +24,7 @@ from runferry.targets.caches import QUICK_SECONDS, CacheFolder
 from runferry.targets.health_check import blame_nodes, read_report
 from runferry.targets.hosts.interface import HostError, HostKeyError, Span
 from runferry.targets.hosts.local import LocalHost
+from runferry.targets.interactive import Terminal, WaitingShell, as_lines
 from runferry.targets.interface import (
     TOO_LATE,
     Accepted,
@@ -235,6 +236,11 @@ class BatchTarget:
 
     async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
         return await self._logs.read(handles)
+
+    async def open_shell(self, handle: Handle, shell: WaitingShell, terminal: Terminal) -> None:
+        words = [*self.scheduler.on_node(shell.job_id, shell.node), *shell.command("relay", terminal)]
+        result = await self.scheduler.commands.stream(join(words), as_lines(terminal.events), terminal.show)
+        result.checked(f"stay connected to {shell.node}")
 
     async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
         return await collect(self.folder, handle, globs, sink)
