@@ -27,12 +27,12 @@ def test_each_team_has_its_own_user_and_limits_and_doctor_finds_no_fault(tmp_pat
 
 
 @pytest.mark.parametrize("flags", [["--local"], ["--ssh", "ci@login", "--workspace", "/nfs/ci"]])
-def test_the_dependabot_rule_of_init_is_no_warning(home, flags):
+def test_the_untrusted_rules_of_init_are_no_warning(home, flags):
     run_command("init", "--repo", "acme/jax", "--app-id", 7, "--no-kubernetes", *flags)
 
     found = policy.diagnose(load_config(home / ".config/runferry/config.toml"))
 
-    assert {(each.subject, each.status) for each in found} == {("Dependabot's jobs", "ok")}
+    assert {(each.subject, each.status) for each in found} == {("untrusted jobs", "ok")}
 
 
 @pytest.mark.kubernetes

@@ -28,7 +28,8 @@ async def test_a_backup_from_the_middle_of_a_request_runs_nothing_again(stack, h
     wait = f"until [ -e {home}/gate ]; do sleep 0.1; done"
     client = stack.submit(f"jobs: {{a: {{{counted('a', wait)}}}, b: {{needs: a, {counted('b')}}}}}")
     await (await stack.start()).event("job.started")
-    await shell(back_up)
+    await shell(f"umask 022; touch record.backup; {back_up}")
+    assert (home / "record.backup").stat().st_mode & 0o077 == 0
     (home / "gate").touch()
     assert (await client.ended()).code == 0
     await stop(stack.daemon)

@@ -33,14 +33,16 @@ def rule(when, **keys):
         (rule({"workflows": ["nightly.yml"]}, **GRANTS), BOTH),
         (rule({"fork": True}, targets=["quarantine"]), None),
         (rule({"fork": True}, targets=["quarantine"], secrets=["TOKEN"]), "Rule 1 of a/b is for untrusted"),
-        (rule({"fork": True}, targets=["here"]), "refused on here"),
+        (rule({"fork": True}, targets=["here"]), "may not use here, whose jobs can reach the daemon's keys"),
+        ({"forks": True, "targets": ["dgx"]}, "may not use dgx"),
+        ({"forks": True} | rule({"fork": True}, targets=["quarantine"]), None),
         (
             rule({"fork": True}, targets=["dgx2"]),
-            "On dgx2 they have the Unix user jobs, as trusted jobs do on dgx.",
+            "may not use dgx2, since trusted jobs on dgx have the Unix user jobs too",
         ),
         (
             rule({"actors": ["bot"]}, trusted=False, targets=["eks"]),
-            "the namespace ci, as trusted jobs do on eks.",
+            "trusted jobs on eks have the namespace ci too",
         ),
     ],
 )

@@ -164,7 +164,7 @@ def test_on_a_terminal_it_asks(home, programs, github):
     (programs / "sbatch").touch(0o755)
     (home / "my key.pem").write_text(github.app_key_pem)
     ours, theirs = os.openpty()
-    os.write(ours, b"acme/jax acme/pax\n\nn\n42\nwrong.pem\n~/my key.pem\n")
+    os.write(ours, b"acme/jax acme/pax\n\ny\nn\n42\nwrong.pem\n~/my key.pem\n")
     command = [sys.executable, "-m", "runferry", "init"]
     done = subprocess.run(command, stdin=theirs, capture_output=True, text=True, timeout=120, check=True)
     os.close(ours)
@@ -172,6 +172,7 @@ def test_on_a_terminal_it_asks(home, programs, github):
 
     config = load_config(places.user_config())
     assert (list(config.repos), config.github.app_id) == (["acme/jax", "acme/pax"], 42)
+    assert config.jobs_share_my_account and "Whoever can push a branch" in done.stdout
     assert config.github.private_key_file.read_text() == github.app_key_pem
     assert "github.com/settings/apps/new" in done.stdout and "cannot read wrong.pem" in done.stdout
 

@@ -48,7 +48,7 @@ def test_the_entry_waits_for_the_app_and_joins_the_other_lines_once(programs, st
     table.write_text("MAILTO=ada\n0 3 * * * backup")
     init = ("init", "--keep-alive", "cron", "--config", config)
 
-    first = run_command(*init, "--repo", "acme/jax", "--local", "--app-id", 7)
+    first = run_command(*init, "--repo", "acme/jax", "--local", "--app-id", 7, "--jobs-share-my-account")
     assert "runferry init --keep-alive cron" in first.output and "keep-alive" not in table.read_text()
     assert keep_alive_finding(config) == "warning"
 

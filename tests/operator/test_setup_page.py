@@ -53,7 +53,7 @@ def replaced(text, old, new):
 @pytest.mark.timeout(600)
 @pytest.mark.disruptive  # `doctor` waits only 20 s for a node, and other tests hold them all for longer
 async def test_from_a_wheel_to_a_green_check(stack, github, cluster_folder, tmp_path):
-    install, init, register, doctor, live, *_ = blocks_of("setup.md", "sh")
+    install, _, init, register, doctor, live, *_ = blocks_of("setup.md", "sh")
     account = Account(cluster_folder)
     build = [sys.executable, "-m", "build", "--no-isolation", "--wheel", "--outdir", cluster_folder]
     subprocess.run([*build, copy_project(tmp_path / "project")], check=True, capture_output=True)
@@ -71,6 +71,7 @@ async def test_from_a_wheel_to_a_green_check(stack, github, cluster_folder, tmp_
     ]
     output = await account.shell("".join(script), TOKEN=github.add_person("ada", "write", github.repo).token)
     assert "/settings/apps/new?" in output and "It can read and write the workspace" in output
+    assert not (cluster_folder / "downloaded.pem").exists()
     assert "No job or workspace is left on the targets" in output
 
     with (tmp_path / "daemon.log").open("w") as log:

@@ -59,8 +59,10 @@ def start(tmp_path):
 async def test_it_serves_the_folder_and_writes_what_serve_and_submit_need(tmp_path, start):
     folder = tmp_path / "trial"
     (tmp_path / "a.txt").touch()
+    folder.mkdir(0o755)
     sandbox = start("sandbox", "--dir", "trial")
     await until((folder / "ci.env").exists, "ci.env")
+    assert folder.stat().st_mode & 0o777 == 0o700
     with pytest.raises(InputError, match="Another sandbox is running"):
         command(folder)
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir() if path.stat().st_size} == {0o600}

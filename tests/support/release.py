@@ -16,6 +16,10 @@ RELEASES = ("9751e78", "a8869b2")
 only_latest = pytest.mark.parametrize("release", RELEASES[-1:], indirect=True)
 
 
+class Release(tuple):
+    unknown_keys = ("jobs_share_my_account",)  # of the config
+
+
 @pytest.fixture(scope="session", params=RELEASES)
 def release(request, tmp_path_factory):
     """The command that stands for the released `runferry`. It uses this environment's libraries."""
@@ -31,7 +35,7 @@ def release(request, tmp_path_factory):
         [*python, "-c", "import runferry; print(runferry.__file__)"], text=True
     )
     assert imported.startswith(str(folder)), "the installed runferry hides the release"
-    return (*python, "-m", "runferry")
+    return Release((*python, "-m", "runferry"))
 
 
 def values_lost_in_opening(state_dir):

@@ -118,6 +118,7 @@ class Stack:
         self.policy = {}  # of every repository of `sandbox`; without `targets`, it may use all
         self.config = {
             "state_dir": str(self.state_dir),
+            "jobs_share_my_account": True,
             "sealing_key_files": ["sealing.key"],
             "github": {"app_id": github.app_id, "private_key_file": "app.pem", "api_url": github.api_url},
             "repos": {"sandbox/*": self.policy},
@@ -137,15 +138,16 @@ class Stack:
         """Replace the targets."""
         self.config["targets"] = targets
 
-    def write_config(self):
+    def write_config(self, without=()):
         repos = {
             name: {"targets": [*self.config["targets"]]} | rules
             for name, rules in self.config["repos"].items()
         }
-        self.config_file.write_text(tomli_w.dumps(self.config | {"repos": repos}))
+        config = {key: value for key, value in self.config.items() if key not in without}
+        self.config_file.write_text(tomli_w.dumps(config | {"repos": repos}))
 
     def spawn_daemon(self, program=RUNFERRY, flags=()):
-        self.write_config()
+        self.write_config(without=getattr(program, "unknown_keys", ()))
         folder = self.folder / f"daemon-{next(self._numbers)}"
         self.daemons.append(
             Daemon(

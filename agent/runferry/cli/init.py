@@ -21,7 +21,9 @@ def command(
         list[str] | None, Option(metavar="OWNER/NAME", help="A repository to serve. May be repeated.")
     ] = None,
     app_id: Annotated[int | None, Option(min=1, metavar="ID", help="If the App is registered.")] = None,
-    app_key: Annotated[Path | None, Option(metavar="FILE", help="The App's .pem file, to copy.")] = None,
+    app_key: Annotated[
+        Path | None, Option(metavar="FILE", help="The App's .pem file, to copy and make private.")
+    ] = None,
     api_url: Annotated[str, Option(metavar="URL", help="GitHub's API.")] = "https://api.github.com",
     personal: Annotated[
         bool, Option("--personal", help="The owner is a person, not an organization.")
@@ -39,6 +41,9 @@ def command(
     namespace: Annotated[str | None, Option(metavar="NAME", help="Default: the context's.")] = None,
     no_kubernetes: Annotated[bool, Option("--no-kubernetes", help="Do not look for a kubeconfig.")] = False,
     local: Annotated[bool, Option("--local", help="Add a target that runs jobs on this host.")] = False,
+    jobs_share_my_account: Annotated[
+        bool, Option("--jobs-share-my-account", help="Let jobs run as a user who can read the App's key.")
+    ] = False,
     keep_alive: Annotated[Keeper, Option(help="What restarts the daemon.")] = Keeper.SYSTEMD,
     system: Annotated[bool, Option("--system", help="As root: set up a system unit, in /etc.")] = False,
     run_as: Annotated[str, Option(metavar="USER", help="The system unit's user.")] = "runferry",
@@ -85,6 +90,7 @@ def command(
         namespace=namespace,
         find_kubeconfig=not (no_kubernetes or system),  # root's own is not the daemon's
         local=local,
+        jobs_share_my_account=jobs_share_my_account,
     )
     try:
         if home.config_file.exists():

@@ -26,6 +26,7 @@ from runferry.sandbox.folder import add_folder
 from runferry.sandbox.options import Options
 from runferry.sandbox.server import serve
 from runferry.sandbox.workflows import JOB_PERMISSIONS, Job
+from runferry.store.lock import make_private
 
 CONFIG, ENVIRONMENT, LOCK = "config.toml", "ci.env", "sandbox.lock"
 OWN_FILES = (
@@ -55,8 +56,8 @@ def command(
     base = load_config(config, only_targets=True) if config else None
     folder = folder.absolute()
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _refuse_to_overwrite(folder)
+        make_private(folder)
         with (folder / LOCK).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             (folder / ENVIRONMENT).unlink(missing_ok=True)

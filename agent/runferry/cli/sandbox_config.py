@@ -51,6 +51,7 @@ def make_config(
         state_dir=folder / STATE,
         github=github,
         sealing_key_files=(folder / SEALING_KEY,),
+        jobs_share_my_account=True,  # these keys open nothing but the sandbox
         time_zone=base.time_zone,
         repos={REPOSITORY: policy},
         targets=base.targets,

@@ -7,6 +7,7 @@ a daemon also waits until the health report of any other host has stopped changi
 import fcntl
 import os
 import socket
+import stat
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -32,6 +33,7 @@ class StateLock:
         self._text = f"process {os.getpid()} on {socket.gethostname()}\n"
         with ExitStack() as on_error:
             self._file = on_error.enter_context(lock_file(self._path))
+            make_private(state_dir)
             _require_silence(state_dir)
             self._file.truncate(0)
             print(self._text, end="", file=self._file, flush=True)
@@ -47,6 +49,21 @@ class StateLock:
         except FileNotFoundError:  # the folder was deleted, which the record reports
             return None
         return text.strip() if text and text != self._text else None
+
+
+def make_private(folder: Path) -> None:
+    """Create the folder, or take other users' access to it away. Raises InputError if it is not this user's alone."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        facts = folder.stat()
+        if facts.st_uid != os.geteuid() or facts.st_mode & stat.S_ISVTX:
+            raise InputError(
+                f"{folder} is shared, or another user's. Choose a new folder, which will be private"
+            )
+        if facts.st_mode & 0o077:
+            folder.chmod(0o700)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}") from None
 
 
 def lock_file(path: Path) -> TextIO:

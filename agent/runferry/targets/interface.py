@@ -355,5 +355,8 @@ class Target(Protocol):
     async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:
         """Failures are by the leftover's name."""
 
+    async def run_as_job_user(self, script: str) -> str:
+        """Run bash text on the SSH host, and return its output. Only a target with `ssh` is asked."""
+
     async def diagnose(self) -> Sequence[Diagnosis]:
         """For `doctor`: test each thing that this target needs, and give the fix for each failure."""

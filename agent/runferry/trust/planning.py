@@ -15,6 +15,7 @@ from runferry.model.rules import allocations
 from runferry.model.runfile.plan import assign_targets, make_plan
 from runferry.results.metrics import check_baselines
 from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS
+from runferry.trust.exposure import why_closed_to_untrusted
 from runferry.trust.patterns import repository_matches
 from runferry.trust.policy import (
     DEFAULT_EVENTS,
@@ -67,6 +68,10 @@ def plan_checked(
         plan = assign_targets(plan, config.targets.keys() & policy.targets, default_target)
     except InputError as error:
         raise broken_rule("targets", str(error)) from None
+    targets = {name for spec in plan.jobs if not spec.left_out for name in spec.targets}
+    for name in () if policy.trusted else sorted(targets):
+        if reason := why_closed_to_untrusted(config, name, {}):
+            raise broken_rule("trusted", reason)
     jobs = [_checked_job(config, policy, submission.id, spec, vouched_images) for spec in plan.jobs]
     skipped = dict(_skipped_steps(section, plan.settings, submission, origin))
     settings = plan.settings.model_copy(update=dict.fromkeys(skipped))

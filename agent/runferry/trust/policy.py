@@ -22,7 +22,6 @@ from runferry.model.data.origin import MANUAL, Origin
 from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.model.data.state import Demand
 from runferry.targets.kinds import kind_of
-from runferry.trust.exposure import targets_of_own_user
 from runferry.trust.patterns import image_matches, is_under, reaches_storage
 
 WORKFLOW_RUN = "workflow_run"
@@ -136,9 +135,6 @@ def demand_of(config: Config, spec: JobSpec) -> Demand:
 def check_demand(
     config: Config, policy: Policy, spec: JobSpec, demand: Demand, vouched_images: Collection[str]
 ) -> None:
-    if not policy.trusted and spec.target in targets_of_own_user(config):
-        problem = f"an untrusted request may not use {spec.target}, whose jobs run as the daemon's user"
-        raise broken_rule("trusted", problem)
     if demand.exclusive and not policy.exclusive:
         raise broken_rule(
             "exclusive", f"{_job(spec)} asks for whole nodes with --exclusive, which is not allowed"

@@ -3,8 +3,7 @@
 import asyncio
 from itertools import pairwise
 
-from tests.support.forks import approval, open_fork_pull, post_approval
-from tests.support.simulation import forks
+from tests.support.forks import admit_forks, approval, open_fork_pull, post_approval
 from tests.support.simulation.world import simulated
 
 RIG = {"lock": "rig", "SECONDS": 10}
@@ -78,7 +77,7 @@ async def test_a_cancel_frees_the_lock_or_the_place_in_line(world):
 
 @simulated
 async def test_other_locks_repositories_and_untrusted_requests_are_not_held_up(world):
-    forks.admit_on_the_one_target(world)
+    admit_forks(world)
     github = world.github
     other = github.add_repository("sandbox/other")
     world.start()

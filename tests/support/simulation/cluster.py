@@ -272,6 +272,8 @@ class Cluster:
         self.keeps_workspaces = False  # whether ended runs leave a trace, as on Slurm
         self.answer = None  # to every submit, in place of taking the job
         self.queue_seconds = 0.5
+        self.job_user = None  # default: one for each target
+        self.probed = ""  # what else the probe of the jobs' access prints
         self.lease = ("", 0)
         self.staged = set()  # (request, archive)
         self.stage_seconds = {}  # by request
@@ -357,6 +359,11 @@ class SimulatedTarget:
 
     async def serve(self):
         await asyncio.Event().wait()
+
+    async def run_as_job_user(self, script):
+        return await self._call(
+            "run_as_job_user", lambda: f"{self._cluster.job_user or self._site.name}\n{self._cluster.probed}"
+        )
 
     async def hold_lease(self, holder, seconds):
         def hold():

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tests.support.forks import FORK_RULE, QUARANTINE, approval, open_fork_pull, post_approval
+from tests.support.forks import approval, open_fork_pull, post_approval
 
 NOTHING = "nothing"
 FOR_EVER = 1e6
@@ -32,8 +32,3 @@ async def story(world, random):
         if is_overtaken or push < pushes - 1:
             posted.was_cancelled = True
             pull.push({"a": f"push {push}"})
-
-
-def admit_on_the_one_target(world):
-    world.config["targets"]["dgx"] = QUARANTINE
-    world.policy["rules"] = [FORK_RULE | {"targets": ["dgx"]}]

@@ -37,13 +37,13 @@ class Judge:
             self._leaks.append(check.name)
         if check.status == "completed" and check.title != "Duplicate":
             request_id, _, job_id = check.external_id.partition("/")
-            live = [job_id_of(run.mark) for each in self._world.clusters.values() for run in each.live()]
+            live = [job_id_of(run.mark) for each in self._world.all_clusters for run in each.live()]
             self._early.append((request_id, job_id, live))
 
     def judge(self):
         requests = {request.id: request for request in self._world.stored()}
         runs = defaultdict(list)
-        clusters = self._world.clusters.values()
+        clusters = self._world.all_clusters
         for run in sorted((run for each in clusters for run in each.runs), key=lambda run: run.submitted_at):
             runs[job_id_of(run.mark)].append(run)
         for job_id, its_runs in runs.items():
@@ -174,7 +174,7 @@ class Judge:
 
     def _judge_what_is_left(self, requests):
         outlives = "nothing outlives its run"
-        runs = [run for each in self._world.clusters.values() for run in (*each.runs, *each.gated)]
+        runs = [run for each in self._world.all_clusters for run in (*each.runs, *each.gated)]
         left = [run.mark for run in runs if run.mark.startswith("rf-") and self._world.now() < run.ends_at]
         require(not left, outlives, f"{left} still run")
         others = [run for run in self._world.cluster.runs if not run.mark.startswith("rf-")]

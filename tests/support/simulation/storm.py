@@ -12,6 +12,7 @@ from random import Random
 from runferry.model.config.sections import Config
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
+from tests.support.forks import admit_forks
 from tests.support.simulation import allocations, bad_nodes, forks, locks, names, restores, reuse
 from tests.support.simulation.cluster import Cluster
 from tests.support.simulation.guarantees import Judge
@@ -141,7 +142,7 @@ async def storm(world, seed):
     for mark in (orphan, "someone-elses"):
         world.cluster.take(mark, {"SECONDS": 1e6}).fate = "own"
     if has_fork(seed):
-        forks.admit_on_the_one_target(world)
+        admit_forks(world)
     if allocations.has_allocations(seed):
         allocations.use_slurm(world)
     racing = has_race(seed) and _add_second_target(world)

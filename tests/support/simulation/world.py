@@ -143,12 +143,18 @@ class World:
         self.policy = {"targets": ["dgx"], "secrets": ["TOKEN"]}
         self.config = {
             "state_dir": folder / "state",
+            "jobs_share_my_account": True,
             "github": {"app_id": self.github.app_id, "private_key_file": "", "api_url": self.github.api_url},
             "repos": {"sandbox/*": self.policy},
             "targets": {"dgx": {"kind": "local"}},
             "secrets": {"TOKEN": {"file": folder / "token"}},
             "housekeeping": {"orphan_grace_seconds": 20},
         }
+
+    @property
+    def all_clusters(self):
+        """Each once, though two targets may share one."""
+        return list(dict.fromkeys(self.clusters.values()))
 
     def now(self):
         return EPOCH + asyncio.get_running_loop().time()

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import cache, partial
 
 from runferry.daemon.attempts.recovery import Recovery
 from runferry.daemon.attempts.staging import Sources
@@ -13,6 +15,7 @@ from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job, Request
 from runferry.model.rules import allocations, overflow, progress
 from runferry.model.rules.slots import apply_limits, is_deferred, share_slots
+from runferry.trust.exposure import configured_access, trusted_targets
 from runferry.trust.planning import check_again
 
 BATCH_SIZE = 25
@@ -47,8 +50,9 @@ class Slots:
                 self._unjudged.discard(job.id)
                 if reason and job.phase == "waiting":
                     transitions.finish_job(context, job, Outcome(conclusion="cancelled", reason=reason))
+        why_closed = cache(partial(context.why_closed_to_untrusted, self._target.name))
         for job in jobs:
-            if job.stage in ("ready", "offered") and (outcome := self._reason_to_end(job)):
+            if job.stage in ("ready", "offered") and (outcome := self._reason_to_end(job, why_closed)):
                 transitions.finish_job(context, job, outcome)
 
     def _why_forbidden(self, pairs: list[tuple[Request, Job]]) -> list[str | None]:
@@ -63,10 +67,12 @@ class Slots:
                 reasons.append(describe_error(error, f"submit:{job.target}", self._context.log(job)))
         return reasons
 
-    def _reason_to_end(self, job: Job) -> Outcome | None:
+    def _reason_to_end(self, job: Job, why_closed: Callable[[], str | None]) -> Outcome | None:
         """The outcome of a waiting job that can never be submitted."""
-        if self._context.record.request_of(job).stop:
+        if (request := self._context.record.request_of(job)).stop:
             return None
+        if not request.origin.trusted and (reason := why_closed()):
+            return Outcome(conclusion="failure", cause="job", reason=reason)
         if (transfer := self._sources.pending(job, self._target.name)) and transfer.given_up:
             return Outcome(conclusion="failure", cause="job", reason=transfer.problem)
         return overflow.refused_everywhere(job) or progress.queue_timeout(job, self._context.clock())
@@ -77,16 +83,13 @@ class Slots:
         ready: defaultdict[str, list[Job]] = defaultdict(list)
         active: Counter[str] = Counter()
         steps: list[Job] = []  # their allocation has the slot, and counts for the limits
+        unknown = self._target_of_unknown_account()
         for job in mine:
             if any(each.target == self._target.name and each.is_on_cluster for each in job.all_attempts):
                 active[self._repository(job)] += not job.spec.allocation
             elif job.stage in ("ready", "offered") and self._is_due(job):
-                if not self._recovery.may_start(job):
-                    self._explain(
-                        job, self._outage() or "The daemon has started, and is asking the targets about it"
-                    )
-                elif self._target.drained and not job.spec.allocation:  # a step's allocation is held instead
-                    self._explain(job, self._target.drained)
+                if reason := self._why_held(job, unknown):
+                    self._explain(job, reason)
                 elif (transfer := self._sources.pending(job, self._target.name)) is None:
                     (steps if job.spec.allocation else ready[self._repository(job)]).append(job)
                 elif transfer.problem:
@@ -107,6 +110,14 @@ class Slots:
         size = max(BATCH_SIZE, len(mine) // MAX_BATCHES)
         return steps[:size] + share_slots(ready, active, min(slots, size))
 
+    def _why_held(self, job: Job, unknown: str | None) -> str | None:
+        """`unknown` is a target of trusted jobs that has not yet said whom they run as."""
+        if not self._recovery.may_start(job):
+            return self._outage() or "The daemon has started, and is asking the targets about it"
+        if unknown and not self._context.record.request_of(job).origin.trusted:
+            return f"It waits until {unknown} has said which Unix user trusted jobs have there"
+        return None if job.spec.allocation else self._target.drained  # a step's allocation is held instead
+
     def _is_due(self, job: Job) -> bool:
         """Whether a waiting job may be submitted to this target now, if there is a slot and its source is there."""
         request = self._context.record.request_of(job)
@@ -119,6 +130,11 @@ class Slots:
             return False
         return not is_deferred(job.choices[name].not_before if job.choices else job.not_before, now)
 
+    def _target_of_unknown_account(self) -> str | None:
+        unprobed = [each for each in self._context.targets.values() if not each.access]
+        unknown = [each.name for each in unprobed if not configured_access(each.config).account]
+        return next((name for name in unknown if name in trusted_targets(self._context.config)), None)
+
     def _is_usable(self, name: str) -> bool:
         return name in self._context.targets and self._context.targets[name].is_usable
 
@@ -130,6 +146,8 @@ class Slots:
 
     def _outage(self) -> str | None:
         target = self._target
+        if target.access and target.access.reaches_daemon and not self._context.config.jobs_share_my_account:
+            return target.outage.error
         return target.outage.error and f"{target.name} does not answer: {target.outage.error}"
 
     def _repository(self, job: Job) -> str:

@@ -2,6 +2,8 @@
 
 Without its lease a target gets no submit and no sweep, which is an outage of that target alone. Only a daemon
 that finds every target taken when it starts is surely a second one, and it ends.
+
+No lease is taken on a target whose jobs can reach the daemon's keys, unless the operator has agreed to that.
 """
 
 import asyncio
@@ -13,10 +15,11 @@ from functools import partial
 from runferry.backoff import Backoff, retry
 from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.daemon.core.loops import report_failure, report_success
-from runferry.errors import RunferryError, UnavailableError
+from runferry.errors import InputError, RunferryError, UnavailableError
 from runferry.event_loop import loop_time
 from runferry.model.config.sections import Config
 from runferry.targets.interface import LeaseHeldError
+from runferry.trust.exposure import probe_access, require_consent
 
 LEASE_SECONDS = 180
 RENEW_SECONDS = 60
@@ -35,7 +38,7 @@ class Leases:
         self._has_started = False
 
     async def start(self, tasks: asyncio.TaskGroup) -> None:
-        """Returns once each target has answered or had its time. Raises RunferryError in a second daemon."""
+        """Returns once each target has answered or had its time. Raises RunferryError if the daemon must end."""
         for target in self._context.targets.values():
             tasks.create_task(self._keep(target))
         with suppress(TimeoutError):
@@ -43,6 +46,9 @@ class Leases:
                 for tried in self._tried.values():
                     await tried.wait()
         self._has_started = True
+        for target in self._context.targets.values():
+            if target.access:
+                require_consent(self._context.config, target.name, target.access)
         self._end_if_second()
 
     async def _keep(self, target: TargetState) -> None:
@@ -51,7 +57,13 @@ class Leases:
             await asyncio.sleep(RENEW_SECONDS)
 
     async def _take(self, target: TargetState) -> None:
-        context, asked_at = self._context, loop_time()
+        context = self._context
+        if not target.leased:
+            target.access = await probe_access(
+                context.config, context.config_file, target.name, target.backend
+            )
+            require_consent(context.config, target.name, target.access)
+        asked_at = loop_time()
         if context.status.predecessor and not target.leased:
             with suppress(LeaseHeldError):  # then the lease is no longer the predecessor's
                 await target.backend.hold_lease(context.status.predecessor, 0)
@@ -66,6 +78,9 @@ class Leases:
         if isinstance(error, LeaseHeldError):
             target.leased_until, target.other_holder = -math.inf, str(error)
             target.outage.failed(_held(target), name)
+        elif isinstance(error, InputError):  # an outage that has begun already would not log it
+            report_failure(self._context, name, UnavailableError(str(error)))
+            target.outage.failed(error, name)
         else:
             report_failure(self._context, name, error, target.outage)
             target.outage.failed(error, name)  # also for a bug

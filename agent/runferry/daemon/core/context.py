@@ -7,6 +7,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import structlog
@@ -26,6 +27,7 @@ from runferry.store.record import Record
 from runferry.store.spool import Spool
 from runferry.store.storage import Storage
 from runferry.targets.interface import Handle, Target
+from runferry.trust.exposure import JobAccess, why_closed_to_untrusted
 
 TRANSFERS_AT_ONCE = 4
 STUCK_SECONDS = 1800  # longer than any call's own timeout
@@ -43,6 +45,7 @@ class TargetState:
     read_logs_now: asyncio.Event = field(default_factory=asyncio.Event)
     leased_until: float = -math.inf  # event loop time
     is_surveyed: bool = True  # False after a start, until the attempts that it has are in the record
+    access: JobAccess | None = None  # None until it is probed, which comes before the lease
     other_holder: str | None = None  # set while another daemon seems to hold the lease
     drained: str | None = None  # why the operator lets no job be submitted, in the words that checks show
     # Large files are read a chunk at a time in these slots. Test reports and artifacts each have their own.
@@ -109,6 +112,7 @@ class DaemonContext:
     source_fetcher: SourceFetcher
     admission_blockers: dict[str, str] = field(default_factory=dict)  # each one's reason, by its source
     trims_workspaces: bool = True  # `try --keep` leaves even the checkouts of jobs that passed
+    config_file: Path | None = None
 
     @cached_property
     def name(self) -> DaemonName:
@@ -120,6 +124,12 @@ class DaemonContext:
             for attempt in job.all_attempts:
                 if attempt.stage in stages and attempt.target == target.name and attempt.role != "found":
                     yield job, attempt
+
+    def why_closed_to_untrusted(self, target: str) -> str | None:
+        """Why no untrusted request may use the target, by what the probes have shown."""
+        probed = {name: each.access for name, each in self.targets.items() if each.access}
+        reason = why_closed_to_untrusted(self.config, target, probed)
+        return reason and f"trusted: {reason}"
 
     def log(self, row: Request | Job) -> Any:
         """A logger whose lines name the request and repository, and for a job its target and scheduler id."""

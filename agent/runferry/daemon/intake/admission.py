@@ -121,7 +121,12 @@ class Admitter:
     async def _check(self, repository: Repository, deployment: queue.Deployment) -> Request:
         """Verify and plan the request. Any failure but an outage becomes an InputError, and so a refusal."""
         try:
-            return await self._admission.admit(repository, deployment)
+            request = await self._admission.admit(repository, deployment)
+            targets = {name for job in request.jobs if not job.spec.left_out for name in job.spec.targets}
+            for target in () if request.origin.trusted else sorted(targets):
+                if reason := self._context.why_closed_to_untrusted(target):
+                    raise Refusal(reason, request.origin, request.intent.submission.file)
+            return request
         except RejectedError as error:
             raise InputError(f"The request could not be verified: {error}") from None
         except (InputError, UnavailableError):

@@ -14,6 +14,7 @@ from runferry.model.config.load import load_config
 from runferry.model.config.sections import Config, TargetConfig
 from runferry.model.protocol.sealing import PrivateKey
 from runferry.store.control import RELOAD, ConfigInUse, Control, RejectedReload
+from runferry.trust.exposure import configured_access, require_consent
 
 log = structlog.get_logger()
 
@@ -64,6 +65,8 @@ class Reloads:
 def read_config(path: Path) -> Config:
     """Load the config and its keys, so that a wrong path shows now and not at the first request. Blocks."""
     config = load_config(path)
+    for name, section in config.targets.items():
+        require_consent(config, name, configured_access(section))
     load_app_key(config.github.private_key_file)
     for file in config.sealing_key_files:
         PrivateKey.load(file)

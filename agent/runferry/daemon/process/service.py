@@ -30,7 +30,7 @@ from runferry.event_loop import end_tasks
 from runferry.model.config.sections import Config
 from runferry.store.control import Control
 from runferry.store.lock import LOOK_SECONDS, InUseError, StateLock, lock_file
-from runferry.trust.exposure import OWN_USER_FIX, own_user, targets_of_own_user
+from runferry.trust.exposure import SAFE_LAYOUTS, own_user
 
 log = structlog.get_logger()
 
@@ -114,6 +114,7 @@ class Service:
         self._ready.clear()
         async with AsyncExitStack() as stack:
             context = await stack.enter_async_context(open_context(config, lock=self._lock))
+            context.config_file = self._config_file
             context.status.predecessor = self._predecessor
             context.status.reloading = self._proven is not None
             if config.monitoring:
@@ -175,8 +176,11 @@ class Service:
             )  # fmt: skip
         elif self._proven is not config:
             log.info("config.reloaded", targets=list(config.targets), repositories=list(config.repos))
-        if self._proven is not config and (targets := targets_of_own_user(config)):
-            log.warning("keys.exposed", targets=targets, user=own_user(), fix=OWN_USER_FIX)
+        targets = [
+            name for name, each in context.targets.items() if each.access and each.access.reaches_daemon
+        ]
+        if self._proven is not config and targets:
+            log.warning("keys.exposed", targets=targets, user=own_user(), fix=SAFE_LAYOUTS)
         if self._proven is not config:
             self.reloads.accept(config)
         self._proven, context.status.reloading = config, False

@@ -211,6 +211,7 @@ class Config(ConfigSection):
     state_dir: Path
     github: GitHubConfig
     sealing_key_files: tuple[Path, ...] = ()  # the first is current; the others still open secrets
+    jobs_share_my_account: bool = False  # allows targets whose jobs can reach the daemon's keys or config
     time_zone: str = "UTC"  # of `${{ date }}`
     repos: dict[str, RepoConfig] = {}
     targets: dict[str, TargetConfig] = {}

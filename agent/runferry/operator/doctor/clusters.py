@@ -1,8 +1,5 @@
 """What the daemon reaches beside GitHub: targets, storage, registries and destinations."""
 
-import asyncio
-import hashlib
-import os
 from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
 from shlex import quote
@@ -10,53 +7,52 @@ from uuid import uuid4
 
 from runferry.errors import RunferryError, UnavailableError
 from runferry.model.common.globs import S3
-from runferry.model.config.sections import BatchConfig, Config, DestinationConfig, StorageConfig
+from runferry.model.config.sections import Config, DestinationConfig, StorageConfig
 from runferry.operator.targets import connected
 from runferry.registry.client import open_registry
 from runferry.store.storage import bucket_config, open_storage
 from runferry.targets.hosts import open_host
 from runferry.targets.interface import Diagnosis
-from runferry.trust.exposure import OWN_USER_FIX, own_user, private_files, targets_of_own_user
+from runferry.trust.exposure import (
+    ACCEPT_RISK,
+    SAFE_LAYOUTS,
+    JobAccess,
+    configured_access,
+    own_user,
+    probe_access,
+)
 
 EXPOSURE = "keys and jobs"
 PROBE = b"Written by runferry doctor.\n"
 
 
-async def diagnose_target(config: Config, name: str) -> AsyncIterator[Diagnosis]:
-    section = config.targets[name]
+async def diagnose_target(config: Config, config_file: Path, name: str) -> AsyncIterator[Diagnosis]:
     try:
         async with connected(config, name) as target:
             found = await target.diagnose()
-        for diagnosis in found:
-            yield diagnosis
-        if name in targets_of_own_user(config):
-            detail = f"Jobs run as {own_user()}, so they can read the App's key and every secret"
-            yield Diagnosis(EXPOSURE, "warning", detail, OWN_USER_FIX)
-        elif isinstance(section, BatchConfig) and any(each.subject == "workspace" for each in found):
-            yield await _exposure_over_ssh(config, section)
+            for diagnosis in found:
+                yield diagnosis
+            is_reached = any(each.subject == "workspace" for each in found)
+            if is_reached or configured_access(config.targets[name]).reaches_daemon:
+                yield _exposure(config, await probe_access(config, config_file, name, target))
     except (RunferryError, OSError) as error:
         yield Diagnosis("connection", "failure", str(error), f"Check [targets.{name}] in the config.")
 
 
-async def _exposure_over_ssh(config: Config, section: BatchConfig) -> Diagnosis:
-    """Asks the job user to read each key. The digest tells the daemon's file from another of that path."""
-    digests = await asyncio.to_thread(_digests, private_files(config))
-    host = open_host(section)
-    try:
-        result = await host.run("id -nu\n" + "\n".join(f"sha256sum <{quote(str(path))}" for path in digests))
-    finally:
-        await host.close()
-    readable = [str(path) for path, digest in digests.items() if digest in result.text]
-    if not readable:
-        return Diagnosis(EXPOSURE, "ok", "The job user cannot read the daemon's keys")
-    detail = f"Jobs can read {', '.join(readable)}"
-    if own_user() in result.text.splitlines():
-        return Diagnosis(EXPOSURE, "warning", detail, OWN_USER_FIX)
-    return Diagnosis(EXPOSURE, "failure", detail, "Make the files the daemon user's own, with mode 600.")
-
-
-def _digests(paths: list[Path]) -> dict[Path, str]:
-    return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths if os.access(path, os.R_OK)}
+def _exposure(config: Config, access: JobAccess) -> Diagnosis:
+    if not access.reaches_daemon:
+        return Diagnosis(
+            EXPOSURE, "ok", "The job user can neither read the daemon's keys nor change its config"
+        )
+    files = ", ".join(map(str, access.files)) or "the App's key, the config and every secret"
+    detail = f"Jobs run as {access.account}, who can reach {files}"
+    if access.account != f"the Unix user {own_user()}":
+        return Diagnosis(EXPOSURE, "failure", detail, "Make these and their folders the daemon user's alone.")
+    if config.jobs_share_my_account:
+        return Diagnosis(EXPOSURE, "warning", f"{detail}, as `jobs_share_my_account` allows", SAFE_LAYOUTS)
+    return Diagnosis(
+        EXPOSURE, "failure", f"{detail}. The daemon will not start", f"{SAFE_LAYOUTS} {ACCEPT_RISK}"
+    )
 
 
 async def diagnose_stores(config: Config) -> AsyncIterator[Diagnosis]:

@@ -85,6 +85,6 @@ async def examine(config: Config, config_file: Path, report: Report) -> None:
         report.add("policy", warnings)
     await report.follow("GitHub", github.diagnose(config))
     for name in config.targets:
-        await report.follow(f"target {name}", clusters.diagnose_target(config, name))
+        await report.follow(f"target {name}", clusters.diagnose_target(config, config_file, name))
     if config.storage or config.registries or config.destinations:
         await report.follow("stores", clusters.diagnose_stores(config))

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import product
-from urllib.parse import urlsplit
+from typing import Literal
 
 from runferry.errors import InputError
-from runferry.model.config.policy import NEVER_FOR_UNTRUSTED, RepoConfig, Rule
-from runferry.model.config.sections import Config, KubernetesConfig, SshConfig, TargetConfig
+from runferry.model.config.policy import NEVER_FOR_UNTRUSTED, RepoConfig
+from runferry.model.config.sections import Config
 from runferry.model.data.origin import MANUAL, Origin, Repository
 from runferry.targets.interface import Diagnosis
-from runferry.trust.exposure import OWN_USER_FIX, own_user, targets_of_own_user
+from runferry.trust.exposure import why_closed_to_untrusted
 from runferry.trust.policy import check_caller
 
-DEPENDABOT = "dependabot[bot]"
 ANY_BRANCH = "refs/heads/unreviewed"
 # What whoever can push a branch can cause: the event, its ref, and the grants that such a request can use.
 UNREVIEWED_RUNS = (
@@ -68,48 +67,21 @@ def _idle_grants(name: str, section: RepoConfig) -> Iterator[Diagnosis]:
 
 
 def _untrusted_targets(config: Config) -> Iterator[Diagnosis]:
-    trusted: set[str] = set()
-    untrusted: set[str] = set()
-    chosen: set[str] = set()  # where the operator sends untrusted requests on purpose
+    """A rule that only takes rights away, as those of `init` do, is no warning: it is never worse than none."""
+    is_chosen: dict[
+        str, bool
+    ] = {}  # by target: whether the operator sends untrusted requests there on purpose
     for section in config.repos.values():
         for rule in (None, *section.rules):
-            policy = section.policy_under(rule, may_be_trusted=not (rule and rule.when.fork))
-            (trusted if policy.trusted else untrusted).update(policy.targets)
-            if not policy.trusted and not _is_stock(rule):
-                chosen.update(policy.targets)
-    refusing = untrusted.intersection(targets_of_own_user(config))
-    for name in sorted(refusing):
-        detail = f"They are refused on {name}, whose jobs run as the daemon's user"
-        yield _untrusted_finding(name in chosen, detail, OWN_USER_FIX)
-    for name in sorted(untrusted - refusing):
-        account = _account_of(config.targets[name])
-        if shared := sorted(other for other in trusted if _account_of(config.targets[other]) == account):
-            detail = (
-                f"On {name} they have {account}, as trusted jobs do on {', '.join(shared)}. "
-                "On one cluster, they can read those jobs' secrets and alter their files"
-            )
+            policy = section.policy_under(rule)
+            on_purpose = policy.forks or rule is None or bool(rule.when.fork) or rule.gives("targets")
+            has_fork_rule = rule is None and any(each.when.fork for each in section.rules)
+            for name in policy.targets if not policy.trusted or (policy.forks and not has_fork_rule) else ():
+                is_chosen[name] = is_chosen.get(name) or on_purpose
+    for name, on_purpose in sorted(is_chosen.items()):
+        if reason := why_closed_to_untrusted(config, name, {}):
             fix = "Give the untrusted rule a target of its own, with another Unix user or namespace."
-            yield _untrusted_finding(name in chosen, detail, fix)
-
-
-def _is_stock(rule: Rule | None) -> bool:
-    """Whether it is the rule that `init` writes. That only takes rights away, so it is never worse than none."""
-    return (
-        rule is not None
-        and rule.when.actors == (DEPENDABOT,)
-        and not (rule.when.fork or rule.gives("targets"))
-    )
-
-
-def _untrusted_finding(is_chosen: bool, detail: str, fix: str) -> Diagnosis:
-    if is_chosen:
-        return Diagnosis("untrusted jobs", "warning", detail, fix)
-    return Diagnosis("Dependabot's jobs", "ok", detail)
-
-
-def _account_of(target: TargetConfig) -> str:
-    """Hosts are not compared, since one cluster has many login nodes and may have many kubeconfigs."""
-    if isinstance(target, KubernetesConfig):
-        return f"the namespace {target.namespace}"
-    login = urlsplit(f"//{target.ssh}").username if isinstance(target, SshConfig) and target.ssh else None
-    return f"the Unix user {login or own_user()}"
+            status: Literal["ok", "warning"] = "warning" if on_purpose else "ok"
+            yield Diagnosis(
+                "untrusted jobs", status, f"They are refused: {reason}", fix if on_purpose else ""
+            )

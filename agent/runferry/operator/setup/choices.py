@@ -14,6 +14,12 @@ from runferry.github.api import load_app_key
 from runferry.model.common.text_files import read_text
 from runferry.model.common.yaml import MAX_BYTES, read_documents, to_data
 from runferry.operator.app import registration_link
+from runferry.trust.exposure import SAFE_LAYOUTS
+
+SHARE_QUESTION = (
+    "Jobs would run as the daemon's own Unix user. Whoever can push a branch could then read that user's files,\n"
+    "take the App's key, forge checks and change the config. Do you trust them all with that?"
+)
 
 
 @dataclass
@@ -36,6 +42,7 @@ class Choices:
     find_kubeconfig: bool = True
     local: bool = False
     context: str | None = None
+    jobs_share_my_account: bool = False
 
     @property
     def owner(self) -> str:
@@ -58,6 +65,11 @@ def settle(choices: Choices, default_workspace: Path | None) -> None:
         raise InputError(
             "Found neither sbatch nor a kubeconfig. Load Slurm's module, or give --ssh, --kubeconfig or --local."
         )
+    runs_here = choices.local or (choices.workspace and not choices.ssh)
+    if asking and runs_here and not choices.jobs_share_my_account:
+        choices.jobs_share_my_account = typer.confirm(SHARE_QUESTION, default=False)
+        if not choices.jobs_share_my_account:
+            raise InputError(f"Nothing was written. {SAFE_LAYOUTS}")
     if asking and choices.app_id is None:
         _ask_for_app(choices)
     if choices.app_key:

@@ -25,6 +25,7 @@ from runferry.operator.app import registration_link
 from runferry.operator.setup import keep_alive, texts
 from runferry.operator.setup.choices import Choices
 from runferry.operator.setup.keep_alive import Keeper
+from runferry.trust.exposure import ACCEPT_RISK, SAFE_LAYOUTS, configured_access
 
 NO_APP_YET = re.compile(r"^app_id = 0\b", re.MULTILINE)
 
@@ -108,6 +109,10 @@ def install(home: Home, config: Config, config_text: str, choices: Choices) -> N
         texts.KNOWN_HOSTS: choices.known_hosts,
     }
     copies = {name: path.read_bytes() for name, path in given.items() if path}
+    for key in filter(None, (choices.app_key, choices.ssh_key)):
+        if key.is_file() and key.stat().st_mode & 0o077:  # as a browser and scp leave it
+            key.chmod(key.stat().st_mode & 0o700)
+            typer.echo(f"Closed {key} to other users")
     home.make_config_folder()
     home.write(home.config_file, config_text.encode())
     home.write(folder / texts.SEALING_KEY, f"{PrivateKey.generate().to_text()}\n".encode())
@@ -129,8 +134,14 @@ def install(home: Home, config: Config, config_text: str, choices: Choices) -> N
 
 
 def _can_start(home: Home, has_app: bool) -> bool:
-    """Without the App, cron would start a daemon every minute only to see it fail."""
-    return has_app and load_config(home.config_file).github.private_key_file.exists()
+    """Otherwise cron would start a daemon every minute only to see it fail."""
+    config = load_config(home.config_file) if has_app else None
+    return bool(config and config.github.private_key_file.exists() and not _lacking_consent(config))
+
+
+def _lacking_consent(config: Config) -> list[str]:
+    exposed = [name for name, section in config.targets.items() if configured_access(section).reaches_daemon]
+    return [] if config.jobs_share_my_account else exposed
 
 
 def _workspaces_here(config: Config) -> Iterator[str]:
@@ -142,12 +153,14 @@ def _workspaces_here(config: Config) -> Iterator[str]:
 def instructions(home: Home, config: Config, personal: bool, has_app: bool) -> Iterator[str]:
     folder = home.config_file.parent
     key = shlex.quote(str(folder / texts.APP_KEY))
+    for name in _lacking_consent(config)[:1]:
+        yield f"Jobs on {name} would run as the daemon's user, so it will not start.\n{SAFE_LAYOUTS}\n{ACCEPT_RISK}"
     if not has_app:
         yield _registration(config, personal)
         yield f'Put its "App ID" into {home.config_file}, as app_id.'
     if not (folder / texts.APP_KEY).exists():
         owner = f"-o {home.user.pw_name} " if home.user else ""
-        command = f"install {owner}-m 600 FILE.pem {key}"
+        command = f"install {owner}-m 600 FILE.pem {key} && rm FILE.pem"
         yield f'Press "Generate a private key" on its page, and put the file in place:\n{command}'
     yield f'Press "Install App" on its page, and choose {", ".join(config.repos)}.'
     yield "Check the set-up, and start the daemon:\n" + "\n".join(_commands(home, has_app))

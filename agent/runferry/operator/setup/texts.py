@@ -31,7 +31,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v6
-      - uses: OWNER/runferry@v1
+      - uses: OWNER/runferry@main
         with:
           file: ci/hello.yml
 {inputs}"""
@@ -84,6 +84,8 @@ def _head(choices: Choices) -> Iterator[str]:
     yield ""
     yield _line("state_dir", choices.state_dir, "the record and spooled logs")
     yield _line("sealing_key_files", [SEALING_KEY], "opens the secrets that workflows send")
+    off = "" if choices.jobs_share_my_account else "#"
+    yield _line(f"{off}jobs_share_my_account", True, "lets jobs run as a user who can read the App's key")
     yield "\n[github]"
     yield _line("app_id", choices.app_id or 0, 'the "App ID" on the App\'s settings page')
     yield _line("private_key_file", APP_KEY, "a relative path lies beside this file")

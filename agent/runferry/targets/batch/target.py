@@ -78,6 +78,9 @@ class BatchTarget:
     async def hold_lease(self, holder: str, seconds: float) -> None:
         await self.folder.hold_lease(holder, seconds)
 
+    async def run_as_job_user(self, script: str) -> str:
+        return (await self.folder.host.run(script)).checked("learn what jobs can reach")
+
     async def stage(self, request_id: str, archive: Path) -> None:
         await self.folder.upload(request_id, archive)
 

@@ -92,6 +92,9 @@ class KubernetesTarget:
     async def hold_lease(self, holder: str, seconds: float) -> None:
         await hold_lease(self._api, self._site, self._lease_first_seen, holder, seconds)
 
+    async def run_as_job_user(self, script: str) -> str:
+        raise NotImplementedError("Pods have no user on a host")
+
     async def diagnose(self) -> Sequence[Diagnosis]:
         return await diagnose(self._api, self._config)
 
