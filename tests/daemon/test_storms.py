@@ -15,6 +15,7 @@ from runferry.targets.batch import steps
 from runferry.targets.interface import TOO_LATE, Deferred
 from runferry.trust import approval
 from runferry.trust.masking import Masker
+from tests.support.simulation import storm
 from tests.support.simulation.allocations import has_allocations, use_slurm
 from tests.support.simulation.guarantees import BrokenError
 from tests.support.simulation.locks import has_locks
@@ -83,11 +84,10 @@ def _done_at_once(context, job, outcome):
 
 
 def _unmasked(original):
-    return lambda spool, job, read, masker: original(spool, job, read, Masker([]))
+    return lambda *arguments: original(*arguments[:-1], Masker([]))
 
 
 MUTATIONS = {
-    "no look for the mark": ("once", submit.Submitter, "_find", _assume_never_submitted),
     "no look for a lost check": ("once", writer.CheckWriter, "_settle_unanswered", _assume_no_doubt),
     "tests are ignored": ("no false green", progress, "job_verdict", lambda outcome, findings: outcome),
     "a failed write is dropped": ("a verdict always arrives", writer.CheckWriter, "_retry", lambda *_: None),
@@ -124,6 +124,13 @@ def test_a_missing_mechanism_is_caught(mutation, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_submit_that_is_repeated_without_a_look_for_its_mark_is_caught(monkeypatch):
+    monkeypatch.setattr(storm, "RATES", {"submit-timeout": 1})
+    monkeypatch.setattr(submit.Submitter, "_find", _assume_never_submitted)
+    assert "once" in _broken_guarantees()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mutation", APPROVAL_MUTATIONS)
 def test_a_missing_check_of_an_approval_is_caught(mutation, monkeypatch):
     guarantee, *patch = APPROVAL_MUTATIONS[mutation]
@@ -146,7 +153,7 @@ def test_a_pass_that_is_carried_to_other_code_is_caught(mutation, monkeypatch):
 
 @pytest.mark.slow
 def test_a_pass_that_is_reused_on_other_files_is_caught(monkeypatch):
-    monkeypatch.setattr(Tree, "covering", lambda tree, globs: ["the same"])
+    monkeypatch.setattr(Tree, "covering", lambda tree, globs: [])
     assert "no pass is carried to other code" in _broken_guarantees(filter(has_reuse, range(150)))
 
 
@@ -180,7 +187,7 @@ def test_a_go_ahead_that_is_wrongly_taken_for_late_is_caught(monkeypatch):
 ALLOCATION_MUTATIONS = {
     "it is never given back": ("nothing outlives its run", lambda *_: True),
     "it is given back under its steps": (
-        "a verdict always arrives", lambda _, held, steps, __: not any(job.phase == "running" for job in steps),
+        "a verdict always arrives", lambda _, held, steps, __: any(job.stage == "ready" for job in steps),
     ),
 }  # fmt: skip
 
@@ -227,5 +234,6 @@ STEP_MUTATIONS = {
 @pytest.mark.parametrize("mutation", STEP_MUTATIONS)
 def test_a_wrong_rule_for_steps_is_caught(mutation, monkeypatch):
     guarantee, *patch = STEP_MUTATIONS[mutation]
+    monkeypatch.setattr(storm, "RATES", {"preempt": 1})
     monkeypatch.setattr(*patch)
-    assert guarantee in _broken_guarantees(filter(has_allocations, range(300)))
+    assert guarantee in _broken_guarantees(filter(has_allocations, range(90)))

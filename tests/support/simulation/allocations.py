@@ -35,6 +35,10 @@ async def story(world, random):
         await posted.withdraw()
 
 
+def _was_cut_by_cancel(step):
+    return step.was_cut and step.ends_at == step.allocation.cancelled_at
+
+
 def flaws(world, posted, request):
     """Yield the guarantee and the detail of each thing that went wrong with the request's allocations."""
     outlives = "nothing outlives its run"
@@ -53,5 +57,5 @@ def flaws(world, posted, request):
             yield outlives, f"{run.mark} was never given back"
         if run.swept:
             yield outlives, f"{run.mark} was swept"
-        if run.was_cancelled and not posted.was_cancelled and any(step.was_cut for step in run.steps):
+        if run.was_cancelled and not posted.was_cancelled and any(map(_was_cut_by_cancel, run.steps)):
             yield "a verdict always arrives", f"{run.mark} was given back while a step needed it"
