@@ -1,6 +1,6 @@
 name: mpi
 rerun: failed
-defaults: {timeout-minutes: 15, working-directory: examples/mpi}
+defaults: {timeout-minutes: 15, silence-minutes: 5, working-directory: examples/mpi}
 jobs:
   build: # on one node, so that the others are not held while it compiles
     env: {CCACHE_DIR: "${{ job.cache }}/ccache"}

@@ -7,7 +7,7 @@ import pytest
 from tests.support.lab import ROOT
 from tests.support.slurm import ssh_settings
 
-pytestmark = [pytest.mark.slurm, pytest.mark.tools]
+pytestmark = [pytest.mark.slurm, pytest.mark.workloads]
 
 RUN_FILE = "examples/mpi/runferry.yml"
 

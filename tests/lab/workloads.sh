@@ -3,14 +3,14 @@
 #
 #   workloads.sh up|down DIR
 #
-# DIR/env names three folders for a job's PATH: TORCH_BIN (Python with PyTorch for the CPU, submitit and py-spy),
-# MPICH_BIN and OPENMPI_BIN (mpicc, mpirun and mpiexec). Plain `mpicc` is MPICH's. CMake, ccache and gdb are Debian's.
+# DIR/env names three folders for a job's PATH: TORCH_BIN (Python with PyTorch for the CPU, Lightning, submitit and py-spy),
+# MPICH_BIN and OPENMPI_BIN (mpicc, mpirun and mpiexec). Plain `mpicc` is MPICH's. The rest is in /usr/bin.
 set -euo pipefail
 DIR=$(realpath -m "${2:?usage: workloads.sh up|down DIR}")
 [[ $1 == up ]] || exit 0
 
-DEBIAN=(ccache cmake gdb libmpich-dev libopenmpi-dev make mpich openmpi-bin)
-CONDA=(python=3.12 'pytorch=2.*=cpu_generic*' numpy submitit py-spy)
+DEBIAN=(ccache cmake elfutils gdb libmpich-dev libopenmpi-dev make mpich openmpi-bin)
+CONDA=(python=3.12 'pytorch=2.*=cpu_generic*' numpy pytorch-lightning submitit py-spy)
 
 umask 022
 mkdir -p "$DIR"
@@ -23,7 +23,7 @@ update-alternatives --quiet --set mpi /usr/bin/mpicc.mpich
 update-alternatives --quiet --set mpirun /usr/bin/mpirun.mpich
 for mpi in mpich openmpi; do
     for command in mpicc mpirun mpiexec; do # not links, since these programs go by their own names
-        printf '#!/bin/sh\nexec /usr/bin/%s "$@"\n' "$command.$mpi" | install -D /dev/stdin "$DIR/$mpi/$command"
+        printf '#!/bin/sh\nexec %s "$@"\n' "$command.$mpi" | install -D /dev/stdin "$DIR/$mpi/$command"
     done
 done
 if [[ $(cat "$DIR/torch/.installed" 2>/dev/null) != "${CONDA[*]}" ]]; then

@@ -10,6 +10,18 @@ HINT = (
 )
 
 _LAUNCHER = re.compile(r"^[^#\n]*?(?<![\w.-])(srun|mpirun|mpiexec) (?!.*--overlap)", re.MULTILINE)
+_TOO_FEW_TASKS = re.compile(r"not enough slots available|the number of tasks per node configured in SLURM")
+
+
+def launcher_variables(spec: JobSpec) -> dict[str, str]:
+    """A task that crashes ends the others of the job's own srun, as it does when runferry starts them."""
+    return {"SLURM_KILL_BAD_EXIT": "1"} if spec.launches_once else {}
+
+
+def failure_notes(spec: JobSpec, error: str) -> tuple[str, ...]:
+    """Which key to set, where Open MPI or Lightning has refused to start more processes than the job has tasks."""
+    is_refusal = spec.run and _TOO_FEW_TASKS.search(error)
+    return ("Set `tasks-per-node` to the number of processes on each node.",) if is_refusal else ()
 
 
 def has_several_tasks(spec: JobSpec) -> bool:

@@ -25,6 +25,7 @@ from runferry.results.metrics import Judgement, judge_metrics
 from runferry.results.reports.places import RepositoryFiles, sources_in
 from runferry.results.reports.reading import ReportFile, read_reports
 from runferry.targets.interface import Handle, Traces
+from runferry.targets.launching import failure_notes
 from runferry.trust.masking import Masker
 
 S3_PATIENCE_SECONDS = 120  # for reports in a bucket that gives no answer; then the job fails
@@ -51,6 +52,7 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
     traces = await context.targets[job.target].backend.read_traces(handle) if may_be_reused else Traces()
 
     failure = await reader.failure(tests)
+    reader.notes += failure_notes(spec, f"{failure.error}\n{failure.excerpt}")
     return Findings(
         tests=tests,
         measurements=judgement.measurements,

@@ -10,6 +10,7 @@ rf_prepare() {
 rf_before_launch() { # after `setup`, which may put Slurm on the PATH
     rf_launcher=()
     if [ "$rf_starts_own_tasks" ]; then
+        [ -z "$rf_launches_once" ] || rf_start_program+=(--stop-at-failure)
         rf_stand_in_for_slurm
     elif ((rf_nodes * rf_tasks > 1)); then
         rf_stand_in srun "echo runferry: $(printf %q "$rf_launch_hint") >&2; exit 1"

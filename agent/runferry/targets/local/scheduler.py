@@ -61,6 +61,7 @@ def make_submission(layout: Layout, launch: Launch) -> BatchSubmission:
         "tasks": tasks,
         "start_program": [*_program("tasks"), f"--nodes={nodes}", f"--ntasks-per-node={tasks}"],
         "starts_own_tasks": bool(launch.spec.script) or launch.spec.launches_once,
+        "launches_once": launch.spec.launches_once,
         "launch_hint": HINT,
         **watchdog.limit(minutes),
     }

@@ -15,6 +15,7 @@ from runferry.targets.batch import containers, steps
 from runferry.targets.batch.commands import DEFAULT_VARIABLES, JOB_PATH, JOB_VARIABLES
 from runferry.targets.batch.scripts import BatchSubmission
 from runferry.targets.interface import Launch
+from runferry.targets.launching import launcher_variables
 from runferry.targets.shell import Piece, Values
 from runferry.targets.slurm import pyxis, srun
 from runferry.targets.slurm.commands import FOR_COMMANDS, FOR_JOBS
@@ -43,6 +44,8 @@ def make_submission(
     logins = pyxis.logins(layout, launch, is_pyxis)
     own = _job(config, spec, [first, *components[1:]], bool(in_image))
     pieces = [own, logins, as_submitted.piece(spec, first), *srun.pieces(launch, first)]
+    if spec.run and first.get("nodes") == first.get("ntasks-per-node") == "1" and "ntasks" not in first:
+        pieces.append(Piece(task_scripts=["slurm/one_task.sh"]))
     if spec.allocation:
         command = steps.submit_command(layout, launch)
     else:
@@ -109,7 +112,8 @@ def _comment(own: str, attribution: Mapping[str, str]) -> str:
 def _with_exports(launch: Launch, options: Options) -> Launch:
     """--export=A=1,B=2 sets variables. ALL and NONE change nothing: a job starts from a login either way."""
     given = _EXPORTED.findall(str(options.get("export", "")))
-    return replace(launch, spec=launch.spec.model_copy(update={"env": launch.spec.env | dict(given)}))
+    env = launcher_variables(launch.spec) | launch.spec.env | dict(given)
+    return replace(launch, spec=launch.spec.model_copy(update={"env": env}))
 
 
 def resumes(spec: JobSpec, options: Options) -> bool:
