@@ -207,3 +207,19 @@ async def test_a_closed_terminal_cancels_the_jobs(trials):
     assert await process.wait() == 130
     assert is_gone(job)
     assert trials.left == []
+
+
+@pytest.mark.slow
+async def test_target_is_for_the_jobs_that_name_none_and_a_local_one_says_what_it_ignores(trials):
+    config = trials.folder / "site.toml"
+    targets = {name: {"kind": "local", "setup": [f"echo on {name}"]} for name in ("dgx", "quarantine")}
+    config.write_text(tomli_w.dumps({"targets": targets}))
+    run_file = "jobs: {a: {run: 'true', nodes: 2, gpus-per-node: 8}, b: {run: 'true', target: quarantine}}"
+    undecided = await trials.start(run_file, "--config", config).ended()
+    assert undecided.code == 2 and "Give --target: dgx, quarantine." in undecided.stderr
+    misspelt = await trials.start(run_file, "--config", config, "--target", "dxg").ended()
+    assert misspelt.code == 2 and "no target 'dxg'" in misspelt.stderr
+
+    trial = await trials.start(run_file, "--config", config, "--target", "dgx").ended()
+    assert trial.code == 0 and "a | on dgx" in trial.stdout and "b | on quarantine" in trial.stdout
+    assert "reserves no GPU" in trial.stdout and "the tasks of all 2 ran on this machine" in trial.stdout

@@ -12,7 +12,7 @@ from tests.support.lab import ROOT
 from tests.support.stack import Process
 
 PAGE = (ROOT / "docs/guides/debug-a-red-check.md").read_text()
-RUN_FILE, PROGRAM, FIRST_LINES, BY_HAND, _, FIXED = re.findall(r"```\w+\n(.*?)```", PAGE, re.DOTALL)
+RUN_FILE, PROGRAM, FIRST_LINES, BY_HAND, _, _, FIXED = re.findall(r"```\w+\n(.*?)```", PAGE, re.DOTALL)
 
 
 @pytest.mark.slow
@@ -22,6 +22,10 @@ async def test_the_check_leads_to_a_kept_workspace_and_to_a_fix(stack, tmp_path)
     check = await stack.completed("runferry / train / train")
     assert [check.title, check.summary.splitlines()[2]] == FIRST_LINES.splitlines()
     assert f"\n{BY_HAND}" in check.summary
+    cause = check.title.removeprefix("Failed: ")
+    assert stack.events("job.finished")[-1]["reason"] == cause
+    assert cause in " ".join((await stack.operate("status", red.result["request"], "--json")).stdout.split())
+    assert [(each["path"], each["start_line"]) for each in check.annotations] == [("ci/train.py", 4)]
 
     env = {"PATH": os.environ["PATH"], "XDG_CACHE_HOME": str(tmp_path / "cache"), "TOKEN": "hunter22"}
     # A secret is added, to see that it does not stay.

@@ -28,6 +28,9 @@ def command(
     out: Out = None,
     detach: Annotated[bool, typer.Option("--detach", help="Submit it detached, then wait for it.")] = False,
     keep: Annotated[bool, typer.Option("--keep", help="Leave the jobs' workspaces, and say where.")] = False,
+    shell: Annotated[
+        bool, typer.Option("--shell", help="Open a shell in place of the commands of the --only job.")
+    ] = False,
 ) -> None:
     """Run a file with no GitHub App and no set-up: client, daemon and a stand-in for GitHub in one process.
 
@@ -55,6 +58,6 @@ def command(
         if not file:
             around.view.say(f"running the bundled example, {EXAMPLE}")
         secrets = read_secrets(secret or (), around.env)
-        return await run_trial(Trial(order, secrets, base, web, keep, target, shell=False), around)
+        return await run_trial(Trial(order, secrets, base, web, keep, target, shell), around)
 
     launch(flow, out, choose_view())

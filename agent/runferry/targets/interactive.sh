@@ -54,6 +54,7 @@ history -s "( set -eo pipefail"$'\n'"${RUNFERRY_COMMANDS%$'\n'}"$'\n)'
 END
     else
         history=$(mktemp) && echo 'sh -ec "$RUNFERRY_COMMANDS"' >"$history"
+        echo "There is no bash here. If Up does not recall the commands, type: $(cat "$history")"
         HISTFILE=$history PS1='(runferry) $ ' sh -i 8>&-
     fi
     echo "code $?" >&8

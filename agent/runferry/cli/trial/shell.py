@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from runferry.client.output.view import View
 from runferry.daemon.core.context import DaemonContext, handle_of
-from runferry.errors import InputError, RunferryError
+from runferry.errors import InputError, describe_error
 from runferry.model.data.plan import JobSpec, Plan
 from runferry.model.protocol.reply import JobReport
 from runferry.targets.interactive import HasShells, Terminal, WaitingShell, WindowSize, waiting_shell
@@ -70,8 +70,8 @@ class ShellView(View):
             with self._raw_terminal(), _terminal_events() as events:
                 terminal = Terminal(os.environ.get("TERM") or "xterm", _window_size(), events, self._show)
                 await backend.open_shell(handle_of(job), shell, terminal)
-        except RunferryError as error:
-            self.say(f"the connection to the shell ended: {error}")
+        except Exception as error:
+            self.say(f"the connection to the shell ended: {describe_error(error, 'shell')}")
         finally:
             if not self._is_connected:
                 cancel.set()
