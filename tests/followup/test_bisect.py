@@ -2,7 +2,7 @@
 
 import pytest
 
-from runferry.daemon.followup import cancel_steps, holds_verdict
+from runferry.daemon.followup import cancel_followups, holds_verdict
 from runferry.operator.reading import Selection, open_reader
 from tests.support.night import FAILED, NODE_DIED, PASSED
 from tests.support.waiting import until
@@ -38,8 +38,8 @@ async def play(night, request, digests, end_of):
         if rerun := live_rerun(night):
             ran.append(digests.index(rerun.jobs[0].spec.env["IMAGE"].partition("@")[2]))
             night.end(rerun, end_of(ran[-1]))
-        step = night.record.requests[request.id].steps.get("bisect")
-        return step and step.status != "pending"
+        followup = night.record.requests[request.id].followups.get("bisect")
+        return followup and followup.status != "pending"
 
     await until(is_over)
     return ran
@@ -64,7 +64,7 @@ async def test_a_restart_during_every_run_repeats_none(night, images, digests):
         night.end(night.record.requests[reruns[-1]], end)
     request = await night.settled(request)
     assert list(night.record.requests) == [request.id, *reruns]
-    assert request.steps["bisect"].summary == f"The first bad image is {images.repository}:nightly-5"
+    assert request.followups["bisect"].summary == f"The first bad image is {images.repository}:nightly-5"
     assert len(night.issues[0].comments) == 1
 
 
@@ -72,7 +72,7 @@ async def test_the_next_night_spends_no_runs_on_the_same_fault(night, images, di
     await play(night, await failed_night(night, bisecting(images, 6)), digests, fault_at(3))
     second = await failed_night(night, bisecting(images))
     assert await play(night, second, digests, fault_at(3)) == []
-    assert "nightly-3, as an earlier bisection found" in second.steps["bisect"].summary
+    assert "nightly-3, as an earlier bisection found" in second.followups["bisect"].summary
 
 
 async def test_a_cluster_s_fault_and_a_deleted_image_are_not_counted_as_bad(night, images, digests):
@@ -81,7 +81,7 @@ async def test_a_cluster_s_fault_and_a_deleted_image_are_not_counted_as_bad(nigh
     images.delete(digests[4])
     ran = await play(night, request, digests, lambda image: NODE_DIED if image == 3 else fault_at(7)(image))
     assert (3 in ran, 4 in ran) == (True, False)
-    assert request.steps["bisect"].summary.endswith("nightly-7")
+    assert request.followups["bisect"].summary.endswith("nightly-7")
     [comment] = night.issues[0].comments
     assert "skipped | A node failed" in comment.body
     assert "not run | The registry no longer has it" in comment.body
@@ -99,12 +99,12 @@ async def test_the_issue_hears_when_no_image_is_to_blame(night, images, digests,
 
 async def test_a_run_that_failed_for_the_cluster_s_reasons_is_not_bisected(night, images, digests):
     request = await night.run(bisecting(images), NODE_DIED)
-    assert (request.steps["bisect"].status, list(night.record.requests)) == ("skipped", [request.id])
+    assert (request.followups["bisect"].status, list(night.record.requests)) == ("skipped", [request.id])
 
 
 async def test_a_failure_in_another_image_is_not_bisected(night, images, digests):
     request = await night.run(bisecting(images), FAILED, job={"image": "python:3.11"})
-    assert (request.steps["bisect"].status, list(night.record.requests)) == ("skipped", [request.id])
+    assert (request.followups["bisect"].status, list(night.record.requests)) == ("skipped", [request.id])
 
 
 async def test_only_the_failed_job_is_rerun_and_only_on_images_that_the_policy_allows(night, images, digests):
@@ -113,16 +113,16 @@ async def test_only_the_failed_job_is_rerun_and_only_on_images_that_the_policy_a
     request = await failed_night(night, bisecting(images), job=job)
     assert [job.spec.name for job in (await until(lambda: live_rerun(night))).jobs] == ["test (1)"]
     assert set(await play(night, request, digests, fault_at(5))) == {0, 3, 6}
-    assert "comes after" in request.steps["bisect"].summary
+    assert "comes after" in request.followups["bisect"].summary
 
 
 async def test_it_does_not_hold_the_verdict_and_is_cancelled_with_its_request(night, images, digests):
     request = await failed_night(night, bisecting(images))
     rerun = await until(lambda: live_rerun(night))
     await until(lambda: not holds_verdict(request))
-    cancel_steps(night.context, request, "by the operator")
+    cancel_followups(night.context, request, "by the operator")
     await night.settled(request)
-    assert (request.steps["bisect"].status, "by the operator" in rerun.stop) == ("skipped", True)
+    assert (request.followups["bisect"].status, "by the operator" in rerun.stop) == ("skipped", True)
     await night.record.commit()
     with open_reader(night.context.config.state_dir) as reader:  # as `cancel --wait` sees it
         assert not reader.has_ended(Selection(request))
@@ -136,7 +136,7 @@ async def test_no_more_runs_are_spent_once_a_newer_run_has_passed(night, images,
     await until(lambda: live_rerun(night))
     await night.run(bisecting(images), PASSED)
     assert await play(night, request, digests, fault_at(3)) == [0]
-    assert request.steps["bisect"].summary == "A newer run has passed"
+    assert request.followups["bisect"].summary == "A newer run has passed"
 
 
 async def test_no_run_starts_while_the_daemon_takes_no_work(night, images, digests, monkeypatch):
@@ -144,7 +144,9 @@ async def test_no_run_starts_while_the_daemon_takes_no_work(night, images, diges
     request = await night.admit(bisecting(images))
     night.context.admission_blockers["drain"] = "Draining"
     night.end(request, FAILED)
-    await until(lambda: "bisect" in request.steps and request.steps["bisect"].summary.startswith("Trying"))
+    await until(
+        lambda: "bisect" in request.followups and request.followups["bisect"].summary.startswith("Trying")
+    )
     await night.run({}, PASSED)
     await night.run({"on-failure": {"issue": {"title": "Other"}}}, FAILED, file="other.yml")
     assert live_rerun(night) is None
@@ -154,7 +156,7 @@ async def test_no_run_starts_while_the_daemon_takes_no_work(night, images, diges
 
 async def test_reruns_do_not_get_secrets_that_the_operator_has_not_granted(night, images, digests):
     request = await night.run(bisecting(images), FAILED, job={"secrets": "HF_TOKEN"})
-    step = request.steps["bisect"]
-    assert (step.status, "only the operator's secrets" in step.summary) == ("failed", True)
+    followup = request.followups["bisect"]
+    assert (followup.status, "only the operator's secrets" in followup.summary) == ("failed", True)
     assert "HF_TOKEN" in night.issues[0].comments[0].body
     assert list(night.record.requests) == [request.id]

@@ -32,14 +32,14 @@ def states(night):
 
 @pytest.mark.slow
 async def test_one_issue_is_opened_updated_and_closed(night):
-    assert (await night.run(TOP, PASSED)).steps["issue"].status == "skipped"
+    assert (await night.run(TOP, PASSED)).followups["issue"].status == "skipped"
     await night.run(TOP, FAILED, failing("test_old"))
     [issue] = night.issues
     assert (issue.title, issue.labels) == ("Nightly failed", ["Nightly-CI"])
 
     nodes = FAILED.model_copy(update={"details": "n1: NCCL timeout\nn2: out of memory"})
     request = await night.run(TOP, nodes, failing("test_old", "test_fresh"))
-    assert request.steps["issue"].url.endswith(f"/issues/{issue.number}")
+    assert request.followups["issue"].url.endswith(f"/issues/{issue.number}")
     assert "failing since [2026-03-02]" in issue.body
     assert "(2 runs in a row)" in issue.body
     assert f"[workflow run]({request.origin.run_url})" in issue.body
@@ -78,7 +78,7 @@ async def test_some_runs_neither_open_nor_close_it(night, top, keys):
     await night.run(top, FAILED, **keys)
     assert states(night) == []
     await night.run(TOP, FAILED)
-    assert (await night.run(top, PASSED, **keys)).steps["issue"].status == "skipped"
+    assert (await night.run(top, PASSED, **keys)).followups["issue"].status == "skipped"
     assert states(night) == ["open"]
 
 
@@ -87,7 +87,7 @@ async def test_nothing_follows_a_cancel(night):
     stopped = await night.admit(TOP)
     stopped.stop = "Cancelled by ada"
     await night.finish(stopped, FAILED)
-    assert (cancelled.steps, stopped.steps, night.issues) == ({}, {}, [])
+    assert (cancelled.followups, stopped.followups, night.issues) == ({}, {}, [])
 
 
 @pytest.mark.parametrize(("late", "newer", "expected"), [(FAILED, PASSED, []), (PASSED, FAILED, ["open"])])
@@ -135,7 +135,7 @@ async def test_a_rename_during_the_run_makes_no_second_issue(night):
     await night.run(TOP, FAILED)
     request = await night.admit(TOP)
     night.github.rename(night.github.repo, "renamed")
-    assert (await night.finish(request, FAILED)).steps["issue"].status == "done"
+    assert (await night.finish(request, FAILED)).followups["issue"].status == "done"
     assert states(night) == ["open"]
 
 
@@ -197,14 +197,14 @@ async def test_an_outage_holds_the_verdict_only_for_a_while(night):
         night.end(request, FAILED)
         assert holds_verdict(request)
         await until(lambda: not holds_verdict(request))
-        assert request.steps["issue"].status == "pending"
-    assert (await night.settled(request)).steps["issue"].status == "done"
+        assert request.followups["issue"].status == "pending"
+    assert (await night.settled(request)).followups["issue"].status == "done"
 
 
-async def test_a_refusal_by_github_fails_the_step(night):
+async def test_a_refusal_by_github_fails_the_followup(night):
     night.github.repo.has_issues = False
-    step = (await night.run(TOP, FAILED)).steps["issue"]
-    assert (step.status, "disabled" in step.summary) == ("failed", True)
+    followup = (await night.run(TOP, FAILED)).followups["issue"]
+    assert (followup.status, "disabled" in followup.summary) == ("failed", True)
 
 
 async def test_a_flood_of_hostile_names_fits_and_stays_text(night):
@@ -234,4 +234,4 @@ async def test_a_grant_that_was_taken_back_opens_no_issue(night):
     night.policy["rules"] = [{"when": {"refs": ["main"]}, "issues": False}]
     await night.start()
     request = await night.finish(night.record.requests[request.id], FAILED)
-    assert (request.steps["issue"].summary, night.issues) == ("The operator no longer grants issues", [])
+    assert (request.followups["issue"].summary, night.issues) == ("The operator no longer grants issues", [])

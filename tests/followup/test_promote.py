@@ -29,7 +29,7 @@ async def test_the_image_that_was_tested_is_tagged_though_its_tag_has_moved(nigh
     spec = request.jobs[0].spec
     assert spec.image == spec.env["IMAGE"] == f"{images.repository}@{tested}"
     images.push("latest")
-    assert (await night.finish(request, PASSED)).steps["promote"].status == "done"
+    assert (await night.finish(request, PASSED)).followups["promote"].status == "done"
     for tag in ("latest-verified", "verified-2026-02-28"):
         assert images.pull(tag, images.path + suffix) == tested
 
@@ -42,7 +42,7 @@ async def test_an_older_run_never_moves_a_tag_back(night, images):
     older = await night.finish(night.record.requests[older.id], PASSED)
     await night.run(promoting(images, "old"), PASSED, run_id=1, run_attempt=2)
     assert (images.pull("latest-verified"), images.pull("verified-2026-03-01")) == (new, old)
-    assert older.steps["promote"].summary.endswith("a newer run has set latest-verified")
+    assert older.followups["promote"].summary.endswith("a newer run has set latest-verified")
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ async def test_an_older_run_never_moves_a_tag_back(night, images):
 async def test_some_runs_promote_nothing(night, images, end, keys):
     images.push("latest")
     request = await night.run(promoting(images), end, **keys)
-    assert (request.steps["promote"].status, images.pull("latest-verified")) == ("skipped", None)
+    assert (request.followups["promote"].status, images.pull("latest-verified")) == ("skipped", None)
 
 
 TESTED = {"image": "${{ vars.IMAGE }}"}
@@ -79,7 +79,7 @@ async def test_a_green_request_promotes_only_an_image_in_which_a_job_passed(nigh
     request = await night.admit(promoting(images) | {"jobs": jobs})
     night.end(request, PASSED)
     request.jobs[0].outcome = end
-    assert (await night.settled(request)).steps["promote"].status == status
+    assert (await night.settled(request)).followups["promote"].status == status
     assert images.pull("latest-verified") == (digest if status == "done" else None)
 
 
@@ -125,7 +125,7 @@ async def test_a_run_that_will_not_promote_may_try_any_image(night):
     top = {"vars": {"IMAGE": "localhost:1/mine:dev", "PUBLISH": "false"}, "on-success": {"promote": promote}}
     request = await night.run(top, PASSED)
     assert request.jobs[0].spec.env["IMAGE"] == "localhost:1/mine:dev"
-    assert request.steps["promote"].summary == "PUBLISH is not true"
+    assert request.followups["promote"].summary == "PUBLISH is not true"
 
 
 @pytest.mark.parametrize(("seconds_left", "error"), [(300, UnavailableError), (30, InputError)])
@@ -146,4 +146,4 @@ async def test_an_image_whose_job_was_left_out_is_not_promoted_on_the_pass_of_an
     night.end(request, PASSED)
     request.jobs[1].outcome = Outcome(conclusion="skipped")
     request = await night.settled(request)
-    assert (request.steps["promote"].status, images.pull("latest-verified")) == ("skipped", None)
+    assert (request.followups["promote"].status, images.pull("latest-verified")) == ("skipped", None)

@@ -50,7 +50,7 @@ async def test_to_a_path_after_a_failure_too(night, tmp_path, end):
     }
     request = await publish(night, destination, end)
     assert content_of(tmp_path / "board") == EXPECTED
-    assert request.steps["publish"].url.endswith("&regexInput=2026-03-01%2FPAX%20%24%28x%29")
+    assert request.followups["publish"].url.endswith("&regexInput=2026-03-01%2FPAX%20%24%28x%29")
     assert request.outcome == end
 
 
@@ -89,21 +89,24 @@ async def test_a_destination_that_cannot_be_written_turns_the_verdict_red(night,
     assert "publish failed: Could not create the folders" in request.outcome.reason
 
 
-async def test_a_file_that_could_not_be_collected_fails_the_step(night, tmp_path):
-    step = (await publish(night, {"path": str(tmp_path)}, gap="tb/x is a FIFO")).steps["publish"]
-    assert (step.status, step.summary.partition(", but ")[2]) == ("failed", "not all (tb/x is a FIFO)")
+async def test_a_file_that_could_not_be_collected_fails_the_followup(night, tmp_path):
+    followup = (await publish(night, {"path": str(tmp_path)}, gap="tb/x is a FIFO")).followups["publish"]
+    assert (followup.status, followup.summary.partition(", but ")[2]) == (
+        "failed",
+        "not all (tb/x is a FIFO)",
+    )
 
 
 @pytest.mark.parametrize(("end", "status"), [(PASSED, "failed"), (FAILED, "skipped")])
 async def test_nothing_to_publish(night, tmp_path, end, status):
-    step = (await publish(night, {"path": str(tmp_path)}, end, names=())).steps["publish"]
-    assert (step.status, step.summary) == (status, "No job left a file that matches tb/**")
+    followup = (await publish(night, {"path": str(tmp_path)}, end, names=())).followups["publish"]
+    assert (followup.status, followup.summary) == (status, "No job left a file that matches tb/**")
 
 
 @pytest.mark.parametrize(("end", "status"), [(PASSED, "done"), (FAILED, "skipped")])
 async def test_under_on_success_a_failure_is_not_published(night, tmp_path, end, status):
     request = await publish(night, {"path": str(tmp_path / "board")}, end, top={"on-success": TOP})
-    assert (request.steps["publish"].status, (tmp_path / "board").exists()) == (status, end is PASSED)
+    assert (request.followups["publish"].status, (tmp_path / "board").exists()) == (status, end is PASSED)
 
 
 PULL = {"ref": "refs/pull/1/merge", "event": "pull_request", "pull_request": 1}
@@ -127,7 +130,7 @@ async def test_only_the_default_branch_and_tags_publish_unless_others_are_named(
 ):
     top = to("a", when=when) if when else TOP
     request = await publish(night, {"path": str(tmp_path / "board")}, top=top, **origin)
-    assert (request.steps["publish"].status, (tmp_path / "board").exists()) == (status, status == "done")
+    assert (request.followups["publish"].status, (tmp_path / "board").exists()) == (status, status == "done")
 
 
 @pytest.mark.parametrize(

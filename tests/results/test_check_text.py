@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 
 from runferry.model.data import outcome
 from runferry.model.data.outcome import Findings, Measurement, Outcome
-from runferry.model.data.state import Check, Demand, Step
+from runferry.model.data.state import Check, Demand, Followup
 from runferry.results import markdown, wording
 from runferry.results.check_text import job_output, summary_output
 from tests.support.replies import a_job, a_request, noise
@@ -67,7 +67,7 @@ def test_users_text_stays_text_everywhere_and_notifies_nobody():
         }
     )
     job = failed(NASTY, NASTY, findings=findings, demand=Demand(notes=[NASTY]))
-    request = a_request([job], "failure", steps={"issue": Step(summary=NASTY, url="javascript:x")})
+    request = a_request([job], "failure", followups={"issue": Followup(summary=NASTY, url="javascript:x")})
     own = job_output(request, job, NASTY, 200)
     for text in (own.summary, own.text, summary_output(request, 200).summary):
         found = tokens(text)
@@ -109,8 +109,8 @@ def test_the_summary_has_times_gpu_hours_measurements_and_steps():
         "pax", "success", demand=Demand(gpus=120), findings=Findings(measurements=[gate]), check=check
     )
     job.attempts[0].location = "/nfs/ci/pax"
-    steps = {"issue": Step(status="done", summary="Closed", url="https://github.test/issues/2")}
-    output = summary_output(a_request([job], "success", steps=steps), 200)
+    followups = {"issue": Followup(status="done", summary="Closed", url="https://github.test/issues/2")}
+    output = summary_output(a_request([job], "success", followups=followups), 200)
     assert "| [pax](https://github.test/runs/1) | ✅ Passed | 10s | 1m 00s | 2.00 |" in output.summary
     assert "| 2 | 1.88 | -6.0% | ▇█▁ |" in output.summary
     assert "issue: [Closed](https://github.test/issues/2)" in output.summary

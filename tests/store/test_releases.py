@@ -68,7 +68,7 @@ def test_the_fields_that_0_1_0_lacked_or_named_otherwise_are_migrated(tmp_path):
     ]
     assert (waiting.stage, running.log.cut) == ("blocked", "the log is over its cap")
     assert running.attempts[0].memo == {"workload": {}, "running_since": 7, "stalls": {"start": 8}}
-    assert request.steps["bisect"].memo == {"search": {"image_range": 9}}
+    assert request.followups["bisect"].memo == {"search": {"image_range": 9}}
 
 
 async def _write_dump(world):

@@ -118,7 +118,7 @@ class Night:
             deployment=Deployment(id=serial, created_at=0),
             admitted_at=FIRST_NIGHT + 86400 * (serial - 1),
         )
-        request = Request(intent=intent, jobs=checked.jobs, steps=checked.steps)
+        request = Request(intent=intent, jobs=checked.jobs, followups=checked.followups)
         self.record.add(request)
         return request
 
@@ -132,7 +132,7 @@ class Night:
     async def settled(self, request):
         def is_settled():
             current = self.record.requests[request.id]
-            pending = any(step.status == "pending" for step in current.steps.values())
+            pending = any(followup.status == "pending" for followup in current.followups.values())
             return not (pending or followup.holds_verdict(current)) and current
 
         await asyncio.sleep(0.01)

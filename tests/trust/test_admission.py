@@ -148,7 +148,7 @@ async def test_a_person_and_a_partial_request_never_promote(gate, github):
     manual = await gate.admit(gate.posted_by_person("main", submission(github, job, top=PROMOTING)))
     assert partial.intent.check_name == "runferry (partial): ci"
     for request in (partial, manual):
-        assert (request.intent.settings.promote, request.steps["promote"].status) == (None, "skipped")
+        assert (request.intent.settings.promote, request.followups["promote"].status) == (None, "skipped")
 
 
 async def test_jobs_get_the_pinned_image_and_the_submission_stays_as_sent(gate, github):

@@ -37,7 +37,7 @@ async def test_the_approved_commits_merge_runs_untrusted_under_the_usual_name(ad
     assert (origin.trusted, origin.trust_scope) == (False, f"pull:{pull.number}")
     assert (request.check_name, job.target) == ("runferry: ci", "quarantine")
     assert job.spec.env["GITHUB_SHA"] == pull.merge_sha
-    assert (request.intent.settings.issue, request.steps["issue"].status) == (None, "skipped")
+    assert (request.intent.settings.issue, request.followups["issue"].status) == (None, "skipped")
     assert request.notes == []
 
 

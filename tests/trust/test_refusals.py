@@ -115,7 +115,7 @@ def with_sealed_secret(*, key=SEALING_KEY, sha=None, **request):
     return send
 
 
-def step(key, content):
+def followup(key, content):
     return workflow({"image": "${{ vars.IMAGE }}"}, top={"vars": {"IMAGE": "ghcr.io/acme/jax"}, key: content})
 
 
@@ -241,12 +241,12 @@ FORBIDDEN = {
         with_sealed_secret(sha="a" * 40), "secrets: they were sealed for another"
     ),
     "reply key": Row(workflow(reply_key="x"), "reply_key: "),
-    "badge": Row(step("badge", {"label": "CI"}), "badges: the run file has `badge`"),
-    "issue": Row(step("on-failure", ISSUE), "issues: the run file has `on-failure: issue`"),
-    "bisect": Row(step("on-failure", ISSUE | BISECT), "bisect: the run file has", {"issues": True}),
-    "promote": Row(step("on-success", PROMOTE), "promote: the run file has `on-success: promote`"),
+    "badge": Row(followup("badge", {"label": "CI"}), "badges: the run file has `badge`"),
+    "issue": Row(followup("on-failure", ISSUE), "issues: the run file has `on-failure: issue`"),
+    "bisect": Row(followup("on-failure", ISSUE | BISECT), "bisect: the run file has", {"issues": True}),
+    "promote": Row(followup("on-success", PROMOTE), "promote: the run file has `on-success: promote`"),
     "publish": Row(
-        step("publish", {"files": "tb/**", "to": "board", "folder": "x"}),
+        followup("publish", {"files": "tb/**", "to": "board", "folder": "x"}),
         "publish: the destination board is not",
     ),
 }

@@ -18,7 +18,7 @@ STEPS = {
     "on-failure": {"issue": {"title": "Failed"}, "bisect": {"image": "IMAGE", "good": "a", "tags": "n-*"}},
 }
 GRANTS = {"badges": True, "issues": True, "bisect": True, "publish": ["tb"], "promote": ["ghcr.io/acme/*"]}
-ALL_STEPS = {"badge", "publish", "promote", "issue", "bisect"}
+ALL_FOLLOWUPS = {"badge", "publish", "promote", "issue", "bisect"}
 DEPENDABOT = {"when": {"actors": ["Dependabot[bot]"]}, "trusted": False, "targets": ["quarantine"]}
 
 
@@ -69,10 +69,12 @@ async def test_a_rule_can_admit_a_persons_request(gate):
 async def test_a_step_that_only_another_rule_grants_is_skipped(admit, gate):
     gate.policy = {"rules": [{"when": {"refs": ["main"]}, **GRANTS}]}
     on_main, on_topic = await admit(top=STEPS), await admit(top=STEPS, ref="topic")
-    assert not on_main.steps and all(getattr(on_main.intent.settings, name) for name in ALL_STEPS)
-    assert not any(getattr(on_topic.intent.settings, name) for name in ALL_STEPS)
-    assert {name for name, step in on_topic.steps.items() if step.status == "skipped"} == ALL_STEPS
-    assert "grants `promote` only to other runs" in on_topic.steps["promote"].summary
+    assert not on_main.followups and all(getattr(on_main.intent.settings, name) for name in ALL_FOLLOWUPS)
+    assert not any(getattr(on_topic.intent.settings, name) for name in ALL_FOLLOWUPS)
+    assert {
+        name for name, followup in on_topic.followups.items() if followup.status == "skipped"
+    } == ALL_FOLLOWUPS
+    assert "grants `promote` only to other runs" in on_topic.followups["promote"].summary
 
 
 async def test_an_untrusted_request_gets_no_grant_even_on_main(admit, gate, tmp_path):
@@ -86,7 +88,9 @@ async def test_an_untrusted_request_gets_no_grant_even_on_main(admit, gate, tmp_
 
     request = await admit(top=STEPS, actor="dependabot[bot]")
     assert (request.origin.trusted, request.origin.trust_scope) == (False, "ref:refs/heads/main")
-    assert {name for name, step in request.steps.items() if "untrusted" in step.summary} == ALL_STEPS
+    assert {
+        name for name, followup in request.followups.items() if "untrusted" in followup.summary
+    } == ALL_FOLLOWUPS
     assert not is_official(request)
     assert job_secrets(gate.config(), request, request.jobs[0], request.jobs[0].target).logins == []
     policy = gate.config().policy(request.origin)
@@ -114,7 +118,7 @@ async def test_whatever_a_fork_caused_is_untrusted(admit, gate, github):
         await admit(**run)
     gate.policy["rules"] = [{"when": {"fork": True}, "trusted": True, "targets": ["quarantine"]}]
     request = await admit(top=STEPS, **run)
-    assert (request.origin.trusted, set(request.steps)) == (False, ALL_STEPS)
+    assert (request.origin.trusted, set(request.followups)) == (False, ALL_FOLLOWUPS)
     assert request.origin.cache_scope == request.origin.trust_scope != TRUSTED_SCOPE
 
 

@@ -1,6 +1,6 @@
 """The loop for what follows a verdict: publishing, promotion, the failure issue and bisection.
 
-Each pending step has a task of its own, so that a slow registry or a long bisection stalls no other.
+Each pending followup has a task of its own, so that a slow registry or a long bisection stalls no other.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from runferry.errors import InputError, describe_error
 from runferry.event_loop import KeyedTasks
 from runferry.followup.bisect.reruns import stop_child
 from runferry.followup.bisect.run import bisect
-from runferry.followup.conditions import due_steps, is_cancelled, why_skipped
+from runferry.followup.conditions import due_followups, is_cancelled, why_skipped
 from runferry.followup.context import Context, Ending
 from runferry.followup.issue.update import keep_issue
 from runferry.followup.promotion import promote
@@ -26,7 +26,7 @@ from runferry.github.transport import RejectedError
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin
 from runferry.model.data.outcome import Outcome
-from runferry.model.data.state import Job, Request, Step
+from runferry.model.data.state import Followup, Job, Request
 from runferry.model.data.submission import Submission
 from runferry.trust.planning import plan_checked
 from runferry.trust.secrets import SecretSource
@@ -39,10 +39,10 @@ FINAL_STATUSES = (HTTPStatus.FORBIDDEN, HTTPStatus.GONE, HTTPStatus.UNPROCESSABL
 
 
 @dataclass(frozen=True)
-class StepKind:
-    """What one kind of step does, how often it is tried, and whether its failure fails the request."""
+class FollowupKind:
+    """What one kind of followup does, how often it is tried, and whether its failure fails the request."""
 
-    work: Callable[[Context, Request, Step], Awaitable[Ending]]
+    work: Callable[[Context, Request, Followup], Awaitable[Ending]]
     holding_tries: int  # the verdict waits for this many
     tries: int
     minutes: float | None = None
@@ -51,48 +51,48 @@ class StepKind:
 
 
 KINDS = {
-    "publish": StepKind(publish, QUICK_TRIES, QUICK_TRIES, minutes=30, fails_request=True),
-    "promote": StepKind(promote, QUICK_TRIES, QUICK_TRIES, minutes=5, fails_request=True),
-    "issue": StepKind(keep_issue, 4, PATIENT_TRIES),
-    "bisect": StepKind(bisect, 0, PATIENT_TRIES),
-    SHARED_NAME: StepKind(
+    "publish": FollowupKind(publish, QUICK_TRIES, QUICK_TRIES, minutes=30, fails_request=True),
+    "promote": FollowupKind(promote, QUICK_TRIES, QUICK_TRIES, minutes=5, fails_request=True),
+    "issue": FollowupKind(keep_issue, 4, PATIENT_TRIES),
+    "bisect": FollowupKind(bisect, 0, PATIENT_TRIES),
+    SHARED_NAME: FollowupKind(
         await_other_holders, PATIENT_TRIES, PATIENT_TRIES, fails_request=True, is_needed=True
     ),
 }
 
 
 def holds_verdict(request: Request) -> bool:
-    """Whether the summary check should stay open, so that it can show how a step went."""
-    held = (_failures(step) < KINDS[name].holding_tries for name, step in _pending(request).items())
-    return bool(due_steps(request)) or any(held)
+    """Whether the summary check should stay open, so that it can show how a followup went."""
+    held = (_failures(followup) < KINDS[name].holding_tries for name, followup in _pending(request).items())
+    return bool(due_followups(request)) or any(held)
 
 
-def has_steps_left(request: Request) -> bool:
-    return bool(due_steps(request) or _pending(request))
+def has_followups_left(request: Request) -> bool:
+    return bool(due_followups(request) or _pending(request))
 
 
-def cancel_steps(context: DaemonContext, request: Request, reason: str) -> None:
+def cancel_followups(context: DaemonContext, request: Request, reason: str) -> None:
     """For a request that has its verdict: end what still follows it, a bisection's reruns too."""
-    if request.outcome and not request.stop and has_steps_left(request):
+    if request.outcome and not request.stop and has_followups_left(request):
         request.stop = reason
         context.record.changed(request)
 
 
 async def run(context: DaemonContext) -> None:
     async with asyncio.TaskGroup() as group:
-        followup = Followup(context, group)
-        await loops.repeat(context, "followup", followup.step, wake=followup.changes.wake)
+        loop = FollowupLoop(context, group)
+        await loops.repeat(context, "followup", loop.run_once, wake=loop.changes.wake)
 
 
-class Followup:
-    """Adds the steps that each verdict calls for, and runs each of them until it ends."""
+class FollowupLoop:
+    """Adds the followups that each verdict calls for, and runs each of them until it ends."""
 
     def __init__(self, context: DaemonContext, group: asyncio.TaskGroup) -> None:
         self.changes = context.record.follow()
         self._context = context
         self._tasks = KeyedTasks[tuple[str, str]](group)
         plan = partial(_plan_rerun, context.config)
-        self._step_context = Context(
+        self._followup_context = Context(
             context.config,
             context.clock,
             context.record,
@@ -102,23 +102,23 @@ class Followup:
             context.admission_blockers,
         )
 
-    async def step(self) -> float | None:
+    async def run_once(self) -> float | None:
         for request in self.changes.take_requests():
             if request.outcome:
-                self._add_steps(request)
-                self._tend_steps(request)
-        self._step_context.notice_change()
+                self._add_followups(request)
+                self._tend_followups(request)
+        self._followup_context.notice_change()
         return HOLDS_SECONDS if self._tasks.running else None
 
-    def _add_steps(self, request: Request) -> None:
+    def _add_followups(self, request: Request) -> None:
         passed = request.outcome is not None and request.outcome.conclusion == "success"
-        for name, when in due_steps(request).items():
-            request.steps[name] = Step(memo={"passed": passed})
+        for name, when in due_followups(request).items():
+            request.followups[name] = Followup(memo={"passed": passed})
             self._context.record.changed(request)
             if reason := why_skipped(request, name, when):
                 self._end(request, name, Ending("skipped", reason))
 
-    def _tend_steps(self, request: Request) -> None:
+    def _tend_followups(self, request: Request) -> None:
         for name in _pending(request):
             if is_cancelled(request):
                 self._tasks.cancel((request.id, name))
@@ -131,26 +131,27 @@ class Followup:
                 self._tasks.start((request.id, name), partial(self._carry_out, request, name))
 
     async def _carry_out(self, request: Request, name: str) -> None:
-        kind, step = KINDS[name], request.steps[name]
+        kind, followup = KINDS[name], request.followups[name]
         record, request_log = self._context.record, self._context.log(request)
 
         async def work() -> Ending:
             await record.commit()  # the verdict is on disk before anything acts on it
-            return await kind.work(self._step_context, request, step)
+            return await kind.work(self._followup_context, request, followup)
 
         def note(error: Exception, _: Backoff) -> None:
-            failures = step.memo["failures"] = _failures(step) + 1  # stored, so that a restart counts on
+            # Stored, so that a restart counts on.
+            failures = followup.memo["failures"] = _failures(followup) + 1
             if failures >= kind.tries or (
                 isinstance(error, RejectedError) and error.status in FINAL_STATUSES
             ):
                 raise error
             if failures == 1:
                 request_log.warning("step.delayed", step=name, error=str(error))
-            step.summary = f"Trying again: {error}"
+            followup.summary = f"Trying again: {error}"
             record.changed(request)
 
         longest = LONGEST_PAUSE_SECONDS
-        backoff = Backoff(longest, longest, longest, failures=_failures(step) + 1)
+        backoff = Backoff(longest, longest, longest, failures=_failures(followup) + 1)
         try:
             async with asyncio.timeout(kind.minutes and kind.minutes * 60):
                 ending = await retry(work, note, backoff)
@@ -161,9 +162,9 @@ class Followup:
         self._end(request, name, ending)
 
     def _end(self, request: Request, name: str, ending: Ending) -> None:
-        step = request.steps[name]
-        step.status, step.summary, step.url = ending.status, ending.summary, ending.url
-        stop_child(self._step_context, step, f"Its bisection has ended: {ending.summary}")
+        followup = request.followups[name]
+        followup.status, followup.summary, followup.url = ending.status, ending.summary, ending.url
+        stop_child(self._followup_context, followup, f"Its bisection has ended: {ending.summary}")
         succeeded = request.outcome is not None and request.outcome.conclusion == "success"
         if ending.status == "failed" and KINDS[name].fails_request and succeeded:
             reason = f"The jobs passed, but {name} failed: {ending.summary}"
@@ -172,12 +173,16 @@ class Followup:
         self._context.log(request).info("step.ended", step=name, status=ending.status, summary=ending.summary)
 
 
-def _pending(request: Request) -> dict[str, Step]:
-    return {name: step for name, step in request.steps.items() if name in KINDS and step.status == "pending"}
+def _pending(request: Request) -> dict[str, Followup]:
+    return {
+        name: followup
+        for name, followup in request.followups.items()
+        if name in KINDS and followup.status == "pending"
+    }
 
 
-def _failures(step: Step) -> int:
-    failures = step.memo.get("failures")
+def _failures(followup: Followup) -> int:
+    failures = followup.memo.get("failures")
     return failures if isinstance(failures, int) else 0
 
 

@@ -1,4 +1,4 @@
-"""Which steps a verdict calls for, and how runs of one run file relate to each other. Pure."""
+"""Which followups a verdict calls for, and how runs of one run file relate to each other. Pure."""
 
 import hashlib
 import posixpath
@@ -55,8 +55,8 @@ def speaks_for_default_branch(request: Request) -> bool:
     return is_official(request) and request.origin.branch == request.origin.repository.default_branch
 
 
-def due_steps(request: Request) -> dict[str, When]:
-    """The steps that the request's outcome calls for and that it does not have yet."""
+def due_followups(request: Request) -> dict[str, When]:
+    """The followups that the request's outcome calls for and that it does not have yet."""
     if request.outcome is None or is_cancelled(request):
         return {}
     settings = request.intent.settings
@@ -66,7 +66,9 @@ def due_steps(request: Request) -> dict[str, When]:
         "issue": settings.issue,
         "bisect": settings.bisect if failed_jobs(request) else None,
     }
-    return {name: step.when for name, step in asked.items() if step and name not in request.steps}
+    return {
+        name: followup.when for name, followup in asked.items() if followup and name not in request.followups
+    }
 
 
 def why_skipped(request: Request, name: str, when: When) -> str | None:

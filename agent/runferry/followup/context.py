@@ -1,6 +1,6 @@
-"""What a step that follows the verdict is handed, and what it hands back.
+"""What a followup is handed, and what it hands back.
 
-A step may be started again at any point, after an error or a restart. It raises UnavailableError to be
+A followup may be started again at any point, after an error or a restart. It raises UnavailableError to be
 tried again, and InputError to fail.
 """
 
@@ -22,7 +22,7 @@ from runferry.store.spool import Spool
 
 @dataclass(frozen=True)
 class Ending:
-    """How a step ended, for the summary check."""
+    """How a followup ended, for the summary check."""
 
     status: Literal["done", "failed", "skipped"]
     summary: str
@@ -40,7 +40,7 @@ class Planner(Protocol):
 
 @dataclass
 class Context:
-    """The parts of the daemon that steps may use."""
+    """The parts of the daemon that followups may use."""
 
     config: Config
     clock: Clock

@@ -10,7 +10,7 @@ from runferry.model.common.images import Reference, registry_of
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin
 from runferry.model.data.plan import Bisect, Plan, Promote, Settings
-from runferry.model.data.state import Job, Request, Step
+from runferry.model.data.state import Followup, Job, Request
 from runferry.model.data.submission import Submission
 from runferry.registry.client import open_registry
 from runferry.results.wording import standing
@@ -23,19 +23,19 @@ async def pin_images(
 ) -> dict[str, str]:
     """The vars that `promote` and `bisect` name, as `repository@digest`. InputError is a refusal.
 
-    A step that its `when` rules out asks for no grant, so the same run file can try any image.
+    A followup that its `when` rules out asks for no grant, so the same run file can try any image.
     """
     settings, pinned = plan.settings, {}
-    steps: list[Promote | Bisect | None] = [settings.promote, settings.bisect]
-    for step in filter(None, steps):
-        is_due = why_unmet(step.when, origin, settings) is None
-        if not is_due and registry_of(settings.vars[step.image]) not in config.registries:
+    followups: list[Promote | Bisect | None] = [settings.promote, settings.bisect]
+    for followup in filter(None, followups):
+        is_due = why_unmet(followup.when, origin, settings) is None
+        if not is_due and registry_of(settings.vars[followup.image]) not in config.registries:
             continue
-        image = image_in(settings, step.image)
-        if is_due and isinstance(step, Promote):
-            promotion_targets(config, step, image, origin, clock())
-        if step.image not in pinned:
-            pinned[step.image] = await _resolve(config, image, submission.accept_by - clock())
+        image = image_in(settings, followup.image)
+        if is_due and isinstance(followup, Promote):
+            promotion_targets(config, followup, image, origin, clock())
+        if followup.image not in pinned:
+            pinned[followup.image] = await _resolve(config, image, submission.accept_by - clock())
     return pinned
 
 
@@ -83,7 +83,7 @@ def promotion_targets(
     return [target.at(fill_date(tag, when, config.time_zone)) for tag in promote.tags]
 
 
-async def promote(context: Context, request: Request, step: Step) -> Ending:
+async def promote(context: Context, request: Request, followup: Followup) -> Ending:
     settings, config = request.intent.settings, context.config
     assert settings.promote
     image = image_in(settings, settings.promote.image)
@@ -95,12 +95,12 @@ async def promote(context: Context, request: Request, step: Step) -> Ending:
     targets = promotion_targets(config, settings.promote, image, request.origin, request.intent.admitted_at)
     async with context.locks[targets[0].repository], open_registry(config, image.host) as registry:
         for target in targets:
-            if str(target) not in step.memo and await _claim(context, request, target):
+            if str(target) not in followup.memo and await _claim(context, request, target):
                 await registry.copy(image, target)
-                step.memo[str(target)] = "tagged"
+                followup.memo[str(target)] = "tagged"
                 context.record.save(request)
-    tagged = ", ".join(target.version for target in targets if str(target) in step.memo)
-    left = ", ".join(target.version for target in targets if str(target) not in step.memo)
+    tagged = ", ".join(target.version for target in targets if str(target) in followup.memo)
+    left = ", ".join(target.version for target in targets if str(target) not in followup.memo)
     if not tagged:
         return Ending("skipped", f"A newer run has set {left}")
     summary = f"Tagged {image.version[:19]} as {tagged} in {targets[0].repository}"

@@ -15,7 +15,7 @@ from runferry.followup.conditions import fill_date
 from runferry.followup.context import Context, Ending
 from runferry.model.common.globs import S3
 from runferry.model.config.sections import Config, DestinationConfig
-from runferry.model.data.state import Request, Step
+from runferry.model.data.state import Followup, Request
 from runferry.results import wording
 from runferry.store.spool import Spool
 from runferry.store.storage import BINARY, bucket_config, open_storage
@@ -24,7 +24,7 @@ from runferry.targets.hosts import open_host
 OWNER_FILE = ".runferry-owner"  # in each published folder: the id of the repository that wrote it
 
 
-async def publish(context: Context, request: Request, step: Step) -> Ending:
+async def publish(context: Context, request: Request, followup: Followup) -> Ending:
     settings, config = request.intent.settings.publish, context.config
     assert settings
     policy = config.policy(request.origin)
@@ -38,7 +38,7 @@ async def publish(context: Context, request: Request, step: Step) -> Ending:
     files = await asyncio.to_thread(_collected, context.spool, request, folder)
     if not files:
         nothing = f"No job left a file that matches {', '.join(settings.files)}"
-        return Ending("failed" if step.memo["passed"] else "skipped", nothing)
+        return Ending("failed" if followup.memo["passed"] else "skipped", nothing)
     async with context.locks[f"publish:{settings.to}"]:
         await _claim(context, destination, request, folder, files)
     await _copy(config, destination, files, request.id)

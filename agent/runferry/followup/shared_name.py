@@ -7,9 +7,9 @@ whichever check GitHub heeds. The rules are in model/rules/superseding.py.
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from runferry.followup.conditions import due_steps
+from runferry.followup.conditions import due_followups
 from runferry.followup.context import Context, Ending
-from runferry.model.data.state import Request, Step
+from runferry.model.data.state import Followup, Request
 from runferry.model.rules.superseding import MERGE_EVENTS, holders_of_name, new_labels, place_of, workflow_of
 from runferry.store import queries
 from runferry.store.record import Record
@@ -35,11 +35,11 @@ def settle_name(record: Record, namesakes: Sequence[Request]) -> None:
     for request in holders:
         if len(holders) > 1 and not request.outcome:
             others = _described(each for each in holders if each is not request)
-            request.steps[SHARED_NAME] = Step(summary=f"{others} has this check's name too. {ADVICE}")
+            request.followups[SHARED_NAME] = Followup(summary=f"{others} has this check's name too. {ADVICE}")
             record.changed(request)
 
 
-async def await_other_holders(context: Context, request: Request, followup: Step) -> Ending:
+async def await_other_holders(context: Context, request: Request, followup: Followup) -> Ending:
     await context.until(partial(_has_own_result, request))
     followup.memo["passed"] = _has_passed(request)  # for the others, since a failure here changes its outcome
     context.record.changed(request)
@@ -67,13 +67,13 @@ def _has_own_result(request: Request) -> bool:
     """Whether it has an outcome that only the other holders can still change. A failed `publish` could."""
     if request.closed_at is not None:
         return True
-    publish = request.steps.get("publish")
-    is_publishing = "publish" in due_steps(request) or (publish and publish.status == "pending")
+    publish = request.followups.get("publish")
+    is_publishing = "publish" in due_followups(request) or (publish and publish.status == "pending")
     return request.outcome is not None and not is_publishing
 
 
 def _has_passed(request: Request) -> bool:
-    shared = request.steps.get(SHARED_NAME)
+    shared = request.followups.get(SHARED_NAME)
     is_green = request.outcome is not None and request.outcome.conclusion == "success"
     return is_green or bool(shared and shared.memo.get("passed"))
 

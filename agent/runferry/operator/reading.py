@@ -94,8 +94,8 @@ class Reader:
         """Verdicts, uploads and clean-up count. A bisection does not, since it pauses during a drain."""
         if self.unfinished_jobs():
             return True
-        bisections = (request.steps.get("bisect") for request in self.open_requests())
-        return any(step is None or step.status != "pending" for step in bisections)
+        bisections = (request.followups.get("bisect") for request in self.open_requests())
+        return any(each is None or each.status != "pending" for each in bisections)
 
     def timeline(self, job: Job) -> list[tuple[float, str]]:
         return queries.timeline(job, self.connection)
@@ -109,9 +109,11 @@ class Reader:
             return self.refresh(found.job).phase == "done"
         if any(self.refresh(job).phase != "done" for job in found.request.jobs):
             return False
-        steps = [step for request in self._load([found.id]) for step in request.steps.values()]
-        reruns = self._load(str(step.memo[RERUN]) for step in steps if RERUN in step.memo)
-        return all(step.status != "pending" for step in steps) and all(each.outcome for each in reruns)
+        followups = [
+            followup for request in self._load([found.id]) for followup in request.followups.values()
+        ]
+        reruns = self._load(str(followup.memo[RERUN]) for followup in followups if RERUN in followup.memo)
+        return all(each.status != "pending" for each in followups) and all(each.outcome for each in reruns)
 
     def find(self, word: str) -> Selection:
         """Look up an id, a scheduler's id, a name, or the start of an id.

@@ -166,7 +166,7 @@ def _note(request: Request) -> str:
     if not request.outcome:
         return f"Cancelling: {request.stop}" if request.stop else ""
     if request.closed_at is None:
-        if pending := [name for name, step in request.steps.items() if step.status == "pending"]:
+        if pending := [name for name, followup in request.followups.items() if followup.status == "pending"]:
             return f"Still to do: {', '.join(pending)}"
         if request.intent.deployment and not request.check.closed:
             return "Its verdict is not on GitHub yet"

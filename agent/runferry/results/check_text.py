@@ -16,7 +16,7 @@ MAX_ANNOTATIONS = 50  # GitHub's limit for one call
 _TITLE_BYTES = 160
 _EXPLAINED_JOBS = 10
 _JOB_HEADS = ("Job", "Result", "Queued", "Ran", "GPU-hours")
-_STEP_ICONS = {"pending": "⏳", "done": "✅", "failed": "❌", "skipped": "⏭️"}
+_FOLLOWUP_ICONS = {"pending": "⏳", "done": "✅", "failed": "❌", "skipped": "⏭️"}
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ def summary_output(request: Request, now: float) -> CheckOutput:
         [
             markdown.document(_explanations(request, explained), 20_000),
             _measurements(jobs),
-            sections.bullets("After the verdict", _steps(request)),
+            sections.bullets("After the verdict", _followups(request)),
             sections.bullets("Notes", chain(map(markdown.text, request.notes), notes), 4000),
             sections.bullets("Files", _files(jobs), 3000),
             sections.how_to_rerun(request) if has_failed else "",
@@ -255,10 +255,10 @@ def _measurements(jobs: Sequence[Job]) -> str:
     return markdown.document(["\n".join(shown), more])
 
 
-def _steps(request: Request) -> Iterator[str]:
-    for name, step in request.steps.items():
-        words = markdown.link(markdown.text(step.summary or step.status, 600), step.url)
-        yield f"{_STEP_ICONS[step.status]} {markdown.text(name)}: {words}"
+def _followups(request: Request) -> Iterator[str]:
+    for name, followup in request.followups.items():
+        words = markdown.link(markdown.text(followup.summary or followup.status, 600), followup.url)
+        yield f"{_FOLLOWUP_ICONS[followup.status]} {markdown.text(name)}: {words}"
 
 
 def _files(jobs: Sequence[Job]) -> Iterator[str]:

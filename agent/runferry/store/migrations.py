@@ -127,7 +127,8 @@ def _update_request(request: Json) -> None:
     request["stage"] = "given_up" if request.pop("given_up", None) else stages.get(status, "reported")
     for check in (request["check"], *request["pages"]):
         _stage_check(check)
-    for followup in request["steps"].values():
+    _rename(request, steps="followups")
+    for followup in request["followups"].values():
         _rename(followup["memo"].get("search") or {}, lineup="image_range")
 
 

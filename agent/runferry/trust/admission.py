@@ -83,7 +83,7 @@ class Admission:
             deployment=posted,
             admitted_at=self._clock(),
         )
-        request = Request(intent=intent, jobs=checked.jobs, steps=checked.steps)
+        request = Request(intent=intent, jobs=checked.jobs, followups=checked.followups)
         if untested:
             request.name_label, request.notes = UNTESTED, [untested_note(untested, intent.check_name)]
         return request

@@ -9,7 +9,7 @@ from runferry.model.config.policy import Policy, RepoConfig
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import MANUAL, Origin
 from runferry.model.data.plan import Allocation, JobSpec, Plan, Settings
-from runferry.model.data.state import Choice, Demand, Job, Step
+from runferry.model.data.state import Choice, Demand, Followup, Job
 from runferry.model.data.submission import Submission
 from runferry.model.rules import allocations
 from runferry.model.runfile.plan import assign_targets, make_plan
@@ -28,7 +28,7 @@ from runferry.trust.policy import (
     demand_of,
 )
 
-_STEPS = {  # a step's name: the policy's key that grants it, and its key in the run file
+_FOLLOWUPS = {  # a followup's name: the policy's key that grants it, and its key in the run file
     "badge": ("badges", "badge"),
     "issue": ("issues", "on-failure: issue"),
     "bisect": ("bisect", "on-failure: bisect"),
@@ -43,7 +43,7 @@ class Checked:
 
     settings: Settings
     jobs: list[Job]
-    steps: dict[str, Step]  # those that are settled already
+    followups: dict[str, Followup]  # those that are settled already
 
     @property
     def plan(self) -> Plan:
@@ -73,11 +73,11 @@ def plan_checked(
         if reason := why_closed_to_untrusted(config, name, {}):
             raise broken_rule("trusted", reason)
     jobs = [_checked_job(config, policy, submission.id, spec, vouched_images) for spec in plan.jobs]
-    skipped = dict(_skipped_steps(section, plan.settings, submission, origin))
+    skipped = dict(_skipped_followups(section, plan.settings, submission, origin))
     settings = plan.settings.model_copy(update=dict.fromkeys(skipped))
-    steps = {name: Step(status="skipped", summary=reason) for name, reason in skipped.items()}
+    followups = {name: Followup(status="skipped", summary=reason) for name, reason in skipped.items()}
     check_s3(config, policy, settings.publish.files if settings.publish else (), submission.file)
-    return Checked(settings, jobs, steps)
+    return Checked(settings, jobs, followups)
 
 
 def _checked_job(
@@ -162,20 +162,20 @@ def _why_never_promote(submission: Submission, origin: Origin) -> str | None:
     return "A request for only some jobs" if submission.only else None
 
 
-def _skipped_steps(
+def _skipped_followups(
     section: RepoConfig, settings: Settings, submission: Submission, origin: Origin
 ) -> Iterator[tuple[str, str]]:
-    """The steps after the verdict that this request may not take, each with the reason.
+    """The followups that this request may not take, each with the reason.
 
-    One run file serves pull requests and nightlies, so a step that only another rule grants is skipped. One that no
+    One run file serves pull requests and nightlies, so a followup that only another rule grants is skipped. One that no
     rule grants is refused whatever its `when` says, so that it shows in the pull request and not in the night.
     """
     policy = section.policy_for(origin)
-    for name, (grant, key) in _STEPS.items():
+    for name, (grant, key) in _FOLLOWUPS.items():
         if getattr(settings, name) is None:
             continue
         if not policy.trusted:
-            yield name, "An untrusted request takes no step after its verdict"
+            yield name, "An untrusted request gets no followups"
         elif name == "promote" and (reason := _why_never_promote(submission, origin)):
             yield name, f"{reason} never promotes an image"
         elif _grants(policy, grant, settings):

@@ -13,7 +13,7 @@ from runferry.model.common.globs import S3
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin, Repository, github_context
 from runferry.model.data.plan import Plan
-from runferry.model.data.state import Request, Step
+from runferry.model.data.state import Followup, Request
 from runferry.model.data.submission import Submission
 from runferry.model.runfile.files import draft_submission, read_files
 from runferry.model.runfile.plan import make_plan
@@ -87,7 +87,7 @@ def _buckets(plan: Plan) -> Iterator[str]:
 
 
 class TrialAdmission(Admission):
-    """Applies `--target` and `--shell`, and leaves out the steps that would reach a real registry."""
+    """Applies `--target` and `--shell`, and leaves out the followups that would reach a real registry."""
 
     default_target: str | None = None
     shell_slug: str | None = None
@@ -104,7 +104,9 @@ class TrialAdmission(Admission):
         settings = request.intent.settings
         for name, asked in (("promote", settings.promote), ("bisect", settings.bisect)):
             if asked:
-                request.steps[name] = Step(status="skipped", summary="A trial leaves registries alone")
+                request.followups[name] = Followup(
+                    status="skipped", summary="A trial leaves registries alone"
+                )
         settings = settings.model_copy(update={"promote": None, "bisect": None})
         request.intent = request.intent.model_copy(update={"settings": settings})
         return request

@@ -13,7 +13,7 @@ from runferry.backoff import Backoff
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.core.transitions import stop_request
-from runferry.daemon.followup import cancel_steps, has_steps_left
+from runferry.daemon.followup import cancel_followups, has_followups_left
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import queue
@@ -111,7 +111,7 @@ class Watcher:
         self._probes = {
             request.id: self._probes.get(request.id) or list(probes_of(request))
             for request in self._context.record.requests.values()
-            if not request.stop and (not request.outcome or has_steps_left(request))
+            if not request.stop and (not request.outcome or has_followups_left(request))
         }
         for probes in self._probes.values():
             if probes and probes[0].request.outcome:
@@ -148,4 +148,4 @@ class Watcher:
             if reason := probe.reason(response.json()):
                 stop_request(context, request, reason)
                 if probe.reason is _withdrawal:
-                    cancel_steps(context, request, reason)
+                    cancel_followups(context, request, reason)

@@ -6,7 +6,7 @@ import structlog
 
 from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.daemon.core.transitions import stop_job, stop_request
-from runferry.daemon.followup import cancel_steps
+from runferry.daemon.followup import cancel_followups
 from runferry.daemon.verdict import bad_nodes
 from runferry.model.data.outcome import Outcome
 from runferry.store.control import (
@@ -82,7 +82,7 @@ def _cancel(context: DaemonContext, orders: set[str]) -> None:
     for request in context.record.requests.values():
         if cancel_order("request", request.id) in orders:
             stop_request(context, request, CANCELLED)
-            cancel_steps(context, request, CANCELLED)
+            cancel_followups(context, request, CANCELLED)
         for job in request.jobs:
             if cancel_order("job", job.id) in orders:
                 stop_job(context, job, Outcome(conclusion="cancelled", reason=CANCELLED))

@@ -144,7 +144,7 @@ class Closer:
         context = self._context
         if request.ended_at is None or holds_verdict(request):
             return False
-        if any(step.status == "pending" for step in request.steps.values()):
+        if any(each.status == "pending" for each in request.followups.values()):
             return False
         for job in request.jobs_and_allocations:
             if any(attempt.target in context.targets for attempt in job.unreleased_attempts):

@@ -9,7 +9,7 @@ from runferry.daemon.upload.objects import JSON
 from runferry.followup.conditions import is_cancelled, order_of, why_skipped
 from runferry.model.data.outcome import TestCounts
 from runferry.model.data.plan import Badge
-from runferry.model.data.state import Job, Request, Step
+from runferry.model.data.state import Followup, Job, Request
 from runferry.results import result_files
 from runferry.store.storage import Storage
 
@@ -25,10 +25,10 @@ async def publish_badge(
 ) -> None:
     """Write the request's badge, or note why not. All requests share `lock`, so no older badge is written last."""
     badge, outcome = request.intent.settings.badge, request.outcome
-    if badge is None or outcome is None or "badge" in request.steps:
+    if badge is None or outcome is None or "badge" in request.followups:
         return
     if reason := _why_not(context, request, badge):
-        request.steps["badge"] = Step(status="skipped", summary=reason)
+        request.followups["badge"] = Followup(status="skipped", summary=reason)
     else:
         key = badge_key(request)
         context.record.set_value(key, order_of(request))
@@ -37,7 +37,7 @@ async def publish_badge(
         )
         async with lock:
             await storage.put(key, json.dumps(shield).encode(), JSON)
-        request.steps["badge"] = Step(status="done", summary=f"Wrote {key}", url=storage.address(key))
+        request.followups["badge"] = Followup(status="done", summary=f"Wrote {key}", url=storage.address(key))
         context.log(request).info("badge.written", key=key)
     context.record.changed(request)
 

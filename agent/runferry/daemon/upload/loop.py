@@ -16,7 +16,7 @@ from runferry.daemon.upload.badge import publish_badge
 from runferry.daemon.upload.objects import REQUESTS, SMALL_BYTES, RequestStorage, day_folder
 from runferry.errors import Transient, UnavailableError, describe_error
 from runferry.event_loop import KeyedTasks
-from runferry.model.data.state import Job, Request, Step
+from runferry.model.data.state import Followup, Job, Request
 from runferry.model.protocol.feed import HEARTBEAT_SECONDS, FeedJob, Index
 from runferry.outage import Outage
 from runferry.store import queries
@@ -41,8 +41,8 @@ async def keep_uploading(context: DaemonContext) -> None:
     async def upload(request: Request) -> None:
         if storage:
             await RequestUpload(context, storage, request, outage, slots, badge_lock).run()
-        elif request.intent.settings.badge and "badge" not in request.steps:
-            request.steps["badge"] = Step(status="skipped", summary="No storage is configured")
+        elif request.intent.settings.badge and "badge" not in request.followups:
+            request.followups["badge"] = Followup(status="skipped", summary="No storage is configured")
             context.record.changed(request)
 
     async def expire() -> float | None:

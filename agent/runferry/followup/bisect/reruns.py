@@ -15,7 +15,7 @@ from pydantic import JsonValue
 from runferry.followup.context import Context
 from runferry.model.common.base import Value
 from runferry.model.data.plan import Settings
-from runferry.model.data.state import RERUN, Intent, Job, Request, Step
+from runferry.model.data.state import RERUN, Followup, Intent, Job, Request
 from runferry.model.data.submission import Submission
 
 RUN_FILE = "sources.yml"
@@ -36,7 +36,7 @@ def child_submission(parent: Request, name: str, **changes: object) -> Submissio
 async def run_child(
     context: Context,
     parent: Request,
-    step: Step,
+    followup: Followup,
     submission: Submission,
     overrides: Mapping[str, str],
     images: Collection[str],
@@ -56,14 +56,14 @@ async def run_child(
         )
         child = Request(intent=intent, jobs=jobs)
         context.record.add(child)
-        step.memo[RERUN] = child.id
+        followup.memo[RERUN] = child.id
         context.record.save(parent)
     await context.until(lambda: child.outcome)
     return child
 
 
-def stop_child(context: Context, step: Step, reason: str) -> None:
-    child = context.record.requests.get(str(step.memo.get(RERUN)))
+def stop_child(context: Context, followup: Followup, reason: str) -> None:
+    child = context.record.requests.get(str(followup.memo.get(RERUN)))
     if child and not (child.outcome or child.stop):
         child.stop = reason
         context.record.changed(child)
@@ -79,7 +79,12 @@ class SourceCommits(Value):
 
 
 async def read_sources(
-    context: Context, request: Request, step: Step, job: Job, images: tuple[str, str], folders: Sequence[str]
+    context: Context,
+    request: Request,
+    followup: Followup,
+    job: Job,
+    images: tuple[str, str],
+    folders: Sequence[str],
 ) -> list[SourceCommits]:
     """`images` are the last good one and the first bad one."""
     jobs = {
@@ -87,7 +92,7 @@ async def read_sources(
     }
     files = {RUN_FILE: json.dumps({"jobs": jobs}, ensure_ascii=False, indent=1)}
     submission = child_submission(request, "sources", file=RUN_FILE, files=files, vars={}, only=())
-    child = await run_child(context, request, step, submission, {}, images)
+    child = await run_child(context, request, followup, submission, {}, images)
     tails = [await asyncio.to_thread(context.spool.tail, each, 256 * 1024) for each in child.jobs]
     good_log, bad_log = (tail.data.decode(errors="replace") for tail in tails)
     return compare_sources(folders, good_log, bad_log)

@@ -14,12 +14,12 @@ from runferry.followup.issue.update import passes_again
 from runferry.followup.promotion import image_in, jobs_given
 from runferry.model.common.images import Reference
 from runferry.model.data.plan import Bisect
-from runferry.model.data.state import Job, Request, Step
+from runferry.model.data.state import Followup, Job, Request
 from runferry.registry.client import open_registry
 from runferry.results import wording
 
 
-async def bisect(context: Context, request: Request, step: Step) -> Ending:
+async def bisect(context: Context, request: Request, followup: Followup) -> Ending:
     settings = request.intent.settings.bisect
     assert settings
     given = {job.id for job in jobs_given(request, image_in(request.intent.settings, settings.image))}
@@ -34,7 +34,7 @@ async def bisect(context: Context, request: Request, step: Step) -> Ending:
         raise InputError("bisect: the operator no longer grants it")
     # One at a time, so that the next night's failure can use this one's answer instead of GPUs.
     async with context.locks[f"bisect:{series_of(request)}"]:
-        return await Bisection(context, request, step, settings, job).run()
+        return await Bisection(context, request, followup, settings, job).run()
 
 
 def _is_own_fault(job: Job) -> bool:
@@ -42,15 +42,17 @@ def _is_own_fault(job: Job) -> bool:
 
 
 class Bisection:
-    """One request's search for the first bad image. Its progress is in the step's memo, so it survives a restart."""
+    """One request's search for the first bad image. Its progress is in the followup's memo, so it survives a restart."""
 
-    def __init__(self, context: Context, request: Request, step: Step, settings: Bisect, job: Job) -> None:
-        self._context, self._request, self._step = context, request, step
+    def __init__(
+        self, context: Context, request: Request, followup: Followup, settings: Bisect, job: Job
+    ) -> None:
+        self._context, self._request, self._followup = context, request, followup
         self._settings, self._job = settings, job
         self._failed = image_in(request.intent.settings, settings.image)
 
     async def run(self) -> Ending:
-        stored = self._step.memo.get("search")
+        stored = self._followup.memo.get("search")
         search = Search.model_validate(stored) if stored else await self._begin()
         if not stored and (earlier := await self._earlier_answer(search)):
             return earlier
@@ -85,8 +87,8 @@ class Bisection:
         return move
 
     def _store(self, search: Search, summary: str) -> None:
-        self._step.memo["search"] = search.model_dump(mode="json", by_alias=True)
-        self._step.summary = summary
+        self._followup.memo["search"] = search.model_dump(mode="json", by_alias=True)
+        self._followup.summary = summary
         self._context.record.changed(self._request)
 
     async def _try(self, search: Search, number: int) -> ImageTrial:
@@ -105,7 +107,7 @@ class Bisection:
             except InputError as error:
                 return ImageTrial(image=number, result="missing", reason=str(error))
         overrides = {**request.intent.settings.vars, var: image.pinned}
-        child = await run_child(context, request, self._step, submission, overrides, [image.pinned])
+        child = await run_child(context, request, self._followup, submission, overrides, [image.pinned])
         if child.stop:
             raise InputError(f"A rerun was cancelled: {child.stop}")
         return _judge(child, self._job, number).model_copy(update={"request": child.id})
@@ -117,13 +119,13 @@ class Bisection:
         images = search.image_range.images[finding.good].pinned, search.image_range.images[finding.bad].pinned
         try:
             return await read_sources(
-                self._context, self._request, self._step, self._job, images, folders
+                self._context, self._request, self._followup, self._job, images, folders
             ), ""
         except InputError as error:
             return [], f"The source folders could not be read: {error}"
 
     async def _issue_number(self) -> int | None:
-        issue = self._request.steps.get("issue")
+        issue = self._request.followups.get("issue")
         if issue is None:
             return None
         await self._context.until(lambda: issue.status != "pending")
@@ -135,7 +137,7 @@ class Bisection:
         if number is None:
             return None
         tracker = IssueTracker(self._context, self._request)
-        return await tracker.comment_once(self._step, number, f"bisect:{self._request.id}", text)
+        return await tracker.comment_once(self._followup, number, f"bisect:{self._request.id}", text)
 
     @property
     def _answer_key(self) -> str:

@@ -9,7 +9,7 @@ from runferry.followup.conditions import series_of
 from runferry.followup.context import Context
 from runferry.github.transport import LimitedError, RejectedError
 from runferry.model.common.base import Value
-from runferry.model.data.state import Request, Step
+from runferry.model.data.state import Followup, Request
 
 SETTLE_SECONDS = 45  # by when a write that got no answer shows in GitHub's lists, if it was made
 LOOK_SECONDS = 5
@@ -59,14 +59,14 @@ class IssueTracker:
     async def close(self, number: int) -> None:
         await self._patch(number, {"state": "closed", "state_reason": "completed"})
 
-    async def comment_once(self, step: Step, number: int, name: str, body: str) -> str:
+    async def comment_once(self, followup: Followup, number: int, name: str, body: str) -> str:
         """Returns the comment's address."""
-        if "comment" not in step.memo:
+        if "comment" not in followup.memo:
             path = f"/issues/{number}/comments"
             comment = await self._look(path, {}, name) or await self._post(path, name, body, {})
-            step.memo["comment"] = comment["html_url"]
+            followup.memo["comment"] = comment["html_url"]
             self._context.record.save(self._request)
-        return str(step.memo["comment"])
+        return str(followup.memo["comment"])
 
     async def _read(self, number: int) -> Any:
         try:

@@ -7,17 +7,17 @@ from runferry.followup.context import Context, Ending
 from runferry.followup.issue.streak import Streak
 from runferry.followup.issue.text import EXPLAINED_JOBS, failure_body, node_errors, passing_comment
 from runferry.followup.issue.tracker import IssueTracker, OpenIssue
-from runferry.model.data.state import Request, Step
+from runferry.model.data.state import Followup, Request
 from runferry.results import markdown
 from runferry.store.spool import Spool
 
 TITLE_BYTES = 256
 
 
-async def keep_issue(context: Context, request: Request, step: Step) -> Ending:
+async def keep_issue(context: Context, request: Request, followup: Followup) -> Ending:
     if not ((policy := context.config.policy(request.origin)) and policy.issues):
         return Ending("skipped", "The operator no longer grants issues")
-    passed = bool(step.memo["passed"])
+    passed = bool(followup.memo["passed"])
     tracker, key = IssueTracker(context, request), _streak_key(request)
     async with tracker.lock:
         stored = context.record.get_value(key)
@@ -34,9 +34,9 @@ async def keep_issue(context: Context, request: Request, step: Step) -> Ending:
         if passed and streak.failures:
             return Ending("skipped", "The run file has not passed under all of its names")
         if passed:
-            return await _close(tracker, request, step, issue)
+            return await _close(tracker, request, followup, issue)
         body = await asyncio.to_thread(_body, context.spool, request, streak)
-        return await _report(tracker, request, step, issue, body)
+        return await _report(tracker, request, followup, issue, body)
 
 
 def passes_again(context: Context, request: Request) -> bool:
@@ -55,7 +55,7 @@ def _body(spool: Spool, request: Request, streak: Streak) -> str:
 
 
 async def _report(
-    tracker: IssueTracker, request: Request, step: Step, issue: OpenIssue | None, body: str
+    tracker: IssueTracker, request: Request, followup: Followup, issue: OpenIssue | None, body: str
 ) -> Ending:
     settings = request.intent.settings.issue
     assert settings
@@ -65,13 +65,15 @@ async def _report(
     issue = issue or await tracker.create(
         markdown.one_line(settings.title, TITLE_BYTES), body, settings.label
     )
-    step.memo["number"] = issue.number
+    followup.memo["number"] = issue.number
     return Ending("done", f"{verb} issue {issue.number}", issue.html_url)
 
 
-async def _close(tracker: IssueTracker, request: Request, step: Step, issue: OpenIssue | None) -> Ending:
+async def _close(
+    tracker: IssueTracker, request: Request, followup: Followup, issue: OpenIssue | None
+) -> Ending:
     if issue is None:
         return Ending("skipped", "No issue is open")
-    await tracker.comment_once(step, issue.number, f"passed:{request.id}", passing_comment(request))
+    await tracker.comment_once(followup, issue.number, f"passed:{request.id}", passing_comment(request))
     await tracker.close(issue.number)
     return Ending("done", f"Closed issue {issue.number}", issue.html_url)

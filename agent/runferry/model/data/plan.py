@@ -256,7 +256,7 @@ DEFAULT_TIMEOUT_MINUTES = 360.0
 
 
 class When(Value):
-    """Limits a step that follows the verdict. Every part that is given must hold."""
+    """Limits a followup. Every part that is given must hold."""
 
     events: tuple[str, ...] = ()
     branches: tuple[str, ...] = ()  # globs

@@ -253,10 +253,10 @@ class Job(BaseModel):
         return max(0, (self.ended_at or now) - self.ready_at - self.run_seconds(now))
 
 
-RERUN = "rerun"  # in a step's memo: the id of the request that it waits for
+RERUN = "rerun"  # in a followup's memo: the id of the request that it waits for
 
 
-class Step(BaseModel):
+class Followup(BaseModel):
     """Something done after the verdict: issue, publish, promote, bisect, badge."""
 
     status: Literal["pending", "done", "failed", "skipped"] = "pending"
@@ -291,7 +291,7 @@ class Request(BaseModel):
     stopped_at: float | None = None  # when that began, if before its verdict
     outcome: Outcome | None = None
     ended_at: float | None = None
-    steps: dict[str, Step] = {}
+    followups: dict[str, Followup] = {}
     inherits_from: list[
         str
     ] = []  # earlier requests whose files its jobs use, which are kept as long as its own

@@ -111,8 +111,8 @@ class JobReport(Value):
         return self.phase == "done"
 
 
-class StepReport(Value):
-    """How a step that follows the verdict stands."""
+class FollowupReport(Value):
+    """How a followup stands."""
 
     status: str
     summary: str = ""
@@ -128,7 +128,7 @@ class Reply(Value):
     conclusion: str | None = None
     reason: str = ""
     link: str | None = None  # sealed to the request's `reply_key`
-    steps: dict[str, StepReport] = {}
+    steps: dict[str, FollowupReport] = {}
     notes: tuple[str, ...] = ()
     job_count: int = 0  # `jobs` may hold fewer while the request runs
     jobs: tuple[JobReport, ...] = ()
@@ -203,8 +203,8 @@ def _head(request: Request) -> Json:
         "reason": (outcome.reason if outcome else request.stop or "")[:500],
         "link": _sealed(key, request.link) if key and request.link else None,
         "steps": {
-            name: {"status": step.status, "summary": step.summary[:300], "url": step.url}
-            for name, step in request.steps.items()
+            name: {"status": each.status, "summary": each.summary[:300], "url": each.url}
+            for name, each in request.followups.items()
         },
         "notes": [note[:500] for note in request.notes],
         "job_count": len(request.jobs),

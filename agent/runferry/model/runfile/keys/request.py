@@ -200,7 +200,9 @@ RUN_FILE = Section(
                 {
                     "promote": Key(_PROMOTE, "Tag the image that was tested."),
                     "publish": Key(
-                        converted(_PUBLISH, lambda step: step.model_copy(update={"only_on_success": True})),
+                        converted(
+                            _PUBLISH, lambda followup: followup.model_copy(update={"only_on_success": True})
+                        ),
                         "Copy files to a destination.",
                     ),
                 },
