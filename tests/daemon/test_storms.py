@@ -8,6 +8,7 @@ from runferry.daemon.cleanup import sweep
 from runferry.daemon.core import transitions
 from runferry.daemon.report import writer
 from runferry.daemon.scheduling import dispatch
+from runferry.followup import shared_name
 from runferry.model.data.tree import Tree
 from runferry.model.rules import allocations, locks, passes, progress, retries
 from runferry.store import record
@@ -19,6 +20,7 @@ from tests.support.simulation import storm
 from tests.support.simulation.allocations import has_allocations, use_slurm
 from tests.support.simulation.guarantees import BrokenError
 from tests.support.simulation.locks import has_locks
+from tests.support.simulation.names import has_names
 from tests.support.simulation.reruns import has_reruns
 from tests.support.simulation.restores import has_restore
 from tests.support.simulation.reuse import has_reuse
@@ -136,6 +138,19 @@ def test_a_missing_check_of_an_approval_is_caught(mutation, monkeypatch):
     guarantee, *patch = APPROVAL_MUTATIONS[mutation]
     monkeypatch.setattr(*patch)
     assert guarantee in _broken_guarantees(filter(has_fork, range(150)))
+
+
+NAME_MUTATIONS = {
+    "every request keeps the name": ("new_labels", lambda namesakes: ()),
+    "no holder waits for another": ("holders_of_name", lambda namesakes: []),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", NAME_MUTATIONS)
+def test_a_required_check_that_hides_a_red_is_caught(mutation, monkeypatch):
+    monkeypatch.setattr(shared_name, *NAME_MUTATIONS[mutation])
+    assert "no false green" in _broken_guarantees(filter(has_names, range(150)))
 
 
 RERUN_MUTATIONS = {
