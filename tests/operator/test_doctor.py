@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runferry.model.protocol.acceptance import DaemonName
+from runferry.model.protocol.texts import DaemonName
 from runferry.operator.doctor import host, live
 from runferry.operator.doctor.github import is_triggered
 from runferry.trust.exposure import own_user

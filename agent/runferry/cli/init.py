@@ -10,7 +10,7 @@ from typer import Option
 
 from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError
-from runferry.model.common.text_files import read_text
+from runferry.model.common.files import read_text
 from runferry.model.config.load import MAX_BYTES, load_config
 from runferry.operator import places
 from runferry.operator.setup.keep_alive import Keeper

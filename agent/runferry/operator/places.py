@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runferry.errors import InputError
-from runferry.model.common.text_files import read_text
+from runferry.model.common.files import read_text
 from runferry.model.config.load import MAX_BYTES, load_config
 from runferry.model.config.sections import Config
 from runferry.results.tail import printable

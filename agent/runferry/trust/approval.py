@@ -12,10 +12,10 @@ from urllib.parse import quote
 from runferry.errors import InputError, UnavailableError
 from runferry.github.api import Api
 from runferry.model.common.base import Json
-from runferry.model.common.text_files import SAVE_AS_UTF8, clean_text
+from runferry.model.common.files import SAVE_AS_UTF8, clean_text
 from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.submission import Submission
-from runferry.model.protocol.acceptance import COMMAND, approved_sha
+from runferry.model.protocol.texts import COMMAND, approved_sha
 from runferry.model.runfile.plan import make_plan
 from runferry.trust.identity import can_write, look_up
 

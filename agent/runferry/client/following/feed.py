@@ -20,7 +20,7 @@ from runferry.client.following.relay import Relay
 from runferry.client.output.view import View
 from runferry.errors import InputError, UnavailableError
 from runferry.model.common.base import Value
-from runferry.model.common.text_files import inside
+from runferry.model.common.files import inside
 from runferry.model.protocol.feed import HEARTBEAT_SECONDS, VERSION, ArtifactListing, Block, Index
 from runferry.model.protocol.sealing import PrivateKey
 from runferry.results.tail import LineBuffer, readable

@@ -14,7 +14,7 @@ from runferry.errors import InputError
 from runferry.github.transport import RejectedError
 from runferry.model.common.base import Json
 from runferry.model.data.origin import MANUAL, github_context
-from runferry.model.protocol.acceptance import COMMAND, is_meant_as_approval
+from runferry.model.protocol.texts import COMMAND, is_meant_as_approval
 
 LOOKUP_SECONDS = 20
 

@@ -23,8 +23,8 @@ from runferry.github.budget import Priority
 from runferry.model.data.origin import Repository
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Check, Job, Request
-from runferry.model.protocol.acceptance import DaemonName
 from runferry.model.protocol.reply import DUPLICATE, Reply, decode_reply
+from runferry.model.protocol.texts import DaemonName
 
 AT_ONCE = 4
 TICK_SECONDS = 10

@@ -19,7 +19,7 @@ from runferry.github.source.fetcher import SourceFetcher
 from runferry.model.common.base import Clock
 from runferry.model.config.sections import Config, TargetConfig
 from runferry.model.data.state import Attempt, AttemptStage, Job, Request
-from runferry.model.protocol.acceptance import DaemonName
+from runferry.model.protocol.texts import DaemonName
 from runferry.model.rules.progress import is_stopping
 from runferry.outage import Outage
 from runferry.store.control import PastRefusal, RejectedReload

@@ -31,7 +31,7 @@ from runferry.github.transport import RejectedError
 from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.state import Request
 from runferry.model.data.submission import DRAIN_NOTICE
-from runferry.model.protocol.acceptance import DaemonName
+from runferry.model.protocol.texts import DaemonName
 from runferry.model.rules.superseding import is_attempt_of_same, superseded
 from runferry.results import markdown
 from runferry.results.check_text import CheckOutput

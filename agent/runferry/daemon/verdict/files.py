@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 from runferry.daemon.core.context import DaemonContext
 from runferry.errors import InputError, UnavailableError
+from runferry.model.common.files import is_plain
 from runferry.model.common.globs import S3, Globs, fixed_start, in_buckets, in_workspace
-from runferry.model.common.text_files import is_plain
 from runferry.model.common.wording import escaped
 from runferry.store.storage import Storage, Stored, bucket_config, open_storage
 from runferry.targets.file_masking import FileMasking

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from runferry.errors import InputError
-from runferry.model.common.text_files import read_text
+from runferry.model.common.files import read_text
 from runferry.model.common.wording import quoted, suggestion
 from runferry.model.config.sections import Config, DestinationConfig, LocalConfig, TargetConfig
 from runferry.model.config.toml_lines import KeyPath, dotted, line_of, position

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from runferry.errors import InputError
-from runferry.model.common.text_files import read_text
+from runferry.model.common.files import read_text
 from runferry.model.common.wording import quoted
 from runferry.model.common.yaml import MAX_BYTES, Located
 from runferry.model.data.submission import Submission

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from runferry.errors import InputError
-from runferry.model.common.text_files import clean_text
+from runferry.model.common.files import clean_text
 from runferry.model.common.wording import Problems, quoted, suggestion
 from runferry.model.common.yaml import MAX_BYTES, NOT_TEXT, Located, Table, read_documents
 from runferry.model.data.plan import CACHE_PLACEHOLDER, JobSpec, Plan, Settings

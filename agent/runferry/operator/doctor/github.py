@@ -29,8 +29,8 @@ from runferry.github.transport import (
 from runferry.model.common.yaml import read_documents, to_data
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Repository
-from runferry.model.protocol.acceptance import DaemonName
 from runferry.model.protocol.payload import TASK
+from runferry.model.protocol.texts import DaemonName
 from runferry.operator.app import ISSUES, PERMISSIONS, STATUSES, site_of
 from runferry.results.wording import duration
 from runferry.store import database, queries

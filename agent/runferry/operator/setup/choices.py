@@ -11,7 +11,7 @@ import typer
 
 from runferry.errors import InputError
 from runferry.github.api import load_app_key
-from runferry.model.common.text_files import read_text
+from runferry.model.common.files import read_text
 from runferry.model.common.yaml import MAX_BYTES, read_documents, to_data
 from runferry.operator.app import registration_link
 from runferry.trust.exposure import SAFE_LAYOUTS

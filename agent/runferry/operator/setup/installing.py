@@ -15,7 +15,7 @@ import typer
 
 from runferry.errors import InputError
 from runferry.github.api import load_app_key
-from runferry.model.common.text_files import read_text
+from runferry.model.common.files import read_text
 from runferry.model.config.load import MAX_BYTES, load_config
 from runferry.model.config.sections import Config, KubernetesConfig
 from runferry.model.config.toml_lines import with_first_item
