@@ -42,7 +42,7 @@ def _is_own_fault(job: Job) -> bool:
 
 
 class Bisection:
-    """One request's search for the first bad image. Its progress is in the followup's memo, so it survives a restart."""
+    """One request's search for the first bad image. Its progress is in the memo, so it survives a restart."""
 
     def __init__(
         self, context: Context, request: Request, followup: Followup, settings: Bisect, job: Job
