@@ -3,25 +3,18 @@
 import asyncio
 import os
 import shutil
-import tarfile
-import time
-from itertools import count
 
 import pytest
 from structlog.testing import capture_logs
 
 from runferry.errors import InputError, UnavailableError
-from runferry.github.api import Api
 from runferry.github.source import fetcher, mirrors
-from runferry.github.source.fetcher import SourceFetcher
 from runferry.github.source.git import basic_login
 from runferry.github.transport import open_transport
-from runferry.model.config.sections import Config
-from runferry.model.data.origin import Origin, Repository
-from runferry.model.data.plan import Checkout
 from runferry.sandbox.commits import File
 from runferry.sandbox.folder import add_folder
 from tests.support.checkout import commit_all, git
+from tests.support.sources import SourceSite
 from tests.support.waiting import until
 
 EXPORTED = {
@@ -33,44 +26,12 @@ EXPORTED = {
 GIT_SERVER = r"\.git/"
 
 
-class Site:
-    """A daemon's source fetcher, which can be started anew."""
-
-    def __init__(self, github, transport, folder):
-        self.github, self.folder, self._transport, self._numbers = github, folder, transport, count()
-        self.mirrors = folder / "mirrors"
-        self.restart()
-
-    def restart(self, **housekeeping):
-        section = {"app_id": self.github.app_id, "private_key_file": "", "api_url": self.github.api_url}
-        config = Config(state_dir=self.folder, github=section, housekeeping=housekeeping)
-        api = Api(config.github, self.github.app_key, self._transport, time.time)
-        self.fetcher = SourceFetcher(config, api)
-
-    def origin(self, repo=None, ref="refs/heads/main", sha=None):
-        repo = repo or self.github.repo
-        sha, url = sha or repo.require(ref).sha, f"{self.github.url}/{repo.full_name}"
-        known = Repository(
-            id=repo.id, name=repo.full_name, installation=self.github.installation().id, html_url=url
-        )
-        return Origin(repository=known, sha=sha, head_sha=sha, ref=ref, event="push", actor="a")
-
-    async def unpacked(self, origin=None, **checkout):
-        folder = self.folder / f"request-{next(self._numbers)}"
-        archive = folder / "source.tar.gz"
-        await self.fetcher.fetch(origin or self.origin(), Checkout(**checkout), (), archive)
-        with tarfile.open(archive) as tar:
-            tar.extractall(folder / "work", filter="tar")
-        [top] = (folder / "work").iterdir()
-        return top
-
-
 @pytest.fixture
 async def site(github, tmp_path, monkeypatch):
     monkeypatch.setattr(fetcher, "PAUSES_SECONDS", (0, 0))
     github.repo.private = True
     async with open_transport() as transport:
-        yield Site(github, transport, tmp_path / "state")
+        yield SourceSite(github, transport, tmp_path / "state")
 
 
 def refs(work):

@@ -81,7 +81,14 @@ async def open_context(
         for name, section in config.targets.items():
             poll_now = asyncio.Event()
             site = Site(
-                name, config.instance, config.state_dir, clock, poll_now.set, maskers.of_mark, min_free
+                name,
+                config.instance,
+                config.state_dir,
+                clock,
+                poll_now.set,
+                maskers.of_mark,
+                min_free,
+                max_store_bytes=config.housekeeping.max_mirror_mb << 20,
             )
             outage = Outage("target", clock, target=name)
             targets[name] = TargetState(name, section, open_target(section, site), outage, poll_now)

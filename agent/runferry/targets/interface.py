@@ -20,8 +20,10 @@ from pydantic import JsonValue
 
 from runferry.errors import UnavailableError
 from runferry.model.common.base import Clock
+from runferry.model.common.globs import Globs
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.plan import JobSpec
+from runferry.model.data.source_paths import SourcePaths
 from runferry.model.data.state import Attempt, Within
 from runferry.model.data.step_files import StepFiles
 from runferry.targets.caches import CacheFolder
@@ -76,7 +78,33 @@ class Site:
     clock: Clock
     wake: Callable[[], None]  # asks for an `observe` now
     masking: Callable[[str], Awaitable[Masking]] = _no_masking  # by mark, for what a target must store itself
+    max_store_bytes: int = field(default=4 << 30, kw_only=True)  # for all git stores on the target
     min_free_bytes: int = 0  # what a target that stores things in `state_dir` must leave free
+
+
+class Source(Protocol):
+    """A request's checkout on the daemon's disk, which makes what a target needs of it."""
+
+    @property
+    def paths(self) -> SourcePaths: ...
+
+    @property
+    def key(self) -> str:
+        """The same for all checkouts that are alike and may share a store."""
+
+    @property
+    def store(self) -> str:
+        """The name of the git store for its repository, level of trust and kind of checkout."""
+
+    @property
+    def git_folders(self) -> Mapping[str, Path]:
+        """By the path of each of its repositories: "." and each submodule's."""
+
+    async def make_delta(self, had: Sequence[str], folder: Path) -> None:
+        """Fill the folder for a store that has these commits and tags: with thin packs, and metadata.tar.gz."""
+
+    async def make_archives(self) -> None:
+        """Make the archives of `paths`, unless they are there."""
 
 
 @dataclass(frozen=True)
@@ -116,14 +144,16 @@ class Launch:
     request_id: str
     spec: JobSpec
     mark: str
-    source: Path | None = None  # a .tar.gz with one top folder, which `stage` has been given
+    source: Path | None = None  # `paths.archive` of the source that `stage_source` was given
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     logins: Sequence[Login] = ()
     avoid: Sequence[Sequence[str]] = ()  # sets of nodes: the first that leaves it somewhere to run counts
     attribution: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # see `Origin.attribution`
     within: Within | None = None  # for a step, which ends when and as that allocation does
     cache: str = "TARGET.REPOSITORY.SCOPE"  # from `cache_name`; the default is for previews
-    downloads: Sequence[Path] = ()  # archives like `source`, which are unpacked over it in this order
+    downloads: Sequence[
+        Path
+    ] = ()  # each a .tar.gz with one top folder, unpacked over the source in this order
 
     @property
     def shared_owner(self) -> str:
@@ -236,6 +266,18 @@ class Omission:
     why: str
     path: str | None = None  # None: files whose names are unknown, such as all of one node's
 
+    def is_wanted_by(self, globs: Globs) -> bool:
+        """Whether it is a gap among the files that the globs name. A virtualenv's links are none, for example."""
+        return self.path is None or globs.asks_for(self.path)
+
+
+@dataclass(frozen=True)
+class Link:
+    """A link that a job made, and the place in its workspace that it leads to in the end."""
+
+    path: str
+    real: str  # "." for the workspace itself
+
 
 @dataclass(frozen=True)
 class Leftover:
@@ -280,6 +322,9 @@ class Target(Protocol):
         request has ended. Raises InputError if trying again would not help.
         """
 
+    async def stage_source(self, request_id: str, source: Source) -> None:
+        """Like `stage`, for a checkout."""
+
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Accepted | Refused | Deferred]:
         """Start attempts; results are by mark. One that is left out may have been queued: see `find`."""
 
@@ -309,11 +354,20 @@ class Target(Protocol):
     async def cancel(self, handles: Sequence[Handle]) -> Mapping[str, Failed]:
         """Ask the scheduler to end attempts. Repeated until `observe` says that they have ended."""
 
-    async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
+    async def collect(
+        self, handle: Handle, globs: Sequence[str], sink: FileSink
+    ) -> Sequence[Omission | Link]:
         """Feed the regular files that an ended attempt wrote and the globs match to the sink.
 
         Links out of the workspace, FIFOs and devices are left out, and returned. The sink may raise to stop.
+        Other links are followed, and also returned if the job `gives_artifacts`.
         Raises InputError if the globs lead to more files than can be listed.
+        """
+
+    async def keep_artifacts(self, handle: Handle, archive: Path) -> Mapping[str, int]:
+        """Pack an ended attempt's artifacts on the target, as if `stage` had been given that archive of them.
+
+        Returns the files' sizes, or nothing if they cannot all be handed over in this way.
         """
 
     async def read_step_files(self, handle: Handle) -> StepFiles:

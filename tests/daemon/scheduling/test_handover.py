@@ -6,6 +6,7 @@ import json
 from runferry.client.output import step
 from runferry.model.protocol.reply import decode_reply
 from runferry.targets.interface import job_id_of
+from tests.support.simulation.cluster import SimulatedTarget
 from tests.support.simulation.world import simulated
 
 BUILD = {"OUTPUT": "version={mark}", "BUILT": "{mark}", "artifacts": "built"}
@@ -157,3 +158,36 @@ async def test_a_pass_is_reused_only_with_the_outputs_that_it_had(world):
     assert await reused(reuse=True) == ["build", "test"]
     assert await reused() == []  # `build` runs, and writes another version
     assert await reused(reuse=True) == ["build"]  # the latest pass of `test` is for that other version
+
+
+@simulated
+async def test_a_download_on_one_target_does_not_wait_for_the_daemons_copy(world, monkeypatch):
+    world.cluster.keeps = True
+    may_copy, collect = asyncio.Event(), SimulatedTarget.collect
+
+    async def slow_collect(*arguments):
+        await may_copy.wait()
+        return await collect(*arguments)
+
+    monkeypatch.setattr(SimulatedTarget, "collect", slow_collect)
+    world.start()
+    posted = await (await world.post({"build": BUILD, "test": TAKER})).ended()
+    assert posted.answer.state == "success"
+    assert_handed_over(world, "test")
+
+    world.life.kill()
+    await asyncio.wait([world.life.task])
+    assert not list(world.folder.rglob("artifacts/built"))
+    may_copy.set()
+    world.start()
+    await world.until(lambda: world.life.context and not world.life.context.record.requests)
+    assert [path.read_text() for path in world.folder.rglob("artifacts/built")] == [
+        run_of(world, "build").mark
+    ]
+
+
+@simulated
+async def test_a_job_with_secrets_hands_nothing_over_before_the_daemon_has_seen_it(world):
+    world.cluster.keeps = True
+    posted = await world.run({"build": BUILD | {"BUILT": "{secret}", "secrets": "TOKEN"}, "test": TAKER})
+    assert "holds a secret" in posted.jobs["test"].reason

@@ -275,6 +275,7 @@ class Cluster:
         self.job_user = None  # default: one for each target
         self.probed = ""  # what else the probe of the jobs' access prints
         self.lease = ("", 0)
+        self.keeps, self.kept = False, {}  # whether it keeps artifacts, and their files by archive
         self.staged = set()  # (request, archive)
         self.stage_seconds = {}  # by request
         self._ids = itertools.cycle(range(1, 8))  # they are soon reused
@@ -379,6 +380,9 @@ class SimulatedTarget:
         await asyncio.sleep(cluster.stage_seconds.get(request_id, 20 * cluster.chance("slow-source")))
         await self._call("stage", lambda: cluster.staged.add((request_id, archive)))
 
+    async def stage_source(self, request_id, source):
+        await self.stage(request_id, source.paths.archive)
+
     async def trim(self, request_id, passed):
         def trim():
             self._cluster.staged -= {each for each in self._cluster.staged if each[0] == request_id}
@@ -411,7 +415,9 @@ class SimulatedTarget:
             if launch.spec.other_targets:
                 run.gate_at, run.starts_at = run.starts_at, math.inf
                 cluster.gated.append(cluster.runs.pop())
-            run.downloaded = dict(itertools.chain(*map(_files_in, launch.downloads)))
+            run.downloaded = dict(
+                itertools.chain(*(cluster.kept.get(each) or _files_in(each) for each in launch.downloads))
+            )
             return None if cluster.chance("submit-timeout") else Accepted(run.native_id)
 
         answers = await self._call("submit", lambda: {launch.mark: take(launch) for launch in launches})
@@ -486,6 +492,20 @@ class SimulatedTarget:
         elif report:
             await sink("report.xml", content(report))
         return []
+
+    async def keep_artifacts(self, handle, archive):
+        """What it keeps claims to be large, so that the daemon's copy comes after the verdict."""
+        cluster = self._cluster
+        if "built" not in handle.spec.artifacts or not (cluster.keeps or cluster.chance("keep-artifacts")):
+            return {}
+
+        def keep():
+            name = f"{handle.spec.slug}/" * bool(handle.spec.matrix) + "built"
+            cluster.kept[archive] = [(name, (0o750, cluster.by_mark[handle.mark].written("BUILT")))]
+            cluster.staged.add((handle.request_id, archive))
+            return {"built": 1 << 30}
+
+        return await self._call("keep_artifacts", keep)
 
     async def read_step_files(self, handle):
         run = self._cluster.by_mark.get(handle.mark)

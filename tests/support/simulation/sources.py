@@ -4,10 +4,12 @@ import hashlib
 import io
 import re
 import tarfile
+from types import SimpleNamespace
 
 from runferry.errors import UnavailableError
 from runferry.github.source.fetcher import SourceFetcher
 from runferry.github.transport import API_HEADERS
+from runferry.model.data.source_paths import SourcePaths
 from runferry.model.data.tree import LINK, Tree, TreeEntry
 
 
@@ -15,10 +17,13 @@ class SimulatedSources(SourceFetcher):
     """Takes the sandbox's tarball, so that a fetch still meets GitHub's delays and faults."""
 
     async def fetch(self, origin, checkout, also_readable, destination):
-        if not destination.exists():
-            tarball = await self._tarball(origin)
+        paths = SourcePaths(destination)
+        if not paths.names.exists():
+            with tarfile.open(fileobj=io.BytesIO(await self._tarball(origin))) as tar:
+                names = [member.name.partition("/")[2] for member in tar if member.isfile()]
             destination.parent.mkdir(parents=True, exist_ok=True)
-            destination.write_bytes(tarball)
+            paths.names.write_text("".join(f"{name}\0" for name in names))
+        return SimpleNamespace(paths=paths)
 
     async def read_tree(self, origin):
         entries, links, variables = [], {}, {}

@@ -43,6 +43,7 @@ RATES = {  # the highest; each seed has some of these faults, at some share of t
     "slow-cancel": 1.0,
     "broken-job": 0.3,
     "never-released": 0.05,
+    "keep-artifacts": 0.5,
     "slow-source": 0.4,
     "split-line": 0.5,
     "github-5xx": 0.2,

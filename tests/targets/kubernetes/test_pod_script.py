@@ -9,13 +9,18 @@ from importlib.resources import files
 import pytest
 
 from runferry.errors import UnavailableError
+from runferry.github.transport import open_transport
 from runferry.model.common.globs import Globs, as_expressions
+from runferry.sandbox.commits import File
 from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
+from runferry.targets.kubernetes.files.indexes import dated_indexes
 from runferry.targets.kubernetes.logs.streams import _NOTE
 from runferry.targets.kubernetes.rendering.run_job import pod_script
 from runferry.trust.masking import Masker
+from tests.support.checkout import git
 from tests.support.kubernetes import spec_of
 from tests.support.slurm import make_spec, pack
+from tests.support.sources import SourceSite
 from tests.support.waiting import until
 
 ROOM = 1 << 40
@@ -120,6 +125,38 @@ async def test_only_the_latest_feed_starts_the_job_and_none_unpacks_after_that(p
     unpacked.write_text("the job's")
     assert pod.call("take_source", len(source)) == (b"", 0)
     assert unpacked.read_text() == "the job's"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_git", [True, False])
+async def test_a_checkout_is_clean_whether_or_not_the_helper_has_git(pod, github, tmp_path, has_git):
+    lib = github.add_repository("sandbox/lib", {"lib.txt": "x"})
+    modules = '[submodule "lib"]\npath = lib\nurl = ../lib.git\n'
+    github.repo.commit({".gitmodules": modules, "lib": File.submodule(lib.sha), "link": File.symlink("lib")})
+    async with open_transport() as transport:
+        site = SourceSite(github, transport, tmp_path / "daemon")
+        earlier, source = [await site.source(submodules=True) for _ in range(2)]
+        for each in (earlier, source):
+            await each.make_archives()
+    paths, work = source.paths, pod.folder / "workspace"
+    assert paths.archive.samefile(earlier.paths.archive)
+    if not has_git:
+        (pod.folder / "pod.sh").write_text("git() { return 127; }\n" + (pod.folder / "pod.sh").read_text())
+
+    def send(function, data, *options):
+        printed, code = pod.call(function, len(data), *options, data=data)
+        assert code == 0
+        return printed
+
+    assert bool(send("take_repository", paths.archive.read_bytes())) != has_git
+    if not has_git:
+        send("unpack", paths.files.read_bytes())
+        send("take_indexes", dated_indexes(paths.indexes, 86400), "197001020000.00")
+    send("take_source", b"", "shared")
+    for folder in (work, work / "lib"):
+        assert git(folder, "diff-index", "HEAD") == ""
+    (work / "lib/lib.txt").write_text("y")
+    assert git(work / "lib", "diff", "--name-only") == "lib.txt"
 
 
 async def test_source_in_and_written_files_out(pod, tmp_path):

@@ -3,6 +3,8 @@
 import subprocess
 from dataclasses import replace
 
+import pytest
+
 from runferry.daemon.verdict.files import FetchResult
 from runferry.daemon.verdict.handover import pack_artifacts
 from runferry.model.data.step_files import StepFiles
@@ -47,3 +49,45 @@ async def test_git_sees_a_clean_tree_and_a_download_can_neither_leave_it_nor_ste
         assert (written, [each.path for each in omitted]) == ({}, links_out)
     await local_target.target.trim("request", [clean.handle, downloading.handle])
     assert [list((run.folder / "work").iterdir()) for run in (clean, downloading)] == [[], []]
+
+
+INSTALL = """
+mkdir -p install/lib elsewhere && cd install && echo elf >lib/liba.so.1 && chmod 4750 lib/liba.so.1
+ln -s liba.so.1 lib/liba.so && ln -s lib lib64 && ln -s "$PWD/lib" absolute && ln -s ../data data
+echo other >../elsewhere/f
+"""
+SHOW = 'cd "$TOP"install && find . ! -type d -printf "%p %y %m %l\\n" | sort && cat lib64/liba.so'
+INSTALLED = """\
+./absolute l 777 lib
+./data l 777 ../data
+./lib/liba.so l 777 liba.so.1
+./lib/liba.so.1 f 750
+./lib64 l 777 lib
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "way", ["on the target", "in a matrix", "through the daemon", "with a link to others"]
+)
+async def test_links_stay_links_unless_they_lead_to_files_that_stay_behind(local_target, tmp_path, way):
+    keys = {"artifacts": ("install/**",), "gives_artifacts": True}
+    keys |= {"matrix": {"n": "1"}} if way == "in a matrix" else {}
+    giver = await local_target.run(INSTALL + "ln -s ../elsewhere zone" * ("others" in way), **keys)
+    target, spec, archive = local_target.target, giver.launch.spec, tmp_path / "handover.tar.gz"
+    if way != "through the daemon":
+        assert bool(await target.keep_artifacts(giver.handle, archive)) != ("others" in way)
+    if "daemon" in way or "others" in way:
+        files, links = await local_target.collect(giver, *spec.artifacts)
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(content)
+        sizes = {name: len(content) for name, content in files.items()}
+        fetched = FetchResult(tmp_path, sizes, dict.fromkeys(files, 0o4750), links=links)
+        assert pack_artifacts(fetched, spec, archive, 0) is None
+    await target.stage("request", archive)  # which needs no such file where the target kept it
+    taker = local_target.prepare(SHOW, env={"TOP": f"{spec.slug}/" * bool(spec.matrix)})
+    taker.launch = replace(taker.launch, downloads=[archive])
+    await local_target.finish(*await local_target.submit(taker))
+    assert taker.log.replace(" \n", "\n") == INSTALLED + "./zone/f f 750\n" * ("others" in way) + "elf\n"
+    assert await local_target.collect(taker, "**/*.1") == ({}, [])

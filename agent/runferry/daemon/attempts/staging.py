@@ -2,7 +2,8 @@
 
 The download starts at admission, so that no job waits for GitHub later. A job is submitted once its source
 is on its target, so a large one delays only the jobs that need it. The artifacts that a job downloads
-from other jobs go the same way, once it is ready to start.
+from other jobs go the same way, once it is ready to start, unless its target has kept them. The daemon's own
+copy of those is fetched here, after the verdict of the job that made them.
 """
 
 import asyncio
@@ -15,18 +16,21 @@ from pathlib import Path
 from runferry.backoff import Backoff, retry
 from runferry.daemon.core.context import DaemonContext, handle_of
 from runferry.daemon.core.loops import repeat
-from runferry.errors import InputError, describe_error
+from runferry.daemon.verdict.findings import with_artifacts
+from runferry.errors import InputError, UnavailableError, describe_error
 from runferry.event_loop import KeyedTasks
 from runferry.model.data.plan import Checkout
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.needs import by_key
+from runferry.targets.interface import Source, Target
 
 AT_ONCE = 8  # downloads
 MAX_TRANSFERS_PER_REPOSITORY = 3  # to each place, so that a huge source holds up no other
 TRIES_WHEN_REJECTED = 5
 TRIM_TRIES = 5  # then the files are left to the sweep
 
-Work = Callable[[], Awaitable[None]]
+Work = Callable[[], Awaitable[object]]
+Stage = Callable[[Target], Awaitable[None]]
 
 
 @dataclass
@@ -45,6 +49,7 @@ class Sources:
         self._context = context
         self._group = tasks
         self._tasks = KeyedTasks[tuple[str, Path, str | None]](tasks)
+        self._copies = KeyedTasks[str](tasks)
         self._changes = context.record.follow()
         # By request, then by archive and target. A download has no target.
         self._transfers: defaultdict[str, dict[tuple[Path, str | None], Transfer]] = defaultdict(dict)
@@ -60,7 +65,7 @@ class Sources:
         """The transfer that the job is waiting for, or None if the target has all that it needs."""
         spool, checkout = self._context.spool, job.spec.checkout
         archives = [spool.source_path(job.request_id, checkout)] if checkout else []
-        archives += map(spool.handover_path, self.givers(job))
+        archives += (spool.handover_path(giver) for giver in self.givers(job) if target != _kept_on(giver))
         transfers = self._transfers.get(job.request_id, {})
         parts = (transfers.get((each, place)) or Transfer() for place in (None, target) for each in archives)
         return next((part for part in parts if not part.is_done), None)
@@ -81,6 +86,8 @@ class Sources:
     async def _run_once(self) -> None:
         self._trimmed.intersection_update(self._context.record.requests)
         for request in self._changes.take_requests():
+            for job in (job for job in request.jobs if job.findings.is_copy_due and job.phase == "done"):
+                self._copies.start(job.id, partial(self._copy_artifacts, job))
             if request.outcome is None:
                 self._start_transfers(request)
             elif request.id not in self._trimmed:
@@ -94,21 +101,24 @@ class Sources:
             if checkout:
                 archive = spool.source_path(request.id, checkout)
                 download = partial(self._download, request, checkout, archive)
-                self._deliver(request, archive, targets, "the source", download)
+                stage = partial(_stage_source, request, download)
+                self._deliver(request, archive, targets, "the source", download, stage)
         ready = (job for job in waiting if job.ready_at is not None)
         for job in {(job.spec.download, job.spec.targets): job for job in ready}.values():
-            for giver in self.givers(job):
+            for giver in (each for each in self.givers(job) if not each.findings.is_copy_due):
+                targets = tuple(name for name in job.spec.targets if name != _kept_on(giver))
                 archive, what = spool.handover_path(giver), f"the artifacts of {giver.spec.name}"
-                self._deliver(request, archive, job.spec.targets, what, partial(_confirm, giver, archive))
+                confirm, stage = partial(_confirm, giver, archive), partial(_stage, request, archive)
+                self._deliver(request, archive, targets, what, confirm, stage)
 
     def _deliver(
-        self, request: Request, archive: Path, targets: Sequence[str], what: str, fetch: Work
+        self, request: Request, archive: Path, targets: Sequence[str], what: str, fetch: Work, stage: Stage
     ) -> None:
         """Start the transfer that is due: getting the archive to the daemon's disk, or from there to the targets."""
         if self._start(request, archive, None, f"fetch {what}", fetch).is_done:
             for target in (name for name in targets if name in self._context.targets):
-                stage = partial(self._context.targets[target].backend.stage, request.id, archive)
-                self._start(request, archive, target, f"copy {what} to {target}", stage)
+                copy = partial(stage, self._context.targets[target].backend)
+                self._start(request, archive, target, f"copy {what} to {target}", copy)
 
     def _start(self, request: Request, archive: Path, target: str | None, doing: str, work: Work) -> Transfer:
         transfer = self._transfers[request.id].setdefault((archive, target), Transfer())
@@ -137,12 +147,32 @@ class Sources:
             transfer.given_up = True
         record.changed(request)
 
-    async def _download(self, request: Request, checkout: Checkout, archive: Path) -> None:
+    async def _download(self, request: Request, checkout: Checkout, archive: Path) -> Source:
         context = self._context
         policy = context.config.policy(request.origin)
         submodules = policy.submodules if policy else ()
         async with self._downloads:
-            await context.source_fetcher.fetch(request.origin, checkout, submodules, archive)
+            return await context.source_fetcher.fetch(request.origin, checkout, submodules, archive)
+
+    async def _copy_artifacts(self, job: Job) -> None:
+        context = self._context
+        try:
+            copy = partial(with_artifacts, context, job, handle_of(job))
+            job.findings = await retry(
+                copy, lambda *_: None, errors=UnavailableError
+            )  # which has its own patience
+        except Exception as error:
+            problem = (
+                f"Its artifacts could not be fetched: {describe_error(error, 'collect', context.log(job))}"
+            )
+            problem = (await context.maskers.of(job)).mask_text(problem)
+            update = {
+                "is_copy_due": False,
+                "handover_problem": problem,
+                "notes": (*job.findings.notes, problem),
+            }
+            job.findings = job.findings.model_copy(update=update)
+        context.record.changed(job)
 
     async def _clear_away(self, request: Request) -> None:
         self._transfers.pop(request.id, {})
@@ -170,6 +200,20 @@ class Sources:
             await retry(trim, backoff=Backoff(max_failures=TRIM_TRIES), slots=self._trimming[target])
         except Exception as error:
             context.log(request).warning("trim.abandoned", target=target, error=describe_error(error, "trim"))
+
+
+def _kept_on(giver: Job) -> str | None:
+    """What a reused pass kept was for the jobs of its own request."""
+    return None if giver.reused_from else giver.findings.kept_on
+
+
+async def _stage_source(request: Request, download: Callable[[], Awaitable[Source]], target: Target) -> None:
+    """The download finds its work done, unless an earlier try found the checkout damaged."""
+    await target.stage_source(request.id, await download())
+
+
+async def _stage(request: Request, archive: Path, target: Target) -> None:
+    await target.stage(request.id, archive)
 
 
 async def _confirm(giver: Job, archive: Path) -> None:

@@ -149,7 +149,7 @@ class Closer:
         for job in request.jobs_and_allocations:
             if any(attempt.target in context.targets for attempt in job.unreleased_attempts):
                 return False
-            if context.storage and not (job.uploaded or job.spec.is_allocation):
+            if job.findings.is_copy_due or (context.storage and not (job.uploaded or job.spec.is_allocation)):
                 return False
         if request.intent.deployment is None:
             return True

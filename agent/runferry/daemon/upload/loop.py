@@ -130,7 +130,10 @@ class RequestUpload:
             self._files.renew_at = 0  # storage is back, perhaps through credentials that replace the old
         if self._context.clock() >= self._files.renew_at:
             await self._renew_links()
-        jobs = [(job, job.log.size, job.phase == "done") for job in self._request.jobs]
+        jobs = [
+            (job, job.log.size, job.phase == "done" and not job.findings.is_copy_due)
+            for job in self._request.jobs
+        ]
         if any(self._has_news(job, size) for job, size, _ in jobs):
             await self._context.record.commit()  # a crash must not take back bytes that a client has seen
         for job, size, done in jobs:

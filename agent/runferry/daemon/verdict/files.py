@@ -16,7 +16,7 @@ from runferry.model.common.globs import S3, Globs, fixed_start, in_buckets, in_w
 from runferry.model.common.wording import escaped
 from runferry.store.storage import Storage, Stored, bucket_config, open_storage
 from runferry.targets.file_masking import FileMasking
-from runferry.targets.interface import PLAIN_FILE, FileFacts, Handle, Omission, Target
+from runferry.targets.interface import PLAIN_FILE, FileFacts, Handle, Link, Omission, Target
 from runferry.trust.masking import Masker
 
 MAX_FILES = 20_000  # these two hold for each of a job's `tests`, `metrics`, `artifacts` and `publish`
@@ -42,6 +42,7 @@ class FetchResult:
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # why a file that the globs name is not here
     unnamed: set[str] = field(default_factory=set)  # files that came only because their folder was named
+    links: list[Link] = field(default_factory=list)
 
     @property
     def paths(self) -> dict[str, Path]:
@@ -78,8 +79,12 @@ class Fetcher:
     async def _from_target(self, target: Target, globs: Sequence[str]) -> None:
         wanted = Globs(globs)
         for each in await target.collect(self._handle, globs, self._take):
-            is_wanted = each.path is None or wanted.asks_for(each.path)  # not a virtualenv's links, say
-            (self._result.gaps if is_wanted else self._result.notes).append(_in_words(each))
+            if isinstance(each, Link):
+                self._result.links.append(each)
+            else:
+                (self._result.gaps if each.is_wanted_by(wanted) else self._result.notes).append(
+                    _in_words(each)
+                )
 
     async def _from_s3(self, address: str, wanted: Globs, whole_keys: bool) -> None:
         bucket, _, glob = address.removeprefix(S3).partition("/")

@@ -2,17 +2,18 @@
 
 import asyncio
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from runferry.daemon.core.context import DaemonContext
-from runferry.daemon.verdict.files import Fetcher, FetchResult
+from runferry.daemon.verdict.files import MAX_BYTES, MAX_FILES, Fetcher, FetchResult
 from runferry.daemon.verdict.handover import pack_artifacts
 from runferry.daemon.verdict.hangs import read_hang
 from runferry.errors import UnavailableError
 from runferry.followup.trend import earlier_values, remember_values
+from runferry.model.common.globs import in_buckets
 from runferry.model.common.wording import quoted
 from runferry.model.data.outcome import Findings, TestReport
 from runferry.model.data.plan import MetricsSpec, TestsSpec
@@ -31,6 +32,7 @@ from runferry.trust.masking import Masker
 S3_PATIENCE_SECONDS = 120  # for reports in a bucket that gives no answer; then the job fails
 EXTRAS_PATIENCE_SECONDS = 600  # for other files on a target that gives none; then they are left there
 MAX_NOTES = 30
+QUICK_COPY_FILES, QUICK_COPY_BYTES = 100, 1 << 20  # so few artifacts are always fetched before the verdict
 _REPORT_SUFFIXES = (".xml", ".jsonl")
 
 
@@ -45,7 +47,9 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
     step_files = await reader.step_files()
     tests = await reader.tests(spec.tests) if spec.tests else None
     judgement = await reader.metrics(spec.metrics) if spec.metrics else Judgement()
-    artifacts = await reader.artifacts(spec.artifacts) if spec.artifacts or spec.gives_artifacts else {}
+    is_copy_due = await _keep_artifacts(context, request, job, handle)
+    has_artifacts = spec.artifacts or spec.gives_artifacts
+    artifacts = await reader.artifacts(spec.artifacts) if has_artifacts and not is_copy_due else {}
     unpublished = await reader.files_to_publish(publish.files) if publish else []
 
     may_be_reused = job.pass_key and progress.attempt_outcome(job).conclusion == "success"
@@ -62,6 +66,8 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
         first_error=failure.excerpt,
         error_place=failure.place,
         artifacts=artifacts,
+        kept_on=job.target if is_copy_due else None,
+        is_copy_due=is_copy_due,
         outputs=step_files.outputs,
         refused_outputs=step_files.refused,
         summary=step_files.summary,
@@ -70,6 +76,38 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
         unpublished=masker.mask_text(unpublished[0]) if unpublished else None,
         notes=tuple(masker.mask_text(note) for note in _few([*reader.notes, *reader.asides])),
         problem=masker.mask_text("; ".join(reader.problems)) or None,
+    )
+
+
+async def _keep_artifacts(context: DaemonContext, request: Request, job: Job, handle: Handle) -> bool:
+    """Leave the artifacts on the target for its other jobs. Returns whether the daemon's copy can come later.
+
+    It cannot if the job has secrets, since only that copy shows whether the artifacts hold one.
+    """
+    spec = job.spec
+    takers = (each.spec for each in request.jobs if spec.gives_artifacts and spec.key in each.spec.download)
+    if not any(job.target in each.targets for each in takers) or any(in_buckets(spec.artifacts)):
+        return False
+    sizes: Mapping[str, int] = {}
+    with suppress(UnavailableError):  # the copy meets that too, and waits for as long as it should
+        sizes = await context.targets[job.target].backend.keep_artifacts(
+            handle, context.spool.handover_path(job)
+        )
+    is_quick = len(sizes) <= QUICK_COPY_FILES and sum(sizes.values()) <= QUICK_COPY_BYTES
+    return not (is_quick or spec.secrets or len(sizes) > MAX_FILES or sum(sizes.values()) > MAX_BYTES)
+
+
+async def with_artifacts(context: DaemonContext, job: Job, handle: Handle) -> Findings:
+    """The job's findings, once the copy that was due has been made. Raises UnavailableError to be called again."""
+    masker = await context.maskers.of(job)
+    reader = _FindingsReader(context, job, handle, masker)
+    artifacts = await reader.artifacts(job.spec.artifacts)
+    problem = job.findings.handover_problem or (
+        reader.handover_problem and masker.mask_text(reader.handover_problem)
+    )
+    notes = (*job.findings.notes, *map(masker.mask_text, _few([*reader.notes, *reader.asides])))
+    return job.findings.model_copy(
+        update={"artifacts": artifacts, "handover_problem": problem, "notes": notes, "is_copy_due": False}
     )
 
 
@@ -253,10 +291,10 @@ class _FindingsReader:
     def _sources(self) -> RepositoryFiles:
         """The repository's file names, for annotations.
 
-        They come from any tarball of the request, since a job may have none.
+        They come from any source of the request, since a job may have none.
         """
-        tarballs = sorted(self._context.spool.request_folder(self._job.request_id).glob("source*.tar.gz"))
-        return sources_in(tarballs[-1]) if tarballs else RepositoryFiles()
+        lists = sorted(self._context.spool.request_folder(self._job.request_id).glob("source*.names"))
+        return sources_in(lists[-1]) if lists else RepositoryFiles()
 
 
 async def _remove(folder: Path) -> None:

@@ -3,14 +3,12 @@
 import os
 import shutil
 import tarfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from runferry.daemon.verdict.files import FetchResult
 from runferry.model.common.wording import escaped
 from runferry.model.data.plan import JobSpec
-
-TOP_FOLDER = "artifacts"
-LONG_AGO = 1_000_000_000  # the time of every entry, by which job.sh tells them from the checkout's files
+from runferry.targets.handover import LONG_AGO, plan_handover
 
 
 def pack_artifacts(result: FetchResult, spec: JobSpec, archive: Path, min_free_bytes: int) -> str | None:
@@ -24,21 +22,24 @@ def pack_artifacts(result: FetchResult, spec: JobSpec, archive: Path, min_free_b
         return f"no artifact matches {', '.join(spec.artifacts)}"
     if shutil.disk_usage(result.folder).free - sum(result.sizes.values()) < min_free_bytes:
         return "the daemon's disk is nearly full"
-    top = PurePosixPath(TOP_FOLDER, spec.slug if spec.matrix else "")
+    plan = plan_handover(spec, result.sizes, result.links)
     with archive.open("wb") as file:
         with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
-            # With an entry of its own, a folder replaces a link in the checkout, which tar would else follow.
-            for folder in sorted({each for name in result.sizes for each in (top / name).parents[:-1]}):
+            for folder in plan.folders:
                 tar.addfile(_entry(folder, 0o755, kind=tarfile.DIRTYPE))
-            for name, path in result.paths.items():
-                with path.open("rb") as content:
-                    tar.addfile(_entry(top / name, result.modes[name], result.sizes[name]), content)
+            for name in plan.files:
+                with (result.folder / name).open("rb") as content:
+                    tar.addfile(_entry(f"{plan.top}/{name}", result.modes[name], result.sizes[name]), content)
+            for name, target in plan.links.items():
+                link = _entry(f"{plan.top}/{name}", 0o777, kind=tarfile.SYMTYPE)
+                link.linkname = target
+                tar.addfile(link)
         file.flush()
         os.fsync(file.fileno())  # the job's verdict, which is stored next, promises this file
     return None
 
 
-def _entry(path: PurePosixPath, mode: int, size: int = 0, kind: bytes = tarfile.REGTYPE) -> tarfile.TarInfo:
-    entry = tarfile.TarInfo(str(path))
+def _entry(path: str, mode: int, size: int = 0, kind: bytes = tarfile.REGTYPE) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(path)
     entry.mode, entry.size, entry.type, entry.mtime = mode & 0o777, size, kind, LONG_AGO
     return entry

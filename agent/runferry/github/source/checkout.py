@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
 from yarl import URL
@@ -15,10 +14,6 @@ from runferry.github.source.mirrors import LATEST_TAG, Mirrors, words_in
 from runferry.model.data.origin import Origin
 from runferry.model.data.plan import Checkout
 
-TOP_FOLDER = "source"
-LARGE_BYTES = 1 << 20
-# LFS keeps a second copy of each large file.
-_NOT_PACKED = re.compile(r"[^/]+/\.git/(modules/.+/)?lfs/objects")
 # git needs a file's pointer to see that it is unchanged. These filters work without git-lfs too.
 _LFS_FILTERS = {
     "clean": "command -v git-lfs >/dev/null && exec git-lfs clean -- %f; [ ! -s %f ] || printf "
@@ -27,10 +22,8 @@ _LFS_FILTERS = {
 }
 
 
-async def check_out(
-    git: Git, mirrors: Mirrors, origin: Origin, checkout: Checkout, folder: Path
-) -> list[str]:
-    """Fill an empty folder, and return the paths of its repositories: "." and each submodule's.
+async def check_out(git: Git, mirrors: Mirrors, origin: Origin, checkout: Checkout, folder: Path) -> None:
+    """Fill an empty folder.
 
     The files are written only where submodules or LFS need them. The packs are the mirror's, so they hold
     other commits too.
@@ -48,18 +41,16 @@ async def check_out(
             commits = (await git.run(folder, "rev-list", "--all")).decode().split()
             await asyncio.to_thread(_write_shallow, folder / ".git", set(ends).intersection(commits))
         await git.run(folder, "read-tree", "HEAD")
-    paths = ["."]
     if checkout.submodules or checkout.lfs:
         await git.run(folder, "checkout-index", "--all", "--index")
     if checkout.submodules:
-        paths += await _submodules(git, folder, URL(origin.repository.html_url), checkout.fetch_depth)
-    for path in paths if checkout.lfs else ():
+        await _submodules(git, folder, URL(origin.repository.html_url), checkout.fetch_depth)
+    for path in await git_folders(git, folder, checkout) if checkout.lfs else ():
         for name, command in _LFS_FILTERS.items():
             await git.run(folder / path, "config", f"filter.lfs.{name}", command)
         await git.run(
             folder / path, "lfs", "pull", settings=[("filter.lfs.process", "git-lfs filter-process")]
         )
-    return paths
 
 
 def _refs(origin: Origin, depth: int, fetched: dict[str, str]) -> dict[str, str]:
@@ -115,14 +106,14 @@ def link_or_copy(source: str | Path, destination: str | Path) -> None:
         shutil.copy2(source, destination)
 
 
-async def _submodules(git: Git, folder: Path, server: URL, depth: int, rewrites: Settings = ()) -> list[str]:
-    """Check out a repository's submodules and theirs, and return their paths.
+async def _submodules(git: Git, folder: Path, server: URL, depth: int, rewrites: Settings = ()) -> None:
+    """Check out a repository's submodules and theirs.
 
     Each form of the server's SSH address is fetched over HTTPS. A submodule's own may be relative to its
     parent's, so the parent's `rewrites` hold for it too.
     """
     if not await asyncio.to_thread((folder / ".gitmodules").is_file):
-        return []
+        return
     text = os.fsdecode(await git.run(folder, "config", "--file=.gitmodules", "--list"))
     host = rf"[\w.-]+@(?:ssh\.)?{re.escape(server.host or '')}"
     starts = re.findall(rf"\.url=(ssh://{host}(?::\d+)?/|{host}:/?)", text)
@@ -137,30 +128,24 @@ async def _submodules(git: Git, folder: Path, server: URL, depth: int, rewrites:
             f"a private submodule must be in the operator's `submodules` setting. {error}"
         ) from None
     listing = await git.run(folder, "submodule", "--quiet", "foreach", r'printf "%s\0" "$sm_path"')
-    paths = []
     for path in os.fsdecode(listing).split("\0")[:-1]:
-        below = await _submodules(git, folder / path, server, depth, rewrites)
-        paths += [path, *(f"{path}/{each}" for each in below)]
-    return paths
+        await _submodules(git, folder / path, server, depth, rewrites)
 
 
-async def pack(git: Git, folder: Path, archive: Path) -> None:
-    await git.run(folder, "repack", "-a", "-d", "-q", "-n")
-    missing = await git.run(folder, "ls-files", "-z", "--deleted")
-    await git.run(folder, "checkout-index", "--index", "-z", "--stdin", stdin=missing)
-
-    def prepared(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        if _NOT_PACKED.fullmatch(member.name):
-            return None
-        if member.size > LARGE_BYTES:
-            git.require_room(folder, member.size)
-        member.mode = 0o775 if member.mode & 0o100 else 0o664  # as in GitHub's tarballs
-        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-        member.mtime = int(member.mtime)  # a fraction would cost each file a second header
-        return member
-
-    def write() -> None:
-        with tarfile.open(archive, "w:gz", compresslevel=1) as tar:
-            tar.add(folder, TOP_FOLDER, filter=prepared)
-
-    await asyncio.to_thread(write)
+async def git_folders(git: Git, folder: Path, checkout: Checkout) -> dict[str, Path]:
+    """Each repository's git folder, by the repository's path: "." and each submodule's."""
+    each = (
+        "submodule",
+        "--quiet",
+        "foreach",
+        "--recursive",
+        r'printf "%s\0%s\0" "$displaypath" "$(cat .git)"',
+    )
+    words = os.fsdecode(await git.run(folder, *each)).split("\0") if checkout.submodules else []
+    return (
+        {".": folder / ".git"}
+        | {
+            path: Path(os.path.normpath(folder / path / link.removeprefix("gitdir: ")))  # noqa: ASYNC240
+            for path, link in zip(words[::2], words[1::2], strict=False)
+        }
+    )

@@ -1,23 +1,28 @@
-"""Gets a request's source from GitHub with git, as a .tar.gz with one top folder."""
+"""Gets a request's source from GitHub with git."""
 
 import asyncio
 import re
 import shutil
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from runferry.errors import InputError, RunferryError
 from runferry.github.api import Api
-from runferry.github.source.checkout import check_out, pack
+from runferry.github.source.checkout import check_out, git_folders
 from runferry.github.source.git import OLDEST_GIT, Git, GitError
 from runferry.github.source.mirrors import Mirrors
+from runferry.github.source.source import GitSource, key_of
 from runferry.github.source.tree import read_tree
 from runferry.github.transport import RejectedError
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.plan import Checkout
+from runferry.model.data.source_paths import SourcePaths
 from runferry.model.data.tree import Tree
+from runferry.model.rules.caches import cache_name
 
 ANSWER_SECONDS = 20  # for `doctor`, since a firewall may drop a connection silently
 PAUSES_SECONDS = (1, 2, 4, 8)  # between tries that fail for no known reason; then the jobs fail
@@ -40,20 +45,29 @@ class SourceFetcher:
         self.mirrors = Mirrors(
             config.state_dir / "mirrors", config.housekeeping.max_mirror_mb, Git(self._min_free_mb)
         )
+        self._making: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 
     async def fetch(
-        self, origin: Origin, checkout: Checkout, also_readable: Sequence[str], destination: Path
-    ) -> None:
-        """Make the file, whole or not at all, unless it is there. Raises InputError if trying again is useless."""
-        pauses = list(PAUSES_SECONDS)
-        while not await asyncio.to_thread(destination.exists):
-            try:
-                await self._make(origin, checkout, also_readable, destination)
-            except GitError as error:
-                if not pauses:
-                    raise InputError(str(error)) from None
-                await self.mirrors.discard(origin.repository, checkout.fetch_depth, str(error))
-                await asyncio.sleep(pauses.pop(0))
+        self, origin: Origin, checkout: Checkout, also_readable: Sequence[str], archive: Path
+    ) -> GitSource:
+        """Make the checkout, whole or not at all, unless it is there. Raises InputError if trying again is useless."""
+        paths, pauses = SourcePaths(archive), list(PAUSES_SECONDS)
+        discard_mirror = partial(self.mirrors.discard, origin.repository, checkout.fetch_depth)
+        async with self._making.setdefault(archive, asyncio.Lock()):
+            while not await asyncio.to_thread(paths.checkout.exists):
+                try:
+                    await self._make(origin, checkout, also_readable, paths)
+                except GitError as error:
+                    if not pauses:
+                        raise InputError(str(error)) from None
+                    await discard_mirror(str(error))
+                    await asyncio.sleep(pauses.pop(0))
+        git, store = Git(self._min_free_mb), cache_name(archive.name.partition(".")[0], origin)
+        key = await asyncio.to_thread(
+            key_of, paths.checkout / ".git", store, checkout, origin.repository.html_url
+        )
+        folders = await git_folders(git, paths.checkout, checkout)
+        return GitSource(paths, git, folders, key, store, checkout.lfs, discard_mirror)
 
     async def read_tree(self, origin: Origin) -> Tree:
         """This fetches the commit into the mirror, where the request's checkout then finds it."""
@@ -83,18 +97,18 @@ class SourceFetcher:
         return None
 
     async def _make(
-        self, origin: Origin, checkout: Checkout, also_readable: Sequence[str], destination: Path
+        self, origin: Origin, checkout: Checkout, also_readable: Sequence[str], paths: SourcePaths
     ) -> None:
-        scratch = destination.with_suffix(".making")
+        scratch = paths.archive.with_suffix(".making")
 
         async def make(git: Git) -> None:
-            await asyncio.to_thread(_empty, scratch / "checkout")
-            await check_out(git, self.mirrors, origin, checkout, scratch / "checkout")
-            await pack(git, scratch / "checkout", scratch / "archive")
+            await asyncio.to_thread(_empty, scratch)
+            await check_out(git, self.mirrors, origin, checkout, scratch)
+            await asyncio.to_thread(paths.names.write_bytes, await git.run(scratch, "ls-files", "-z"))
 
         try:
             await self._with_git(origin.repository, make, also_readable if checkout.submodules else ())
-            await asyncio.to_thread((scratch / "archive").rename, destination)
+            await asyncio.to_thread(scratch.rename, paths.checkout)
         finally:
             await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
 

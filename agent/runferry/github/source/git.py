@@ -8,6 +8,7 @@ import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from yarl import URL
 
@@ -78,9 +79,18 @@ class Git:
         self._environment, self._settings = environment, settings
 
     async def run(
-        self, folder: Path, *arguments: str, stdin: bytes = b"", settings: Settings = (), also_ok: int = 0
+        self,
+        folder: Path,
+        *arguments: str,
+        stdin: bytes = b"",
+        settings: Settings = (),
+        also_ok: int = 0,
+        into: IO[bytes] | None = None,
     ) -> bytes:
-        """Returns its output. Raises InputError where trying again would not help, and otherwise UnavailableError."""
+        """Returns its output, unless that goes `into` a file. `also_ok` is an exit code that is no error.
+
+        Raises InputError where trying again would not help, and otherwise UnavailableError.
+        """
         pipes = asyncio.subprocess
         environment = self._environment | {
             # The ceiling keeps git from taking a repository around the state folder for a damaged one in it.
@@ -91,7 +101,7 @@ class Git:
             raise InputError(f"the daemon's host has no git. It needs {OLDEST_GIT} or later")
         process = await asyncio.create_subprocess_exec(
             "git", *arguments, cwd=folder, env=environment, start_new_session=True, umask=0o022,
-            stdin=pipes.PIPE, stdout=pipes.PIPE, stderr=pipes.PIPE,
+            stdin=pipes.PIPE, stdout=into or pipes.PIPE, stderr=pipes.PIPE,
         )  # fmt: skip
         talking = asyncio.create_task(process.communicate(stdin))
         try:

@@ -91,6 +91,8 @@ class Findings(Value):
     image_id: str | None = None  # what the name of its image stood for, if the job found that out
     used_shared: bool = False  # RUNFERRY_SHARED was not empty when it ended
     handover_problem: str | None = None  # why jobs that need its artifacts or outputs cannot have them all
+    kept_on: str | None = None  # the target whose jobs download its artifacts without the daemon's copy
+    is_copy_due: bool = False  # the daemon has still to fetch the artifacts, and to fill in `artifacts`
     unpublished: str | None = None  # why a file that `publish` names was not collected
     notes: tuple[str, ...] = ()  # caps that were hit, links that were not followed
     history: FailureHistory | None = None  # for a job that failed by its own fault

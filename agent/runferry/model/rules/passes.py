@@ -61,7 +61,7 @@ class ReusablePass:
 def can_stand_in(job: Job) -> bool:
     """Whether it has a pass to give. With a file missing for `publish` or `download`, that would fail every time."""
     has_passed = job.outcome is not None and job.outcome.conclusion == "success"
-    is_whole = not (job.findings.unpublished or job.findings.handover_problem)
+    is_whole = not (job.findings.unpublished or job.findings.handover_problem or job.findings.is_copy_due)
     return has_passed and job.spec.condition == "success" and is_whole
 
 

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import tarfile
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -52,11 +51,10 @@ class RepositoryFiles:
         return above[0] if len(above) == 1 else None
 
 
-@lru_cache(maxsize=2)  # the jobs of a matrix share one tarball, and tend to fail together
-def sources_in(tarball: Path) -> RepositoryFiles:
-    """The files below the tarball's one top folder. Without it there are merely no annotations."""
+@lru_cache(maxsize=2)  # the jobs of a matrix share one list, and tend to fail together
+def sources_in(names: Path) -> RepositoryFiles:
+    """From a file of names that end in NUL. Without it there are merely no annotations."""
     try:
-        with tarfile.open(tarball, "r|gz") as archive:
-            return RepositoryFiles(member.name.partition("/")[2] for member in archive if member.isfile())
-    except (OSError, tarfile.TarError):
+        return RepositoryFiles(names.read_text(errors="replace").split("\0")[:-1])
+    except OSError:
         return RepositoryFiles()

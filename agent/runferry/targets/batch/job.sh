@@ -94,17 +94,21 @@ rf_check_out() {
 
 # Makes the work folder, which appears only when it is complete. Nothing in it counts as the job's own.
 rf_unpack() {
-    local copy=$rf_work.$rf_part.partial archive
+    local copy=$rf_work.$rf_part.partial archive archives=("$rf_source")
     [ "$rf_source$rf_downloads" ] || { mkdir -p "$rf_work"; return; }
     mkdir -p "$copy" || return
     if [ "$rf_source" ]; then
-        tar -xzf "$rf_source" -C "$copy" --strip-components=1 --no-same-owner &&
-            find "$copy" ! -type d -exec touch -h -r "$1" {} + || return
+        [ ! -d "$rf_source" ] || archives=("$rf_source"/*.tar) # as sources.sh makes it
+        for archive in "${archives[@]}"; do
+            tar -xmf "$archive" -C "$copy" --strip-components=1 --no-same-owner || return
+        done
+        [ ! -d "$rf_source/source" ] || cp -RP "$rf_source/source/." "$copy" || return
+        find "$copy" ! -type d -exec touch -h -r "$1" {} + || return
         # git must learn the new times. It runs before the downloads, whose .git/config could make it run anything.
         [ ! -d "$copy/.git" ] || git -C "$copy" update-index -q --refresh >/dev/null 2>&1
     fi
     for archive in "${rf_downloads[@]}"; do
-        tar -xpzf "$archive" -C "$copy" --strip-components=1 --no-same-owner || return
+        tar -xpf "$archive" -C "$copy" --strip-components=1 --no-same-owner || return
     done
     # Only what git wrote and the downloads, which are dated years back: touching the others would undo the refresh.
     find "$copy" ! -type d \( -newer "$1" -o -mtime +365 \) -exec touch -h -r "$1" {} + || return

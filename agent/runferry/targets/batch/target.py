@@ -35,19 +35,22 @@ from runferry.targets.interface import (
     Handle,
     Launch,
     Leftover,
+    Link,
     Login,
     LogRead,
     Observation,
     Omission,
     Refused,
     Site,
+    Source,
     Traces,
     Untraceable,
 )
-from runferry.targets.workspace.files import collect, read_step_files
+from runferry.targets.workspace.files import collect, keep_artifacts, read_step_files
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import REVOKED, Bundle
 from runferry.targets.workspace.logs import LogFollower
+from runferry.targets.workspace.sources import SourceStores
 
 Answer = Accepted | Refused | Deferred
 FindAnswer = Accepted | Deferred | Untraceable | Failed
@@ -68,6 +71,7 @@ class BatchTarget:
         self.scheduler = scheduler
         self._config = config
         self._logs = LogFollower(folder, site)
+        self._stores = SourceStores(folder, site.max_store_bytes)
 
     async def serve(self) -> None:
         try:
@@ -83,6 +87,9 @@ class BatchTarget:
 
     async def stage(self, request_id: str, archive: Path) -> None:
         await self.folder.upload(request_id, archive)
+
+    async def stage_source(self, request_id: str, source: Source) -> None:
+        await self._stores.stage(request_id, source)
 
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Answer]:
         answers: dict[str, Answer] = {}
@@ -245,8 +252,13 @@ class BatchTarget:
         result = await self.scheduler.commands.stream(join(words), as_lines(terminal.events), terminal.show)
         result.checked(f"stay connected to {shell.node}")
 
-    async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
+    async def collect(
+        self, handle: Handle, globs: Sequence[str], sink: FileSink
+    ) -> Sequence[Omission | Link]:
         return await collect(self.folder, handle, globs, sink)
+
+    async def keep_artifacts(self, handle: Handle, archive: Path) -> Mapping[str, int]:
+        return await keep_artifacts(self.folder, handle, archive)
 
     async def read_step_files(self, handle: Handle) -> StepFiles:
         markers = self._logs.final_markers(handle.mark)

@@ -25,6 +25,7 @@ from runferry.targets.interface import (
     Handle,
     Launch,
     Leftover,
+    Link,
     Login,
     LogRead,
     Memo,
@@ -32,6 +33,7 @@ from runferry.targets.interface import (
     Omission,
     Refused,
     Site,
+    Source,
     Traces,
     Untraceable,
 )
@@ -100,6 +102,9 @@ class KubernetesTarget:
 
     async def stage(self, request_id: str, archive: Path) -> None:
         """Each pod is fed from the daemon's own copy."""
+
+    async def stage_source(self, request_id: str, source: Source) -> None:
+        await source.make_archives()
 
     async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
         """A pod's workspace goes with the pod."""
@@ -199,10 +204,18 @@ class KubernetesTarget:
         for pod in [pod for pod in self._watches.known[handle.mark].active_pods if node_of(pod) == 0][:1]:
             await execute(self._api, pod, MAIN, command, terminal.events, terminal.show, has_terminal=True)
 
-    async def collect(self, handle: Handle, globs: Sequence[str], sink: FileSink) -> Sequence[Omission]:
+    async def collect(
+        self, handle: Handle, globs: Sequence[str], sink: FileSink
+    ) -> Sequence[Omission | Link]:
         if handle.spec.manifest or not kept_globs(handle.spec).patterns:
             return []
-        return await self._fetched(handle.mark).collect(handle.spec.nodes or 1, globs, sink)
+        fetched, nodes = self._fetched(handle.mark), handle.spec.nodes or 1
+        links = await asyncio.to_thread(fetched.links, nodes) if handle.spec.gives_artifacts else []
+        return [*await fetched.collect(nodes, globs, sink), *links]
+
+    async def keep_artifacts(self, handle: Handle, archive: Path) -> Mapping[str, int]:
+        """A pod's workspace goes with the pod."""
+        return {}
 
     async def read_step_files(self, handle: Handle) -> StepFiles:
         return await asyncio.to_thread(self._fetched(handle.mark).step_files, handle.spec.nodes or 1)

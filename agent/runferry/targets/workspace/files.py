@@ -1,22 +1,31 @@
-"""Finds the files that an attempt wrote and globs name, without leaving its workspace."""
+"""Finds the files that an attempt wrote and globs name, and reads or packs them, without leaving its workspace."""
 
 import asyncio
+import io
+import posixpath
+import tarfile
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from runferry.errors import UnavailableError
 from runferry.model.common.globs import Globs, fixed_parts
 from runferry.model.data.step_files import READ_BYTES
+from runferry.targets.handover import LONG_AGO, plan_handover, ways_to
 from runferry.targets.hosts.interface import BULK_BYTES, Entry, Host, Root, Span, Unreadable
-from runferry.targets.interface import FileFacts, FileSink, Handle, Omission
+from runferry.targets.interface import FileFacts, FileSink, Handle, Link, Omission
+from runferry.targets.shell import with_values
 from runferry.targets.workspace import listing
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import work_folder
 
 ANY_DEPTH = 64
-CHUNK_BYTES = 4 << 20
-BATCH_FILES = 32  # small files are fetched together, to hide the network's delay
+CHUNK_BYTES = 8 << 20  # of a tar of many files, or of one larger file
+MEMBER_BYTES = 2048  # what a tar needs for a file beside its content and name, at most
+TAR_SECONDS = 20
+PACK_SECONDS = 1800
+BATCH_FILES = 32  # of those that no tar brought. Their starts are read together, to hide the network's delay
 SMALL_BYTES = 128 << 10
 
 T = TypeVar("T")
@@ -43,11 +52,16 @@ def stamps_root(mark: str) -> Root:
     return Root(f"{mark}/job", 1, "checkout*")
 
 
-async def collect(folder: Folder, handle: Handle, patterns: Sequence[str], sink: FileSink) -> list[Omission]:
+async def collect(
+    folder: Folder, handle: Handle, patterns: Sequence[str], sink: FileSink
+) -> list[Omission | Link]:
     search = _Search(folder, handle, await _last_work_folder(folder, handle), Globs(patterns))
     files = await search.find()
     base = await folder.attempts()
     host = folder.host.bulk if sum(entry.size for entry in files.values()) > BULK_BYTES else folder.host
+    for batch in _batches(files):
+        for name, content in (await _read_as_tar(host, base, batch)).items():
+            await sink(name, _once(content), FileFacts(files.pop(name).mode))
     names = sorted(files)
     for start in range(0, len(names), BATCH_FILES):
         paths = {name: f"{base}/{files[name].path}" for name in names[start : start + BATCH_FILES]}
@@ -57,8 +71,71 @@ async def collect(folder: Folder, handle: Handle, patterns: Sequence[str], sink:
                 search.passed_over[name] = "it cannot be read"
             else:
                 await sink(name, _content(host, path, head), FileFacts(files[name].mode))
-    unnamed = [Omission(why) for why in sorted(search.gaps)]
-    return unnamed + [Omission(why, name) for name, why in sorted(search.passed_over.items())]
+    return [*search.omissions, *(search.links if handle.spec.gives_artifacts else ())]
+
+
+def _batches(files: Mapping[str, Entry]) -> list[dict[str, Entry]]:
+    """A tar is held in memory and takes a shell, so each has a bounded size."""
+    batches: list[dict[str, Entry]] = []
+    room = 0
+    for name, entry in sorted(files.items()):
+        if (size := _size_in_tar(entry)) <= CHUNK_BYTES:
+            if size > room:
+                batches.append({})
+                room = CHUNK_BYTES
+            batches[-1][name] = entry
+            room -= size
+    return batches
+
+
+def _size_in_tar(entry: Entry) -> int:
+    return entry.size + MEMBER_BYTES + len(entry.path)
+
+
+async def _read_as_tar(host: Host, base: str, files: Mapping[str, Entry]) -> dict[str, bytes]:
+    """The contents of those that are still as they were listed. tar would follow a link that has come since."""
+    paths, most_bytes = sorted({entry.path for entry in files.values()}), 2 * CHUNK_BYTES
+    script = with_values(
+        "workspace/read_files.sh", base=base, paths=paths, seconds=TAR_SECONDS, most_bytes=most_bytes
+    )
+    data = (await host.run(script)).stdout
+
+    def unpack() -> dict[str, bytes]:
+        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
+            found = {
+                (member.name, member.size, int(member.mtime)): data[
+                    member.offset_data : member.offset_data + member.size
+                ]
+                for member in tar
+                if member.isreg()
+            }
+        keys = {name: (entry.path, entry.size, entry.modified) for name, entry in files.items()}
+        return {name: found[key] for name, key in keys.items() if key in found}
+
+    return await asyncio.to_thread(unpack) if data.endswith(b"\0ok") else {}
+
+
+async def _once(content: bytes) -> AsyncIterator[bytes]:
+    yield content
+
+
+async def keep_artifacts(folder: Folder, handle: Handle, archive: Path) -> dict[str, int]:
+    work, globs = await _last_work_folder(folder, handle), Globs(handle.spec.artifacts)
+    search = _Search(folder, handle, work, globs)
+    files = await search.find()
+    plan = await asyncio.to_thread(plan_handover, handle.spec, files, search.links)
+    is_direct = all(files[name].path == f"{handle.mark}/{work}/{name}" for name in plan.files)
+    if not (plan.files and is_direct) or any(each.is_wanted_by(globs) for each in search.omissions):
+        return {}
+    script = with_values(
+        "workspace/handover.sh",
+        work=f"{folder.layout.attempt(handle.mark)}/{work}",
+        archive=folder.layout.archive(handle.request_id, archive),
+        top=plan.top, folders=plan.folders, files=plan.files, time=LONG_AGO,
+        links=list(plan.links), link_targets=list(plan.links.values()),
+    )  # fmt: skip
+    result = await folder.host.bulk.run(script, PACK_SECONDS)
+    return {} if result.code else {name: entry.size for name, entry in files.items()}
 
 
 async def read_step_files(folder: Folder, handle: Handle) -> list[bytes]:
@@ -91,6 +168,12 @@ class _Search:
         self._globs = globs
         self.passed_over: dict[str, str] = {}  # why, by name
         self.gaps: set[str] = set()  # why files are missing whose names are unknown
+        self.links: list[Link] = []
+
+    @property
+    def omissions(self) -> list[Omission]:
+        unnamed = [Omission(why) for why in sorted(self.gaps)]
+        return unnamed + [Omission(why, name) for name, why in sorted(self.passed_over.items())]
 
     async def find(self) -> dict[str, Entry]:
         """By the name under which the globs match it. The entry's path is where it really lies."""
@@ -109,12 +192,16 @@ class _Search:
         return files
 
     def _choose(
-        self, named: dict[str, Entry], links: Mapping[str, object], behind: dict[str, Entry], stamps: set[int]
+        self,
+        named: dict[str, Entry],
+        links: Mapping[str, str | None],
+        behind: dict[str, Entry],
+        stamps: set[int],
     ) -> dict[str, Entry]:
         matching = {
             name: entry
             for name, entry in named.items()
-            if self._globs.matches(name) and links.keys().isdisjoint(_ways_to(name))
+            if self._globs.matches(name) and links.keys().isdisjoint(ways_to(name))
         }
         taken = set(matching.values())
         matching |= {
@@ -122,14 +209,24 @@ class _Search:
             for name, entry in behind.items()
             if self._globs.matches(name) and not (entry in taken and self._only_once.matches(name))
         }
+        reals = {
+            way: real
+            for way, real in links.items()
+            if way not in named or named[way].modified_ns not in stamps
+        }
         files = {}
         for name, entry in matching.items():
-            if entry.kind != "file":
+            if real := links.get(entry.path.removeprefix(f"{self._work}/")):  # a link behind a folder's link
+                reals[name] = real
+            elif entry.kind != "file":
                 self.passed_over[name] = "it is not a regular file"
             elif not name.isprintable():
                 self.passed_over[name] = "its name is not printable text"
             elif entry.modified_ns not in stamps:
                 files[name] = entry
+        self.links = [
+            Link(way, posixpath.relpath(real, self._work)) for way, real in reals.items() if way and real
+        ]
         return files
 
     async def _list(self, roots: Sequence[Root]) -> Sequence[Entry]:
@@ -166,14 +263,9 @@ class _Search:
         return {
             way + entry.path.removeprefix(real): entry
             for entry in await self._list(roots)
-            for real in _ways_to(entry.path)
+            for real in ways_to(entry.path)
             for way in ways.get(real, ())
         }
-
-
-def _ways_to(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[:length]) for length in range(len(parts) + 1)]
 
 
 async def _read(host: Host, spans: Sequence[Span]) -> list[bytes | None]:

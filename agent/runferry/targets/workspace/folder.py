@@ -84,7 +84,7 @@ class Folder:
             if bundle.private:
                 private = self.layout.private(bundle.launch.mark)
                 lines += [join(["mkdir", "-p", private]), *_file_commands(private, bundle.private)]
-        await self._write("\n".join(lines))
+        await self.write("\n".join(lines))
 
     async def upload(self, request_id: str, archive: Path) -> None:
         """Copy an archive into the request's folder, unless it is there. Different ones go side by side."""
@@ -93,26 +93,29 @@ class Folder:
             folder = quote(self.layout.request(request_id))
             if (
                 destination.rpartition("/")[2]
-                in (await self._write(f"mkdir -p {folder} && ls {folder}")).split()
+                in (await self.write(f"mkdir -p {folder} && ls {folder}")).split()
             ):
                 return
             partial = f"{destination}.{uuid4().hex[:8]}"
-            is_large = (await asyncio.to_thread(archive.stat)).st_size > BULK_BYTES
-            try:
-                await (self.host.bulk if is_large else self.host).put(archive, partial)
-            except UnavailableError:
-                # SFTP calls a full disk a mere "Failure". A write from the shell gives the cause.
-                await self._write(f'{_FUNCTIONS}probe_space; code=$?; rm -f {quote(partial)}; exit "$code"')
-                raise
-            await self._write(join(["mv", partial, destination]))
+            await self.put(archive, partial)
+            await self.write(join(["mv", partial, destination]))
 
-    async def _write(self, script: str) -> str:
+    async def put(self, file: Path, destination: str) -> None:
+        is_large = (await asyncio.to_thread(file.stat)).st_size > BULK_BYTES
+        try:
+            await (self.host.bulk if is_large else self.host).put(file, destination)
+        except UnavailableError:
+            # SFTP calls a full disk a mere "Failure". A write from the shell gives the cause.
+            await self.write(f'{_FUNCTIONS}probe_space; code=$?; rm -f {quote(destination)}; exit "$code"')
+            raise
+
+    async def write(self, script: str) -> str:
         result = await self.host.run(self.enter + script)
-        if error := self._full_error(result):
+        if error := self.full_error(result):
             raise error
         return result.checked(f"write to {self.layout.root}")
 
-    def _full_error(self, result: Result) -> HostError | None:
+    def full_error(self, result: Result) -> HostError | None:
         cause = _FULL.search(result.complaint) if result.code else None
         return (
             HostError(f"The workspace {self.layout.workspace} is full: {cause[0]}", _MAKE_ROOM)
@@ -123,7 +126,7 @@ class Folder:
     async def diagnose(self) -> Diagnosis:
         """Make a link and write some data, as jobs do."""
         result = await self.host.run(f"{self.enter}{_FUNCTIONS}ln -s . link-$$ && rm link-$$ && probe_space")
-        if error := self._full_error(result):
+        if error := self.full_error(result):
             return Diagnosis("workspace", "failure", error.detail, error.fix)
         if result.code:
             fix = "Set `workspace` to a folder that the job user can write and make links in."

@@ -56,7 +56,7 @@ forget_secrets() {
     [ ! -e "$1/job/private" ] || delete "$1/job/private"
 }
 
-delete_archives() { ! is_folder "$1" || rm -f -- "$1"/source-*; }
+delete_archives() { ! is_folder "$1" || rm -rf -- "$1"/source-*; }
 
 # Removes the files that still have the time which rf_check_out gave them, and the folders that are then empty.
 trim() {

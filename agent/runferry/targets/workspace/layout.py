@@ -5,7 +5,8 @@ WORKSPACE/rf-INSTANCE/
   last-ended          the mark of the job that ended last
   caches/NAME/        a RUNFERRY_CACHE
   images/SCOPE/       SIF and squashfs files, named by a hash of repository, digest and architecture
-  requests/REQUEST/   the archives of sources and downloads, and shared/
+  sources/NAME/       a git store
+  requests/REQUEST/   shared/, an archive for each download, and a folder for each source
   attempts/MARK/
     claim             a link, made once: to the id of the job that may run here, or to "revoked"
     go-ahead          for a job with several targets: a link, made once, to "go" or by the job to "late"
@@ -78,6 +79,9 @@ class Layout:
     @property
     def images(self) -> str:
         return f"{self.root}/images"
+
+    def store(self, name: str) -> str:
+        return f"{self.root}/sources/{name}"
 
     def cache(self, name: str) -> str:
         return f"{self.caches}/{name}"

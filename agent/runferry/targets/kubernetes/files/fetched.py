@@ -19,9 +19,11 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
 from runferry.model.common.globs import Globs, top_folders
 from runferry.model.data.plan import JobSpec
+from runferry.model.data.source_paths import SourcePaths
 from runferry.model.data.step_files import StepFiles, combine
 from runferry.targets.file_masking import FileMasking
-from runferry.targets.interface import FileFacts, FileSink, Masking, Omission
+from runferry.targets.handover import ways_to
+from runferry.targets.interface import FileFacts, FileSink, Link, Masking, Omission
 from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs
 
 MAX_FILES = 50_000  # of one node
@@ -30,6 +32,7 @@ CHUNK_BYTES = 1 << 20
 PAST_THE_LIMIT = f"a node's files are past the limit of {MAX_FILES:,} files and {MAX_BYTES >> 30} GiB"
 NO_ROOM = "the daemon's disk is nearly full"
 _LISTED = re.compile(r"([0-9a-f]{4}) (\d{1,18}) -?\d+ \./(.+)")
+_LINK = re.compile(r"^(checkout-)?link \d+ -?\d+ \./(.+?)//(.+)$", re.MULTILINE)
 
 
 @dataclass
@@ -42,6 +45,17 @@ class Receipt:
     masked: list[str] = field(default_factory=list)  # the paths of the files that held a secret
     passed_over: dict[str, str] = field(default_factory=dict)  # why, by path
     whole_roots: list[str] | None = None  # if the pod had too many files to list: the roots that it did list
+    links: dict[str, str] = field(default_factory=dict)  # by path, where those lead that the job made
+
+
+def links_in(listings: Sequence[bytes], only_written: bool = False) -> dict[str, str]:
+    """From the output of `list_written`: where the links lead that stay in the workspace."""
+    found = (link for listing in listings for link in _LINK.findall(listing.decode(errors="surrogateescape")))
+    return {path: real for is_unwritten, path, real in found if not (only_written and is_unwritten)}
+
+
+def _real_path(path: str, links: dict[str, str]) -> str:
+    return next((links[way] + path.removeprefix(way) for way in ways_to(path) if way in links), path)
 
 
 def choose_files(
@@ -49,7 +63,7 @@ def choose_files(
 ) -> tuple[list[str], dict[str, str]]:
     """From the output of `list_written`: the paths to fetch, reports first, and why others are passed over."""
     wanted, deciding = kept_globs(spec), deciding_globs(spec)
-    files, passed_over = {}, {}
+    files, passed_over, links = {}, {}, links_in(listings)
     for listing in listings:
         # The pods of earlier releases list all files, and then those of the checkout after an empty line.
         present, _, source = ("\n" + listing.decode(errors="surrogateescape")).partition("\n\n")
@@ -57,6 +71,8 @@ def choose_files(
         entries = {match[3]: match for match in map(_LISTED.fullmatch, present.split("\n")) if match}
         for path, entry in entries.items():
             mode = int(entry[1], 16)
+            if stat.S_ISLNK(mode) and _real_path(path, links) in links:
+                continue  # it lies behind a folder's link, and is listed under its real name too
             if stat.S_ISLNK(mode) and wanted.may_match_under(path):
                 passed_over[path] = "it is a link to a folder, or out of the workspace"
             elif entry[0][5:] in unwritten or not wanted.matches(path):
@@ -65,6 +81,9 @@ def choose_files(
                 files[path] = int(entry[2])
             else:
                 passed_over[path] = "it is not a regular file"
+    for path in list(filter(deciding.matches, files)):  # no report may count twice
+        if (real := _real_path(path, links)) != path and real in files and deciding.matches(real):
+            del files[path]
     chosen: list[str] = []
     total = 0
     for path in sorted(files, key=lambda path: (not deciding.matches(path), path)):
@@ -95,12 +114,15 @@ class FetchedFiles:
         for number, archive in enumerate(downloads):
             (self._folder / f"download-{number:05}.tar.gz").symlink_to(archive.absolute())
 
-    def archives(self, spec: JobSpec) -> list[Path]:
-        """What each pod unpacks, in order."""
+    def archives(self, spec: JobSpec) -> tuple[SourcePaths | None, list[Path]]:
+        """The source that each pod checks out, and what it then unpacks. An earlier release's source is among those."""
         downloads = sorted(path for path in self._folder.iterdir() if path.name.startswith("download-"))
         if spec.download and not downloads:
             raise FileNotFoundError("the daemon no longer has the files of its `download`")
-        return [self._folder / "source.tar.gz", *downloads] if spec.checkout else downloads
+        if not spec.checkout:
+            return None, downloads
+        source = SourcePaths((self._folder / "source.tar.gz").readlink())
+        return (source, downloads) if source.files.exists() else (None, [source.archive, *downloads])
 
     def store_step_files(self, node: int, files: StepFiles) -> None:
         if files == StepFiles():  # an earlier pod of this node may have written some
@@ -135,6 +157,9 @@ class FetchedFiles:
                     *(name for name in receipt.files if masking.mask_text(name) != name),
                 }
             ],
+            "links": {
+                masking.mask_text(path): masking.mask_text(real) for path, real in receipt.links.items()
+            },
             "passed_over": {masking.mask_text(path): why for path, why in receipt.passed_over.items()},
         }
         partial = self._folder / f"{node}.partial"
@@ -144,6 +169,10 @@ class FetchedFiles:
     def has(self, node: int, pod_uid: str) -> bool:
         receipt = self._receipt(node)
         return bool(receipt and receipt.pod == pod_uid)
+
+    def links(self, nodes: int) -> list[Link]:
+        receipts = filter(None, map(self._receipt, range(nodes)))
+        return [Link(*each) for receipt in receipts for each in receipt.links.items()]
 
     def missing(self, nodes: int) -> list[str]:
         late = "its pod ended before they were fetched"

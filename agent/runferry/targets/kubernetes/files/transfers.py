@@ -1,6 +1,7 @@
 """Carries the source into a `run` job's pods, and its files out of them before they end."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
@@ -11,9 +12,11 @@ from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import read_chunks
 from runferry.model.common.globs import top_folders
 from runferry.model.data.plan import JobSpec
+from runferry.model.data.source_paths import SourcePaths
 from runferry.model.data.step_files import READ_BYTES, StepFiles, parse_step_files
 from runferry.targets.kubernetes.cluster.context import Cluster, spare_bytes
-from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
+from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, links_in, receive
+from runferry.targets.kubernetes.files.indexes import dated_indexes
 from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, run_in
 from runferry.targets.kubernetes.objects import Object, dig, is_deleting, name_of, statuses_of, uid_of
 from runferry.targets.kubernetes.rendering.run_job import (
@@ -99,16 +102,44 @@ class Transfers:
         await run_in(self._api, pod, GATE, "go_ahead")
 
     async def _feed(self, pod: Object) -> None:
-        *earlier, last = await asyncio.to_thread(self._fetched.archives, self._spec)
+        source, archives = await asyncio.to_thread(self._fetched.archives, self._spec)
         await asyncio.to_thread(self._fetched.begin, node_of(pod))  # a preempted pod's files no longer count
         shared = ["shared"] if self._cluster.config.helper_image else []
-        for archive in earlier:
+        if source:
+            await self._check_out(pod, source)
+        for archive in archives[:-1]:
             await self._send(pod, "unpack", archive)
-        await self._send(pod, "take_source", last, *shared)
+        if archives:
+            await self._send(pod, "take_source", archives[-1], *shared)
+        else:
+            await run_in(self._api, pod, SOURCE, "take_source", "0", *shared)
 
-    async def _send(self, pod: Object, function: str, archive: Path, *options: str) -> None:
+    async def _check_out(self, pod: Object, source: SourcePaths) -> None:
+        """The pod's git writes the files, so that none is sent twice. A pod that has none prints its time."""
+        printed = bytearray()
+
+        async def note(data: bytes) -> None:
+            printed.extend(data[:20])
+
+        await self._send(pod, "take_repository", source.archive, stdout=note)
+        if printed:
+            await self._send(pod, "unpack", source.files)
+            indexes = await asyncio.to_thread(dated_indexes, source.indexes, int(printed))
+            now = time.strftime("%Y%m%d%H%M.%S", time.gmtime(int(printed)))
+            await run_in(self._api, pod, SOURCE, "take_indexes", str(len(indexes)), now, stdin=_once(indexes))
+
+    async def _send(
+        self,
+        pod: Object,
+        function: str,
+        archive: Path,
+        *options: str,
+        stdout: Callable[[bytes], Awaitable[None]] | None = None,
+    ) -> None:
         size = (await asyncio.to_thread(archive.stat)).st_size
-        await run_in(self._api, pod, SOURCE, function, str(size), *options, stdin=read_chunks(archive))
+        await run_in(
+            self._api, pod, SOURCE, function, str(size), *options, stdin=read_chunks(archive), stdout=stdout
+        )
 
     async def _fetch_and_release(self, pod: Object) -> None:
         is_over = dig(statuses_of(pod).get(MAIN), "state.terminated")
@@ -151,6 +182,9 @@ class Transfers:
             receipt.whole_roots = [root for roots in whole for root in roots]
         paths, receipt.passed_over = await asyncio.to_thread(
             lambda: choose_files([listing for _, listing in listings], self._spec, room())
+        )
+        receipt.links = await asyncio.to_thread(
+            links_in, [listing for _, listing in listings], only_written=True
         )
         names = "".join(f"./{path}\0" for path in paths).encode(errors="surrogateescape")
 

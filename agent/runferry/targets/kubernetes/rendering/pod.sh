@@ -131,14 +131,29 @@ follow() { # lines|all RULES ROOT...: print what is new, with the file's name be
 
 written() { # pass on the listed links, and the files whose size and time no file had when the job started
     awk -v before=$state/before 'BEGIN { while ((getline line <before) > 0) { split(line, word, " "); unwritten[word[2], word[3]] } }
-        /^a/ || !(($2, $3) in unwritten)'
+        /^link/ && ($2, $3) in unwritten { sub(/^link/, "checkout-link") }
+        /^a|^checkout-link/ || !(($2, $3) in unwritten)'
 }
 
 # ---- Run by the daemon, in the helper containers. Standard input never ends, so it comes with its length. ----
 
 unpack() { # BYTES. Every archive but a job's last comes this way
     cd $workspace || exit
-    [ -e $state/fed ] || head -c "$1" | tar -xzompf - --strip-components 1
+    [ -e $state/fed ] || [ "$1" = 0 ] || head -c "$1" | tar -xzompf - --strip-components 1
+}
+
+take_repository() { # BYTES. Prints the time unless git has written the files. It cannot write those of LFS
+    unpack "$1" || exit
+    [ ! -e $state/fed ] || return 0
+    export HOME=/dev/null GIT_CONFIG_NOSYSTEM=1 GIT_ATTR_NOSYSTEM=1 GIT_DIR=.git
+    ! grep -q '^.filter "lfs"' .git/config && find . -name .git -prune | while IFS= read -r top; do
+        (cd "${top%/*}" && git checkout-index --all --force --index) >/dev/null 2>&1 || exit
+    done || date +%s
+}
+
+take_indexes() { # BYTES TIME. The indexes say that every file has that time
+    unpack "$1" || exit
+    [ -e $state/fed ] || TZ=UTC0 find . ! -type d -exec touch -h -t "$2" {} +
 }
 
 take_source() { # BYTES [shared]
@@ -148,8 +163,6 @@ take_source() { # BYTES [shared]
     [ ! -e $state/fed ] || return 0
     unpack "$1" || exit
     [ $# = 1 ] || find . -mindepth 1 ! -type l -exec chmod a+rwX {} + # the job's image may have another user
-    (trust_checkout && [ -d .git ] && git update-index -q --refresh) >/dev/null 2>&1 # where the image has git
-    rm -f $state/gitconfig
     list_files . >$state/before # nothing that is here now counts as written, however it came
     read -r feeder <$state/feeder
     [ "$feeder" = $$ ] || exit 137 # as if killed, which a daemon that still listens tries again
@@ -159,9 +172,15 @@ take_source() { # BYTES [shared]
 list_files() { # ROOT...
     cd $workspace || exit
     find "$@" ! -type d ! -type l -exec stat -c "$listing" {} + 2>/dev/null
-    find "$@" -type l 2>/dev/null | while IFS= read -r link; do # a link to a file in the workspace counts as one
-        case $(readlink -f "$link") in $workspace/*) [ -f "$link" ] && stat -L -c "$listing" "$link" && continue ;; esac
-        stat -c "$listing" "$link"
+    find "$@" -type l 2>/dev/null | while IFS= read -r link; do # one that stays in the workspace is followed
+        real=$(readlink -f "$link")
+        case $real in $workspace/*) ;; *) stat -c "$listing" "$link"; continue ;; esac
+        printf '%s %s//%s\n' "$(stat -c 'link %s %Y' "$link")" "$link" "${real#"$workspace"/}"
+        if [ -d "$link" ]; then
+            find "$link/" ! -type d -exec stat -c "$listing" {} + 2>/dev/null
+        else
+            stat -L -c "$listing" "$link" 2>/dev/null
+        fi
     done
     return 0
 }
