@@ -77,7 +77,7 @@ class Status:
     clock: Clock
     reloading: bool = False  # the next config's loops take over the leases
     predecessor: str | None = None  # the lease holder that this daemon, as a standby, took over from
-    busy_since: dict[str, float] = field(default_factory=dict)  # loop -> event loop time of its step's start
+    busy_since: dict[str, float] = field(default_factory=dict)  # loop -> event loop time of its pass's start
     loop_errors: dict[str, str] = field(default_factory=dict)  # what each failing loop last logged
     outages: dict[tuple[str, str], Outage] = field(default_factory=dict)  # those that loops keep
     missing: set[str] = field(default_factory=set)  # listed repositories that the App is not installed on
