@@ -146,9 +146,9 @@ def test_the_summary_has_a_line_for_each_failed_job_then_the_table_then_folded_d
     findings = with_failures(5).model_copy(update={"error": "test_0: 1 != 2"})
     jobs = [a_job("build", "success"), *(failed(f"shard {n}", findings=findings) for n in (1, 2))]
     lines = summary_output(a_request(jobs, "failure"), 200).summary.split("\n")
-    assert lines[:3] == ["- ❌ **shard 1**: test_0: 1 != 2", "- ❌ **shard 2**: test_0: 1 != 2", ""]
-    assert [line.split(" | ")[0] for line in lines[5:8]] == ["| shard 1", "| shard 2", "| build"]
-    assert lines[9] == "<details><summary>Why shard 1 failed</summary>"
+    assert lines[:3] == ["❌ **shard 1**: test_0: 1 != 2", "", "❌ **shard 2**: test_0: 1 != 2"]
+    assert [line.split(" | ")[0] for line in lines[6:9]] == ["| shard 1", "| shard 2", "| build"]
+    assert lines[10] == "<details><summary>Why shard 1 failed</summary>"
     assert lines[-3].startswith("To run it again")
 
 

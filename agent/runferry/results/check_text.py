@@ -194,12 +194,11 @@ def _request_headline(request: Request) -> str:
 def _causes(explained: Sequence[Job], failed: int) -> str:
     """One line for each failed job."""
     lines = [
-        f"- {wording.icon(job)} **{sections.linked_name(job)}**{' (allowed)' * _is_tolerated(job)}: "
-        + sections.with_history(markdown.text(sections.reason(job), 300), job.findings.history)
+        f"{wording.icon(job)} **{sections.linked_name(job)}**: {markdown.text(sections.reason(job), 300)}"
         for job in explained
     ]
     more = failed - len(explained)
-    return "\n".join([*lines, f"- … and {more:,} more"] if more else lines)
+    return markdown.document([*lines, f"… and {more:,} more." if more else ""])
 
 
 def _explanations(request: Request, explained: Sequence[Job]) -> Iterator[str]:
@@ -236,9 +235,7 @@ def _table(jobs: Sequence[Job], explained: Collection[str], now: float, limit: i
 
 
 def _result(job: Job, is_explained: bool = False) -> str:
-    if is_explained:
-        return f"{wording.icon(job)} {wording.verb(job).capitalize()}"
-    title = markdown.text(_job_title(job))
+    title = wording.verb(job).capitalize() if is_explained else markdown.text(_job_title(job))
     allowed = " (allowed)" if _is_tolerated(job) else ""
     return sections.with_history(f"{wording.icon(job)} {title}{allowed}", job.findings.history)
 
