@@ -1,6 +1,6 @@
 """Whatever happens on the cluster, a step and a job with a list of targets end as an ordinary job does.
 
-Each event hits nine jobs at once on the lab's node n4: the three forms, under a daemon that stays up, one that is
+Each event hits nine jobs at once on one node: the three forms, under a daemon that stays up, one that is
 down meanwhile, and one whose record is afterwards restored from a backup of the time before.
 """
 
@@ -27,13 +27,14 @@ from tests.support.slurm import nodes_are_up, resume_node, slurm
 from tests.support.stack import Stack
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.slurm, pytest.mark.disruptive]
+pytestmark = pytest.mark.slurm
 
 FORMS = {"plain": {"target": "dgx"}, "step": {"allocation": "a"}, "list": {"target": ["dgx", "spare"]}}
 DAEMONS = ("up", "down", "restored")
 # As a training run does, it saves and exits with 0 when it is told to stop.
 RUN = """trap 'exit 0' TERM
 [ $RUNFERRY_RANK != 0 ] || echo >>{marks}/runs.{name}
+echo a=1 >>"$GITHUB_OUTPUT"
 until [ -s {marks}/code ]; do sleep 0.3 & wait; done
 exit $(cat {marks}/code)"""
 # Slurm's queue forgets a job five minutes after its end.
@@ -65,6 +66,12 @@ class Scene:
 
     def end_jobs(self, code=0):
         (self.marks / "code").write_text(str(code))
+
+
+async def wait_out(seconds):
+    """For an event whose length matters."""
+    end = time.time() + seconds
+    await until(lambda: time.time() > end)
 
 
 async def fails_itself(scene):
@@ -102,8 +109,7 @@ async def is_requeued(scene):
 
 async def is_suspended_past_its_limit(scene):
     slurm("scontrol", "suspend", jobs := ",".join(scene.jobs()))
-    past_limit = time.time() + 24
-    await until(lambda: time.time() > past_limit)
+    await wait_out(24)
     slurm("scontrol", "resume", jobs)
 
 
@@ -113,7 +119,9 @@ async def ends_on_a_full_workspace(scene):
         for number in range(2000):
             (filler / str(number)).touch()
     scene.end_jobs()
-    await until(lambda: len(scene.jobs()) <= 3, "all but the allocations to end")
+    unpassed = "*/*/attempts/*/job/unpassed.*"
+    await until(lambda: len(list(scene.workspaces.glob(unpassed))) <= 3, "all but the allocations to pass")
+    await wait_out(2)
     shutil.rmtree(filler)
 
 
@@ -144,18 +152,24 @@ class Row(NamedTuple):
     comes_in_setup: bool = False
 
 
-TABLE = {
+SHARING_THE_LAB = {
     "own failure": Row(fails_itself, "failure", "job", 1),
     "time limit": Row(passes_its_limit, "timed_out", "job", 1, {"timeout-minutes": 0.2}),
     "scancel": Row(is_cancelled, "cancelled", None, 1),
+    "requeue": Row(is_requeued, "success", None, 2),
+    "full workspace": Row(ends_on_a_full_workspace, "success", None, 1),
+}
+ALONE = {
     "preemption": Row(is_preempted, "success", None, 2),
     "node failure": Row(loses_its_node, "success", None, 2),
-    "requeue": Row(is_requeued, "success", None, 2),
     "suspension": Row(is_suspended_past_its_limit, "success", None, 1, {"timeout-minutes": 0.4}),
-    "full workspace": Row(ends_on_a_full_workspace, "success", None, 1),
     "slurmctld restart": Row(starts_without("slurmctld"), "success", None, 1, comes_in_setup=True),
     "slurmd restart": Row(starts_without("n4"), "success", None, 1, comes_in_setup=True),
 }
+TABLE = [
+    *(pytest.param(row, id=name) for name, row in SHARING_THE_LAB.items()),
+    *(pytest.param(row, id=name, marks=pytest.mark.disruptive) for name, row in ALONE.items()),
+]
 
 
 @pytest.fixture
@@ -193,7 +207,7 @@ def run_file(scene, daemon, keys):
     return json.dumps({"name": "ci", "allocations": {"a": {"target": "dgx"}}, "jobs": jobs})
 
 
-@pytest.mark.parametrize("row", TABLE.values(), ids=TABLE)
+@pytest.mark.parametrize("row", TABLE)
 async def test_every_form_ends_alike(scene, row, tmp_path):
     down, restored = scene.stacks["down"], scene.stacks["restored"]
     await asyncio.gather(*(stack.start() for stack in scene.stacks.values()))

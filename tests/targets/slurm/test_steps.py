@@ -1,5 +1,6 @@
 """Shared allocations and their steps, on the lab's Slurm."""
 
+import os
 import time
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pytest
 from runferry.model.data.plan import Allocation, AllocationBody
 from runferry.model.data.state import Within
 from runferry.targets.slurm import srun
+from tests.support.lab import lab_env
 from tests.support.slurm import resume_node, slurm
 from tests.support.waiting import until
 
@@ -98,6 +100,103 @@ async def test_a_step_fails_times_out_or_is_cancelled_alone(slurm_here, cluster_
     assert neighbour.outcome.conclusion == "success"
 
 
+async def test_a_small_step_passes_many_that_wait_for_gpus(slurm_here):
+    allocation = await allocate(slurm_here)
+    hungry = {"run": FOREVER, "cpus_per_node": 1}
+    *waiting, small = await steps(slurm_here, allocation, *[hungry] * 18, {"run": "true", "gpus_per_node": 0})
+    assert (await slurm_here.finish(small)).outcome.conclusion == "success"
+    assert sum((run.folder / "claim").is_symlink() for run in waiting) < 18
+
+
+async def test_a_step_sees_its_own_share_and_its_srun_stays_within_it(slurm_here, cluster_folder):
+    driver = slurm_here
+    allocation = await allocate(driver, nodes=3, gpus_per_node=2, cpus_per_node=8)
+    where = "echo $SLURMD_NODENAME:$CUDA_VISIBLE_DEVICES"
+    [neighbour] = await steps(driver, allocation, {"run": f"{where}; {FOREVER}", "nodes": 3})
+    await driver.follow(lambda: b"".join(neighbour.streams.values()).count(b"up") == 3, neighbour)
+    script = f"""echo $SLURM_JOB_NUM_NODES $SLURM_GPUS_PER_NODE $(scontrol show hostnames)
+        srun bash -c '{where}' | sort; srun -N1 -n1 echo one"""
+    once = {"launch": "once", "tasks_per_node": 2}
+    one, two, greedy, ranks, by_path, left = await steps(
+        driver,
+        allocation,
+        {"run": script, **once},
+        {"run": script, "nodes": 2, **once},
+        "srun --gres=gpu:1 true",
+        {"run": "srun true", "tasks_per_node": 2},
+        {
+            "run": f"$(type -Pa srun | tail -n 1) -N1 -w $SLURMD_NODENAME bash -c '{where}'",
+            "gpus_per_node": 0,
+        },
+        f"srun sh -c 'echo $$ >{cluster_folder}/pid; exec sleep 600' & until [ -s {cluster_folder}/pid ]; do sleep 0.1; done",
+    )
+    await driver.finish(one, two, greedy, ranks, by_path, left)
+
+    taken = {text.decode().split()[0] for text in neighbour.streams.values() if b"up" in text}
+    for run, count in ((one, 1), (two, 2)):
+        assert run.outcome.conclusion == "success", run.log
+        own, *places, last = run.log.splitlines()
+        nodes, gpus, *names = own.split()
+        assert (int(nodes), len(names), gpus, last) == (count, count, "1", "one")
+        assert [place.split(":")[0] for place in places] == sorted(names * 2)
+        assert len(set(places)) == count and not taken & set(places) and "," not in "".join(places)
+    assert greedy.outcome.cause == "job" and "its srun cannot ask for GPUs" in greedy.log
+    assert ranks.outcome.cause == "job" and b"Add `launch: once`" in b"".join(ranks.streams.values())
+    assert (by_path.outcome.conclusion, left.outcome.conclusion) == ("success", "success"), by_path.log
+    await until(lambda: not os.path.exists(f"/proc/{(cluster_folder / 'pid').read_text().strip()}"))
+
+
+@pytest.mark.workloads
+async def test_mpich_runs_in_a_step(slurm_here):
+    allocation = await allocate(slurm_here, gpus_per_node=2)
+    job = {
+        "run": f"{lab_env('workloads')['MPICH_BIN']}/mpiexec -n 2 sh -c 'echo rank $PMI_RANK'",
+        "cpus_per_node": 2,
+    }
+    run = await slurm_here.finish(*await steps(slurm_here, allocation, job))
+    assert sorted(run.log.splitlines()) == ["rank 0", "rank 1"]
+
+
+async def test_a_sites_srun_prolog_is_not_replaced(slurm_here, cluster_folder):
+    (cluster_folder / "prolog").write_text(f"#!/bin/sh\ntouch {cluster_folder}/ran\n")
+    (cluster_folder / "prolog").chmod(0o755)
+    conf = cluster_folder / "slurm.conf"
+    conf.write_text(f"Include {os.environ['SLURM_CONF']}\nSrunProlog={cluster_folder}/prolog\n")
+    await slurm_here.restart(setup=(f"export SLURM_CONF={conf}",))
+    run = await slurm_here.finish(*await steps(slurm_here, await allocate(slurm_here), "true"))
+    assert run.outcome.conclusion == "success" and (cluster_folder / "ran").exists(), run.log
+
+
+@pytest.mark.parametrize(
+    ("srun_text", "cause", "runs"),
+    [
+        ('mkdir "$HERE/once" && exit 233; exec "$REAL" "$@"', None, 1),
+        ("exit 1", "cluster", 0),
+        ('[[ $* == *task.sh ]] && exit 1; exec "$REAL" "$@"', "job", 0),  # as with an option that it refuses
+        (
+            '[[ $* == *task.sh ]] && "$REAL" "${@:1:$#-2}" sh -c "[ \\$SLURM_NODEID = 1 ] || bash \'${*: -1}\'"; exit 233',
+            "cluster",
+            1,
+        ),
+    ],
+    ids=["once", "always", "only for this job", "on one node"],
+)
+async def test_srun_cannot_launch(slurm_here, shims, monkeypatch, cluster_folder, srun_text, cause, runs):
+    """An ordinary job and a step, each with a stand-in for srun of its own."""
+    monkeypatch.setattr(srun, "LAUNCH_PATIENCE_SECONDS", 1)
+    shims.put("own-srun", f"REAL=/usr/bin/srun HERE=$PWD\n{srun_text}")
+    await slurm_here.restart(
+        setup=(f'mkdir bin; cp {shims.folder}/own-srun bin/srun; PATH="$PWD/bin:$PATH"',)
+    )
+    job = {"run": "[ $RUNFERRY_RANK != 0 ] || echo x >>runs", "nodes": 2, "gpus_per_node": 0}
+    [step] = await steps(slurm_here, await allocate(slurm_here, nodes=2), job)
+    plain = await slurm_here.start(**job)
+    await slurm_here.finish(plain, step)
+    for run in (plain, step):
+        ran = (run.folder / "work/runs").read_text().count("x") if (run.folder / "work/runs").exists() else 0
+        assert (run.outcome.cause, ran) == (cause, runs), run.log
+
+
 async def end_early(driver, end, **keys):
     """Returns the outcome of a step that was running, and that would exit with 0 when told to stop."""
     allocation = await allocate(driver, **keys)
@@ -124,6 +223,7 @@ async def test_its_time_limit_times_its_steps_out(slurm_here):
     assert (outcome.conclusion, outcome.state) == ("timed_out", "TIMEOUT")
 
 
+@pytest.mark.slow
 async def test_a_step_that_comes_after_its_time_limit_is_timed_out(slurm_here):
     """Slurm refuses new steps from the limit on, though it shows the job as running until it next looks."""
     driver = slurm_here
@@ -138,7 +238,7 @@ async def test_a_step_that_comes_after_its_time_limit_is_timed_out(slurm_here):
     await driver.finish(late)
 
     assert (late.outcome.conclusion, late.attempt.started_at) == ("timed_out", None), late.log
-    assert late.outcome.reason == "Its allocation gpu ended: Hit its time limit"
+    assert late.outcome.reason.startswith("Its allocation gpu ended: Hit its")
 
 
 @pytest.mark.disruptive

@@ -11,7 +11,7 @@ from runferry.model.config.sections import SlurmConfig
 from runferry.targets.batch.commands import COMMAND_SECONDS, Commands, clean_environment
 from runferry.targets.hosts.interface import Host
 from runferry.targets.shell import with_values
-from runferry.targets.slurm import hostlist
+from runferry.targets.slurm.nodes import SINFO_FORMAT, NodeGroup, read_groups
 from runferry.targets.slurm.sbatch.options import cluster_in
 from runferry.targets.slurm.sbatch.time_limits import (
     ASSOCIATION_FORMAT,
@@ -97,12 +97,9 @@ class SlurmCommands(Commands):
         result = await self.run(f"within {LIMITS_SECONDS} {command}")
         return bool(re.search(r"AccountingStore(Flags *=.*job_comment|JobComment *= Yes)", result.text))
 
-    async def partitions(self) -> dict[str, list[str]]:
-        """The nodes of each."""
-        command = join(["sinfo", *self.cluster, "--all", "--noheader", "--format=%R|%N"])
-        text = (await self.run(f"within {LIMITS_SECONDS} {command}")).checked("run sinfo")
-        rows = (line.partition("|") for line in text.splitlines())
-        return {name: hostlist.expand(nodes) for name, _, nodes in rows if nodes}
+    async def sinfo(self) -> list[NodeGroup]:
+        command = join(["sinfo", *self.cluster, "--all", "--exact", "--noheader", f"--format={SINFO_FORMAT}"])
+        return read_groups((await self.run(f"within {LIMITS_SECONDS} {command}")).checked("run sinfo"))
 
     async def user_name(self, uid: str) -> str:
         result = await self.host.run(join(["id", "-nu", uid]))

@@ -14,6 +14,6 @@ if [ "$SLURM_JOB_NODELIST" != "$rf_whole" ]; then
 fi
 ((rf_gpus)) || options+=(--gres=none)
 ((rf_gpus && rf_gpus == rf_all_gpus)) || options+=("--task-prolog=$job/nested_task.sh")
-unset SLURM_IMMEDIATE SLURM_GPUS_PER_NODE
+unset SLURM_TASK_PROLOG SLURM_GPUS_PER_NODE
 : >"$job/nested"
 exec "$rf_real_srun" "${options[@]}" "$@"

@@ -3,6 +3,10 @@
 # It gives the task the CPUs and GPUs that the step holds on this node.
 PATH=/usr/bin:/bin:$PATH
 . "${0%/*}/values.sh" || exit
+if grep -qs . "${0%/*}/room" && ! grep -qE "(^|,)$SLURMD_NODENAME(,|\$)" "${0%/*}/room"; then
+    echo "print runferry: $SLURMD_NODENAME is not one of this job's nodes. In an allocation, call srun without a path."
+    exit 1
+fi
 until share=$(grep -sh -m 1 "^$SLURMD_NODENAME " "${0%/*}"/launched.0.0/*) || [ "$share" ]; do
     ((SECONDS < 60)) || exit 1
     sleep 0.1

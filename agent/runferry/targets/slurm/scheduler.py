@@ -16,6 +16,7 @@ from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Laun
 from runferry.targets.slurm import pyxis
 from runferry.targets.slurm.commands import SlurmCommands
 from runferry.targets.slurm.diagnose import diagnose
+from runferry.targets.slurm.nodes import NodeGroup, in_whole_cores
 from runferry.targets.slurm.sbatch.components import array_size, components_of
 from runferry.targets.slurm.sbatch.demand import demand_of
 from runferry.targets.slurm.sbatch.options import Options
@@ -54,8 +55,8 @@ class Slurm(Scheduler):
         self._observer = Observer(self.commands, folder, site.clock)
         self._clock = site.clock
         self._limits, self._limits_read_at = TimeLimits(), 0.0
-        self._partitions: dict[str, list[str]] = {}
-        self._partitions_read_at = -math.inf
+        self._groups: list[NodeGroup] = []
+        self._groups_read_at = -math.inf
 
     def on_node(self, job_id: str, node: str) -> list[str]:
         one_task = ["--nodes=1", "--ntasks=1", "--overlap", "--gres=none", "--mpi=none", "--chdir=/"]
@@ -78,16 +79,23 @@ class Slurm(Scheduler):
         if launch.avoid and (known := await self._nodes()):  # sbatch refuses to exclude any other
             choices = ([node for node in nodes if node in known] for nodes in launch.avoid)
             launch = replace(launch, avoid=[nodes for nodes in choices if nodes])
+        if launch.spec.is_allocation:
+            launch = replace(launch, spec=in_whole_cores(launch.spec, asked[0], await self._node_groups()))
         return make_submission(self._config, self._folder.layout, launch, self._components(launch.spec))
 
-    async def _nodes(self, partitions: Sequence[str] = ()) -> set[str]:
-        """Those of these partitions, or else of all. While sinfo fails, its last answer stands."""
-        if abs(self._clock() - self._partitions_read_at) > KNOWN_NODES_SECONDS:
-            self._partitions_read_at = self._clock() - KNOWN_NODES_SECONDS + RETRY_SECONDS
+    async def _node_groups(self) -> list[NodeGroup]:
+        """While sinfo fails, its last answer stands."""
+        if abs(self._clock() - self._groups_read_at) > KNOWN_NODES_SECONDS:
+            self._groups_read_at = self._clock() - KNOWN_NODES_SECONDS + RETRY_SECONDS
             with suppress(UnavailableError):
-                self._partitions, self._partitions_read_at = await self.commands.partitions(), self._clock()
-        names = self._partitions.keys() & partitions or self._partitions.keys()
-        return {node for name in names for node in self._partitions[name]}
+                self._groups, self._groups_read_at = await self.commands.sinfo(), self._clock()
+        return self._groups
+
+    async def _nodes(self, partitions: Sequence[str] = ()) -> set[str]:
+        """Those of these partitions, or else of all."""
+        groups = await self._node_groups()
+        chosen = [each for each in groups if each.partition in partitions] or groups
+        return {name for each in chosen for name in each.names}
 
     async def count_nodes(self) -> int:
         return max(1, len(await self._nodes(str(self._config.defaults.get("partition", "")).split(","))))

@@ -51,7 +51,7 @@ rf_offer_srun() {
     rf_real_srun=$(type -P srun)
     declare -p rf_real_srun rf_whole >>"$rf_dir/job/values.sh"
     mkdir -p "$bin" && ln -s ../nested_srun.sh "$bin/srun" && chmod u+x "$rf_dir"/job/nested_*.sh || exit
-    rf_srun+=(env "PATH=$bin:$PATH")
+    rf_srun+=(env "PATH=$bin:$PATH" "rf_nested_task=$rf_dir/job/nested_task.sh")
 }
 
 rf_launch() {

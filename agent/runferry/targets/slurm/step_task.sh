@@ -32,12 +32,14 @@ export SLURM_JOB_NUM_NODES="$RUNFERRY_NODES" SLURM_NNODES="$RUNFERRY_NODES"
 export SLURM_JOB_NODELIST="$SLURM_STEP_NODELIST" SLURM_NODELIST="$SLURM_STEP_NODELIST"
 export SLURM_JOB_CPUS_PER_NODE="$SLURM_CPUS_ON_NODE$rf_times" SLURM_TASKS_PER_NODE="$RUNFERRY_TASKS$rf_times"
 export SLURM_NTASKS=$((RUNFERRY_NODES * RUNFERRY_TASKS)) SLURM_NTASKS_PER_NODE="$RUNFERRY_TASKS"
-export SLURM_NPROCS="$SLURM_NTASKS" SLURM_IMMEDIATE=3 # an srun that is called by its full path must not wait for room
+export SLURM_NPROCS="$SLURM_NTASKS"
 unset SLURM_JOB_GPUS SLURM_GPUS_PER_NODE
 [ "$RUNFERRY_GPUS" = 0 ] || export SLURM_JOB_GPUS="$SLURM_STEP_GPUS" SLURM_GPUS_PER_NODE="$RUNFERRY_GPUS"
 if [ "$rf_is_batch_like" ]; then # its one task has the CPUs of all that it may start
     export SLURM_CPUS_PER_TASK=$((${SLURM_CPUS_PER_TASK:-$RUNFERRY_TASKS} / RUNFERRY_TASKS))
+    # For an srun that is called by its full path, and so is not nested_srun.sh.
+    [ -z "$rf_nested_task" ] || export SLURM_OVERLAP=1 SLURM_TASK_PROLOG="$rf_nested_task"
     unset SLURM_CPU_BIND SLURM_CPU_BIND_LIST SLURM_CPU_BIND_TYPE SLURM_CPU_BIND_VERBOSE SLURM_DISTRIBUTION \
         SLURM_TRES_PER_TASK SLURM_MPI_TYPE
 fi
-unset RUNFERRY_ADDRESSES RUNFERRY_TASKS RUNFERRY_GPUS rf_is_batch_like rf_hold
+unset RUNFERRY_ADDRESSES RUNFERRY_TASKS RUNFERRY_GPUS rf_is_batch_like rf_hold rf_nested_task
