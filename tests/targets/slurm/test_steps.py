@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,8 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.slurm
 
 FOREVER = "echo up; exec sleep 600"
+ON_ONE_NODE = """[[ $* == *task.sh ]] && "$REAL" "${@:1:$#-2}" sh -c "[ \\$SLURM_NODEID = 1 ] || bash '${*: -1}'"
+exit 233"""
 
 
 async def allocate(driver, **keys):
@@ -108,7 +111,7 @@ async def test_a_small_step_passes_many_that_wait_for_gpus(slurm_here):
     assert sum((run.folder / "claim").is_symlink() for run in waiting) < 18
 
 
-async def test_a_step_sees_its_own_share_and_its_srun_stays_within_it(slurm_here, cluster_folder):
+async def test_a_step_sees_its_own_share_and_its_srun_stays_within_it(slurm_here):
     driver = slurm_here
     allocation = await allocate(driver, nodes=3, gpus_per_node=2, cpus_per_node=8)
     where = "echo $SLURMD_NODENAME:$CUDA_VISIBLE_DEVICES"
@@ -128,7 +131,7 @@ async def test_a_step_sees_its_own_share_and_its_srun_stays_within_it(slurm_here
             "run": f"$(type -Pa srun | tail -n 1) -N1 -w $SLURMD_NODENAME bash -c '{where}'",
             "gpus_per_node": 0,
         },
-        f"srun sh -c 'echo $$ >{cluster_folder}/pid; exec sleep 600' & until [ -s {cluster_folder}/pid ]; do sleep 0.1; done",
+        "srun sh -c 'echo $$ >pid; exec sleep 600' & until [ -s pid ]; do sleep 0.1; done",
     )
     await driver.finish(one, two, greedy, ranks, by_path, left)
 
@@ -143,7 +146,8 @@ async def test_a_step_sees_its_own_share_and_its_srun_stays_within_it(slurm_here
     assert greedy.outcome.cause == "job" and "its srun cannot ask for GPUs" in greedy.log
     assert ranks.outcome.cause == "job" and b"Add `launch: once`" in b"".join(ranks.streams.values())
     assert (by_path.outcome.conclusion, left.outcome.conclusion) == ("success", "success"), by_path.log
-    await until(lambda: not os.path.exists(f"/proc/{(cluster_folder / 'pid').read_text().strip()}"))
+    assert by_path.log.endswith(":\n")
+    await until(lambda: not Path("/proc", (left.folder / "work/pid").read_text().strip()).exists())
 
 
 @pytest.mark.workloads
@@ -174,14 +178,14 @@ async def test_a_sites_srun_prolog_is_not_replaced(slurm_here, cluster_folder):
         ("exit 1", "cluster", 0),
         ('[[ $* == *task.sh ]] && exit 1; exec "$REAL" "$@"', "job", 0),  # as with an option that it refuses
         (
-            '[[ $* == *task.sh ]] && "$REAL" "${@:1:$#-2}" sh -c "[ \\$SLURM_NODEID = 1 ] || bash \'${*: -1}\'"; exit 233',
+            ON_ONE_NODE,
             "cluster",
             1,
         ),
     ],
     ids=["once", "always", "only for this job", "on one node"],
 )
-async def test_srun_cannot_launch(slurm_here, shims, monkeypatch, cluster_folder, srun_text, cause, runs):
+async def test_srun_cannot_launch(slurm_here, shims, monkeypatch, srun_text, cause, runs):
     """An ordinary job and a step, each with a stand-in for srun of its own."""
     monkeypatch.setattr(srun, "LAUNCH_PATIENCE_SECONDS", 1)
     shims.put("own-srun", f"REAL=/usr/bin/srun HERE=$PWD\n{srun_text}")

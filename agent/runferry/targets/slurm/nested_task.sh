@@ -16,7 +16,7 @@ taskset -cp "$cpus" "$SLURM_TASK_PID" &>/dev/null
 [[ $own || $SLURM_STEP_GPUS ]] || exit 0
 
 IFS=, read -ra given <<<"$SLURM_STEP_GPUS"
-if [ -z "$own" ] || ((${#given[@]} < rf_all_gpus)); then
+if ((${#given[@]} < rf_all_gpus)); then
     echo "print runferry: this job has only some of its allocation's GPUs, so its srun cannot ask for GPUs." \
         "Leave out --gres and the --gpus options: each task sees the job's own."
     exit 1
