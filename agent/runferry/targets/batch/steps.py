@@ -28,7 +28,7 @@ _NO_RESULT = Outcome(conclusion="failure", cause="lost", reason="It left no resu
 def submit_command(layout: Layout, launch: Launch) -> str:
     """Leaves the step's mark where its allocation looks, and prints the allocation's id."""
     if launch.within is None:
-        return "# Its allocation runs this script."
+        return "# No sbatch: the job is started inside its allocation."
     folder = quote(layout.steps(launch.within.mark))
     spec = launch.spec
     size = (spec.nodes, spec.tasks_per_node, spec.cpus_per_node, spec.gpus_per_node, spec.memory_bytes)
