@@ -1,13 +1,18 @@
 """After a backup is restored, a job with a list of targets and a step run once, as any other job does."""
 
 import asyncio
+import sqlite3
+from contextlib import closing
 
 import pytest
 
+from runferry.store import database
 from tests.support.simulation import duplicates
 from tests.support.simulation.allocations import use_slurm
 from tests.support.simulation.cluster import Allocation, Cluster
 from tests.support.simulation.world import simulated
+from tests.support.stack import stop
+from tests.support.waiting import until
 
 LISTED = {"target": ["dgx", "eks"], "overflow_minutes": 0.5, "SECONDS": 40, "LINES": 3}
 
@@ -136,3 +141,29 @@ async def test_a_lost_job_keeps_its_lock_until_the_cluster_has_ended_it(world):
     assert (await waiting.ended(200)).answer.state == "success"
     first, second = world.cluster.runs
     assert first.ends_at <= second.submitted_at
+
+
+@pytest.mark.kubernetes
+@pytest.mark.slurm
+async def test_kubernetes_tells_a_restored_daemon_of_a_go_ahead(k8s, cluster_folder, stack):
+    full = {"kind": "slurm", "workspace": str(cluster_folder / "ci"), "defaults": {"begin": "now+1hour"}}
+    stack.use(full=full, eks=k8s.settings())
+    await stack.start()
+    client = stack.submit("jobs: {a: {target: [full, eks], overflow-minutes: 0.05, run: echo ran; sleep 10}}")
+    await stack.daemon.event("job.offered", on="full")
+    backup = sqlite3.connect(":memory:")
+    with closing(sqlite3.connect(stack.state_dir / database.FILE_NAME)) as record:
+        record.backup(backup)
+    await stack.daemon.event("job.started")
+    await stack.shown("runferry / ci / a", "ran")
+
+    stack.daemon.kill()
+    with closing(sqlite3.connect(stack.state_dir / database.FILE_NAME)) as record:
+        backup.backup(record)
+    await (await stack.start()).event("request.restored")
+
+    assert (await client.ended()).code == 0, client.output
+    assert (client.jobs["a"]["target"], client.log("a")) == ("eks", "ran\n")
+    assert len({line["mark"] for line in stack.events("job.submitted")}) == 1
+    await until(lambda: k8s.has_no("Job"))
+    await stop(stack.daemon)

@@ -12,6 +12,7 @@ from runferry.targets.interface import job_id_of
 from tests.support.simulation import duplicates
 from tests.support.simulation.storm import RATES, github_fault
 from tests.support.simulation.world import simulate, simulated
+from tests.support.stack import Stack
 
 CHAIN = {"a": {"SECONDS": 5}, "b": {"needs": "a", "SECONDS": 5}, "c": {"needs": "b", "SECONDS": 20}}
 
@@ -144,3 +145,29 @@ def test_no_job_runs_twice_in_a_storm(story, seed):
         assert most_runs(world) <= 1
 
     simulate(storm, seed, Random(seed))
+
+
+@pytest.mark.slurm
+async def test_two_daemons_on_one_slurm_take_no_job_of_the_other_for_a_lost_one(
+    stack, cluster_folder, tmp_path
+):
+    second = Stack(stack.github, tmp_path / "second")
+    second.sealing_key = stack.sealing_key
+    (second.folder / "sealing.key").write_bytes((stack.folder / "sealing.key").read_bytes())
+    for each in (stack, second):
+        each.use(
+            dgx={"kind": "slurm", "workspace": str(cluster_folder / each.folder.name), "poll_seconds": 2}
+        )
+        each.config["housekeeping"] = {"orphan_grace_seconds": 1}
+    try:
+        await stack.start()
+        client = stack.submit(f"jobs: {{a: {{run: 'until [ -e {cluster_folder}/go ]; do sleep 0.1; done'}}}}")
+        await stack.daemon.event("job.started")
+        await (await second.start()).event("outage.started", service="daemon")
+        assert not (await second.operate("sweep")).code
+        (cluster_folder / "go").touch()
+
+        assert (await client.ended()).code == 0, client.output
+        assert not second.events("request.lost")
+    finally:
+        await second.close()
