@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -25,3 +26,12 @@ async def test_a_cancel_is_not_lost_at_the_moment_when_a_scan_ends(tmp_path, mon
     await asyncio.wait([scan])
 
     assert scan.cancelled() == was_running
+
+
+async def test_a_command_that_is_cancelled_as_it_starts_does_not_hang():
+    command = asyncio.create_task(local.LocalHost().run("true"))
+    await asyncio.sleep(0)
+    command.cancel()
+    time.sleep(0.2)
+    await asyncio.wait([command], timeout=30)
+    assert command.cancelled()

@@ -113,8 +113,9 @@ class LocalHost:
 
 @contextlib.asynccontextmanager
 async def _bash(command: str) -> AsyncIterator[asyncio.subprocess.Process]:
-    try:
-        process = await asyncio.create_subprocess_exec(
+    """The start is shielded. If it is cancelled, asyncio kills only bash, and waits for ever for its children."""
+    starting = asyncio.ensure_future(
+        asyncio.create_subprocess_exec(
             *BASH,
             command,
             stdin=asyncio.subprocess.PIPE,
@@ -124,15 +125,18 @@ async def _bash(command: str) -> AsyncIterator[asyncio.subprocess.Process]:
             cwd="/",
             start_new_session=True,
         )
-    except OSError as error:
-        raise UnavailableError(f"Could not start bash: {error}") from error
+    )
     try:
+        try:
+            process = await asyncio.shield(starting)
+        except OSError as error:
+            raise UnavailableError(f"Could not start bash: {error}") from error
         yield process
     finally:
-        if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(OSError):  # it never started, or has just ended
+            if (process := await starting).returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
+                await process.wait()
 
 
 def _in_own_thread(work: Callable[[], T]) -> Future[T]:
