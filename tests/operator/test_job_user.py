@@ -12,6 +12,7 @@ from uuid import uuid4
 import pytest
 
 from runferry.model.config.load import load_config
+from runferry.model.protocol.sealing import PrivateKey
 from tests.support.lab import LAB, lab_env
 from tests.support.operating import blocks_of, run_command
 from tests.support.stack import RUNFERRY, Daemon
@@ -104,6 +105,7 @@ async def test_the_recipe_works_and_a_job_can_leave_nothing_that_a_login_would_r
         Daemon(stack.folder / "daemon", ["serve", "--config", stack.config_file], env, "/", RUNFERRY)
     )
     await stack.daemon.event("daemon.started")
+    stack.sealing_key = PrivateKey.load(folder / "etc/sealing.key")
     client = await stack.submit(JOB.replace("FOLDER", str(folder))).ended(300)
 
     assert (client.code, client.log("a")) == (0, f"{name}\nwrote .cache/file\n2\n"), client.output

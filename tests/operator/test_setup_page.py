@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from runferry.model.protocol.sealing import PrivateKey
 from tests.support.checkout import copy_project
 from tests.support.lab import ROOT, lab_env
 from tests.support.operating import blocks_of
@@ -78,6 +79,7 @@ async def test_from_a_wheel_to_a_green_check(stack, github, cluster_folder, tmp_
         daemon = account.start_unit(log)
     try:
         await until(lambda: "daemon.started" in (tmp_path / "daemon.log").read_text(), seconds=120)
+        stack.sealing_key = PrivateKey.load(cluster_folder / ".config/runferry/sealing.key")
         client = await stack.submit(blocks_of("setup.md", "yaml")[0], name="ci/hello.yml").ended()
         status = await account.shell("runferry/bin/runferry status hello")
     finally:
