@@ -44,9 +44,9 @@ JOBS = {
     "pytest-import": (f"echo 'import flax_' >test_a.py; {PYTEST} test_a.py", r"No module named 'flax_'"),
     "pytest-hang": (
         {"run": f"{PYTEST} cases.py -v -k hang", **SHORT_LIMIT},
-        r"^Timed out: Hit its limit of 0.3 minutes. Last output: cases.py::test_hang$",
+        r"^Timed out: Hit its limit of 0.3 minutes. .* is in `test_hang` \(cases.py:\d+\)$",
     ),
-    "python-hang": ({"run": "python3 train.py hang", **SHORT_LIMIT}, r"Last output: waiting for data$"),
+    "python-hang": ({"run": "python3 train.py hang", **SHORT_LIMIT}, r"is in `hang` \(train.py:\d+\)$"),
     "srun-rank": ({"run": "python3 train.py rank_3", **FOUR_RANKS}, r"^Failed: rank 3: ValueError: shapes"),
     "srun-label": ({"script": "labelled.sub"}, r"^Failed: rank 3: ValueError: shapes"),
     "torchrun": ("python3 torchrun.py rank_3_and_peers", r"^Failed: rank 3: ValueError: shapes"),

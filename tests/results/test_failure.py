@@ -12,6 +12,7 @@ from runferry.trust.masking import Masker
 from tests.support.replies import SUBMISSION, a_job, a_request
 
 NOISE = "E0000 Unable to register cuDNN factory: ERROR\nhost NCCL INFO plugin not found\n"
+STEP_LIMIT = "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 10:00 DUE TO TIME LIMIT ***"
 
 
 def traceback(error, prefix="", frames=1):
@@ -96,6 +97,17 @@ LOGS = {
     "a launcher that was told to stop": (
         traceback("KeyError: 1") + "W0102 api.py:7] Received 15 death signal\n" + traceback("OSError: late"),
         "KeyError: 1",
+    ),
+    "a requeue after the scheduler's signal": (
+        "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 10:00 DUE TO PREEMPTION ***\n"
+        "runferry: the job was requeued, and starts again (run 2)\n" + traceback("KeyError: 1"),
+        "KeyError: 1",
+    ),
+    "a script that outlived its step": (f"{STEP_LIMIT}\n" + traceback("KeyError: 1"), "KeyError: 1"),
+    "a script that failed with its step": (f"step\n{STEP_LIMIT}\n", STEP_LIMIT),
+    "a compiler's error long before make ends": (
+        "a.c:1:1: error: no\nERROR: retrying\n" + "cc -c b.c\n" * 500 + "make: *** [all] Error 2\n",
+        "a.c:1:1: error: no",
     ),
     "numbers that are no ranks": ("12: Test failed\n", "Last output: 12: Test failed"),
 }

@@ -78,7 +78,11 @@ class Output:
         """`patience` is the most ordinary lines that may follow the error."""
         found, found_key, reach, between = 0, "", patience, 0
         for index in range(len(self._lines))[: -WALKED_LINES - 1 : -1]:
-            key = self._key_of(index)
+            # This far back only a diagnostic counts, and one search is much quicker than all of them.
+            is_near = between <= HANDLED_AFTER_LINES or any_of("diagnostics").search(
+                self._lines[index].lstrip()
+            )
+            key = self._key_of(index) if is_near else ""
             role = _ROLES.get(key)
             if not role or between > role.counts_for:
                 between += key != "ignored" and bool(self._lines[index][:1].strip())  # indented: it continues

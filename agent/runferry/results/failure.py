@@ -30,6 +30,7 @@ _RANK = re.compile(r"(?:\[default\d+\]:)?\[rank(\d+)\]: ?|\[\d+,(\d+)\]<std\w+>:
 # How srun and runferry's own scripts name a task that failed.
 _FAILED_TASK = re.compile(r"^srun: error: \S+: tasks? (\d+)\S*: (?!Terminated)|runferry: rank (\d+) exited")
 _FAILED_COMMAND = re.compile(r"runferry: line (\d+) failed with code \d+: (.*)")  # from targets/on_error.sh
+_REQUEUED = re.compile(r"runferry: the job was requeued.*\n")
 _SILENT_COMMAND = re.compile(r"(test|\[\[?|false|grep|cmp)( [^|]*)?$")  # they fail without a word
 
 
@@ -107,7 +108,8 @@ def _last_lines(log: BinaryIO, mask: Callable[[str], str]) -> list[str]:
     if len(lines) > SEARCHED_LINES or (is_cut and len(lines) > 1):
         del lines[0]
     # Masking comes before the cut, and after the removal of control characters, which may have split a secret.
-    return [line[:_LINE_CHARS] for line in mask(readable(b"\n".join(lines))).split("\n")]
+    last_run = _REQUEUED.split(mask(readable(b"\n".join(lines))))[-1]
+    return [line[:_LINE_CHARS] for line in last_run.split("\n")]
 
 
 def _split(
@@ -116,7 +118,8 @@ def _split(
     """The processes, the command that failed in each stream, and the first failed task with who reported it."""
     by_process: defaultdict[tuple[str, str | None], list[tuple[int, str]]] = defaultdict(list)
     commands: dict[str, re.Match[str]] = {}
-    failed_task, stopped, is_stop = None, {"runferry"}, any_of("stops").search
+    failed_task, stopped = None, {"runferry"}
+    is_stop, is_limit = any_of("stops").search, any_of("time_limits").search
     has_srun = any("srun: " in line for line in lines)  # without it, a number before a colon is no rank
     for place, whole in enumerate(lines):
         stream, rank, line = "", None, whole
@@ -124,7 +127,7 @@ def _split(
             stream, line = found[1], line[found.end() :]
         if (found := _RANK.match(line)) and (has_srun or not found[3]):
             rank, line = _number(found), line[found.end() :]
-        if is_stop(line):
+        if is_stop(line) or (hung and is_limit(line)):
             if hung and not stream:  # the scheduler's signal reaches every stream
                 break
             stopped.add(stream)

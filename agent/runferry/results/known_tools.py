@@ -37,6 +37,7 @@ class Tool(ConfigSection):
     ranks: Patterns = ()  # its one group is the rank that failed first. It may span lines
     proxies: Patterns = ()  # shows that srun's tasks are a launcher's helpers, and not the ranks
     stops: Patterns = ()  # the job was told to stop, so what follows is no cause
+    time_limits: Patterns = ()  # the same, but only in a job that timed out: a script may outlive its step
 
 
 @cache
