@@ -185,7 +185,7 @@ def _as_rest(value: Any, key: str = "") -> Any:
 
 
 def _show_repository(repo: StoredRepository) -> Json:
-    node = {"__typename": "StoredRepository", "id": f"R_{repo.id}", "databaseId": repo.id}
+    node = {"__typename": "Repository", "id": f"R_{repo.id}", "databaseId": repo.id}
     return node | {"nameWithOwner": repo.full_name, "isPrivate": repo.private}
 
 
