@@ -118,9 +118,9 @@ async def run_daemon(
                 )
     except* RunferryError as errors:
         first: BaseException = errors
-        while isinstance(first, BaseExceptionGroup):
-            first = first.exceptions[0]
-        raise first from None
+    while isinstance(first, BaseExceptionGroup):
+        first = first.exceptions[0]
+    raise first from None  # inside `except*`, Python before 3.11.4 would wrap it in a group again
 
 
 async def _keep_connected(context: DaemonContext, target: TargetState) -> None:
