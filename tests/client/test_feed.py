@@ -196,9 +196,9 @@ async def test_retention_spares_what_is_young_open_inherited_or_not_its_own(scen
     scene.context.record.save(scene.request)
     for key in (old, *kept):
         await scene.storage.put(key, b"")
-    await remove_expired(scene.context, scene.storage, cutoff=time.time() - 3600)
+    await remove_expired(scene.context.record, scene.storage, cutoff=time.time() - 3600)
     assert old in await scene.keys()
-    await remove_expired(scene.context, scene.storage, cutoff=time.time() + 1)
+    await remove_expired(scene.context.record, scene.storage, cutoff=time.time() + 1)
     assert await scene.keys() == kept
 
 

@@ -120,7 +120,7 @@ async def test_it_does_not_hold_the_verdict_and_is_cancelled_with_its_request(ni
     request = await failed_night(night, bisecting(images))
     rerun = await until(lambda: live_rerun(night))
     await until(lambda: not holds_verdict(request))
-    cancel_followups(night.context, request, "by the operator")
+    cancel_followups(night.context.record, request, "by the operator")
     await night.settled(request)
     assert (request.followups["bisect"].status, "by the operator" in rerun.stop) == ("skipped", True)
     await night.record.commit()

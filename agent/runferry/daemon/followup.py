@@ -28,6 +28,7 @@ from runferry.model.data.origin import Origin
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Followup, Job, Request
 from runferry.model.data.submission import Submission
+from runferry.store.record import Record
 from runferry.trust.planning import plan_checked
 from runferry.trust.secrets import SecretSource
 
@@ -71,11 +72,11 @@ def has_followups_left(request: Request) -> bool:
     return bool(due_followups(request) or _pending(request))
 
 
-def cancel_followups(context: DaemonContext, request: Request, reason: str) -> None:
+def cancel_followups(record: Record, request: Request, reason: str) -> None:
     """For a request that has its verdict: end what still follows it, a bisection's reruns too."""
     if request.outcome and not request.stop and has_followups_left(request):
         request.stop = reason
-        context.record.changed(request)
+        record.changed(request)
 
 
 async def run(context: DaemonContext) -> None:

@@ -27,7 +27,7 @@ async def test_an_unhealthy_node_is_avoided_across_a_restart_until_its_time_is_u
     assert job.reason == "On attempt 2. Attempt 1 ended: The health check failed on n1: ECC errors ***"
     [event] = world.logged("node.unhealthy")
     assert (event["node"], event["evidence"], event["avoided"]) == ("n1", "ECC errors ***", True)
-    assert SECRET not in str(bad_nodes.history_of(world.life.context, "dgx"))
+    assert SECRET not in str(bad_nodes.history_of(world.life.context.record, "dgx"))
 
     await world.stop()
     await world.run({"b": {}})
@@ -75,7 +75,7 @@ async def test_retry_on_retries_only_what_it_lists_and_gets_no_node_avoided(worl
     assert "retry-on found 'line 1' in its log" in posted.jobs["text"].reason
     assert "On attempt 2" in next(check for check in posted.checks if check.name.endswith("/ blip")).title
     assert places(world, "blip") == ["n1", "n2"]
-    history = bad_nodes.history_of(world.life.context, "dgx")
+    history = bad_nodes.history_of(world.life.context.record, "dgx")
     assert not history.avoided
     assert history.recent_failures(world.now()) == {"n1": 6, "n2": 2}
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from runferry.daemon.verdict.files import FetchResult
-from runferry.daemon.verdict.handover import pack_artifacts
+from runferry.daemon.verdict.files import FetchResult, pack_artifacts
 from runferry.model.data.step_files import StepFiles
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from runferry.backoff import Backoff, retry
 from runferry.daemon.core import transitions
-from runferry.daemon.core.context import DaemonContext
+from runferry.daemon.core.context import DaemonContext, Status
 from runferry.daemon.core.loops import repeat
 from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import KeyedTasks, loop_time
@@ -108,7 +108,7 @@ class Ownership:
             return
         first, name = answers[0], DaemonName.in_status(answers[0]["description"])
         if name and name.record_created_ms != context.name.record_created_ms:
-            note_other_daemon(context, repository, name)
+            note_other_daemon(context.status, repository, name)
             transitions.give_up_request(context, request, f"Daemon {name} answered first")
         elif not name and first["log_url"] != request.check.url:  # refusals and verdicts name no daemon
             transitions.give_up_request(context, request, "Another daemon answered first")
@@ -171,10 +171,10 @@ def _take_results(context: DaemonContext, request: Request, reply: Reply) -> Non
             transitions.abandon_job(context, job, outcome)
 
 
-def note_other_daemon(context: DaemonContext, repository: Repository, other: DaemonName) -> None:
+def note_other_daemon(status: Status, repository: Repository, other: DaemonName) -> None:
     """A daemon that sees another take a request stands back, so that the two stop competing."""
-    context.status.other_daemons[repository.name] = other
-    outage = context.status.outage("daemon", repository=repository.name)
+    status.other_daemons[repository.name] = other
+    outage = status.outage("daemon", repository=repository.name)
     outage.failed(f"Daemon {other} serves this queue too, so this one stands back")
 
 
@@ -185,7 +185,7 @@ def head_start_seconds(context: DaemonContext, repository: Repository) -> float:
     return HEAD_START_SECONDS * (1 if other.record_created_ms > context.name.record_created_ms else 2)
 
 
-def forget_other_daemon(context: DaemonContext, repository: Repository) -> None:
+def forget_other_daemon(status: Status, repository: Repository) -> None:
     """Stop waiting for the other daemon. It has left a request unanswered, so it must be gone."""
-    if context.status.other_daemons.pop(repository.name, None):
-        context.status.outage("daemon", repository=repository.name).worked()
+    if status.other_daemons.pop(repository.name, None):
+        status.outage("daemon", repository=repository.name).worked()

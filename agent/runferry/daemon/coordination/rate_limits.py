@@ -15,6 +15,7 @@ from runferry.daemon.core.loops import repeat
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import queue
+from runferry.github.api import Api
 from runferry.github.budget import CREATIONS_PER_HOUR, Budget, Cost, Priority
 from runferry.github.limits import CONTENT_NOTICE, NOTICE_SECONDS
 from runferry.github.transport import LimitedError
@@ -61,13 +62,13 @@ def _creations_owed(request: Request) -> int:
     return statuses + (request.check.id is None)
 
 
-async def can_spare_last_status(context: DaemonContext, request: Request) -> bool:
+async def can_spare_last_status(api: Api, request: Request) -> bool:
     """Under the limit, a withdrawn request gets no status for its verdict, since `inactive` already ends it."""
     repository, deployment = request.origin.repository, request.intent.deployment
-    is_limited = context.api.budget_of(repository).content["creations"].is_enforced(loop_time())
+    is_limited = api.budget_of(repository).content["creations"].is_enforced(loop_time())
     if not (is_limited and deployment and request.stop and request.stage in ("accepted", "owned")):
         return False
-    return bool(queue.withdrawn_by(await context.api.get(repository, queue.statuses_path(deployment.id))))
+    return bool(queue.withdrawn_by(await api.get(repository, queue.statuses_path(deployment.id))))
 
 
 def store_creations(context: DaemonContext, request: Request, coming: int) -> None:

@@ -180,7 +180,7 @@ class Admitter:
         seconds = ownership.head_start_seconds(self._context, repository)
         if seconds and self._context.clock() - parse_time(deployment["created_at"]) < seconds:
             return True
-        ownership.forget_other_daemon(self._context, repository)
+        ownership.forget_other_daemon(self._context.status, repository)
         return False
 
     async def _has_run(self, request: Request) -> bool:
@@ -208,7 +208,7 @@ class Admitter:
             and name.place != context.name.place
         ):
             if context.clock() - parse_time(answers[-1]["created_at"]) < RECENT_SECONDS:
-                ownership.note_other_daemon(context, repository, name)
+                ownership.note_other_daemon(context.status, repository, name)
             if not (is_open and isinstance(request, Request) and await self._has_taken_over(request)):
                 return
         if is_open:
@@ -255,7 +255,7 @@ class Admitter:
         external_id = f"deployment-{deployment['id']}"
         for check in await checks.list_checks(api, origin.repository, origin.head_sha, check_name=name):
             if check["external_id"] == external_id:
-                remember_refusal(self._context, origin, refusal.file, deployment["id"], check["id"])
+                remember_refusal(self._context.record, origin, refusal.file, deployment["id"], check["id"])
                 return str(check["html_url"])
         output = {
             "title": markdown.one_line(f"Refused: {refusal}", 200),
@@ -264,7 +264,7 @@ class Admitter:
         body = {"name": name, "head_sha": origin.head_sha, "external_id": external_id, "output": output}
         body |= {"status": "completed", "conclusion": "failure"}
         check = await api.write(origin.repository, "POST", "/check-runs", body, Priority.ADMISSION)
-        remember_refusal(self._context, origin, refusal.file, deployment["id"], check["id"])
+        remember_refusal(self._context.record, origin, refusal.file, deployment["id"], check["id"])
         return str(check["html_url"])
 
     def _log(self, repository: Repository, deployment: queue.Deployment) -> Any:

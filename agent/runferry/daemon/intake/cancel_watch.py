@@ -148,4 +148,4 @@ class Watcher:
             if reason := probe.reason(response.json()):
                 stop_request(context, request, reason)
                 if probe.reason is _withdrawal:
-                    cancel_followups(context, request, reason)
+                    cancel_followups(context.record, request, reason)

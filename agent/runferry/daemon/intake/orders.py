@@ -82,7 +82,7 @@ def _cancel(context: DaemonContext, orders: set[str]) -> None:
     for request in context.record.requests.values():
         if cancel_order("request", request.id) in orders:
             stop_request(context, request, CANCELLED)
-            cancel_followups(context, request, CANCELLED)
+            cancel_followups(context.record, request, CANCELLED)
         for job in request.jobs:
             if cancel_order("job", job.id) in orders:
                 stop_job(context, job, Outcome(conclusion="cancelled", reason=CANCELLED))

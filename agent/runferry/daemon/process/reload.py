@@ -7,7 +7,7 @@ from pathlib import Path
 
 import structlog
 
-from runferry.daemon.core.context import DaemonContext
+from runferry.daemon.core.context import DaemonContext, Status
 from runferry.errors import InputError
 from runferry.github.api import load_app_key
 from runferry.model.config.load import load_config
@@ -47,7 +47,7 @@ class Reloads:
         log.error("config.rejected", error=str(error))
         self._rejected, self._answered = RejectedReload(at=time.time(), error=str(error)[:2000]), self._begun
 
-    async def attend(self, context: DaemonContext, control: Control, orders: set[str]) -> set[str]:
+    async def attend(self, status: Status, control: Control, orders: set[str]) -> set[str]:
         """Take up new orders. Return those to remove after the next health report."""
         if config := self._unstored:
             self._unstored = None
@@ -58,7 +58,7 @@ class Reloads:
         if reloads - self._seen:
             self.asked.set()
         self._seen = reloads
-        context.status.rejected_reload = self._rejected
+        status.rejected_reload = self._rejected
         return self._answered & reloads
 
 

@@ -145,7 +145,7 @@ class Service:
             given = await asyncio.to_thread(control.orders)
             with suppress(DiskError):
                 await orders.obey(context, control, given)
-            answered = await self.reloads.attend(context, control, given)
+            answered = await self.reloads.attend(context.status, control, given)
             await reporter.report()
             if answered:
                 await asyncio.to_thread(control.take_back, *answered)

@@ -9,17 +9,16 @@ from runferry.github.transport import RejectedError
 from runferry.model.data.origin import MANUAL, Origin
 from runferry.model.data.state import Request
 from runferry.model.rules.progress import has_succeeded
+from runferry.store.record import Record
 
 KEY = "refusal-checks"
 REMEMBERED = 200
 
 
-def remember_refusal(
-    context: DaemonContext, origin: Origin, file: str | None, deployment: int, check: int
-) -> None:
+def remember_refusal(record: Record, origin: Origin, file: str | None, deployment: int, check: int) -> None:
     entry = {"place": _place(origin, file), "deployment": deployment, "check": check}
-    others = [each for each in context.record.get_value(KEY) or [] if each != entry]
-    context.record.set_value(KEY, [*others, entry][-REMEMBERED:])
+    others = [each for each in record.get_value(KEY) or [] if each != entry]
+    record.set_value(KEY, [*others, entry][-REMEMBERED:])
 
 
 async def clear_refusals(context: DaemonContext, request: Request) -> None:

@@ -92,7 +92,7 @@ class Closer:
         stage: RequestStage = "accepted" if state == "in_progress" else "reported"
         try:
             repository = request.origin.repository
-            if not await can_spare_last_status(self._context, request):
+            if not await can_spare_last_status(self._context.api, request):
                 await queue.post_status(
                     self._context.api, repository, deployment.id, state, description, request.check.url
                 )

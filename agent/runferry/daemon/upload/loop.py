@@ -20,6 +20,7 @@ from runferry.model.data.state import Followup, Job, Request
 from runferry.model.protocol.feed import HEARTBEAT_SECONDS, FeedJob, Index
 from runferry.outage import Outage
 from runferry.store import queries
+from runferry.store.record import Record
 from runferry.store.storage import Storage
 
 log = structlog.get_logger()
@@ -47,7 +48,7 @@ async def keep_uploading(context: DaemonContext) -> None:
 
     async def expire() -> float | None:
         if storage and config:
-            await remove_expired(context, storage, context.clock() - config.retention_days * 86400)
+            await remove_expired(context.record, storage, context.clock() - config.retention_days * 86400)
         return RETENTION_PERIOD_SECONDS
 
     async with asyncio.TaskGroup() as group:
@@ -230,10 +231,10 @@ def _is_old(index: Index, now: float) -> bool:
     return now >= index.written_at + HEARTBEAT_SECONDS
 
 
-async def remove_expired(context: DaemonContext, storage: Storage, cutoff: float) -> None:
+async def remove_expired(record: Record, storage: Storage, cutoff: float) -> None:
     """Only what lies in a request's folder is touched, and never what an open or a recent request uses."""
-    in_use = await context.record.query(partial(queries.inherited_requests, cutoff))
-    in_use.update(context.record.requests)
+    in_use = await record.query(partial(queries.inherited_requests, cutoff))
+    in_use.update(record.requests)
     expired: list[str] = []
     async for stored in storage.list(REQUESTS):
         folder = _REQUEST_FOLDER.match(stored.key)

@@ -11,16 +11,17 @@ from runferry.model.data.state import Job, Request
 from runferry.model.rules import allocations
 from runferry.model.rules.bad_nodes import Avoided, NodeHistory, history_key, nodes_to_avoid
 from runferry.store.control import NodeOrder
+from runferry.store.record import Record
 
 log = structlog.get_logger()
 
 
-def history_of(context: DaemonContext, target: str) -> NodeHistory:
-    return NodeHistory.model_validate(context.record.get_value(history_key(target)) or {})
+def history_of(record: Record, target: str) -> NodeHistory:
+    return NodeHistory.model_validate(record.get_value(history_key(target)) or {})
 
 
 def avoided_on(context: DaemonContext, target: str) -> dict[str, Avoided]:
-    return history_of(context, target).avoided_at(context.clock())
+    return history_of(context.record, target).avoided_at(context.clock())
 
 
 def to_avoid(request: Request, job: Job, target: str, avoided: Iterable[str]) -> list[tuple[str, ...]]:
@@ -46,25 +47,25 @@ async def avoid_unhealthy(context: DaemonContext, job: Job) -> None:
         node_count = await target.backend.count_nodes()
     except UnavailableError:
         node_count = 1  # the job's retry does not wait for this
-    history, now = history_of(context, target.name), context.clock()
+    history, now = history_of(context.record, target.name), context.clock()
     for node, evidence in attempt.unhealthy.items():
         avoided = Avoided(evidence=evidence, since=now, until=now + target.config.avoid_minutes * 60)
         is_avoided = history.avoid_if_room(node, avoided, node_count)
         context.log(job).warning("node.unhealthy", node=node, evidence=evidence, avoided=is_avoided)
-    _store(context, target.name, history)
+    _store(context.record, target.name, history)
 
 
 def count_failure(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     """Call it with no await before the job's next phase, so that a crash cannot count the attempt twice."""
     attempt = job.attempts[-1]
     if outcome.conclusion in ("failure", "timed_out") and (nodes := attempt.unhealthy or attempt.nodes):
-        history = history_of(context, job.target)
+        history = history_of(context.record, job.target)
         history.add_failure(nodes, context.clock())
-        _store(context, job.target, history)
+        _store(context.record, job.target, history)
 
 
 def obey(context: DaemonContext, order: NodeOrder) -> None:
-    history = history_of(context, order.target)
+    history = history_of(context.record, order.target)
     if order.verb == "avoid":
         history.avoided[order.node] = Avoided(evidence="Named by the operator", since=context.clock())
         log.info("node.avoided", target=order.target, node=order.node)
@@ -72,8 +73,8 @@ def obey(context: DaemonContext, order: NodeOrder) -> None:
         history.avoided.pop(order.node, None)
         history.failures = [(at, node) for at, node in history.failures if node != order.node]
         log.info("node.cleared", target=order.target, node=order.node)
-    _store(context, order.target, history)
+    _store(context.record, order.target, history)
 
 
-def _store(context: DaemonContext, target: str, history: NodeHistory) -> None:
-    context.record.set_value(history_key(target), history.model_dump(mode="json"))
+def _store(record: Record, target: str, history: NodeHistory) -> None:
+    record.set_value(history_key(target), history.model_dump(mode="json"))

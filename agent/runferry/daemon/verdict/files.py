@@ -1,22 +1,30 @@
-"""Copies an attempt's files from its target, or from S3, into the state folder: masked, and within caps."""
+"""Copies an attempt's files from its target, or from S3, into the state folder: masked, and within caps.
+
+Artifacts that other jobs `download` are then packed into the archive that those unpack over their checkouts.
+"""
 
 import asyncio
 import math
+import os
 import shutil
+import tarfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from runferry.daemon.core.context import DaemonContext
+from runferry.daemon.core.context import TargetState
 from runferry.errors import InputError, UnavailableError
 from runferry.model.common.files import is_plain
 from runferry.model.common.globs import S3, Globs, fixed_start, in_buckets, in_workspace
 from runferry.model.common.wording import escaped
+from runferry.model.config.sections import Config
+from runferry.model.data.plan import JobSpec
 from runferry.store.storage import Storage, Stored, bucket_config, open_storage
 from runferry.targets.file_masking import FileMasking
-from runferry.targets.interface import PLAIN_FILE, FileFacts, Handle, Link, Omission, Target
+from runferry.targets.handover import LONG_AGO, plan_handover
+from runferry.targets.interface import PLAIN_FILE, FileFacts, Handle, Link, Omission
 from runferry.trust.masking import Masker
 
 MAX_FILES = 20_000  # these two hold for each of a job's `tests`, `metrics`, `artifacts` and `publish`
@@ -53,9 +61,9 @@ class Fetcher:
     """Fetches one list of globs into one folder. If `patient`, it raises when S3 does not answer, to be run again."""
 
     def __init__(
-        self, context: DaemonContext, handle: Handle, masker: Masker, folder: Path, patient: bool
+        self, config: Config, target: TargetState, handle: Handle, masker: Masker, folder: Path, patient: bool
     ) -> None:
-        self._context = context
+        self._config, self._target = config, target
         self._handle = handle
         self._masker = masker
         self._patient = patient
@@ -63,22 +71,22 @@ class Fetcher:
         self._bytes = 0
         self._fetched: set[str] = set()  # two addresses may name one object
 
-    async def fetch(self, target: Target, globs: Sequence[str]) -> FetchResult:
+    async def fetch(self, globs: Sequence[str]) -> FetchResult:
         result = self._result
         addresses = list(in_buckets(globs))
         await asyncio.to_thread(shutil.rmtree, result.folder, ignore_errors=True)
         try:
             if local := in_workspace(globs):
-                await self._from_target(target, local)
+                await self._from_target(local)
             for address, wanted in addresses:
                 await self._from_s3(address, wanted, whole_keys=len(addresses) > 1)
         except (_FullError, InputError) as error:
             result.gaps.append(str(error))
         return result
 
-    async def _from_target(self, target: Target, globs: Sequence[str]) -> None:
+    async def _from_target(self, globs: Sequence[str]) -> None:
         wanted = Globs(globs)
-        for each in await target.collect(self._handle, globs, self._take):
+        for each in await self._target.backend.collect(self._handle, globs, self._take):
             if isinstance(each, Link):
                 self._result.links.append(each)
             else:
@@ -89,7 +97,7 @@ class Fetcher:
     async def _from_s3(self, address: str, wanted: Globs, whole_keys: bool) -> None:
         bucket, _, glob = address.removeprefix(S3).partition("/")
         try:
-            async with open_storage(bucket_config(bucket, self._context.config.storage)) as storage:
+            async with open_storage(bucket_config(bucket, self._config.storage)) as storage:
                 await self._from_bucket(storage, glob, wanted, whole_keys)
         except UnavailableError as error:
             if self._patient:
@@ -143,7 +151,7 @@ class Fetcher:
     async def _write(self, path: Path, content: AsyncIterator[bytes]) -> tuple[int, bool]:
         """The size, and whether masking left the content as it was."""
         file = await asyncio.to_thread(_create, path)
-        slots = self._context.targets[self._handle.attempt.target].transfer_slots[self._result.folder.name]
+        slots = self._target.transfer_slots[self._result.folder.name]
         masking = FileMasking(self._masker)
         try:
             with file:
@@ -164,7 +172,7 @@ class Fetcher:
         if self._bytes > MAX_BYTES:
             raise _FullError(f"Collecting stopped at {MAX_BYTES >> 30} GiB, which is the limit")
         free = shutil.disk_usage(self._result.folder).free - len(chunk)
-        if free < self._context.config.housekeeping.min_free_mb << 20 and self._bytes > ALWAYS_BYTES:
+        if free < self._config.housekeeping.min_free_mb << 20 and self._bytes > ALWAYS_BYTES:
             raise _FullError("Collecting stopped: the daemon's disk is nearly full")
         file.write(masking.feed(chunk))
 
@@ -188,3 +196,37 @@ def _in_words(omission: Omission) -> str:
 def _create(path: Path) -> BinaryIO:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path.open("xb")
+
+
+def pack_artifacts(result: FetchResult, spec: JobSpec, archive: Path, min_free_bytes: int) -> str | None:
+    """Write the archive, or return why the artifacts cannot be handed over whole. Blocks."""
+    archive.unlink(missing_ok=True)
+    if result.gaps:
+        return result.gaps[0]
+    if result.masked:
+        return f"{escaped(min(result.masked))} holds a secret, and masking would corrupt it"
+    if not result.sizes:
+        return f"no artifact matches {', '.join(spec.artifacts)}"
+    if shutil.disk_usage(result.folder).free - sum(result.sizes.values()) < min_free_bytes:
+        return "the daemon's disk is nearly full"
+    plan = plan_handover(spec, result.sizes, result.links)
+    with archive.open("wb") as file:
+        with tarfile.open(fileobj=file, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as tar:
+            for folder in plan.folders:
+                tar.addfile(_entry(folder, 0o755, kind=tarfile.DIRTYPE))
+            for name in plan.files:
+                with (result.folder / name).open("rb") as content:
+                    tar.addfile(_entry(f"{plan.top}/{name}", result.modes[name], result.sizes[name]), content)
+            for name, target in plan.links.items():
+                link = _entry(f"{plan.top}/{name}", 0o777, kind=tarfile.SYMTYPE)
+                link.linkname = target
+                tar.addfile(link)
+        file.flush()
+        os.fsync(file.fileno())  # the job's verdict, which is stored next, promises this file
+    return None
+
+
+def _entry(path: str, mode: int, size: int = 0, kind: bytes = tarfile.REGTYPE) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(path)
+    entry.mode, entry.size, entry.type, entry.mtime = mode & 0o777, size, kind, LONG_AGO
+    return entry

@@ -8,8 +8,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from runferry.daemon.core.context import DaemonContext
-from runferry.daemon.verdict.files import MAX_BYTES, MAX_FILES, Fetcher, FetchResult
-from runferry.daemon.verdict.handover import pack_artifacts
+from runferry.daemon.verdict.files import MAX_BYTES, MAX_FILES, Fetcher, FetchResult, pack_artifacts
 from runferry.daemon.verdict.hangs import read_hang
 from runferry.errors import UnavailableError
 from runferry.followup.trend import earlier_values, remember_values
@@ -266,10 +265,10 @@ class _FindingsReader:
 
     async def _fetch(self, purpose: str, globs: Sequence[str], patient: bool) -> FetchResult:
         context, job = self._context, self._job
-        fetcher = Fetcher(
-            context, self._handle, self._masker, context.spool.job_folder(job) / purpose, patient
+        target, folder = context.targets[job.target], context.spool.job_folder(job) / purpose
+        result = await Fetcher(context.config, target, self._handle, self._masker, folder, patient).fetch(
+            globs
         )
-        result = await fetcher.fetch(context.targets[job.target].backend, globs)
         self.asides += result.notes
         return result
 
