@@ -38,10 +38,12 @@ async def story(world):
     world.clusters["eks"] = random.choice([world.cluster, Cluster(world.now, world.chance)])
     for cluster in world.clusters.values():
         cluster.keeps_workspaces, cluster.queue_seconds = True, random.choice([0.5, 2, 6])
+    rates, world.rates = world.rates, {}  # until both requests are in the record that will be copied
     world.start()
     for _ in range(2):
         await world.post(_jobs(random), top={"allocations": {"gpu": {"target": "dgx"}}})
     await world.until(lambda: all(posted.answer for posted in world.posted))
+    world.rates = rates
     await asyncio.sleep(random.uniform(0, 15))
     duplicates.back_up(world)
     await asyncio.sleep(random.uniform(2, 40))
