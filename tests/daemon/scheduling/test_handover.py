@@ -179,7 +179,6 @@ async def test_a_download_on_one_target_does_not_wait_for_the_daemons_copy(world
     await asyncio.wait([world.life.task])
     assert not list(world.folder.rglob("artifacts/built"))
     may_copy.set()
-    world.start()
     await world.until(lambda: world.life.context and not world.life.context.record.requests)
     assert [path.read_text() for path in world.folder.rglob("artifacts/built")] == [
         run_of(world, "build").mark
