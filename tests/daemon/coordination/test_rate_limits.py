@@ -173,7 +173,7 @@ async def test_many_slow_repositories_are_scanned_with_one_query_and_polled_when
     github.options.latency_seconds, github.options.latency_is_cpu = 0.25, True
     repos = [github.add_repository(f"sandbox/r{number}") for number in range(25)]
     world.start()
-    await asyncio.sleep(20)
+    await asyncio.sleep(60)  # a 404 counts only once the token is no longer young
 
     for repo in repos[:3]:
         started = len(world.cluster.runs)
