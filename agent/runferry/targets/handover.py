@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from runferry.model.common.globs import Globs
 from runferry.model.data.plan import JobSpec
-from runferry.targets.interface import Link
+from runferry.targets.interface import WorkspaceLink
 
 LONG_AGO = 1_000_000_000  # the time of every entry, by which job.sh tells them from the checkout's files
 
@@ -26,7 +26,7 @@ class Handover:
         return sorted({way for parent in parents for way in ways_to(parent)[1:]})
 
 
-def plan_handover(spec: JobSpec, files: Collection[str], links: Iterable[Link]) -> Handover:
+def plan_handover(spec: JobSpec, files: Collection[str], links: Iterable[WorkspaceLink]) -> Handover:
     """A link stays a link, unless it leads to files that would not come along. Those then take its place."""
     reals, globs = {link.path: link.real for link in links}, Globs(spec.artifacts)
     behind = [(way, name) for name in files for way in ways_to(name) if way in reals]

@@ -82,7 +82,7 @@ class Site:
     min_free_bytes: int = 0  # what a target that stores things in `state_dir` must leave free
 
 
-class Source(Protocol):
+class SourceCheckout(Protocol):
     """A request's checkout on the daemon's disk, which makes what a target needs of it."""
 
     @property
@@ -272,7 +272,7 @@ class Omission:
 
 
 @dataclass(frozen=True)
-class Link:
+class WorkspaceLink:
     """A link that a job made, and the place in its workspace that it leads to in the end."""
 
     path: str
@@ -322,7 +322,7 @@ class Target(Protocol):
         request has ended. Raises InputError if trying again would not help.
         """
 
-    async def stage_source(self, request_id: str, source: Source) -> None:
+    async def stage_source(self, request_id: str, source: SourceCheckout) -> None:
         """Like `stage`, for a checkout."""
 
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Accepted | Refused | Deferred]:
@@ -356,7 +356,7 @@ class Target(Protocol):
 
     async def collect(
         self, handle: Handle, globs: Sequence[str], sink: FileSink
-    ) -> Sequence[Omission | Link]:
+    ) -> Sequence[Omission | WorkspaceLink]:
         """Feed the regular files that an ended attempt wrote and the globs match to the sink.
 
         Links out of the workspace, FIFOs and devices are left out, and returned. The sink may raise to stop.

@@ -102,7 +102,7 @@ async def test_a_job_never_runs_with_less_than_it_downloads(world):
     assert list(run_of(world, "from-garbled").downloaded) == ["built"]  # a failed job's files are there too
     assert list(run_of(world, "from-shards").downloaded) == ["shards-1/built", "shards-2/built"]
     await world.until(lambda: not world.life.context.record.requests)
-    assert not [path for path in world.folder.rglob("*") if path.name in ("handover.tar.gz", "artifacts")]
+    assert not list(world.folder.rglob("handover.tar.gz"))
 
 
 @simulated

@@ -22,7 +22,7 @@ from runferry.event_loop import KeyedTasks
 from runferry.model.data.plan import Checkout
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.needs import by_key
-from runferry.targets.interface import Source, Target
+from runferry.targets.interface import SourceCheckout, Target
 
 AT_ONCE = 8  # downloads
 MAX_TRANSFERS_PER_REPOSITORY = 3  # to each place, so that a huge source holds up no other
@@ -147,7 +147,7 @@ class Sources:
             transfer.given_up = True
         record.changed(request)
 
-    async def _download(self, request: Request, checkout: Checkout, archive: Path) -> Source:
+    async def _download(self, request: Request, checkout: Checkout, archive: Path) -> SourceCheckout:
         context = self._context
         policy = context.config.policy(request.origin)
         submodules = policy.submodules if policy else ()
@@ -207,7 +207,9 @@ def _kept_on(giver: Job) -> str | None:
     return None if giver.reused_from else giver.findings.kept_on
 
 
-async def _stage_source(request: Request, download: Callable[[], Awaitable[Source]], target: Target) -> None:
+async def _stage_source(
+    request: Request, download: Callable[[], Awaitable[SourceCheckout]], target: Target
+) -> None:
     """The download finds its work done, unless an earlier try found the checkout damaged."""
     await target.stage_source(request.id, await download())
 

@@ -24,7 +24,7 @@ from runferry.model.data.plan import JobSpec
 from runferry.store.storage import Storage, Stored, bucket_config, open_storage
 from runferry.targets.file_masking import FileMasking
 from runferry.targets.handover import LONG_AGO, plan_handover
-from runferry.targets.interface import PLAIN_FILE, FileFacts, Handle, Link, Omission
+from runferry.targets.interface import PLAIN_FILE, FileFacts, Handle, Omission, WorkspaceLink
 from runferry.trust.masking import Masker
 
 MAX_FILES = 20_000  # these two hold for each of a job's `tests`, `metrics`, `artifacts` and `publish`
@@ -50,7 +50,7 @@ class FetchResult:
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # why a file that the globs name is not here
     unnamed: set[str] = field(default_factory=set)  # files that came only because their folder was named
-    links: list[Link] = field(default_factory=list)
+    links: list[WorkspaceLink] = field(default_factory=list)
 
     @property
     def paths(self) -> dict[str, Path]:
@@ -87,7 +87,7 @@ class Fetcher:
     async def _from_target(self, globs: Sequence[str]) -> None:
         wanted = Globs(globs)
         for each in await self._target.backend.collect(self._handle, globs, self._take):
-            if isinstance(each, Link):
+            if isinstance(each, WorkspaceLink):
                 self._result.links.append(each)
             else:
                 (self._result.gaps if each.is_wanted_by(wanted) else self._result.notes).append(

@@ -37,7 +37,7 @@ def _archived(requests_folder: Path, key: str) -> _Archived:
 
 @dataclass(frozen=True)
 class GitSource:
-    """One request's checkout on the daemon's disk. It fulfils the targets' `Source`."""
+    """One request's checkout on the daemon's disk. It fulfils the targets' `SourceCheckout`."""
 
     paths: SourcePaths
     git: Git

@@ -35,16 +35,16 @@ from runferry.targets.interface import (
     Handle,
     Launch,
     Leftover,
-    Link,
     Login,
     LogRead,
     Observation,
     Omission,
     Refused,
     Site,
-    Source,
+    SourceCheckout,
     Traces,
     Untraceable,
+    WorkspaceLink,
 )
 from runferry.targets.workspace.files import collect, keep_artifacts, read_step_files
 from runferry.targets.workspace.folder import Folder
@@ -88,7 +88,7 @@ class BatchTarget:
     async def stage(self, request_id: str, archive: Path) -> None:
         await self.folder.upload(request_id, archive)
 
-    async def stage_source(self, request_id: str, source: Source) -> None:
+    async def stage_source(self, request_id: str, source: SourceCheckout) -> None:
         await self._stores.stage(request_id, source)
 
     async def submit(self, launches: Sequence[Launch]) -> Mapping[str, Answer]:
@@ -254,7 +254,7 @@ class BatchTarget:
 
     async def collect(
         self, handle: Handle, globs: Sequence[str], sink: FileSink
-    ) -> Sequence[Omission | Link]:
+    ) -> Sequence[Omission | WorkspaceLink]:
         return await collect(self.folder, handle, globs, sink)
 
     async def keep_artifacts(self, handle: Handle, archive: Path) -> Mapping[str, int]:

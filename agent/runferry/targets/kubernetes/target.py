@@ -25,7 +25,6 @@ from runferry.targets.interface import (
     Handle,
     Launch,
     Leftover,
-    Link,
     Login,
     LogRead,
     Memo,
@@ -33,9 +32,10 @@ from runferry.targets.interface import (
     Omission,
     Refused,
     Site,
-    Source,
+    SourceCheckout,
     Traces,
     Untraceable,
+    WorkspaceLink,
 )
 from runferry.targets.kubernetes.attempt_tasks import AttemptTasks
 from runferry.targets.kubernetes.cache_pod import open_caches
@@ -103,7 +103,7 @@ class KubernetesTarget:
     async def stage(self, request_id: str, archive: Path) -> None:
         """Each pod is fed from the daemon's own copy."""
 
-    async def stage_source(self, request_id: str, source: Source) -> None:
+    async def stage_source(self, request_id: str, source: SourceCheckout) -> None:
         await source.make_archives()
 
     async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
@@ -206,7 +206,7 @@ class KubernetesTarget:
 
     async def collect(
         self, handle: Handle, globs: Sequence[str], sink: FileSink
-    ) -> Sequence[Omission | Link]:
+    ) -> Sequence[Omission | WorkspaceLink]:
         if handle.spec.manifest or not kept_globs(handle.spec).patterns:
             return []
         fetched, nodes = self._fetched(handle.mark), handle.spec.nodes or 1

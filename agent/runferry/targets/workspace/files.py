@@ -14,7 +14,7 @@ from runferry.model.common.globs import Globs, fixed_parts
 from runferry.model.data.step_files import READ_BYTES
 from runferry.targets.handover import LONG_AGO, plan_handover, ways_to
 from runferry.targets.hosts.interface import BULK_BYTES, Entry, Host, Root, Span, Unreadable
-from runferry.targets.interface import FileFacts, FileSink, Handle, Link, Omission
+from runferry.targets.interface import FileFacts, FileSink, Handle, Omission, WorkspaceLink
 from runferry.targets.shell import with_values
 from runferry.targets.workspace import listing
 from runferry.targets.workspace.folder import Folder
@@ -54,7 +54,7 @@ def stamps_root(mark: str) -> Root:
 
 async def collect(
     folder: Folder, handle: Handle, patterns: Sequence[str], sink: FileSink
-) -> list[Omission | Link]:
+) -> list[Omission | WorkspaceLink]:
     search = _Search(folder, handle, await _last_work_folder(folder, handle), Globs(patterns))
     files = await search.find()
     base = await folder.attempts()
@@ -168,7 +168,7 @@ class _Search:
         self._globs = globs
         self.passed_over: dict[str, str] = {}  # why, by name
         self.gaps: set[str] = set()  # why files are missing whose names are unknown
-        self.links: list[Link] = []
+        self.links: list[WorkspaceLink] = []
 
     @property
     def omissions(self) -> list[Omission]:
@@ -225,7 +225,9 @@ class _Search:
             elif entry.modified_ns not in stamps:
                 files[name] = entry
         self.links = [
-            Link(way, posixpath.relpath(real, self._work)) for way, real in reals.items() if way and real
+            WorkspaceLink(way, posixpath.relpath(real, self._work))
+            for way, real in reals.items()
+            if way and real
         ]
         return files
 

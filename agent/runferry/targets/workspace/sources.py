@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import structlog
 
-from runferry.targets.interface import Source
+from runferry.targets.interface import SourceCheckout
 from runferry.targets.shell import Values, with_values
 from runferry.targets.workspace.folder import Folder
 
@@ -30,7 +30,7 @@ class SourceStores:
         self._max_bytes = max_bytes
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by store
 
-    async def stage(self, request_id: str, source: Source) -> None:
+    async def stage(self, request_id: str, source: SourceCheckout) -> None:
         """A store that fails is emptied, and filled anew. If that fails too, or without git, archives are sent."""
         layout = self._folder.layout
         destination = layout.archive(request_id, source.paths.archive)

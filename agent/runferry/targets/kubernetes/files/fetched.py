@@ -23,7 +23,7 @@ from runferry.model.data.source_paths import SourcePaths
 from runferry.model.data.step_files import StepFiles, combine
 from runferry.targets.file_masking import FileMasking
 from runferry.targets.handover import ways_to
-from runferry.targets.interface import FileFacts, FileSink, Link, Masking, Omission
+from runferry.targets.interface import FileFacts, FileSink, Masking, Omission, WorkspaceLink
 from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs
 
 MAX_FILES = 50_000  # of one node
@@ -170,9 +170,9 @@ class FetchedFiles:
         receipt = self._receipt(node)
         return bool(receipt and receipt.pod == pod_uid)
 
-    def links(self, nodes: int) -> list[Link]:
+    def links(self, nodes: int) -> list[WorkspaceLink]:
         receipts = filter(None, map(self._receipt, range(nodes)))
-        return [Link(*each) for receipt in receipts for each in receipt.links.items()]
+        return [WorkspaceLink(*each) for receipt in receipts for each in receipt.links.items()]
 
     def missing(self, nodes: int) -> list[str]:
         late = "its pod ended before they were fetched"
