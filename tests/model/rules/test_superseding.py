@@ -1,7 +1,7 @@
 import pytest
 
 from runferry.model.data.state import Check
-from runferry.model.rules.superseding import must_wait_for_older_check, superseded
+from runferry.model.rules.superseding import must_wait_for_namesake, superseded
 from tests.support.rules import request
 
 
@@ -33,5 +33,5 @@ def test_which_request_gives_way(arrived, other, cancelled):
 )
 def test_checks_of_one_name_are_created_in_order(older, waits):
     newer = request(number=2)
-    assert must_wait_for_older_check(newer, [older, newer]) == waits
-    assert not must_wait_for_older_check(older, [older, newer])
+    assert must_wait_for_namesake(newer, [older, newer]) == waits
+    assert not must_wait_for_namesake(older, [older, newer])
