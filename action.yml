@@ -22,7 +22,9 @@ inputs:
     description: End the step once the daemon has accepted the request. The summary check carries the verdict.
     default: "false"
   wait:
-    description: Post nothing, and follow the request with this id.
+    description: Post nothing, and follow the request with this id, or with this deployment's description.
+  reply-secret:
+    description: A secret of 32 or more random characters. A `wait` that has it too can fetch whole logs and artifacts.
   accept-timeout:
     description: Seconds after which a request that no daemon has taken is withdrawn. 300 if left out.
   app-id:

@@ -34,6 +34,10 @@ jobs:
       echo '<testsuite><testcase name="a"/><testcase name="b"><skipped/></testcase></testsuite>' >report.xml
     tests: report.xml
 """
+TRAIN = """\
+mkdir model && echo "${#HF_TOKEN}" >model/weights
+echo loss=0.5 >>"$GITHUB_OUTPUT"
+"""
 
 
 class Act:
@@ -44,18 +48,21 @@ class Act:
         self.project = copy_project(folder / "project")
         self.process = None
 
-    def start(self, workflow, **variables):
+    def start(self, workflow, event="push", payload=None, **variables):
+        (self.folder / "event.json").write_text(json.dumps(payload or {}))
         self.job = self.stack.github.start_job()
         env = self.job.env | {"UPLOADS": self.uploads, "SHA_REF": self.job.run.sha}
         token = env.pop("GITHUB_TOKEN")
         variables["RUNFERRY_PUBLIC_KEY"] = self.stack.sealing_key.public
         command = [
-            *(f"{lab_env('tools')['TOOLS_BIN']}/act", "push", "--workflows", HERE / "workflows" / workflow),
+            *(f"{lab_env('tools')['TOOLS_BIN']}/act", event, "--workflows", HERE / "workflows" / workflow),
+            *(("--eventpath", self.folder / "event.json") if payload else ()),
             *("--platform", "ubuntu-latest=-self-hosted", "--container-daemon-socket", "-"),
             *("--no-cache-server", "--action-cache-path", self.folder / "cache"),
             *("--local-repository", f"OWNER/runferry@main={self.project}"),
             *("--local-repository", f"{UPLOAD}={HERE / 'upload-artifact'}"),
             *("--secret", f"GITHUB_TOKEN={token}", "--secret", "INLINE=the-first-secret"),
+            *("--secret", "HF_TOKEN=sent-along", "--secret", f"RUNFERRY_REPLY_SECRET={'5a' * 16}"),
             *(f"--env={name}={value}" for name, value in env.items()),
             *(f"--var={name}={value}" for name, value in variables.items()),
         ]
@@ -93,9 +100,11 @@ class Act:
 
 
 @pytest.fixture
-async def act(stack, cluster_folder, tmp_path):
+async def act(stack, cluster_folder, tmp_path, request):
+    if request.node.get_closest_marker("s3"):
+        request.getfixturevalue("bucket").serve(stack)
     stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), **ssh_settings()})
-    stack.commit({"ci/tests.yml": TESTS})
+    stack.commit({"ci/tests.yml": TESTS, "train.sh": TRAIN})
     commit_all(stack.checkout)
     await stack.start()
     act = Act(stack, tmp_path / "act")
@@ -161,3 +170,21 @@ async def test_detach(act, stack, cluster_folder):
     assert await act.run("wait.yml", REQUEST=outputs["request"]) == 0
     assert (act.uploads / "waited/job/log.txt").read_text() == "after the workflow\n"
     assert stack.check("runferry: gpu").conclusion == "success"
+
+
+@pytest.mark.s3
+async def test_a_second_workflow_fetches_all_that_a_detached_request_left(act, stack):
+    assert await act.run(ROOT / "examples/detached/workflow.yml", event="schedule") == 0
+    [deployment] = stack.github.deployments()
+    await until(lambda: deployment.state == "success")
+
+    payload = {
+        "deployment": {"description": deployment.description},
+        "deployment_status": {"state": "success"},
+    }
+    assert (
+        await act.run(ROOT / "examples/detached/results.yml", event="deployment_status", payload=payload) == 0
+    )
+
+    assert (act.uploads / "results/job/artifacts/model/weights").read_text() == "10\n"
+    assert re.search(r'outputs are {"job": ?{"loss": ?"0.5"}}', act.log)

@@ -24,6 +24,7 @@ ACTION = YAML(typ="safe").load(ROOT / "action.yml")
 WORKFLOWS = [
     *sorted(ROOT.glob("examples/*/workflow.yml")),
     ROOT / "examples/forks/approval.yml",
+    ROOT / "examples/detached/results.yml",
     *sorted(Path(__file__).parent.glob("workflows/*")),
 ]
 each_workflow = pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: f"{path.parent.name}/{path.name}")

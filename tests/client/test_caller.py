@@ -73,7 +73,10 @@ BAD = {
     "a secret's value": (lambda: read_secrets(["A=hunter2"], {}), "only a name"),
     "a secret, no key": (lambda: Order("f", None, secrets=SECRET), "--public-key"),
     "a secret, a bad key": (lambda: Order("f", None, secrets=SECRET, public_key="x"), "public key"),
-    "a secret, detached": (lambda: Order("f", None, secrets=SECRET, public_key=KEY, detach=True), "--detach"),
+    "its own token, detached": (
+        lambda: Order("f", None, secrets={"T": "ghs_1"}, public_key=KEY, detach=True),
+        "own token",
+    ),
     "no time to accept": (lambda: Order("f", None, accept_seconds=float("nan")), "--accept-timeout"),
 }
 

@@ -320,3 +320,9 @@ async def test_a_renamed_repository_is_followed(play):
     await daemon.end()
     play.github.rename(play.github.repo, "new")
     assert await client.wait(daemon.id) == 0
+
+
+@played
+async def test_a_reply_secret_that_could_be_guessed_is_refused(play):
+    with pytest.raises(InputError, match="32 random characters"):
+        await play.client(RUNFERRY_REPLY_SECRET="hunter2").submit()

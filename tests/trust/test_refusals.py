@@ -108,7 +108,7 @@ def following(event, *, fork=False, names_it=True):
 def with_sealed_secret(*, key=SEALING_KEY, sha=None, **request):
     def send(github, repo):
         plain = submission(github, {"secrets": ["SENT"]}, **request)
-        sealed = seal_secrets(key.public, {"SENT": "value"}, plain, repo.full_name, sha or repo.sha)
+        sealed = seal_secrets(key.public, {"SENT": "ghs_value"}, plain, repo.full_name, sha or repo.sha)
         job = github.start_job(repo)
         return post_from(job, signed(job, plain.model_copy(update={"sealed_secrets": sealed})))
 
@@ -235,7 +235,9 @@ FORBIDDEN = {
         "trusted: an untrusted request may not use dgx",
         {"forks": True, "secrets": ["OPERATORS"]},
     ),
-    "secret with detach": Row(with_sealed_secret(detach=True), "secrets: a detached request cannot send any"),
+    "its own token with detach": Row(
+        with_sealed_secret(detach=True), "secrets: SENT is a workflow's own token"
+    ),
     "secret for another key": Row(with_sealed_secret(key=PrivateKey.generate()), "which the daemon lacks"),
     "secret of another commit": Row(
         with_sealed_secret(sha="a" * 40), "secrets: they were sealed for another"

@@ -116,11 +116,15 @@ async def _flow(around: Surroundings) -> int:
     artifact = (inputs.text("artifact-name") or unique) if upload else ""
     step.set_outputs(around.env, {"out": out.path, "artifact-name": artifact})
 
-    given = {"GH_TOKEN": inputs.text("token"), "RUNFERRY_APP_ID": inputs.text("app-id")}
+    given = {
+        "GH_TOKEN": inputs.text("token"),
+        "RUNFERRY_APP_ID": inputs.text("app-id"),
+        "RUNFERRY_REPLY_SECRET": inputs.text("reply-secret"),
+    }
     env = {**around.env, **{name: value for name, value in given.items() if value}}
     async with open_session(replace(around, env=env, out=out)) as session:
-        if request := inputs.text("wait"):
-            code = await session.wait(request, inputs.text("queue") or QUEUE)
+        if words := inputs.text("wait").split():  # a deployment's description ends with the id
+            code = await session.wait(words[-1], inputs.text("queue") or QUEUE)
         else:
             code = await session.submit(_order(inputs, env))
     if upload and (odd := next(out.path.rglob(NOT_UPLOADED), None)):

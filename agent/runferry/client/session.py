@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 
 from runferry.client.api import CallerApi
-from runferry.client.caller import Environment, find_issuer
+from runferry.client.caller import Environment, find_issuer, in_workflow
 from runferry.client.following.feed import StorageReader
 from runferry.client.following.follow import Follower
 from runferry.client.following.pace import Pace
@@ -19,11 +19,12 @@ from runferry.client.output.out import OutFolder
 from runferry.client.output.view import View
 from runferry.client.request import keys
 from runferry.client.request.commit import find_commit, passed_request, unapproved_head
-from runferry.client.request.compose import Order, as_posted, compose, expected_check_name
+from runferry.client.request.compose import Order, as_posted, compose, expected_check_name, new_request_id
 from runferry.client.request.posting import SEARCHED_PAGES, Posted, Posting, find_request
 from runferry.errors import InputError, RunferryError
 from runferry.event_loop import end_tasks, loop_time
 from runferry.github.transport import RejectedError
+from runferry.model.data.submission import runner_limit_hint
 from runferry.model.protocol.reply import Reply
 from runferry.model.protocol.sealing import PrivateKey
 from runferry.results.wording import plural
@@ -31,6 +32,7 @@ from runferry.results.wording import plural
 SIGNALLED = 130
 WITHDRAW_SECONDS = 5  # the runner sends its next signal after 7.5
 LOOKUP_SECONDS = 60
+MIN_SECRET_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Session:
         self._posting: Posting | None = None
         self._follower: Follower | None = None
         self._recorded: Reply | None = None
+        self._started_at = api.clock()
 
     async def submit(self, order: Order) -> int:
         try:
@@ -75,8 +78,9 @@ class Session:
             return await self._wait(await passed_request(self._api, head, name), order.queue)
         issuer = find_issuer(env)
         commit = await find_commit(self._api, env, order.ref, in_workflow=issuer is not None)
-        key = PrivateKey.generate()
-        submission = as_posted(order, compose(order, commit, key), commit)
+        request_id = new_request_id()
+        key = self._shared_key(request_id) or PrivateKey.generate()
+        submission = as_posted(order, compose(order, commit, request_id, key), commit)
         self.request = submission.id
         self._posting = Posting(self._api, submission, commit.ref, issuer)
         posted = await self._posting.post(order.accept_seconds)
@@ -103,8 +107,17 @@ class Session:
                 f"that this token sees in the queue {queue!r} of {api.caller.repository}"
             )
         self.request = request
-        key = keys.load_key(keys.key_folder(self._around.env), request)
+        key = self._shared_key(request) or keys.load_key(keys.key_folder(self._around.env), request)
         return await self._verdict(await self._accepted(found[0], key))
+
+    def _shared_key(self, request_id: str) -> PrivateKey | None:
+        """A reply key that another workflow can make too, if it has the same secret."""
+        secret = self._around.env.get("RUNFERRY_REPLY_SECRET", "").strip()
+        if secret and len(secret) < MIN_SECRET_LENGTH:  # the public half is public, so guesses can be tested
+            raise InputError(
+                f"the reply secret needs {MIN_SECRET_LENGTH} random characters: openssl rand -hex 16"
+            )
+        return PrivateKey.derive(secret, request_id) if secret else None
 
     async def _accepted(self, posted: Posted, key: PrivateKey | None) -> Follower:
         step.set_outputs(self._around.env, {"request": self.request})
@@ -201,7 +214,8 @@ class Session:
             )
             return False
         if withdrawn:
-            self._view.say(f"withdrew request {self.request}")
+            waited = self._api.clock() - self._started_at if in_workflow(self._around.env) else 0
+            self._view.say(f"withdrew request {self.request}{runner_limit_hint(waited)}")
         return withdrawn
 
     def _known(self, **changes: str | None) -> Reply:

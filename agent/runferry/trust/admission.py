@@ -118,8 +118,6 @@ def _check_sealed_parts(config: Config, submission: Submission, origin: Origin, 
         raise InputError(
             "secrets: a request for a fork's commit cannot send any, since its code could print them"
         )
-    if submission.sealed_secrets is not None and submission.detach:
-        raise InputError("secrets: a detached request cannot send any. Have the operator grant them instead")
     source = SecretSource(config, submission, origin)
     for job in checked.jobs:
         source.values(job.spec)

@@ -14,7 +14,7 @@ from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin
 from runferry.model.data.plan import Credentials, JobSpec
 from runferry.model.data.state import Job, Request
-from runferry.model.data.submission import Submission
+from runferry.model.data.submission import Submission, refuse_workflow_token
 from runferry.model.protocol.sealing import PrivateKey, open_contents, open_secrets
 from runferry.targets.interface import Login
 
@@ -122,6 +122,8 @@ def _sent_secrets(config: Config, submission: Submission, origin: Origin) -> dic
     if submission.sealed_secrets is None:
         return {}
     secrets = open_secrets(_sealing_keys(config), submission, origin.repository.name, origin.sha)
+    if submission.detach:
+        refuse_workflow_token(secrets)
     if sum(len(value.encode()) for value in secrets.values()) > MAX_SECRET_BYTES:
         raise InputError(f"secrets: those sent with a request may hold {MAX_SECRET_BYTES} bytes in all")
     return secrets

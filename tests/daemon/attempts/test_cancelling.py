@@ -192,3 +192,14 @@ async def test_a_merge_groups_request_ends_with_its_branch_and_not_with_a_failed
 
     await assert_cancelled(posted, "left the merge queue")
     assert not world.cluster.live()
+
+
+@simulated
+async def test_a_workflow_job_that_ends_after_six_hours_is_pointed_to_detach(world):
+    posted = await running(world)
+    [request] = world.life.context.record.requests.values()
+    request.intent = request.intent.model_copy(update={"admitted_at": world.now() - 5.9 * 3600})
+
+    posted.ci_job.end()
+
+    await assert_cancelled(posted, "With `detach`")

@@ -11,7 +11,13 @@ from runferry.client.caller import Environment
 from runferry.client.request.commit import PostedCommit
 from runferry.errors import InputError
 from runferry.model.common.credentials import credentials_in
-from runferry.model.data.submission import MAX_NAME_SUFFIX, QUEUE_PATTERN, Submission, check_name
+from runferry.model.data.submission import (
+    MAX_NAME_SUFFIX,
+    QUEUE_PATTERN,
+    Submission,
+    check_name,
+    refuse_workflow_token,
+)
 from runferry.model.protocol.payload import write_body
 from runferry.model.protocol.sealing import PrivateKey, read_public_key, seal_contents, seal_secrets
 from runferry.model.runfile.files import read_files
@@ -43,11 +49,8 @@ class Order:
         for name, value in self.secrets.items():
             if value != value.encode(errors="replace").decode():
                 raise InputError(f"the secret {name} is not UTF-8 text. Store it as base64")
-        if self.secrets and self.detach:
-            raise InputError(
-                "--secret cannot be used with --detach: a workflow's tokens end with its job. "
-                "Ask the operator to grant the secret in the daemon's config"
-            )
+        if self.detach:
+            refuse_workflow_token(self.secrets)
         if self.secrets and not self.public_key:
             raise InputError(
                 "--secret needs the daemon's public key: give --public-key or RUNFERRY_PUBLIC_KEY"
@@ -81,7 +84,7 @@ def path_in(root: Path, file: Path) -> str:
 
 def expected_check_name(order: Order, commit: PostedCommit) -> str:
     """The name that the daemon would give the summary check of this order."""
-    submission = compose(order, commit, PrivateKey.generate())
+    submission = compose(order, commit, new_request_id(), PrivateKey.generate())
     return check_name(order.queue, submission, make_plan(submission, commit.context).settings.name)
 
 
@@ -99,10 +102,14 @@ def as_posted(order: Order, submission: Submission, commit: PostedCommit) -> Sub
     return submission
 
 
-def compose(order: Order, commit: PostedCommit, key: PrivateKey) -> Submission:
+def new_request_id() -> str:
+    return secrets.token_hex(8)
+
+
+def compose(order: Order, commit: PostedCommit, request_id: str, key: PrivateKey) -> Submission:
     """Make the submission for an order. Its `accept_by` is filled in at the moment of posting."""
     submission = Submission(
-        id=secrets.token_hex(8),
+        id=request_id,
         queue=order.queue,
         accept_by=0,
         file=order.file,

@@ -112,7 +112,7 @@ class Posting:
             "ref": self._ref,
             "task": TASK,
             "environment": submission.queue,
-            "description": f"runferry request {submission.id}",
+            "description": f"runferry {'detached ' * submission.detach}request {submission.id}",
             "auto_merge": False,
             "required_contexts": [],
             "production_environment": False,

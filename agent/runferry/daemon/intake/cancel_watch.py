@@ -21,6 +21,7 @@ from runferry.github.budget import Priority
 from runferry.github.transport import RejectedError
 from runferry.model.data.origin import ACTIONS_BOT
 from runferry.model.data.state import Request
+from runferry.model.data.submission import runner_limit_hint
 
 # At most 240 of GitHub's 900 points a minute. With many requests, each is asked about less often.
 SPACING_SECONDS = 0.25
@@ -146,6 +147,8 @@ class Watcher:
         if response.status == 200:
             probe.etag = response.headers.get("etag")
             if reason := probe.reason(response.json()):
-                stop_request(context, request, reason)
+                is_awaited = request.origin.run_id and not request.intent.submission.detach
+                waited = context.clock() - request.intent.admitted_at if is_awaited else 0
+                stop_request(context, request, reason + runner_limit_hint(waited))
                 if probe.reason is _withdrawal:
                     cancel_followups(context.record, request, reason)

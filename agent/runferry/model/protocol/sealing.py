@@ -6,6 +6,7 @@ to the daemon's. Sealed text is `KEYID.BOX`, where BOX is a libsodium sealed box
 
 import base64
 import hashlib
+import hmac
 import json
 import os
 import re
@@ -38,6 +39,15 @@ class PrivateKey:
     @classmethod
     def generate(cls) -> Self:
         return cls(nacl.public.PrivateKey.generate())
+
+    @classmethod
+    def derive(cls, secret: str, request_id: str) -> Self:
+        """The same key wherever the secret is known, and another for each request."""
+        return cls(
+            nacl.public.PrivateKey(
+                hmac.digest(secret.encode(errors="replace"), request_id.encode(), "sha256")
+            )
+        )
 
     @classmethod
     def from_text(cls, text: str, source: str = "The key") -> Self:
