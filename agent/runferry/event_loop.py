@@ -1,9 +1,12 @@
-"""What all code on the event loop needs: its time, owners for its tasks, and ways not to block it."""
+"""What all code on the event loop needs: its time, owners for its tasks and processes, and ways not to block it."""
 
 import asyncio
+import os
+import signal
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import ExitStack, asynccontextmanager
+from asyncio.subprocess import PIPE, Process
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -88,6 +91,28 @@ class Turns:
             yield
 
 
+@asynccontextmanager
+async def child_process(
+    words: Sequence[str], unstartable: Callable[[OSError], Exception], **options: Any
+) -> AsyncIterator[Process]:
+    """A process with pipes. If the block ends first, the process is killed with all that it has started."""
+    pipes: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE}
+    start = asyncio.create_subprocess_exec(*words, start_new_session=True, **(pipes | options))
+    starting = asyncio.ensure_future(start)
+    try:
+        try:
+            # If the start is cancelled, asyncio kills only the process, and waits for ever for its children.
+            process = await asyncio.shield(starting)
+        except OSError as error:
+            raise unstartable(error) from error
+        yield process
+    finally:
+        with suppress(OSError):  # it never started, or has just ended
+            if (process := await starting).returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                await process.communicate()
+
+
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
     """For a pass over all jobs: other tasks get a turn between slices of it."""
     for count, item in enumerate(items, start=1):
@@ -102,3 +127,7 @@ async def read_chunks(path: Path, offset: int = 0, size: int = sys.maxsize) -> A
         while size and (chunk := await asyncio.to_thread(file.read, min(size, CHUNK_BYTES))):
             size -= len(chunk)
             yield chunk
+
+
+async def one_chunk(data: bytes) -> AsyncIterator[bytes]:
+    yield data

@@ -15,6 +15,7 @@ from urllib.parse import quote, unquote
 from pydantic import ValidationError
 
 from runferry.model.common.base import Value
+from runferry.model.common.files import replacing
 from runferry.model.config.sections import Config
 
 HEARTBEAT_SECONDS = 10
@@ -167,9 +168,8 @@ class Control:
 
     def write_config(self, in_use: ConfigInUse) -> None:
         self.create()
-        draft = self._config.with_suffix(".new")
-        draft.write_text(in_use.model_dump_json(exclude_unset=True), "utf-8")
-        draft.replace(self._config)
+        with replacing(self._config) as draft:
+            draft.write_text(in_use.model_dump_json(exclude_unset=True), "utf-8")
 
     def read_config(self) -> ConfigInUse | None:
         """None if no daemon has stored one that this user and version can read."""

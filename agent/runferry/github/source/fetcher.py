@@ -14,7 +14,7 @@ from runferry.github.api import Api
 from runferry.github.source.checkout import check_out, git_folders
 from runferry.github.source.git import OLDEST_GIT, Git, GitError
 from runferry.github.source.mirrors import Mirrors
-from runferry.github.source.source import GitSource, key_of
+from runferry.github.source.source import GitSource, key_of, make_empty_folder
 from runferry.github.source.tree import read_tree
 from runferry.github.transport import RejectedError
 from runferry.model.config.sections import Config
@@ -102,7 +102,7 @@ class SourceFetcher:
         scratch = paths.archive.with_suffix(".making")
 
         async def make(git: Git) -> None:
-            await asyncio.to_thread(_empty, scratch)
+            await asyncio.to_thread(make_empty_folder, scratch)
             await check_out(git, self.mirrors, origin, checkout, scratch)
             await asyncio.to_thread(paths.names.write_bytes, await git.run(scratch, "ls-files", "-z"))
 
@@ -139,8 +139,3 @@ class SourceFetcher:
             return await self._api.with_narrow_token(repository, scope, use)
         except _TokenRefusedError as refusal:
             raise InputError(str(refusal.__cause__)) from None
-
-
-def _empty(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)

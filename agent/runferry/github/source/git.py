@@ -4,16 +4,14 @@ import asyncio
 import base64
 import os
 import shutil
-import signal
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from yarl import URL
 
 from runferry.errors import InputError, UnavailableError
-from runferry.event_loop import end_tasks
+from runferry.event_loop import child_process, end_tasks
 
 GIT_SECONDS = 1800
 DISK_CHECK_SECONDS = 1
@@ -91,7 +89,6 @@ class Git:
 
         Raises InputError where trying again would not help, and otherwise UnavailableError.
         """
-        pipes = asyncio.subprocess
         environment = self._environment | {
             # The ceiling keeps git from taking a repository around the state folder for a damaged one in it.
             "GIT_CEILING_DIRECTORIES": str(folder.parent),
@@ -99,23 +96,22 @@ class Git:
         }
         if not await asyncio.to_thread(shutil.which, "git"):
             raise InputError(f"the daemon's host has no git. It needs {OLDEST_GIT} or later")
-        process = await asyncio.create_subprocess_exec(
-            "git", *arguments, cwd=folder, env=environment, start_new_session=True, umask=0o022,
-            stdin=pipes.PIPE, stdout=into or pipes.PIPE, stderr=pipes.PIPE,
-        )  # fmt: skip
-        talking = asyncio.create_task(process.communicate(stdin))
-        try:
-            async with asyncio.timeout(GIT_SECONDS):
-                while not (await asyncio.wait([talking], timeout=DISK_CHECK_SECONDS))[0]:
-                    await asyncio.to_thread(self.require_room, folder)
-        except TimeoutError:
-            raise UnavailableError(f"git {arguments[0]} timed out") from None
-        finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
-            await end_tasks(talking)
+        options = {
+            "cwd": folder,
+            "env": environment,
+            "umask": 0o022,
+            "stdout": into or asyncio.subprocess.PIPE,
+        }
+        async with child_process(["git", *arguments], lambda error: error, **options) as process:
+            talking = asyncio.create_task(process.communicate(stdin))
+            try:
+                async with asyncio.timeout(GIT_SECONDS):
+                    while not (await asyncio.wait([talking], timeout=DISK_CHECK_SECONDS))[0]:
+                        await asyncio.to_thread(self.require_room, folder)
+            except TimeoutError:
+                raise UnavailableError(f"git {arguments[0]} timed out") from None
+            finally:
+                await end_tasks(talking)
         output, complaint = talking.result()
         if process.returncode not in (0, also_ok):
             raise _error(

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from runferry.github.source.checkout import link_or_copy
 from runferry.github.source.git import Git, GitError
+from runferry.model.common.files import replacing
 from runferry.model.data.source_paths import SourcePaths
 
 TOP_FOLDER = "source"
@@ -88,7 +89,8 @@ class GitSource:
     def _link_archives(self, other: SourcePaths) -> None:
         with suppress(FileNotFoundError):  # that request has ended
             for name in ("files", "indexes", "archive") if not self.paths.archive.exists() else ():
-                _put_in_place(getattr(self.paths, name), lambda new: link_or_copy(getattr(other, name), new))  # noqa: B023
+                with replacing(getattr(self.paths, name)) as draft:
+                    link_or_copy(getattr(other, name), draft)
 
     async def _make_archives(self) -> None:
         """The checkout's own packs are the mirror's, and hold other commits too."""
@@ -96,7 +98,7 @@ class GitSource:
             folder = self.paths.checkout / path
             missing = await self.git.run(folder, "ls-files", "-z", "--deleted")
             await self.git.run(folder, "checkout-index", "--index", "-z", "--stdin", stdin=missing)
-            await asyncio.to_thread(_new_folder, git_folder / "objects/exact")
+            await asyncio.to_thread(make_empty_folder, git_folder / "objects/exact")
             await self.git.run(folder, *_PACK, "--window=0", str(git_folder / "objects/exact/pack"))
             for name, value in (("core.checkStat", "minimal"), ("core.trustctime", "false")):
                 await self.git.run(folder, "config", name, value)  # a pod without git cannot index inodes
@@ -132,14 +134,11 @@ class GitSource:
             member.mtime = int(member.mtime)  # a fraction would cost each file a second header
             return member
 
-        def write(new: Path) -> None:
-            with tarfile.open(new, "w:gz", compresslevel=level) as tar:
-                for path in members:
-                    name = f"{TOP_FOLDER}/{path.relative_to(self.paths.checkout)}"
-                    name = name.replace("/objects/exact/", "/objects/pack/") if "/.git/" in name else name
-                    tar.add(path, name, recursive=False, filter=prepared)
-
-        _put_in_place(archive, write)
+        with replacing(archive) as draft, tarfile.open(draft, "w:gz", compresslevel=level) as tar:
+            for path in members:
+                name = f"{TOP_FOLDER}/{path.relative_to(self.paths.checkout)}"
+                name = name.replace("/objects/exact/", "/objects/pack/") if "/.git/" in name else name
+                tar.add(path, name, recursive=False, filter=prepared)
 
     @asynccontextmanager
     async def _mending(self) -> AsyncIterator[None]:
@@ -164,13 +163,6 @@ def _walk(top: Path, without: Collection[str] = ()) -> Iterator[Path]:
         yield from (Path(folder, name) for name in (*folders, *files) if name not in without)
 
 
-def _new_folder(folder: Path) -> None:
+def make_empty_folder(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-
-
-def _put_in_place(path: Path, write: Callable[[Path], None]) -> None:
-    new = path.with_name(f"{path.name}.new")
-    new.unlink(missing_ok=True)
-    write(new)
-    new.replace(path)
+    folder.mkdir(parents=True)

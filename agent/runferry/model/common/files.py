@@ -1,5 +1,7 @@
-"""Files from outside: text that reads the same whichever editor saved it, and names that must stay in their folder."""
+"""Files: text that reads the same whichever editor saved it, names that stay in their folder, and whole writes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from runferry.errors import InputError
@@ -42,3 +44,12 @@ def inside(folder: Path, name: str) -> Path | None:
         return None
     path = folder / name
     return path if path.resolve() == folder.resolve() / name else None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """The block writes a draft, which then takes the path's place. So the file appears whole or not at all."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.unlink(missing_ok=True)
+    yield draft
+    draft.replace(path)

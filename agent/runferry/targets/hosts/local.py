@@ -6,7 +6,6 @@ import errno
 import os
 import pwd
 import shutil
-import signal
 import stat
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from runferry.errors import UnavailableError
+from runferry.event_loop import child_process
 from runferry.targets.hosts.hangs import HangGuard, Item, Probe, probe_links, probe_span
 from runferry.targets.hosts.interface import (
     BASH,
@@ -111,32 +111,11 @@ class LocalHost:
         )
 
 
-@contextlib.asynccontextmanager
-async def _bash(command: str) -> AsyncIterator[asyncio.subprocess.Process]:
-    """The start is shielded. If it is cancelled, asyncio kills only bash, and waits for ever for its children."""
-    starting = asyncio.ensure_future(
-        asyncio.create_subprocess_exec(
-            *BASH,
-            command,
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-            env=plain_environment(),
-            cwd="/",
-            start_new_session=True,
-        )
-    )
-    try:
-        try:
-            process = await asyncio.shield(starting)
-        except OSError as error:
-            raise UnavailableError(f"Could not start bash: {error}") from error
-        yield process
-    finally:
-        with contextlib.suppress(OSError):  # it never started, or has just ended
-            if (process := await starting).returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
+def _bash(command: str) -> contextlib.AbstractAsyncContextManager[asyncio.subprocess.Process]:
+    def unstartable(error: OSError) -> Exception:
+        return UnavailableError(f"Could not start bash: {error}")
+
+    return child_process([*BASH, command], unstartable, env=plain_environment(), cwd="/")
 
 
 def _in_own_thread(work: Callable[[], T]) -> Future[T]:

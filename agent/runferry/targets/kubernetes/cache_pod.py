@@ -125,14 +125,9 @@ async def _until_running(api: KubernetesApi, pod: Object) -> None:
 
 
 async def _run(api: KubernetesApi, pod: Object, script: str, seconds: float) -> str:
-    output = bytearray()
-
-    async def keep(data: bytes) -> None:
-        output.extend(data)
-
     try:
         async with asyncio.timeout(seconds):
-            await execute(api, pod, CONTAINER, ["sh", "-c", _WITH_SIGNS_OF_LIFE, script], stdout=keep)
+            output = await execute(api, pod, CONTAINER, ["sh", "-c", _WITH_SIGNS_OF_LIFE, script])
     except (ExecFailedError, TimeoutError) as error:
         raise UnavailableError(f"Could not use `cache_claim`: {str(error) or 'no answer in time'}") from None
     return output.decode(errors="replace")

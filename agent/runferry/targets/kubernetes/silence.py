@@ -37,10 +37,5 @@ async def _end_if_silent(api: KubernetesApi, seen: KnownObjects, nodes: int, lim
 
 
 async def _seconds_silent(api: KubernetesApi, pod: Object) -> int:
-    printed = bytearray()
-
-    async def note(data: bytes) -> None:
-        printed.extend(data[: 10 - len(printed)])
-
-    await run_in(api, pod, MAIN, "seconds_silent", stdout=note)
+    printed = await run_in(api, pod, MAIN, "seconds_silent", most_bytes=10)
     return int(printed) if printed.strip().isdigit() else 0

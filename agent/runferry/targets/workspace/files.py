@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from runferry.errors import UnavailableError
+from runferry.event_loop import one_chunk
 from runferry.model.common.globs import Globs, fixed_parts
 from runferry.model.data.step_files import READ_BYTES
 from runferry.targets.handover import LONG_AGO, plan_handover, ways_to
@@ -61,7 +62,7 @@ async def collect(
     host = folder.host.bulk if sum(entry.size for entry in files.values()) > BULK_BYTES else folder.host
     for batch in _batches(files):
         for name, content in (await _read_as_tar(host, base, batch)).items():
-            await sink(name, _once(content), FileFacts(files.pop(name).mode))
+            await sink(name, one_chunk(content), FileFacts(files.pop(name).mode))
     names = sorted(files)
     for start in range(0, len(names), BATCH_FILES):
         paths = {name: f"{base}/{files[name].path}" for name in names[start : start + BATCH_FILES]}
@@ -113,10 +114,6 @@ async def _read_as_tar(host: Host, base: str, files: Mapping[str, Entry]) -> dic
         return {name: found[key] for name, key in keys.items() if key in found}
 
     return await asyncio.to_thread(unpack) if data.endswith(b"\0ok") else {}
-
-
-async def _once(content: bytes) -> AsyncIterator[bytes]:
-    yield content
 
 
 async def keep_artifacts(folder: Folder, handle: Handle, archive: Path) -> dict[str, int]:

@@ -11,13 +11,14 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
+from subprocess import DEVNULL
 
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.config.kube_config import KubeConfigLoader
 from ruamel.yaml import YAML
 
 from runferry.errors import UnavailableError
+from runferry.event_loop import child_process
 from runferry.targets.kubernetes.objects import Object, each, seconds_of
 
 RENEW_BEFORE_SECONDS = 300
@@ -92,20 +93,13 @@ class Kubeconfig:
             str(self._folder / command) if "/" in command else command,
             *map(str, each(plugin, "args.*")),
         ]
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *words, env=env, stdin=DEVNULL, stdout=PIPE, stderr=PIPE
-            )
-        except OSError as error:
+
+        def unstartable(error: OSError) -> Exception:
             hint = plugin.get("installHint") or ""
-            raise UnavailableError(
-                f"its plugin {words[0]} cannot be run: {error.strerror}. {hint}".strip()
-            ) from None
-        try:
+            return UnavailableError(f"its plugin {words[0]} cannot be run: {error.strerror}. {hint}".strip())
+
+        async with child_process(words, unstartable, env=env, stdin=DEVNULL) as process:
             output, errors = await process.communicate()
-        finally:
-            with suppress(ProcessLookupError):  # one that hangs must not pile up with the next
-                process.kill()
         if process.returncode:
             said = errors.decode(errors="replace").strip()[-1000:]
             raise UnavailableError(f"its plugin {command} exited with code {process.returncode}: {said}")

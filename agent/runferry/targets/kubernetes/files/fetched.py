@@ -17,6 +17,7 @@ from typing import IO
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import read_chunks
+from runferry.model.common.files import replacing
 from runferry.model.common.globs import Globs, top_folders
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.source_paths import SourcePaths
@@ -129,9 +130,8 @@ class FetchedFiles:
             (self._folder / f"{node}.steps").unlink(missing_ok=True)
             return
         self._folder.mkdir(parents=True, exist_ok=True)
-        partial = self._folder / f"{node}.steps.partial"
-        partial.write_text(files.model_dump_json())
-        partial.replace(self._folder / f"{node}.steps")
+        with replacing(self._folder / f"{node}.steps") as draft:
+            draft.write_text(files.model_dump_json())
 
     def step_files(self, nodes: int) -> StepFiles:
         paths = (self._folder / f"{node}.steps" for node in range(nodes))
@@ -147,24 +147,17 @@ class FetchedFiles:
         return self._archive(node)
 
     def finish(self, node: int, receipt: Receipt, masking: Masking) -> None:
+        mask = masking.mask_text
+        renamed = (name for name in receipt.files if mask(name) != name)
         stored = vars(receipt) | {
-            "files": {masking.mask_text(path): place for path, place in receipt.files.items()},
-            "modes": {masking.mask_text(path): mode for path, mode in receipt.modes.items()},
-            "masked": [
-                masking.mask_text(path)
-                for path in {
-                    *receipt.masked,
-                    *(name for name in receipt.files if masking.mask_text(name) != name),
-                }
-            ],
-            "links": {
-                masking.mask_text(path): masking.mask_text(real) for path, real in receipt.links.items()
-            },
-            "passed_over": {masking.mask_text(path): why for path, why in receipt.passed_over.items()},
+            "files": {mask(path): place for path, place in receipt.files.items()},
+            "modes": {mask(path): mode for path, mode in receipt.modes.items()},
+            "masked": [mask(path) for path in {*receipt.masked, *renamed}],
+            "links": {mask(path): mask(real) for path, real in receipt.links.items()},
+            "passed_over": {mask(path): why for path, why in receipt.passed_over.items()},
         }
-        partial = self._folder / f"{node}.partial"
-        partial.write_text(json.dumps(stored))
-        partial.replace(self._folder / f"{node}.json")
+        with replacing(self._folder / f"{node}.json") as draft:
+            draft.write_text(json.dumps(stored))
 
     def has(self, node: int, pod_uid: str) -> bool:
         receipt = self._receipt(node)

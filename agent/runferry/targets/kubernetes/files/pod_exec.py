@@ -2,13 +2,15 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from typing import Any
 
 import aiohttp
 
 from runferry.errors import RunferryError, UnavailableError
 from runferry.event_loop import end_tasks, loop_time
+from runferry.targets.hosts.streaming import Sink
 from runferry.targets.interactive import WindowSize
 from runferry.targets.kubernetes.cluster.api import KubernetesApi
 from runferry.targets.kubernetes.objects import Object, each, name_of
@@ -25,15 +27,9 @@ class ExecFailedError(RunferryError):
     """A command in a pod failed, or was forbidden. Trying again would not help."""
 
 
-async def run_in(
-    api: KubernetesApi,
-    pod: Object,
-    container: str,
-    *arguments: str,
-    stdin: AsyncIterator[bytes] | None = None,
-    stdout: Callable[[bytes], Awaitable[object]] | None = None,
-) -> None:
-    await execute(api, pod, container, pod_command(*arguments), stdin, stdout)
+async def run_in(api: KubernetesApi, pod: Object, container: str, *arguments: str, **options: Any) -> bytes:
+    """Call one of pod.sh's functions. The options are those of `execute`."""
+    return await execute(api, pod, container, pod_command(*arguments), **options)
 
 
 async def execute(
@@ -42,9 +38,16 @@ async def execute(
     container: str,
     command: list[str],
     stdin: AsyncIterator[bytes | WindowSize] | None = None,
-    stdout: Callable[[bytes], Awaitable[object]] | None = None,
+    stdout: Sink | None = None,
     has_terminal: bool = False,
-) -> None:
+    most_bytes: int = 1 << 20,
+) -> bytes:
+    """Returns the first `most_bytes` of the command's output, unless that goes to `stdout`."""
+    printed = bytearray()
+
+    async def keep(data: bytes) -> None:
+        printed.extend(data[: most_bytes - len(printed)])
+
     query = [
         ("container", container),
         ("stdout", "true"),
@@ -54,7 +57,7 @@ async def execute(
     query += [("command", word) for word in command]
     try:
         async with api.socket(api.path(POD, name_of(pod), "exec"), query) as socket:
-            status, errors = await _exchange(socket, stdin, stdout)
+            status, errors = await _exchange(socket, stdin, stdout or keep)
     except UnavailableError as error:
         if getattr(error.__cause__, "status", None) == 403:
             raise ExecFailedError("runferry's account may not use pods/exec") from None
@@ -64,12 +67,13 @@ async def execute(
         raise ExecFailedError(shortened_text(errors.decode(errors="replace") or status.get("message")))
     if status.get("status") != "Success":
         raise UnavailableError(shortened_text(status.get("message", "the connection to the pod broke")))
+    return bytes(printed)
 
 
 async def _exchange(
     socket: aiohttp.ClientWebSocketResponse,
     stdin: AsyncIterator[bytes | WindowSize] | None,
-    stdout: Callable[[bytes], Awaitable[object]] | None,
+    stdout: Sink,
 ) -> tuple[Object, bytes]:
     async with asyncio.timeout(QUIET_SECONDS) as limit:
 
@@ -101,7 +105,7 @@ def _message(event: bytes | WindowSize) -> bytes:
 
 async def _listen(
     socket: aiohttp.ClientWebSocketResponse,
-    stdout: Callable[[bytes], Awaitable[object]] | None,
+    stdout: Sink,
     note_progress: Callable[[], None],
 ) -> tuple[Object, bytes]:
     errors = b""
@@ -110,7 +114,7 @@ async def _listen(
             break
         note_progress()
         channel, data = message.data[:1], message.data[1:]
-        if channel == _STDOUT and stdout:
+        if channel == _STDOUT:
             await stdout(data)
         elif channel == _STDERR:
             errors = (errors + data)[:2000]

@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
 from runferry.backoff import Backoff, retry
 from runferry.errors import UnavailableError, describe_error
-from runferry.event_loop import read_chunks
+from runferry.event_loop import one_chunk, read_chunks
 from runferry.model.common.globs import top_folders
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.source_paths import SourcePaths
@@ -116,30 +116,17 @@ class Transfers:
 
     async def _check_out(self, pod: Object, source: SourcePaths) -> None:
         """The pod's git writes the files, so that none is sent twice. A pod that has none prints its time."""
-        printed = bytearray()
-
-        async def note(data: bytes) -> None:
-            printed.extend(data[:20])
-
-        await self._send(pod, "take_repository", source.archive, stdout=note)
-        if printed:
+        if printed := await self._send(pod, "take_repository", source.archive):
             await self._send(pod, "unpack", source.files)
             indexes = await asyncio.to_thread(dated_indexes, source.indexes, int(printed))
             now = time.strftime("%Y%m%d%H%M.%S", time.gmtime(int(printed)))
-            await run_in(self._api, pod, SOURCE, "take_indexes", str(len(indexes)), now, stdin=_once(indexes))
+            await run_in(
+                self._api, pod, SOURCE, "take_indexes", str(len(indexes)), now, stdin=one_chunk(indexes)
+            )
 
-    async def _send(
-        self,
-        pod: Object,
-        function: str,
-        archive: Path,
-        *options: str,
-        stdout: Callable[[bytes], Awaitable[None]] | None = None,
-    ) -> None:
+    async def _send(self, pod: Object, function: str, archive: Path, *options: str) -> bytes:
         size = (await asyncio.to_thread(archive.stat)).st_size
-        await run_in(
-            self._api, pod, SOURCE, function, str(size), *options, stdin=read_chunks(archive), stdout=stdout
-        )
+        return await run_in(self._api, pod, SOURCE, function, str(size), *options, stdin=read_chunks(archive))
 
     async def _fetch_and_release(self, pod: Object) -> None:
         is_over = dig(statuses_of(pod).get(MAIN), "state.terminated")
@@ -157,13 +144,9 @@ class Transfers:
 
     async def _fetch_step_files(self, pod: Object, patience_seconds: int) -> None:
         """The call that waits for the tasks to end brings them along."""
-        printed = bytearray()
-
-        async def note(data: bytes) -> None:
-            printed.extend(data[: 2 * READ_BYTES + 1 - len(printed)])
-
-        await run_in(self._api, pod, FILES, "await_end", str(patience_seconds), str(READ_BYTES), stdout=note)
-        output, _, summary = bytes(printed).partition(b"\0")
+        call = ("await_end", str(patience_seconds), str(READ_BYTES))
+        printed = await run_in(self._api, pod, FILES, *call, most_bytes=2 * READ_BYTES + 1)
+        output, _, summary = printed.partition(b"\0")
         files = StepFiles()
         if output or summary:
             masking = await self._cluster.site.masking(self._mark)
@@ -190,7 +173,7 @@ class Transfers:
 
         async def pack(write: Callable[[bytes], Awaitable[None]]) -> None:
             await run_in(
-                self._api, pod, FILES, "pack_files", str(len(names)), stdin=_once(names), stdout=write
+                self._api, pod, FILES, "pack_files", str(len(names)), stdin=one_chunk(names), stdout=write
             )
 
         masking = await self._cluster.site.masking(self._mark)
@@ -202,15 +185,10 @@ class Transfers:
         await asyncio.to_thread(self._fetched.finish, node_of(pod), receipt, masking)
 
     async def _list(self, pod: Object, roots: list[str]) -> bytes:
-        listing = bytearray()
-
-        async def note(data: bytes) -> None:
-            listing.extend(data)
-            if len(listing) > MAX_LISTED_BYTES:
-                raise ExecFailedError("there are too many to list; start each glob with a folder's name")
-
-        await run_in(self._api, pod, FILES, "list_written", *roots, stdout=note)
-        return bytes(listing)
+        listing = await run_in(self._api, pod, FILES, "list_written", *roots, most_bytes=MAX_LISTED_BYTES + 1)
+        if len(listing) > MAX_LISTED_BYTES:
+            raise ExecFailedError("there are too many to list; start each glob with a folder's name")
+        return listing
 
 
 def _is_running(pod: Object, container: str) -> bool:
@@ -219,7 +197,3 @@ def _is_running(pod: Object, container: str) -> bool:
 
 def _has_started(pod: Object, container: str) -> bool:
     return bool(statuses_of(pod).get(container, {}).get("state", {}).keys() - {"waiting"})
-
-
-async def _once(data: bytes) -> AsyncIterator[bytes]:
-    yield data
