@@ -22,7 +22,7 @@ from runferry.client.request.compose import Order
 from runferry.client.session import Session, Surroundings
 from runferry.errors import RunferryError
 from runferry.github import api as daemon_api
-from runferry.github.limits import CONTENT_NOTICE
+from runferry.github.transport import CONTENT_NOTICE
 from runferry.model.protocol.reply import decode_reply
 from tests.support.simulation.world import Wire, simulate
 

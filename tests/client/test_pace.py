@@ -7,7 +7,7 @@ from asyncio import sleep
 import pytest
 
 from runferry.errors import InputError
-from runferry.github.limits import CONTENT_NOTICE
+from runferry.github.transport import CONTENT_NOTICE
 from runferry.sandbox.http.wire import HttpResponse
 from tests.support.played import now, played
 from tests.support.replies import a_job

@@ -1,8 +1,7 @@
 import pytest
 
 from runferry.github.budget import REMEMBER_SECONDS, Budget, Cost, Priority
-from runferry.github.limits import Quota, is_limited, pause_seconds
-from runferry.github.transport import Response, proxy_for
+from runferry.github.transport import Quota, Response, proxy_for
 
 CREATE, UPDATE = Cost("graphql", creations=1), Cost("graphql", updates=1)
 
@@ -96,7 +95,7 @@ SPENT = {"x-ratelimit-limit": "5000", "x-ratelimit-remaining": "0", "x-ratelimit
 )
 def test_a_limit_is_told_from_a_refusal_and_obeyed(status, headers, message, pause):
     response = Response(status, headers, b'{"message": "%s"}' % message.encode())
-    assert (pause_seconds(response, 1000) if is_limited(response) else None) == pause
+    assert (response.pause_seconds(1000) if response.is_limited else None) == pause
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from runferry.sandbox.server import serve
 from runferry.sandbox.world import generate_key
 from tests.support import descriptions
 from tests.support.contract import Contract
+from tests.support.faults import OrderedFaults
 
 NOT_VALIDATED = "Left out: validation against GitHub's published API, which needs npm to fetch it"
 
@@ -30,6 +31,7 @@ def keys():
 def new_sandbox(**settings):
     """A sandbox with the public repository sandbox/repo, and no server."""
     sandbox = Sandbox(**keys() | settings)
+    sandbox.faults = OrderedFaults()
     sandbox.add_repository("sandbox/repo")
     return sandbox
 

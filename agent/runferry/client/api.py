@@ -1,7 +1,6 @@
 """Calls to GitHub with the caller's own token. Reads are conditional, and wait out limits and outages."""
 
 import asyncio
-import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,14 +12,13 @@ from runferry.backoff import backoff_seconds
 from runferry.client.caller import Caller, Issuer
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
-from runferry.github import limits
 from runferry.github.transport import (
-    API_HEADERS,
     LimitedError,
+    Quota,
     RejectedError,
     Response,
     Transport,
-    send_following_rename,
+    call_api,
 )
 from runferry.model.common.base import Clock
 from runferry.results.wording import duration
@@ -36,7 +34,7 @@ class CallerApi:
     ) -> None:
         self.caller = caller
         self.clock = clock
-        self.quota: limits.Quota | None = None
+        self.quota: Quota | None = None
         self.limits_hit = 0
         self.response_seconds = 0.0  # a moving average
         self._transport = transport
@@ -75,7 +73,7 @@ class CallerApi:
 
     async def post(self, path: str, body: object) -> Response:
         """One try. After an error other than LimitedError and RejectedError, it may have been carried out."""
-        return await self._send("POST", path, {}, json.dumps(body, separators=(",", ":")).encode())
+        return await self._send("POST", path, body)
 
     async def proof_of_origin(self, issuer: Issuer, audience: str) -> str:
         url = str(URL(issuer.url).update_query(audience=audience))
@@ -101,26 +99,20 @@ class CallerApi:
 
     async def _get_once(self, address: str) -> Any:
         etag, content = self._known.get(address, ("", None))
-        response = await self._send("GET", address, {"If-None-Match": etag} if etag else {})
+        response = await self._send("GET", address, etag=etag)
         if response.status != 304:
             content = response.json()
             self._known[address] = response.headers.get("etag", ""), content
         return content
 
-    async def _send(
-        self, method: str, address: str, more: dict[str, str], body: bytes | None = None
-    ) -> Response:
-        url = f"{self.caller.api_url}/repos/{self.caller.repository}{address}"
-        headers = API_HEADERS | more | {"Authorization": f"Bearer {self.caller.token}"}
-        began = loop_time()
-        response = await send_following_rename(self._transport, method, url, headers, body)
+    async def _send(self, method: str, address: str, body: object = None, etag: str = "") -> Response:
+        url, began = f"{self.caller.api_url}/repos/{self.caller.repository}{address}", loop_time()
+        response = await call_api(self._transport, method, url, self.caller.token, body, etag)
         self.response_seconds += (min(loop_time() - began, 1) - self.response_seconds) / 8
-        self.quota = limits.quota_of(response) or self.quota
-        if limits.is_limited(response):
-            self._limited_until = self.clock() + max(1, limits.pause_seconds(response, self.clock()))
+        self.quota = response.quota or self.quota
+        if response.is_limited:
+            self._limited_until = self.clock() + max(1, response.pause_seconds(self.clock()))
             self.limits_hit += 1
-            raise LimitedError(response.message)
-        response.raise_if_outage()
-        if response.status >= 300 and response.status != 304:
+        elif 300 <= response.status < 400 and response.status != 304:
             raise RejectedError(response.status, response.message)
-        return response
+        return response.checked()

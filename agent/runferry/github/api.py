@@ -23,15 +23,14 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from runferry.backoff import Backoff
 from runferry.errors import InputError, UnavailableError
 from runferry.event_loop import loop_time
-from runferry.github import limits
 from runferry.github.budget import Budget, Cost, Priority
 from runferry.github.transport import (
-    API_HEADERS,
     LimitedError,
     RejectedError,
     Response,
     Transport,
-    send_following_rename,
+    call_api,
+    is_limit_error,
 )
 from runferry.model.common.base import Clock
 from runferry.model.config.sections import GitHubConfig
@@ -167,7 +166,7 @@ class Api:
         response = await self.as_installation(installation, "POST", "/graphql", body, cost, priority)
         reply = response.json()
         for error in reply.get("errors") or ():
-            if limits.is_limit_error(message := f"{error.get('type', '')} {error.get('message')}"):
+            if is_limit_error(message := f"{error.get('type', '')} {error.get('message')}"):
                 self._push_back(installation, response, cost, message)
                 break
         return reply
@@ -185,7 +184,7 @@ class Api:
         return await self._with_token(self.installation_of(repository), use, READ, scope)
 
     async def as_app(self, method: str, address: str, body: object = None) -> Response:
-        return _checked(await self._send(method, address, self._app_token(), body))
+        return (await self._send(method, address, self._app_token(), body)).checked()
 
     async def as_installation(
         self,
@@ -206,11 +205,11 @@ class Api:
             budget.spend(cost, began)
             response = await self._send(method, address, token, body, etag)
             budget.spend_time(cost.resource, loop_time() - began, loop_time())
-            if quota := limits.quota_of(response):
+            if quota := response.quota:
                 budget.learn(cost.resource, quota, loop_time() + min(quota.reset - self._clock(), 3600))
-            if limits.is_limited(response):
+            if response.is_limited:
                 self._push_back(installation, response, cost, response.message)
-            return _checked(response)
+            return response.checked()
 
         return await self._with_token(installation, call, cost)
 
@@ -249,7 +248,7 @@ class Api:
         self.outage.worked(user)
 
     def _push_back(self, installation: int, response: Response, cost: Cost, message: str) -> None:
-        seconds = limits.pause_seconds(response, self._clock())
+        seconds = response.pause_seconds(self._clock())
         self.budgets[installation].push_back(cost, message, seconds, loop_time())
         log.warning("github.limited", installation=installation, seconds=round(seconds), error=message)
 
@@ -275,21 +274,16 @@ class Api:
         """A limit on getting the token pauses calls like the one that needs it, which has that `cost`."""
         address = f"/app/installations/{installation}/access_tokens"
         response = await self._send("POST", address, self._app_token(), scope)
-        if limits.is_limited(response):
+        if response.is_limited:
             self._push_back(installation, response, cost, response.message)
-        return _checked(response).json()
+        return response.checked().json()
 
     async def _send(
         self, method: str, address: str, token: str, body: object, etag: str | None = None
     ) -> Response:
         url = (self._base.removesuffix("/v3") if address == "/graphql" else self._base) + address
-        headers = {**API_HEADERS, "Authorization": f"Bearer {token}"}
-        if etag:
-            headers["If-None-Match"] = etag
-        content = None if body is None else json.dumps(body).encode()
         try:
-            response = await send_following_rename(self.transport, method, url, headers, content)
-            response.raise_if_outage()
+            response = await call_api(self.transport, method, url, token, body, etag)
         except UnavailableError as error:
             self.outage.failed(error)
             raise
@@ -299,11 +293,3 @@ class Api:
 
 def _token_key(installation: int, scope: object) -> str:
     return json.dumps([installation, scope])
-
-
-def _checked(response: Response) -> Response:
-    if limits.is_limited(response):
-        raise LimitedError(response.message)
-    if response.status >= 400:
-        raise RejectedError(response.status, response.message)
-    return response

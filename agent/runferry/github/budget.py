@@ -13,7 +13,7 @@ from enum import Enum
 from itertools import takewhile
 from typing import Literal
 
-from runferry.github.limits import NOTICE_SECONDS, Quota
+from runferry.github.transport import NOTICE_SECONDS, Quota
 
 Resource = Literal["core", "graphql"]
 Write = Literal["creations", "updates"]

@@ -9,8 +9,7 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github.api import Api
 from runferry.github.budget import Cost
-from runferry.github.limits import is_limit_error
-from runferry.github.transport import LimitedError, RejectedError
+from runferry.github.transport import LimitedError, RejectedError, is_limit_error
 from runferry.model.data.origin import Repository
 from runferry.model.protocol.reply import DUPLICATE
 from runferry.results.check_text import Annotation, CheckOutput

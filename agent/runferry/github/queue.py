@@ -86,7 +86,7 @@ class DeploymentQueue:
 async def latest_deployments(api: Api, repositories: Sequence[Repository]) -> dict[int, dict[int, str]]:
     """For each repository's id, its last few deployments: their ids, and when each last changed.
 
-    One call answers for up to REPOSITORIES_IN_A_QUERY of one installation, less any that GitHub cannot read.
+    One call answers for up to MAX_REPOSITORIES_PER_QUERY of one installation, less any that GitHub cannot read.
     """
     variables = {"ids": [repository.node_id for repository in repositories], "queue": api.config.queue}
     installation = api.installation_of(repositories[0])

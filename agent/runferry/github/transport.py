@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import aiohttp
 from yarl import URL
@@ -26,6 +26,13 @@ API_HEADERS = {
     "X-GitHub-Api-Version": "2022-11-28",
 }
 CALL_TIMEOUT = aiohttp.ClientTimeout(total=30, connect=10)
+
+DEFAULT_PAUSE_SECONDS = 60
+
+# The description of the `queued` status by which the daemon tells clients that their requests must wait.
+# A status is new content too, so one speaks for all that its repository posts in the next NOTICE_SECONDS.
+CONTENT_NOTICE = "GitHub's limit on new content (500 an hour) leaves the daemon no room for more requests yet"
+NOTICE_SECONDS = 900
 
 
 class RejectedError(UnavailableError):
@@ -45,19 +52,21 @@ class LimitedError(UnavailableError):
 
 
 @dataclass(frozen=True)
+class Quota:
+    """The hourly quota of one token, as a reply's headers give it."""
+
+    limit: int
+    remaining: int
+    reset: float  # seconds since the epoch
+
+
+@dataclass(frozen=True)
 class Response:
     """A reply from GitHub, or from whatever answered in its place."""
 
     status: int
     headers: Mapping[str, str]  # names in lower case
     body: bytes
-
-    def raise_if_outage(self) -> None:
-        """A server error is an outage. So is a 200 that is not JSON, such as a proxy's login page."""
-        if self.status >= 500:
-            raise UnavailableError(f"GitHub answered {self.status}")
-        if self.status == 200:
-            self.json()
 
     def json(self) -> Any:
         return self._parsed
@@ -81,6 +90,44 @@ class Response:
     def has_next_page(self) -> bool:
         return 'rel="next"' in self.headers.get("link", "")
 
+    @property
+    def quota(self) -> Quota | None:
+        """None where limits are off, as on many Enterprise Servers."""
+        try:
+            return Quota(
+                *(int(self.headers[f"x-ratelimit-{name}"]) for name in ("limit", "remaining", "reset"))
+            )
+        except (KeyError, ValueError):
+            return None
+
+    @property
+    def is_limited(self) -> bool:
+        """For REST. A GraphQL limit can also arrive as a 200: see `is_limit_error`."""
+        if self.status == 403:
+            return "retry-after" in self.headers or is_limit_error(self.message)
+        return self.status == 429
+
+    def pause_seconds(self, now: float) -> float:
+        """How long to stay away after a reply that reported a limit."""
+        retry_after = self.headers.get("retry-after", "")
+        if retry_after.isdigit():
+            return int(retry_after)
+        if (quota := self.quota) and quota.remaining == 0:
+            return min(max(quota.reset - now, 0) + 1, 3600)
+        return DEFAULT_PAUSE_SECONDS
+
+    def checked(self) -> Self:
+        if self.is_limited:
+            raise LimitedError(self.message)
+        if self.status >= 400:
+            raise RejectedError(self.status, self.message)
+        return self
+
+
+def is_limit_error(text: str) -> bool:
+    text = text.lower()
+    return any(sign in text for sign in ("rate limit", "rate_limit", "submitted too quickly"))
+
 
 class Transport(Protocol):
     """A call raises UnavailableError when no reply came. The request may still have been carried out."""
@@ -91,14 +138,21 @@ class Transport(Protocol):
         """Follows no redirect."""
 
 
-async def send_following_rename(
-    transport: Transport, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+async def call_api(
+    transport: Transport, method: str, url: str, token: str, body: object = None, etag: str | None = None
 ) -> Response:
-    """A renamed repository redirects. The token goes along only to the same host."""
-    response = await transport.send(method, url, headers, body)
+    """A server error is an outage. So is a 200 that is not JSON, such as a proxy's login page."""
+    headers = API_HEADERS | {"Authorization": f"Bearer {token}"} | ({"If-None-Match": etag} if etag else {})
+    content = None if body is None else json.dumps(body, separators=(",", ":")).encode()
+    response = await transport.send(method, url, headers, content)
+    # A renamed repository redirects. The token goes along only to the same host.
     moved_to = response.headers.get("location", "")
     if response.status in (301, 307) and URL(moved_to).origin() == URL(url).origin():
-        return await transport.send(method, moved_to, headers, body)
+        response = await transport.send(method, moved_to, headers, content)
+    if response.status >= 500:
+        raise UnavailableError(f"GitHub answered {response.status}")
+    if response.status == 200:
+        response.json()
     return response
 
 
@@ -112,6 +166,22 @@ def proxy_for(url: str) -> str | None:
     return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
 
 
+@asynccontextmanager
+async def open_reply(
+    session: aiohttp.ClientSession, server: str, method: str, url: str | URL, **options: Any
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    """Follows no redirect. Errors call the other end `server`, since the address may hold a token or password."""
+    try:
+        async with session.request(
+            method, url, proxy=proxy_for(str(url)), allow_redirects=False, **options
+        ) as reply:
+            yield reply
+    except aiohttp.ClientResponseError as error:  # its text has the address
+        raise UnavailableError(f"Cannot reach {server}: {error.status} {error.message}") from None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise UnavailableError(f"Cannot reach {server}: {str(error) or 'timed out'}") from error
+
+
 class HttpTransport:
     """The transport over a real network."""
 
@@ -121,19 +191,11 @@ class HttpTransport:
     async def send(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
     ) -> Response:
-        async with self._request(method, url, headers=headers, data=body, allow_redirects=False) as reply:
+        async with open_reply(
+            self._session, str(URL(url).host), method, url, headers=headers, data=body
+        ) as reply:
             named = {name.lower(): value for name, value in reply.headers.items()}
             return Response(reply.status, named, await reply.read())
-
-    @asynccontextmanager
-    async def _request(self, method: str, url: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
-        try:
-            async with self._session.request(method, url, proxy=proxy_for(url), **options) as reply:
-                yield reply
-        except aiohttp.ClientResponseError as error:  # its text has the address, which may hold a token
-            raise UnavailableError(f"Cannot reach {URL(url).host}: {error.status} {error.message}") from error
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise UnavailableError(f"Cannot reach {URL(url).host}: {str(error) or 'timed out'}") from error
 
 
 def _trusting(ca_file: Path) -> ssl.SSLContext:

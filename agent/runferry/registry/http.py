@@ -14,7 +14,7 @@ import aiohttp
 from yarl import URL
 
 from runferry.errors import InputError, UnavailableError
-from runferry.github.transport import proxy_for
+from runferry.github.transport import open_reply
 from runferry.model.common.images import DOCKER_HUB, HUB_AUTH, HUB_REGISTRY
 from runferry.model.config.sections import RegistryConfig
 
@@ -148,30 +148,15 @@ class RegistryHttp:
         body: bytes | None = None,
         tls: ssl.SSLContext | bool = True,
     ) -> Answer:
-        proxy = proxy_for(str(url))
-        try:
-            async with self._session.request(
-                method,
-                url,
-                headers=headers,
-                data=body,
-                proxy=proxy,
-                ssl=tls,
-                timeout=TIMEOUT,
-                allow_redirects=False,
-            ) as response:
-                content = bytearray()
-                async for chunk in response.content.iter_any():
-                    content += chunk
-                    if len(content) > MAX_ANSWER_BYTES:
-                        raise InputError(f"The registry {self.host} sent more than 8 MiB in one answer")
-                following = response.links.get("next")
-                next_page = URL(following["url"]) if following else None
-                return Answer(response.status, response.headers, bytes(content), next_page)
-        except aiohttp.ClientResponseError as error:  # its text would name the proxy's password
-            raise UnavailableError(
-                f"Cannot reach the registry {self.host}: {error.status} {error.message}"
-            ) from None
-        except (aiohttp.ClientError, TimeoutError) as error:
-            cause = str(error) or "no answer in time"
-            raise UnavailableError(f"Cannot reach the registry {self.host}: {cause}") from error
+        server = f"the registry {self.host}"
+        async with open_reply(
+            self._session, server, method, url, headers=headers, data=body, ssl=tls, timeout=TIMEOUT
+        ) as response:
+            content = bytearray()
+            async for chunk in response.content.iter_any():
+                content += chunk
+                if len(content) > MAX_ANSWER_BYTES:
+                    raise InputError(f"The registry {self.host} sent more than 8 MiB in one answer")
+            following = response.links.get("next")
+            next_page = URL(following["url"]) if following else None
+            return Answer(response.status, response.headers, bytes(content), next_page)

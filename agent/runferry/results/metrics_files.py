@@ -22,11 +22,11 @@ class Series:
 
     def by_step(self) -> dict[int, list[float]]:
         """Values that were logged without steps all share one, and are then numbered in their order."""
-        has_followups = len({step for logged in self.files.values() for step, _ in logged}) > 1
+        has_steps = len({step for logged in self.files.values() for step, _ in logged}) > 1
         values = defaultdict(list)
         for logged in self.files.values():
             for place, (step, value) in enumerate(logged):
-                values[step if has_followups else step + place].append(value)
+                values[step if has_steps else step + place].append(value)
         return dict(values)
 
 

@@ -1,8 +1,6 @@
-"""Faults that a test orders: errors, lost replies, delays and outages."""
+"""What may go wrong with a request: an error, a lost reply or a delay."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from runferry.sandbox.http.limits import SECONDARY, TRY_AGAIN
@@ -29,60 +27,11 @@ class Fault:
             raise ApiError(self.status, "Server Error" if self.status >= 500 else "Injected fault")
 
 
-@dataclass(eq=False, slots=True)
-class FaultRule:
-    """Which requests get a fault, and how many times."""
-
-    fault: Fault
-    on: re.Pattern[str]
-    times: int | None
-    hits: int = 0
-
-
+@dataclass
 class Faults:
-    """The rules that are in force, with a method to order each common fault."""
+    """Decides which fault a request meets. A test replaces `choose`, or the whole object."""
 
-    def __init__(self) -> None:
-        self._rules: list[FaultRule] = []
-        self.choose: Callable[[HttpRequest], Fault | None] = lambda request: (
-            None
-        )  # asked when no rule applies
-
-    def add(self, fault: Fault, on: str = "", times: int | None = 1) -> FaultRule:
-        rule = FaultRule(fault, re.compile(on), times)
-        self._rules.append(rule)
-        return rule
-
-    def fail(self, on: str = "", *, status: int = 502, times: int | None = 1) -> FaultRule:
-        return self.add(Fault(status), on, times)
-
-    def lose_reply(self, on: str = "", *, status: int | None = None, times: int | None = 1) -> FaultRule:
-        """The request takes effect, and the caller gets that status or a dropped connection."""
-        return self.add(Fault(status, disconnect=status is None, applied=True), on, times)
-
-    def rate_limit(
-        self, on: str = "", *, status: int = 403, retry_after: int | None = 1, times: int | None = 1
-    ) -> FaultRule:
-        return self.add(Fault(status, retry_after=retry_after), on, times)
-
-    def delay(self, on: str = "", *, seconds: float, times: int | None = 1) -> FaultRule:
-        return self.add(Fault(delay=seconds), on, times)
-
-    @contextmanager
-    def outage(self, on: str = "", *, status: int | None = None) -> Iterator[FaultRule]:
-        rule = self.add(Fault(status, disconnect=status is None), on, None)
-        try:
-            yield rule
-        finally:
-            rule.times = 0
-
-    def clear(self) -> None:
-        self._rules = []
+    choose: Callable[[HttpRequest], Fault | None] = lambda request: None
 
     def next_for(self, request: HttpRequest) -> Fault | None:
-        for rule in self._rules:
-            active = rule.times is None or rule.hits < rule.times
-            if active and rule.on.search(f"{request.method} {request.path}"):
-                rule.hits += 1
-                return rule.fault
         return self.choose(request)

@@ -7,7 +7,7 @@ import pytest
 from runferry.daemon.process.status_report import troubles
 from runferry.daemon.report.content import PendingCheck
 from runferry.github.budget import Cost
-from runferry.github.limits import CONTENT_NOTICE
+from runferry.github.transport import CONTENT_NOTICE
 from runferry.sandbox.faults import Fault
 from runferry.sandbox.http.wire import HttpResponse
 from tests.support.simulation.world import simulated

@@ -7,7 +7,7 @@ through the hour and ends below half. An unchanged check costs nothing, so a qui
 
 from dataclasses import dataclass
 
-from runferry.github.limits import Quota
+from runferry.github.transport import Quota
 
 HOUR = 3600
 AT_ONCE = 0.10  # of the quota may be spent when the hour begins,

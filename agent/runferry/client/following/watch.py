@@ -7,8 +7,7 @@ from datetime import datetime
 from runferry.client.api import CallerApi
 from runferry.client.request.posting import Posted
 from runferry.errors import InputError, RunferryError, UnavailableError
-from runferry.github.limits import CONTENT_NOTICE, NOTICE_SECONDS
-from runferry.github.transport import RejectedError
+from runferry.github.transport import CONTENT_NOTICE, NOTICE_SECONDS, RejectedError
 from runferry.model.common.base import Json
 from runferry.model.data.origin import ACTIONS_BOT
 from runferry.model.data.submission import DRAIN_NOTICE

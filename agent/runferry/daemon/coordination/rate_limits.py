@@ -17,8 +17,7 @@ from runferry.event_loop import loop_time
 from runferry.github import queue
 from runferry.github.api import Api
 from runferry.github.budget import CREATIONS_PER_HOUR, Budget, Cost, Priority
-from runferry.github.limits import CONTENT_NOTICE, NOTICE_SECONDS
-from runferry.github.transport import LimitedError
+from runferry.github.transport import CONTENT_NOTICE, NOTICE_SECONDS, LimitedError
 from runferry.model.data.state import Request
 
 log = structlog.get_logger()

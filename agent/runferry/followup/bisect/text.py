@@ -46,7 +46,7 @@ def comment(search: Search, finding: Finding, sources: list[SourceCommits], note
         f"**{markdown.text(headline(search, finding))}.**",
         "\n".join(images) if finding.kind in ("culprit", "range") else "",
         markdown.table(
-            ("SourceCommits", "Commits"), ([markdown.text(each.folder), _range(each)] for each in sources)
+            ("Source", "Commits"), ([markdown.text(each.folder), _range(each)] for each in sources)
         ),
         *(f"{markdown.text(note)}." for note in notes if note),
         f"It took {wording.plural(runs(search.trials), 'run')}.",
