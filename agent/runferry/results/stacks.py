@@ -3,11 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 MAX_GROUPS = 6  # that are shown
 MAX_FRAMES = 15  # of each
+MAX_DUMP_CHARS = 100_000
 MAX_NAMED = 3  # ranks in one phrase. More are only counted
 
 NO_STACK = (
@@ -16,9 +18,11 @@ NO_STACK = (
 
 _LINE = re.compile(r"runferry: stack of ([^\n]{1,16}?) \(((?:\w+=\S* ?){3,9})\): ([^\r\n]*)")
 _SILENCE = re.compile(r"runferry: stopping the job, which has been silent for (\d{1,9}) seconds")
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _FRAME = re.compile(r"(.*?) ?\(([^()]*)\)")
 _LIBRARY = re.compile(
-    r"(site|dist)-packages/|/lib(64)?/python|^<|\.so\b|^\[|sysdeps/|^\./\w+/|^/usr/include/"
+    r"(site|dist)-packages/|/lib(64)?/python|^[<[]|^$|\.so\b|^/usr/(s?bin|include)/"
+    r"|^\.\.?/(sysdeps|csu|nptl|libio|io|posix|misc|stdlib|malloc)/"  # glibc's own source
 )
 _COLLECTIVE = re.compile(r"P?(MPI_\w+|nccl\w+)")
 # The variables that give a process its rank. A launcher's own comes first, since it runs inside a task.
@@ -33,7 +37,7 @@ class Frame(NamedTuple):
     @property
     def is_own(self) -> bool:
         """Whether it is in the job's code, and not in a library or one of the system's programs."""
-        return bool(self.place) and not _LIBRARY.search(self.place) and not self.place.startswith("/usr/bin/")
+        return not _LIBRARY.search(self.place)
 
 
 class Process(NamedTuple):
@@ -46,7 +50,11 @@ class Group(NamedTuple):
     """Processes that are at the same place."""
 
     frames: tuple[Frame, ...]
-    names: list[int | str]  # each is a rank, or words for a process
+    names: list[int | str]  # each is a rank, or a program where there are no ranks
+
+    @property
+    def size(self) -> int:
+        return len({name for name in self.names if isinstance(name, int)}) or len(self.names)
 
 
 class Hang(NamedTuple):
@@ -61,9 +69,8 @@ def seconds_silent(log: str) -> int | None:
 
 
 def read_hang(log: str) -> Hang:
-    by_id = {
-        (each.facts.get("node"), each.facts.get("pid")): each for each in map(_process, _LINE.finditer(log))
-    }
+    processes = sorted(map(_process, _LINE.finditer(log)), key=lambda each: bool(each.frames))
+    by_id = {(each.facts.get("node"), each.facts.get("pid")): each for each in processes}  # the last counts
     by_place: defaultdict[tuple[Frame, ...], list[int | str]] = defaultdict(list)
     for name, process in _named([*by_id.values()]):
         by_place[_place(process.frames)].append(name)
@@ -71,19 +78,35 @@ def read_hang(log: str) -> Hang:
     details = "\n\n".join(map(_details, groups[:MAX_GROUPS]))
     if len(groups) > MAX_GROUPS:
         details += f"\n\nThe log has {len(groups) - MAX_GROUPS} more."
-    if not any(frame.is_own for group in groups for frame in group.frames):
+    if not any(_runs_own_code(group.frames) for group in groups):
         return Hang("", details)
     first, *others = groups
     phrases = [_leading_phrase(first), *(_other_phrase(group) for group in others[-1:])]
     if len(others) > 1:
-        phrases.append(f"{sum(len(group.names) for group in others[:-1])} more elsewhere")
+        phrases.append(f"{sum(group.size for group in others[:-1])} more elsewhere")
     return Hang("; ".join(phrases), details)
 
 
 def _process(line: re.Match[str]) -> Process:
     facts = dict(word.split("=", 1) for word in line[2].split())
     matches = filter(None, map(_FRAME.fullmatch, line[3].split(" <- ")))
-    return Process(line[1], facts, tuple(Frame(m[1] or "?", m[2]) for m in matches))
+    return Process(
+        line[1],
+        facts,
+        tuple(Frame(m[1].partition("@")[0] or "?", m[2]) for m in matches) or _dump_after(line),
+    )
+
+
+def _dump_after(line: re.Match[str]) -> tuple[Frame, ...]:
+    """What an aborted Python printed next in the same stream of the log. Its main thread comes last."""
+    log = line.string
+    stream = log[log.rfind("\n", 0, line.start()) + 1 : line.start()]
+    following = log[line.end() : line.end() + MAX_DUMP_CHARS].partition(f"\n{stream}runferry: ")[0]
+    own = "\n".join(each[len(stream) :] for each in following.split("\n") if each.startswith(stream))
+    if not own.lstrip().startswith("Fatal Python error: Aborted"):
+        return ()
+    main = own.rpartition("(most recent call first):\n")[2].split("\n")
+    return tuple(Frame(m[3], f"{m[1]}:{m[2]}") for m in takewhile(bool, map(_DUMPED_FRAME.match, main)) if m)
 
 
 def _named(processes: Sequence[Process]) -> list[tuple[int | str, Process]]:
@@ -98,10 +121,16 @@ def _named(processes: Sequence[Process]) -> list[tuple[int | str, Process]]:
             return [(int(each.facts[variable][:9]), each) for each in tops]
     ranks = [next(filter(None, map(each.facts.get, _TASK_RANKS)), "0")[:9] for each in processes]
     has_ranks = len(set(ranks)) > 1 and all(map(str.isdecimal, ranks))
+    at_work = {rank for rank, each in zip(ranks, processes, strict=True) if _runs_own_code(each.frames)}
     return [
-        (int(rank) if has_ranks else f"process {each.facts.get('pid')} ({each.program})", each)
+        (int(rank) if has_ranks else each.program, each)
         for rank, each in zip(ranks, processes, strict=True)
+        if rank not in at_work or _runs_own_code(each.frames)  # not a task's helpers
     ]
+
+
+def _runs_own_code(frames: Sequence[Frame]) -> bool:
+    return any(frame.is_own for frame in frames)
 
 
 def _place(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
@@ -113,13 +142,13 @@ def _place(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     return (Frame(call.function.removeprefix("P"), call.place), *frames[inside[-1] + 1 :])
 
 
-def _oddity(group: Group) -> tuple[bool, int, bool]:
-    """The fewest come first. Of two groups of one size, the one that waits in a collective is the victim."""
+def _oddity(group: Group) -> tuple[bool, int, bool, bool]:
+    """The fewest come first. Of two groups of one size, one that waits in a collective or a library is the victim."""
     is_waiting = any(
         _COLLECTIVE.match(frame.function) or "/distributed" in frame.place or "mpi4py" in frame.place
         for frame in group.frames[:1]
     )
-    return not any(frame.is_own for frame in group.frames), len(group.names), is_waiting
+    return not _runs_own_code(group.frames), group.size, is_waiting, not _runs_own_code(group.frames[:1])
 
 
 def _who(names: Sequence[int | str]) -> str:
@@ -134,7 +163,7 @@ def _who(names: Sequence[int | str]) -> str:
 
 def _leading_phrase(group: Group) -> str:
     own = next(frame for frame in group.frames if frame.is_own)
-    verb = "is" if len({*group.names}) == 1 else "are"
+    verb = "is" if group.size == 1 else "are"
     return f"{_who(group.names)} {verb} in `{own.function}` ({PurePosixPath(own.place).name})"
 
 
@@ -143,7 +172,7 @@ def _other_phrase(group: Group) -> str:
         return f"{_who(group.names)} gave no stack"
     if group.frames[0].is_own:
         return _leading_phrase(group)
-    return f"{_who(group.names)} wait{'s' * (len({*group.names}) == 1)} in `{group.frames[0].function}`"
+    return f"{_who(group.names)} wait{'s' * (group.size == 1)} in `{group.frames[0].function}`"
 
 
 def _details(group: Group) -> str:

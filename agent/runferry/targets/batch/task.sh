@@ -5,7 +5,7 @@ export RUNFERRY_LOCAL_RANK="${RUNFERRY_LOCAL_RANK:-0}"
 rf_job=${0%/*} rf_bash=$(command -v bash) # found first, since the job may set a PATH that has none
 . "$rf_job/variables.sh" || exit          # it also sets the script's arguments
 [ -z "$rf_has_secrets" ] || . "$rf_job/private/secrets" || exit
-rf_offer_stacks "$rf_job" "${rf_mark-}"
+rf_offer_stacks "$rf_job" "${rf_mark-}" "$rf_running"
 [ -z "$rf_running" ] || true >"$rf_running/$RUNFERRY_NODE_RANK"
 unset rf_mark rf_running
 [ -z "$rf_directory" ] || cd -- "$rf_directory" || exit

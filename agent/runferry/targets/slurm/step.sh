@@ -92,6 +92,7 @@ rf_keep_time() { # SRUN_PID
         before=$now
         rf_pause 0.2
     done
+    kill -0 "$1" && rf_take_stacks
     kill -0 "$1" && rf_put "out/fault.0.0.timeout" && rf_put "../$rf_allocation/steps/cancel.${rf_dir##*/}"
 }
 

@@ -38,21 +38,15 @@ rf_stop_watchdog() {
 # At its time limit a job gets a signal that ends most processes at once, so their stacks are taken shortly before.
 # They reach the log only if the job then does not pass.
 rf_watch_limit() {
-    local lead=$((rf_limit_seconds < 60 ? rf_limit_seconds / 4 + 1 : 15)) own_end end left
-    if [ "$rf_starts_later" ]; then
-        until [ -e "$rf_dir/out/started.$rf_part.$rf_run" ]; do rf_nap 2; done
-        SECONDS=0
-    fi
-    own_end=$(($(printf '%(%s)T' -1) - SECONDS + rf_limit_seconds))
+    local lead=$((rf_limit_seconds < 60 ? rf_limit_seconds / 4 + 1 : 15)) end left
     left=$((rf_limit_seconds - SECONDS - lead))
     left=$((left > 30 ? 30 : left)) # the scheduler is not asked about a short job
     while ((left > 0)); do
         rf_nap $left
         end=$(rf_scheduler_end)
-        [[ $end ]] && { [[ -z $rf_has_own_limit ]] || ((end < own_end)); } || end=$own_end
-        left=$((end - $(printf '%(%s)T' -1) - lead))
+        if [ "$end" ]; then left=$((end - $(date +%s) - lead)); else left=$((rf_limit_seconds - SECONDS - lead)); fi
     done
-    rf_take_stacks
+    [ ! -e "$rf_dir/out/started.$rf_part.$rf_run" ] || rf_take_stacks # a step may still wait for room
 }
 
 rf_watch_silence() {
@@ -101,6 +95,7 @@ rf_write_stacks() { # FILE MARK
 
 rf_end_processes() { # MARK
     local pid tries=0
+    rf_abort_other_pythons "$1"
     for pid in $(rf_processes "$1"); do kill -TERM "$pid"; done 2>/dev/null
     while [ "$(rf_processes "$1")" ] && ((tries++ < 5)); do sleep 1; done
     for pid in $(rf_processes "$1"); do kill -KILL "$pid"; done 2>/dev/null

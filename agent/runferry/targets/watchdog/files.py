@@ -25,10 +25,10 @@ def values(spec: JobSpec) -> Values:
 
 
 def for_batch_job(spec: JobSpec) -> Piece:
-    """A scheduler's piece may give another limit, and say that only the scheduler keeps it."""
+    """A scheduler's piece may give another limit."""
     own = {"is_watched": not spec.is_allocation, **limit(spec.timeout_minutes or DEFAULT_TIMEOUT_MINUTES)}
     return Piece([*SCRIPTS, "watchdog/batch.sh"], {**values(spec), **own}, ["watchdog/task.sh"], FILES)
 
 
-def limit(minutes: float, is_own: bool = True) -> Values:
-    return {"limit_seconds": math.ceil(minutes * 60), "has_own_limit": is_own}
+def limit(minutes: float) -> Values:
+    return {"limit_seconds": math.ceil(minutes * 60)}

@@ -25,9 +25,11 @@ watch_silence() {
     end_silent_job "$rf_quiet"
 }
 
+offer_stacks() { rf_offer_stacks /runferry/scripts pod "$rf_silence_seconds"; }
+
 rf_is_excused() { false; } # its image was there before it started
 
-show_stacks() { cat "$state/silenced" 2>/dev/null; [ ! -s "$state/stacks" ] || { echo && cat "$state/stacks"; }; }
+show_stacks() { [ ! -s "$state/stacks" ] || { echo && cat "$state/stacks"; }; }
 
 # ---- The daemon runs these too ----
 
@@ -36,7 +38,8 @@ seconds_silent() { cat "$state/quiet" 2>/dev/null || :; }
 take_stacks() { rf_print_stacks pod >"$state/stacks"; }
 
 end_silent_job() { # SECONDS
-    rf_say_silence "$1" >"$state/silenced"
+    rf_say_silence "$1" >"$state/pipe"
     echo 124 >>"$state/failed"
+    rf_abort_other_pythons pod
     read -r pid <"$state/pid" && kill -TERM "$pid"
 }

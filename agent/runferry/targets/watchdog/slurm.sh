@@ -20,4 +20,4 @@ rf_on_all_nodes() (
     "$@"
 )
 rf_node_functions=(rf_write_stacks rf_end_processes rf_processes rf_print_stacks rf_has_signal rf_python_stack_file
-    rf_python_stack rf_stack_by_debugger rf_print_line)
+    rf_python_stack rf_stack_by_debugger rf_print_line rf_is_python rf_abort_other_pythons)

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# The stacks of a job's processes on one node. They all go on running. results/stacks.py reads the lines.
+# The stacks of a job's processes on one node. Taking them ends no process. results/stacks.py reads the lines.
 
 rf_processes() { # MARK, which each of them has in its environment
     grep -lsa "rf_attempt=$1" /proc/[0-9]*/environ | while read -r rf_file; do
@@ -14,6 +14,7 @@ rf_print_stacks() { # MARK
         case $rf_program in # these only wait for others
             sh | bash | dash | make | cat | tee | tail | timeout | srun | mpirun* | mpiexec* | orte* | prte* | hydra_*) continue ;;
         esac
+        case $(readlink "/proc/$rf_pid/exe") in */bash | */dash) continue ;; esac # a script goes by its own name
         if rf_file=$(rf_python_stack_file); then # one at a time, since forks share that file
             rf_python_stack | rf_print_line
         else
@@ -42,9 +43,11 @@ rf_python_stack() {
     sed -n 's/^  File "\(.*\)", line \([0-9?]*\) in \(.*\)/\3 (\1:\2)/p' "$rf_file"
 }
 
+rf_is_python() { grep -Eq '/(lib)?python[23][^/]*$' "/proc/$rf_pid/maps"; }
+
 rf_stack_by_debugger() {
     export DEBUGINFOD_URLS=''
-    if grep -Eq '/(lib)?python[23][^/]*$' "/proc/$rf_pid/maps"; then # its native frames would say nothing
+    if rf_is_python; then # its native frames would say nothing
         timeout 10 py-spy dump --nonblocking --full-filenames --pid "$rf_pid" | sed -n '/^    /,${/^    /!q;s/^ *//p;}'
     elif command -v eu-stack >/dev/null; then
         timeout 10 eu-stack -1 -m -s -p "$rf_pid" | tr '\n#' ' \n' |
@@ -64,3 +67,21 @@ rf_print_line() {
     printf 'runferry: stack of %s (node=%s pid=%s parent=%s%s): %s\n' \
         "$rf_program" "$(uname -n)" "$rf_pid" "$rf_parent" "$rf_ranks" "$rf_frames"
 }
+
+# Only for a job that is being ended. A Python that did not load sitecustomize.py prints its stack when it is aborted.
+# All else stands still meanwhile, or the first one's end would end the others.
+rf_abort_other_pythons() { # MARK
+    command -v prlimit >/dev/null && ! command -v py-spy >/dev/null || return 0
+    rf_pids=$(rf_processes "$1")
+    for rf_pid in $rf_pids; do kill -STOP "$rf_pid"; done
+    rf_left=50
+    for rf_pid in $rf_pids; do
+        rf_is_python && ! rf_has_signal SigCgt && prlimit --core=0 --pid "$rf_pid" || continue
+        [ $((rf_left -= 1)) -ge 0 ] && read -r rf_program <"/proc/$rf_pid/comm" || continue
+        { echo && rf_print_line </dev/null; } | timeout 1 tee -a "/proc/$rf_pid/fd/2" >/dev/null
+        kill -ABRT "$rf_pid" && kill -CONT "$rf_pid"
+        rf_tries=0
+        while [ -e "/proc/$rf_pid/exe" ] && [ $((rf_tries += 1)) -lt 10 ]; do sleep 0.1; done
+    done
+    for rf_pid in $rf_pids; do kill -CONT "$rf_pid"; done
+} 2>/dev/null

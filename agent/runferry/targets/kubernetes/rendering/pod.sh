@@ -26,7 +26,7 @@ run_tasks() { # COUNT SECONDS
         (
             rf_stopped='' rf_rank=$((RUNFERRY_NODE_RANK * $1 + task))
             trap rf_stopped=1 TERM
-            rf_offer_stacks /runferry/scripts pod
+            offer_stacks
             RUNFERRY_LOCAL_RANK=$task RUNFERRY_RANK=$rf_rank $shell /runferry/scripts/run && exit
             code=$?
             [ "$rf_stopped" ] || [ $((${RUNFERRY_NODES:-1} * $1)) = 1 ] || echo "runferry: rank $rf_rank exited with code $code" >&2

@@ -56,7 +56,8 @@ def make_submission(
 
 def _job(config: SlurmConfig, spec: JobSpec, components: list[Options], is_in_image: bool) -> Piece:
     asked = re.findall(r"^R?BR?:(?:SIG)?([A-Z0-9]+)(?:@.*)?$", str(components[0].get("signal")).upper())
-    minutes = spec.timeout_minutes or minutes_in(str(components[0]["time"]))
+    # A step keeps its own limit, in step.sh.
+    minutes = spec.allocation.timeout_minutes if spec.allocation else minutes_in(str(components[0]["time"]))
     for_commands = {*DEFAULT_VARIABLES, *FOR_COMMANDS, *config.command_env}
     values: Values = {
         "job_path": JOB_PATH,
@@ -67,9 +68,7 @@ def _job(config: SlurmConfig, spec: JobSpec, components: list[Options], is_in_im
         "signals": " ".join(dict.fromkeys([*_SIGNALS, *asked])),
         "term_is_notice": bool({"TERM", "15"} & {*asked}),
         "resumes": resumes(spec, components[0]),
-        **watchdog.limit(
-            minutes or DEFAULT_TIMEOUT_MINUTES, is_own=bool(spec.allocation and spec.timeout_minutes)
-        ),
+        **watchdog.limit(minutes or DEFAULT_TIMEOUT_MINUTES),
     }
     return Piece(["slurm/job.sh", "watchdog/slurm.sh"], values, ["slurm/task.sh"])
 
