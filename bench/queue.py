@@ -22,7 +22,7 @@ PACKED = """\
 #!/bin/bash
 unset SLURM_GPUS_PER_NODE SLURM_NTASKS_PER_NODE
 sleep {seconds}
-for _ in $(seq {tests}); do srun --quiet --exact -N1 -n1 -c1 --gpus-per-node=1 sleep {seconds} & done
+for _ in $(seq {tests}); do srun --quiet --exact -N1 -n1 -c2 --gpus-per-node=1 sleep {seconds} & done
 wait
 date +%s.%N >{ended}
 """
@@ -80,6 +80,7 @@ async def hand_packed(lab, sbatch, folder, tests, seconds, patience):
     """Its verdict counts as known the moment that its last command runs."""
     (folder / "packed.sh").write_text(PACKED.format(tests=tests, seconds=seconds, ended=folder / "ended"))
     size = [f"--nodes={NODES}", f"--gpus-per-node={GPUS_PER_NODE}", f"--ntasks-per-node={GPUS_PER_NODE}"]
+    size.append("--cpus-per-task=2")  # whole cores, or half of its GPUs would idle
     began = time.time()
     job_id = (await sbatch("--parsable", *size, folder / "packed.sh")).strip()
     return await time_in(folder / "ended", patience) - began, await held_seconds(lab, job_id)
