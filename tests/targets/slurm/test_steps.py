@@ -128,10 +128,10 @@ async def test_a_step_sees_its_own_share_and_its_srun_stays_within_it(slurm_here
         "srun --gres=gpu:1 true",
         {"run": "srun true", "tasks_per_node": 2},
         {
-            "run": f"$(type -Pa srun | tail -n 1) -N1 -w $SLURMD_NODENAME bash -c '{where}'",
+            "run": f"$(type -Pa srun | tail -n 1) -w $SLURMD_NODENAME bash -c '{where}'",
             "gpus_per_node": 0,
         },
-        "srun sh -c 'echo $$ >pid; exec sleep 600' & until [ -s pid ]; do sleep 0.1; done",
+        "srun echo alone; srun sh -c 'echo $$ >pid; exec sleep 600' & until [ -s pid ]; do sleep 0.1; done",
     )
     await driver.finish(one, two, greedy, ranks, by_path, left)
 
@@ -146,6 +146,7 @@ async def test_a_step_sees_its_own_share_and_its_srun_stays_within_it(slurm_here
     assert greedy.outcome.cause == "job" and "its srun cannot ask for GPUs" in greedy.log
     assert ranks.outcome.cause == "job" and b"Add `launch: once`" in b"".join(ranks.streams.values())
     assert (by_path.outcome.conclusion, left.outcome.conclusion) == ("success", "success"), by_path.log
+    assert left.log.split().count("alone") == 1
     assert by_path.log.endswith(":\n")
     await until(lambda: not Path("/proc", (left.folder / "work/pid").read_text().strip()).exists())
 

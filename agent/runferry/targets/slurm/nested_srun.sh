@@ -7,13 +7,15 @@ if [[ $rf_has_ranks && " $* " != *" --overlap "* ]]; then
     echo "runferry: $rf_launch_hint" >&2
     exit 1
 fi
-options=(--overlap "--job-name=${mark##*/}")
+options=(--overlap --immediate=20 "--job-name=${mark##*/}")
 if [ "$SLURM_JOB_NODELIST" != "$rf_whole" ]; then
     others=$(scontrol show hostnames "$rf_whole" | grep -vxF "$(scontrol show hostnames "$SLURM_JOB_NODELIST")")
     options+=(${others:+"--exclude=${others//$'\n'/,}"})
 fi
 ((rf_gpus)) || options+=(--gres=none)
 ((rf_gpus && rf_gpus == rf_all_gpus)) || options+=("--task-prolog=$job/nested_task.sh")
+# Without a number of tasks, newer releases start as many as the whole allocation has CPUs for.
+[ "$SLURM_NTASKS" ] || unset SLURM_CPUS_PER_TASK
 unset SLURM_TASK_PROLOG SLURM_GPUS_PER_NODE
 : >"$job/nested"
 exec "$rf_real_srun" "${options[@]}" "$@"
