@@ -179,7 +179,7 @@ async def open_reply(
     except aiohttp.ClientResponseError as error:  # its text has the address
         raise UnavailableError(f"Cannot reach {server}: {error.status} {error.message}") from None
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise UnavailableError(f"Cannot reach {server}: {str(error) or 'timed out'}") from error
+        raise UnavailableError(f"Cannot reach {server}: {str(error) or 'no answer in time'}") from error
 
 
 class HttpTransport:
