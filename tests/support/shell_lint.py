@@ -10,6 +10,7 @@ from runferry.model.data.plan import Allocation, AllocationBody, JobSpec, RunBod
 from runferry.targets.batch.scripts import make_bundle
 from runferry.targets.interface import Launch
 from runferry.targets.local import scheduler as local
+from runferry.targets.slurm.login_node import jobs as login_node
 from runferry.targets.slurm.sbatch import submission as slurm
 from runferry.targets.slurm.sbatch.components import components_of
 from runferry.targets.workspace.layout import Layout
@@ -23,6 +24,7 @@ JOBS = {
     "step": (PYXIS, {"body": RUN, "image": "a", "allocation": Allocation(name="a")}),
     "script": (APPTAINER, {"body": ScriptBody(path="a", text="#!/bin/sh"), "image": "a"}),
     "allocation": (PYXIS, {"body": AllocationBody()}),
+    "login-node": (PYXIS, {"body": RUN, "login_node": True}),
     "local": (LocalConfig(kind="local"), {"body": RUN}),
 }
 
@@ -33,6 +35,8 @@ def rendered(config, keys):
     launch = Launch("request", spec, "rf-0123abcd-a-1")
     if config.kind == "local":
         submission = local.make_submission(LAYOUT, launch)
+    elif spec.login_node:
+        submission = login_node.make_submission(config, LAYOUT, launch)
     else:
         submission = slurm.make_submission(config, LAYOUT, launch, components_of({}, spec))
     files = make_bundle(config, LAYOUT, submission).files

@@ -43,6 +43,7 @@ def make_config(
         targets=tuple(base.targets),
         s3_prefixes=(*s3_prefixes, *([f"s3://{base.storage.bucket}"] if base.storage else [])),
         publish=tuple(places),
+        login_node=True,
         badges=True,
         issues=True,
         bisect=True,

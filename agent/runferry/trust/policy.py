@@ -21,7 +21,7 @@ from runferry.model.data.late_values import with_stand_ins
 from runferry.model.data.origin import MANUAL, Origin
 from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.model.data.state import Demand
-from runferry.targets.kinds import kind_of
+from runferry.targets.kinds import PolicyKeys, kind_of
 from runferry.trust.patterns import image_matches, is_under, reaches_storage
 
 WORKFLOW_RUN = "workflow_run"
@@ -141,14 +141,22 @@ def check_demand(
         )
     _check_amounts(policy, spec, demand)
     _check_images(policy, spec, demand, vouched_images)
-    applies = kind_of(config.targets[spec.target or ""]).POLICY_KEYS
+    check_s3(config, policy, [*spec.logs, *spec.artifacts, *spec.evidence], spec.where)
+    target = config.targets[spec.target or ""]
+    if not target.is_on_login_node(spec):
+        _check_place(kind_of(target).POLICY_KEYS, policy, spec, demand)
+    elif not policy.login_node:
+        who = "this request" if policy.trusted else "an untrusted request"
+        raise broken_rule("login_node", f"`login-node` is not granted to {who}, in {_job(spec)}")
+
+
+def _check_place(applies: PolicyKeys, policy: Policy, spec: JobSpec, demand: Demand) -> None:
     if applies.partitions:
         _check_choice("partitions", "partition", policy.partitions, demand.partitions, spec)
     if applies.accounts:
         _check_choice("accounts", "account", policy.accounts, demand.accounts, spec)
     if applies.qos:
         _check_choice("qos", "QOS", policy.qos, demand.qos, spec)
-    check_s3(config, policy, [*spec.logs, *spec.artifacts, *spec.evidence], spec.where)
 
 
 def check_s3(config: Config, policy: Policy, globs: Iterable[str], where: str) -> None:

@@ -11,6 +11,7 @@ from runferry.daemon.coordination.ownership import Ownership
 from runferry.daemon.core import transitions
 from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.errors import InputError, describe_error
+from runferry.model.config.sections import SlurmConfig
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job, Request
 from runferry.model.rules import allocations, overflow, progress
@@ -84,11 +85,12 @@ class Slots:
         active: Counter[str] = Counter()
         steps: list[Job] = []  # their allocation has the slot, and counts for the limits
         unknown = self._target_of_unknown_account()
+        login_node_room = self._login_node_room(mine)
         for job in mine:
-            if any(each.target == self._target.name and each.is_on_cluster for each in job.all_attempts):
+            if self._is_here(job):
                 active[self._repository(job)] += not job.spec.allocation
             elif job.stage in ("ready", "offered") and self._is_due(job):
-                if reason := self._why_held(job, unknown):
+                if reason := self._why_held(job, unknown, login_node_room):
                     self._explain(job, reason)
                 elif (transfer := self._sources.pending(job, self._target.name)) is None:
                     (steps if job.spec.allocation else ready[self._repository(job)]).append(job)
@@ -108,14 +110,29 @@ class Slots:
                 if reason := limited.get(job.id) or obstacle:
                     self._explain(job, reason)
         size = max(BATCH_SIZE, len(mine) // MAX_BATCHES)
-        return steps[:size] + share_slots(ready, active, min(slots, size))
+        chosen = share_slots(ready, active, min(slots, size))
+        surplus = {job.id for job in [*filter(self._is_for_login_node, chosen)][login_node_room:]}
+        return steps[:size] + [job for job in chosen if job.id not in surplus]
 
-    def _why_held(self, job: Job, unknown: str | None) -> str | None:
+    def _is_here(self, job: Job) -> bool:
+        return any(each.target == self._target.name and each.is_on_cluster for each in job.all_attempts)
+
+    def _is_for_login_node(self, job: Job) -> bool:
+        return self._target.config.is_on_login_node(job.spec)
+
+    def _login_node_room(self, jobs: list[Job]) -> int:
+        config = self._target.config
+        most = config.max_login_node_jobs if isinstance(config, SlurmConfig) else 0
+        return max(0, most - sum(map(self._is_here, filter(self._is_for_login_node, jobs))))
+
+    def _why_held(self, job: Job, unknown: str | None, login_node_room: int) -> str | None:
         """`unknown` is a target of trusted jobs that has not yet said whom they run as."""
         if not self._recovery.may_start(job):
             return self._outage() or "The daemon has started, and is asking the targets about it"
         if unknown and not self._context.record.request_of(job).origin.trusted:
             return f"It waits until {unknown} has said which Unix user trusted jobs have there"
+        if not login_node_room and self._is_for_login_node(job):
+            return f"The login node of {self._target.name} runs as many jobs as max_login_node_jobs allows"
         return None if job.spec.allocation else self._target.drained  # a step's allocation is held instead
 
     def _is_due(self, job: Job) -> bool:

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from runferry.model.common.base import ConfigSection
 from runferry.model.data.origin import MANUAL, Origin
 
-NEVER_FOR_UNTRUSTED = ("secrets", "badges", "issues", "publish", "promote", "bisect")
+NEVER_FOR_UNTRUSTED = ("secrets", "login_node", "badges", "issues", "publish", "promote", "bisect")
 NOT_INHERITED_BY_UNTRUSTED = ("submodules", "s3_prefixes")  # these read private data with the daemon's access
 
 
@@ -30,6 +30,7 @@ class Policy(ConfigSection):
     accounts: tuple[str, ...] | None = None
     qos: tuple[str, ...] | None = None
     exclusive: bool = True  # whether a Slurm job may ask for whole nodes
+    login_node: bool = False  # whether a job may run on a Slurm target's login node
     secrets: tuple[str, ...] = ()  # names under [secrets]
     max_nodes: int | None = Field(default=None, gt=0)
     max_gpus: int | None = Field(default=None, ge=0)

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 from runferry.model.common.base import ConfigSection
 from runferry.model.config.policy import Policy, RepoConfig
 from runferry.model.data.origin import Origin
+from runferry.model.data.plan import JobSpec
 from runferry.model.data.submission import QUEUE_PATTERN
 
 
@@ -63,6 +64,10 @@ class TargetSection(ConfigSection):
     health_check_seconds: int = Field(default=60, gt=0, le=3600)
     avoid_minutes: float = Field(default=60, gt=0, le=525_600)  # for a node that failed the check
 
+    def is_on_login_node(self, spec: JobSpec) -> bool:
+        """Whether the job runs here outside the scheduler."""
+        return False
+
 
 def _variable_name(name: str) -> str:
     if not (name.isascii() and name.isidentifier()):
@@ -92,6 +97,10 @@ class SlurmConfig(BatchConfig):
     defaults: dict[str, str | int | bool] = {}  # long sbatch options
     container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
     job_name_prefix: Annotated[str, AfterValidator(_name_prefix)] = ""
+    max_login_node_jobs: int = Field(default=4, gt=0)
+
+    def is_on_login_node(self, spec: JobSpec) -> bool:
+        return spec.login_node
 
 
 PLAIN_ALLOWANCES = (

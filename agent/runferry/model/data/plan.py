@@ -172,6 +172,7 @@ class JobSpec(Value):
     target: str | None = None  # always set once the request is admitted
     other_targets: tuple[str, ...] = ()  # where it may overflow to, in order
     overflow_minutes: float = 2
+    login_node: bool = False
     allocation: Allocation | None = None  # it is a step of this; dropped at admission where there are none
 
     needs: tuple[str, ...] = ()  # keys

@@ -17,6 +17,7 @@ from runferry.model.runfile.keys.job import (
     BODIES,
     COMPANIONS,
     JOB,
+    NOT_ON_LOGIN_NODE,
     OUTSIDE_A_MANIFEST,
     SET_BY_ALLOCATION,
     lacks_companion,
@@ -80,6 +81,8 @@ def _check_combination(table: Table, at: Scalar) -> None:
     for name in (name for name in keys if lacks_companion(name, keys)):
         if bodies == ["manifest"] and name in OUTSIDE_A_MANIFEST:
             where = "on a manifest, which runs as it is. 'set' can edit it"
+        elif name in NOT_ON_LOGIN_NODE and "login-node" in keys and bodies == ["run"]:
+            where = "beside 'login-node', which runs the job as one plain process"
         elif name in SET_BY_ALLOCATION and bodies == ["run"]:
             where = "beside 'allocation', which decides where the job runs"
         else:

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from runferry.model.data.outcome import Outcome
 from runferry.targets.batch.scheduler import Forgotten
@@ -46,6 +46,20 @@ def by_exit_code(code: int, fault: str | None = None) -> Outcome:
 def timed_out(minutes: float) -> Outcome:
     reason = f"Hit its limit of {minutes:g} minute{'' if minutes == 1 else 's'}"
     return Outcome(conclusion="timed_out", cause="job", reason=reason, state="TIMEOUT")
+
+
+def by_supervisor(end: Mapping[str, Any], minutes: float) -> Observation:
+    """For a job that is a plain process, from the file `ended` that its supervisor wrote."""
+    outcome = by_exit_code(end["code"])
+    if end["stopped_by"]:
+        stopped = timed_out(minutes) if end["stopped_by"] == "timeout" else CANCELLED
+        outcome = stopped.model_copy(update={"exitcode": end["code"]})
+    return Observation("ended", outcome.state, "", end["started_at"], end["ended_at"], outcome)
+
+
+def process_gone() -> Observation:
+    reason = "Its process is gone and left no result: it was killed, or the host restarted"
+    return Observation("ended", outcome=Outcome(conclusion="failure", cause="lost", reason=reason))
 
 
 def failures(seen: Mapping[str, object]) -> dict[str, Observation]:

@@ -62,7 +62,7 @@ def make_bundle(config: BatchConfig | LocalConfig, layout: Layout, submission: B
         if "\0" in value:
             raise InputError(f"The secret {name} holds a NUL character, which no variable can")
     pieces = [_job(config, layout, submission), watchdog.for_batch_job(spec), *submission.pieces]
-    if config.health_check and not submission.is_in_image:
+    if config.health_check and not (submission.is_in_image or config.is_on_login_node(spec)):
         pieces.append(Piece(["health_check.sh", "batch/health.sh"], check_values(config, "bash")))
     if spec.image and isinstance(config, BatchConfig) and not submission.is_in_image:
         pieces += [containers.any_runtime(layout, launch, config.max_images_mb), submission.runtime(launch)]

@@ -314,7 +314,7 @@ class BatchTarget:
         listed, folders = await self.scheduler.list_jobs(), await self.folder.leftovers()
         marks = {each.mark for each in folders}
         jobs = {
-            Leftover("job", f"{self.scheduler.name} job {job.job_id}", job.mark): None
+            Leftover("job", f"{self.scheduler.name} job {job.job_id or job.mark}", job.mark): None
             for job in listed
             if job.is_live and job.mark.startswith(self.layout.mark_prefix)
             if job.root in (None, self.layout.root) or job.mark in marks

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
+from runferry.errors import InputError
 from runferry.model.config.sections import KubernetesConfig
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.state import Demand
@@ -23,6 +24,10 @@ _GPU = re.compile(r".*/(gpu|mig-)[^/]*")
 
 
 def inspect(config: KubernetesConfig, spec: JobSpec) -> Demand:
+    if spec.login_node:
+        raise InputError(
+            f"{spec.where}: `login-node` needs a Slurm target, since Kubernetes has no login node"
+        )
     bundle = render(config, Launch("", spec, make_mark("00000000", spec.id, 1)))
     groups = list(pod_groups(bundle.workload))
     images = [image for template, _ in groups for image in _images_of(template, config)]

@@ -11,10 +11,9 @@ from shlex import join, quote
 from typing import NamedTuple, TypeVar
 
 from runferry.errors import InputError, UnavailableError, describe_error
-from runferry.model.data.outcome import Outcome
 from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec
 from runferry.targets.batch.commands import Commands, SubmitReply
-from runferry.targets.batch.endings import CANCELLED, by_exit_code, timed_out
+from runferry.targets.batch.endings import by_supervisor, process_gone
 from runferry.targets.batch.scheduler import Listed, Scheduler
 from runferry.targets.batch.scripts import BatchSubmission
 from runferry.targets.hosts.hangs import Probe
@@ -161,10 +160,5 @@ def _read_folder(folder: Path, handle: Handle) -> Observation:
     try:
         end = json.loads((folder / "ended").read_text())
     except (FileNotFoundError, ValueError):
-        reason = "Its process is gone and left no result: it was killed, or the host restarted"
-        return Observation("ended", outcome=Outcome(conclusion="failure", cause="lost", reason=reason))
-    outcome = by_exit_code(end["code"])
-    if end["stopped_by"]:
-        stopped = timed_out(size_of(handle.spec).minutes) if end["stopped_by"] == "timeout" else CANCELLED
-        outcome = stopped.model_copy(update={"exitcode": end["code"]})
-    return Observation("ended", outcome.state, "", end["started_at"], end["ended_at"], outcome)
+        return process_gone()
+    return by_supervisor(end, size_of(handle.spec).minutes)

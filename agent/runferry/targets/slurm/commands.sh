@@ -26,3 +26,12 @@ sbatch_avoiding() { # LOG 'NAME,NAME... NAME,NAME...' ARGUMENT...
     done
     sbatch "${words[@]}"
 }
+
+# Prints what the supervisor says as it starts, and leaves it running.
+start_on_login_node() { # SUPERVISOR
+    local path
+    path=$(type -P sbatch)
+    within "$rf_sbatch_seconds" cat <(
+        exec setsid env -i "${job_environment[@]}" "RUNFERRY_SLURM_PATH=${path%/*}" "$BASH" "$1" </dev/null 2>&1
+    )
+}

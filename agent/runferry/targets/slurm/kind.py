@@ -11,6 +11,7 @@ from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
 from runferry.targets.launching import launch_notes
 from runferry.targets.slurm import pyxis
+from runferry.targets.slurm.login_node import jobs as login_node
 from runferry.targets.slurm.sbatch.components import components_of
 from runferry.targets.slurm.sbatch.demand import demand_of
 from runferry.targets.slurm.sbatch.submission import make_submission
@@ -23,6 +24,8 @@ POLICY_KEYS = PolicyKeys(partitions=True, accounts=True, qos=True)
 
 def inspect(config: SlurmConfig, spec: JobSpec) -> Demand:
     scripts.check_job(config, spec)
+    if spec.login_node:
+        return Demand(nodes=0, minutes=login_node.minutes_of(spec))
     components = components_of(config.defaults, spec)
     if not spec.script and "container-image" in components[0]:
         raise InputError(f"{spec.where}: give a `run` job's container as `image`, not as --container-image")
@@ -51,6 +54,8 @@ def inspect(config: SlurmConfig, spec: JobSpec) -> Demand:
 def preview(config: SlurmConfig, launch: Launch) -> str:
     layout = Layout.of(config.workspace, launch.mark)
     launch = scripts.with_cache_path(layout, launch)
+    if launch.spec.login_node:
+        return scripts.preview(config, layout, login_node.make_submission(config, layout, launch))
     submission = make_submission(config, layout, launch, components_of(config.defaults, launch.spec))
     return scripts.preview(config, layout, submission)
 

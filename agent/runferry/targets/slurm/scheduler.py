@@ -1,5 +1,6 @@
 """Slurm, as the batch layer sees it. A job is known by its name, which is its attempt's mark."""
 
+import asyncio
 import math
 import re
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
@@ -16,6 +17,7 @@ from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Laun
 from runferry.targets.slurm import pyxis
 from runferry.targets.slurm.commands import SlurmCommands
 from runferry.targets.slurm.diagnose import diagnose
+from runferry.targets.slurm.login_node import jobs as login_node
 from runferry.targets.slurm.nodes import NodeGroup, in_whole_cores
 from runferry.targets.slurm.sbatch.components import array_size, components_of
 from runferry.targets.slurm.sbatch.demand import demand_of
@@ -53,12 +55,15 @@ class Slurm(Scheduler):
         self._config = config
         self._folder = folder
         self._observer = Observer(self.commands, folder, site.clock)
+        self._login_node = login_node.LoginNode(folder, site.clock)
         self._clock = site.clock
         self._limits, self._limits_read_at = TimeLimits(), 0.0
         self._groups: list[NodeGroup] = []
         self._groups_read_at = -math.inf
 
     def on_node(self, job_id: str, node: str) -> list[str]:
+        if not job_id.isdigit():  # it runs on the login node
+            return []
         one_task = ["--nodes=1", "--ntasks=1", "--overlap", "--gres=none", "--mpi=none", "--chdir=/"]
         return [
             "srun",
@@ -70,6 +75,8 @@ class Slurm(Scheduler):
         ]
 
     async def prepare(self, launch: Launch) -> BatchSubmission:
+        if launch.spec.login_node:
+            return login_node.make_submission(self._config, self._folder.layout, launch)
         asked = components_of(self._config.defaults, launch.spec, default_minutes=0)
         names_no_time = asked[0]["time"] == "0"
         if names_no_time and self._are_limits_old(asked):
@@ -115,6 +122,8 @@ class Slurm(Scheduler):
         return components_of(self._config.defaults, spec, minutes)
 
     def read_reply(self, reply: SubmitReply) -> str | Refused | Deferred | None:
+        if started := login_node.STARTED.search(reply.text):
+            return started[1]
         if reply.code == 0 and (job_id := read_job_id(reply.text)):
             return job_id
         lines = [re.sub(r"^sbatch: (error: )?", "", line).strip() for line in reply.text.splitlines()]
@@ -126,6 +135,8 @@ class Slurm(Scheduler):
         return Refused(f"sbatch refused the job: {message or f'exit code {reply.code}'}")
 
     def memo(self, job: Launch | Handle) -> Memo:
+        if job.spec.login_node:
+            return {}
         components = self._components(job.spec)
         tasks = array_size(components[0], job.spec.where)
         return {
@@ -136,17 +147,25 @@ class Slurm(Scheduler):
         }
 
     async def list_jobs(self) -> Sequence[Listed]:
+        return [*await self._login_node.list_jobs(), *await self._list_queue()]
+
+    async def _list_queue(self) -> list[Listed]:
         return [
             Listed(row.job, row.mark, row.state not in ENDED, row.root)
             for row in (await self.commands.squeue()).rows
         ]
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Seen]:
-        return await self._observer.observe(handles)
+        seen = await self._login_node.observe([each for each in handles if each.spec.login_node])
+        return {**seen, **await self._observer.observe([each for each in handles if each.mark not in seen])}
 
     async def cancel(self, marks: Collection[str]) -> Mapping[str, Failed]:
+        _, failed = await asyncio.gather(self._login_node.cancel(marks), self._cancel_in_queue(marks))
+        return failed
+
+    async def _cancel_in_queue(self, marks: Collection[str]) -> Mapping[str, Failed]:
         """The ids come from the queue as it is now. `scancel --name` would load the queue once for each job."""
-        live = {job.job_id: job.mark for job in await self.list_jobs() if job.is_live and job.mark in marks}
+        live = {job.job_id: job.mark for job in await self._list_queue() if job.is_live and job.mark in marks}
         complaints = await self.commands.scancel(sorted(live)) if live else {}
         return {
             live[job]: Failed(f"scancel failed: {words}") for job, words in complaints.items() if job in live

@@ -23,6 +23,18 @@ cancel_step() { # FOLDER ALLOCATION_FOLDER
     mkdir -p "${marker%/*}" && touch "$marker"
 }
 
+# For a job on the login node: "alive", the seconds since its last sign of life and its start, or else how it ended.
+read_supervisor() { # FOLDER
+    local alive=login-node/${1##*/} beat_at
+    if beat_at=$({ true <"$alive" && date -r "$alive" +%s; } 2>/dev/null); then # opening it makes NFS look again
+        echo "alive $(($(date +%s) - beat_at)) $(stat -c %Y "$1/claim")"
+    elif [ -f "$1/ended" ]; then
+        head -c 200 "$1/ended"
+    else
+        is_gone_or_readable "$alive" && is_gone_or_readable "$1/ended"
+    fi
+}
+
 read_nodes() { [ ! -f "$1/job/nodes" ] || head -c 4096 "$1/job/nodes"; }
 
 read_health_reports() { # FOLDER

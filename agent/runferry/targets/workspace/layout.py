@@ -3,6 +3,7 @@
 WORKSPACE/rf-INSTANCE/
   lease/
   last-ended          the mark of the job that ended last
+  login-node/         for each job that runs there: MARK, whose time is its last sign of life, and MARK.wanted
   caches/NAME/        a RUNFERRY_CACHE
   images/SCOPE/       SIF and squashfs files, named by a hash of repository, digest and architecture
   sources/NAME/       a git store
@@ -71,6 +72,10 @@ class Layout:
 
     def shared(self, request_id: str) -> str:
         return f"{self.request(request_id)}/shared"
+
+    @property
+    def login_node(self) -> str:
+        return f"{self.root}/login-node"
 
     @property
     def caches(self) -> str:

@@ -190,6 +190,7 @@ JOB = Section(
         "allocation": Key(
             one_line(lambda name: Allocation(name=name)), "The entry of 'allocations' in which it runs."
         ),
+        "login-node": Key(BOOLEAN, "Run it on the host where sbatch runs, and not in Slurm. Default: false."),
         "run": Key(Shape(_read_run, ANY_SCALAR), "Shell commands, run once per task on any kind of target."),
         "script": Key(Shape(_read_script, ANY_SCALAR), "An sbatch script in the repository."),
         "args": Key(taking_outputs(many(TEXT)), "The script's arguments."),
@@ -266,6 +267,10 @@ OUTSIDE_A_MANIFEST = (
     *("nodes", "gpus-per-node", "tasks-per-node", "cpus-per-node", "memory"),
 )
 SET_BY_ALLOCATION = ("target", "overflow-minutes", "slurm")
+NOT_ON_LOGIN_NODE = (
+    *("allocation", "slurm", "kubernetes", "image", "entrypoint", "credentials", "mounts", "shm-size"),
+    *("nodes", "gpus-per-node", "tasks-per-node", "cpus-per-node", "memory", "launch"),
+)
 COMPANIONS: dict[str, tuple[str, ...]] = {  # a key, and those of which it needs one beside it
     **dict.fromkeys(OUTSIDE_A_MANIFEST, ("run", "script")),
     **dict.fromkeys(("replace", "set", "main-container"), ("manifest",)),
@@ -275,6 +280,7 @@ COMPANIONS: dict[str, tuple[str, ...]] = {  # a key, and those of which it needs
     "shm-size": ("run",),
     "allocation": ("run",),
     "launch": ("run",),
+    "login-node": ("run",),
     "kubernetes": ("run", "manifest"),
     "credentials": ("image", "script", "manifest"),
     "entrypoint": ("image",),
@@ -283,6 +289,9 @@ COMPANIONS: dict[str, tuple[str, ...]] = {  # a key, and those of which it needs
 
 def lacks_companion(name: str, keys: Collection[str]) -> bool:
     """Whether this key could have no effect in a job with these keys."""
-    if name in SET_BY_ALLOCATION and "allocation" in keys and "run" in keys:
+    if "login-node" in keys and "run" in keys:
+        if name in NOT_ON_LOGIN_NODE:
+            return True
+    elif name in SET_BY_ALLOCATION and "allocation" in keys and "run" in keys:
         return True
     return name in COMPANIONS and not any(companion in keys for companion in COMPANIONS[name])

@@ -1,0 +1,1 @@
+"""Jobs with `login-node: true`, which run beside sbatch and not through it."""
