@@ -13,8 +13,7 @@ from runferry.errors import InputError
 from runferry.model.common.wording import Problems
 from runferry.model.data.outcome import Measurement
 from runferry.model.data.plan import Gate, MetricsSpec, Plan
-from runferry.results.metrics_files import Series, read_metrics
-from runferry.results.metrics_json import Place, find, numbers, parse_baseline
+from runferry.results.metrics_files import Place, Series, find, numbers, parse_baseline, read_metrics
 
 AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
     "mean": statistics.mean,
