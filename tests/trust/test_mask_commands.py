@@ -1,6 +1,6 @@
 import pytest
 
-from runferry.trust.mask_commands import MAX_VALUE_BYTES, take_commands
+from runferry.trust.masking import MAX_VALUE_BYTES, take_commands
 
 
 @pytest.mark.parametrize(

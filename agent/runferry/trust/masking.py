@@ -10,6 +10,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from urllib.parse import quote, quote_plus
 
 MASK = b"***"
@@ -32,6 +33,14 @@ _COMMON_LINE = re.compile(
     re.VERBOSE,
 )
 _COLOUR = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B)")
+
+COMMAND = b"::add-mask::"
+MAX_VALUE_BYTES = 64 * 1024
+
+_MARGIN = rb"(?<![^\r\n])[ \t]*(?:\d+: +)?"  # `srun --label` puts the rank first
+_LINE = re.compile(rb"(%s%s)([^\r\n]*)" % (_MARGIN, COMMAND))
+_LAST_LINE = re.compile(_MARGIN + rb"(:[^\r\n]*)")
+_ESCAPES = (("%0D", "\r"), ("%0A", "\n"), ("%25", "%"))
 
 
 class Masker:
@@ -156,3 +165,31 @@ def _base64_within(raw: bytes, offset: int) -> str:
     encoded = base64.b64encode(bytes(offset) + raw).decode()
     first, last = (offset * 8 + 5) // 6, (offset + len(raw)) * 8 // 6
     return encoded[first:last]
+
+
+@dataclass(frozen=True)
+class MaskCommands:
+    """One read of a stream, with the values of its commands taken out."""
+
+    output: bytes
+    values: list[str]
+    withheld: bytes  # a last line that is, or may become, a command. It goes before the stream's next read
+
+
+def take_commands(data: bytes, is_last: bool = False) -> MaskCommands:
+    """Find the lines `::add-mask::VALUE`, with which a job names a secret as it would in Actions."""
+    withheld = b""
+    last = _LAST_LINE.fullmatch(data, max(data.rfind(b"\n"), data.rfind(b"\r")) + 1)
+    if last and not is_last and COMMAND.startswith(last[1][: len(COMMAND)]):
+        data, withheld = data[: last.start(1)], last[1][: len(COMMAND) + MAX_VALUE_BYTES]
+    if COMMAND not in data:  # far quicker than a regular expression
+        return MaskCommands(data, [], withheld)
+    values = [_unescaped(value[:MAX_VALUE_BYTES]) for _, value in _LINE.findall(data) if value.strip()]
+    return MaskCommands(_LINE.sub(rb"\1" + MASK, data), values, withheld)
+
+
+def _unescaped(value: bytes) -> str:
+    text = value.decode(errors="replace")
+    for escape, character in _ESCAPES:
+        text = text.replace(escape, character)
+    return text.strip()

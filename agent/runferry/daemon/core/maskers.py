@@ -21,8 +21,7 @@ from runferry.model.config.sections import Config
 from runferry.model.data.state import Job, Request
 from runferry.store.record import Record
 from runferry.targets.interface import Launch, LogPiece, LogRead, job_id_of
-from runferry.trust.mask_commands import take_commands
-from runferry.trust.masking import Masker
+from runferry.trust.masking import Masker, take_commands
 from runferry.trust.secrets import known_secrets
 
 log = structlog.get_logger()
