@@ -6,8 +6,7 @@ from pydantic import AfterValidator, AwareDatetime, Field, model_validator
 
 from runferry.sandbox.http.routing import Body
 from runferry.sandbox.http.wire import ApiError, not_found
-from runferry.sandbox.records import StoredCheck
-from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.records import StoredCheck, StoredRepository
 from runferry.sandbox.world import ApiCaller, World
 
 TEXT_BYTES = 65_535

@@ -10,7 +10,7 @@ from pathlib import Path
 from runferry.errors import InputError
 from runferry.sandbox.commits import SYMLINK, Commit, File, Files
 from runferry.sandbox.git_folder import GitFolder, GitHistory, git
-from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.records import StoredRepository
 from runferry.sandbox.world import World
 
 MAX_FILES = 100_000

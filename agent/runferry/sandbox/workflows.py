@@ -10,8 +10,7 @@ import jwt
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from runferry.sandbox.http.wire import Json
-from runferry.sandbox.records import Account, Comment, Permissions
-from runferry.sandbox.repository import PullRequest, StoredRepository
+from runferry.sandbox.records import Account, Comment, Permissions, PullRequest, StoredRepository
 from runferry.sandbox.world import ApiCaller, World
 
 JOB_PERMISSIONS = {"contents": "read", "deployments": "write", "id-token": "write", "checks": "read"}

@@ -20,10 +20,11 @@ from runferry.sandbox.records import (
     Installation,
     Issue,
     Permissions,
+    PullRequest,
     StoredCheck,
     StoredDeployment,
+    StoredRepository,
 )
-from runferry.sandbox.repository import PullRequest, StoredRepository
 
 APP_PERMISSIONS = {
     "metadata": "read",

@@ -8,8 +8,7 @@ import jwt
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from runferry.sandbox.http.wire import ApiError, Json, not_found
-from runferry.sandbox.records import Account, Permissions
-from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.records import Account, Permissions, StoredRepository
 from runferry.sandbox.world import ApiCaller, World
 
 ANONYMOUS = ApiCaller("anonymous", Account(0, "anonymous", "User"), "anonymous", {})

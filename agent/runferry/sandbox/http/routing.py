@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from runferry.sandbox.http.limits import Limits
 from runferry.sandbox.http.wire import ApiError, HttpRequest, HttpResponse, Json, not_found, reply
-from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.records import StoredRepository
 from runferry.sandbox.workflows import WorldWithActions
 from runferry.sandbox.world import ApiCaller
 

@@ -1,8 +1,7 @@
 """The JSON of accounts, apps and repositories, which many replies embed."""
 
 from runferry.sandbox.http.wire import Json, timestamp
-from runferry.sandbox.records import Account, App
-from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.records import Account, App, StoredRepository
 from runferry.sandbox.world import World
 
 _ACCOUNT_LINKS = "followers following gists starred subscriptions organizations repos events received_events"

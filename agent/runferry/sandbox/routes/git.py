@@ -10,7 +10,7 @@ from runferry.sandbox.git_folder import git
 from runferry.sandbox.http.auth import ANONYMOUS, authenticate, authorize
 from runferry.sandbox.http.routing import SITE, Body, Call
 from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, file_reply, not_found, reply
-from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.records import StoredRepository
 
 CHALLENGE = {"www-authenticate": 'Basic realm="GitHub"'}
 SERVICE_LINE = b"001e# service=git-upload-pack\n0000"

@@ -14,8 +14,7 @@ from runferry.sandbox.http.auth import authorize
 from runferry.sandbox.http.routing import API, Body, Call, parse_body
 from runferry.sandbox.http.shapes import repo_page
 from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply, timestamp
-from runferry.sandbox.records import StoredCheck
-from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.records import StoredCheck, StoredRepository
 
 MAX_NODES = 100
 ERROR_TYPES = {403: "FORBIDDEN", 404: "NOT_FOUND", 413: "RESOURCE_LIMITS_EXCEEDED"}

@@ -6,7 +6,7 @@ from runferry.sandbox.commits import AUTHOR
 from runferry.sandbox.http.routing import API, Call
 from runferry.sandbox.http.shapes import identity, links, repo_page, repo_url, show_account, show_repository
 from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, reply, timestamp
-from runferry.sandbox.repository import StoredRepository
+from runferry.sandbox.records import StoredRepository
 
 BASE_PERMISSIONS = {"triage": "read", "maintain": "write"}
 PULL_LINKS = "comments commits statuses html issue review_comments review_comment self"
