@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from runferry.github.source.git import Git
-from runferry.github.source.tree import read_tree
+from runferry.github.source.mirrors import read_tree
 from tests.support.replies import a_request
 
 LINKS = {

@@ -13,9 +13,8 @@ from runferry.errors import InputError, RunferryError
 from runferry.github.api import Api
 from runferry.github.source.checkout import check_out, git_folders
 from runferry.github.source.git import OLDEST_GIT, Git, GitError
-from runferry.github.source.mirrors import Mirrors
+from runferry.github.source.mirrors import Mirrors, read_tree
 from runferry.github.source.source import GitSource, key_of, make_empty_folder
-from runferry.github.source.tree import read_tree
 from runferry.github.transport import RejectedError
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin, Repository

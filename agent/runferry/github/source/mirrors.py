@@ -7,6 +7,7 @@ that is damaged, or that does not fit, is deleted and fetched again.
 
 import asyncio
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -18,6 +19,7 @@ import structlog
 from runferry.errors import RunferryError
 from runferry.github.source.git import Git, GitError
 from runferry.model.data.origin import Origin, Repository
+from runferry.model.data.tree import LINK, Tree, TreeEntry
 
 log = structlog.get_logger()
 
@@ -31,6 +33,8 @@ _LEFT_BY_A_KILL = (
     "objects/pack/.tmp-*",
     "objects/pack/*.keep",
 )
+
+NO_MATCH = 1  # an exit code of `git grep`
 
 
 class Mirrors:
@@ -152,3 +156,32 @@ def words_in(path: Path) -> list[str]:
 
 def _packs(mirror: Path) -> list[Path]:
     return list(mirror.glob("objects/pack/*.pack"))
+
+
+async def read_tree(git: Git, mirror: Path, origin: Origin) -> Tree:
+    """What `reuse` must know of a commit: its files, its links, and the variables that it names."""
+    entries = await asyncio.to_thread(_entries, await git.run(mirror, "ls-tree", "-r", "-z", origin.sha))
+    links = [entry for entry in entries if entry.mode == LINK]
+    ids = "".join(f"{entry.sha}\n" for entry in links).encode()
+    texts = _text(await git.run(mirror, "cat-file", "--batch=%(objecttype) ", stdin=ids)) if links else ""
+    targets = re.findall(r"blob \n(.*?)\n(?=blob \n|\Z)", texts, re.DOTALL)
+    names = f"GITHUB_({'|'.join(origin.context()).upper()})"
+    found = await git.run(mirror, "grep", "-aowzE", names, origin.sha, also_ok=NO_MATCH)
+    variables = await asyncio.to_thread(_variables, found)
+    return Tree(entries, {entry.path: each for entry, each in zip(links, targets, strict=False)}, variables)
+
+
+def _entries(listing: bytes) -> list[TreeEntry]:
+    rows = (row.partition("\t") for row in _text(listing).split("\0") if row)
+    return [TreeEntry(path, facts.split()[0], facts.split()[2]) for facts, _, path in rows]
+
+
+def _variables(found: bytes) -> dict[str, set[str]]:
+    variables = defaultdict(set)
+    for match in re.finditer(r"[0-9a-f]+:([^\0]*)\0(\w+)\n", _text(found)):
+        variables[match[1]].add(match[2])
+    return variables
+
+
+def _text(output: bytes) -> str:
+    return output.decode(errors="backslashreplace")
