@@ -1,12 +1,13 @@
 """What goes into the archive that hands a job's artifacts to the jobs which `download` them."""
 
 import posixpath
+import zlib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from runferry.model.common.globs import Globs
 from runferry.model.data.plan import JobSpec
-from runferry.targets.interface import WorkspaceLink
+from runferry.targets.interface import Masking, WorkspaceLink
 
 LONG_AGO = 1_000_000_000  # the time of every entry, by which job.sh tells them from the checkout's files
 
@@ -49,3 +50,29 @@ def ways_to(path: str) -> list[str]:
     """The path and all that lead to it, beginning with the empty one."""
     parts = path.split("/")
     return ["/".join(parts[:length]) for length in range(len(parts) + 1)]
+
+
+class FileMasking:
+    """One file's way through a masker. A job that downloads the file must not get a changed one."""
+
+    def __init__(self, masking: Masking) -> None:
+        self._masking = masking
+        self._held: tuple[int, int] | None = None
+        self._crc_before = self._crc_after = 0
+
+    @property
+    def is_intact(self) -> bool:
+        """Known after `flush`."""
+        return self._crc_before == self._crc_after
+
+    def feed(self, chunk: bytes) -> bytes:
+        self._crc_before = zlib.crc32(chunk, self._crc_before)
+        safe, self._held = self._masking.feed(chunk, self._held)
+        return self._counted(safe)
+
+    def flush(self) -> bytes:
+        return self._counted(self._masking.flush(self._held))
+
+    def _counted(self, safe: bytes) -> bytes:
+        self._crc_after = zlib.crc32(safe, self._crc_after)
+        return safe

@@ -22,8 +22,7 @@ from runferry.model.common.wording import escaped
 from runferry.model.config.sections import Config
 from runferry.model.data.plan import JobSpec
 from runferry.store.storage import Storage, Stored, bucket_config, open_storage
-from runferry.targets.file_masking import FileMasking
-from runferry.targets.handover import LONG_AGO, plan_handover
+from runferry.targets.handover import LONG_AGO, FileMasking, plan_handover
 from runferry.targets.interface import PLAIN_FILE, FileFacts, Handle, Omission, WorkspaceLink
 from runferry.trust.masking import Masker
 

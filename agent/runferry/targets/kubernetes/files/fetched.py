@@ -22,8 +22,7 @@ from runferry.model.common.globs import Globs, top_folders
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.source_paths import SourcePaths
 from runferry.model.data.step_files import StepFiles, combine
-from runferry.targets.file_masking import FileMasking
-from runferry.targets.handover import ways_to
+from runferry.targets.handover import FileMasking, ways_to
 from runferry.targets.interface import FileFacts, FileSink, Masking, Omission, WorkspaceLink
 from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs
 
