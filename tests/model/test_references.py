@@ -14,9 +14,9 @@ from runferry.model.common.yaml import read_documents, to_data
 from runferry.model.config import sections
 from runferry.model.config.load import load_config
 from runferry.model.data.origin import PLACEHOLDERS
-from runferry.model.runfile.schema import schema_text
 from tests.support.manual import names_in, rows_under
 from tests.support.run_files import plan_of, refusal, with_job
+from tests.support.schema import schema_text
 
 ROOT = Path(__file__).parents[2]
 RUN_FILE_PAGE = (ROOT / "docs/run-file.md").read_text()
@@ -59,7 +59,7 @@ KEY_TABLES = {
 
 
 def test_the_shipped_schema_is_the_parsers():
-    assert json.loads(schema_text()) == SCHEMA, "see runferry/model/runfile/schema.py"
+    assert json.loads(schema_text()) == SCHEMA, "see tests/support/schema.py"
     jsonschema.Draft7Validator.check_schema(SCHEMA)
 
 

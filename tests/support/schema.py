@@ -1,6 +1,6 @@
 """The JSON Schema for editors. After changing a key, write it out again:
 
-python -m runferry.model.runfile.schema > agent/runferry/run-file.schema.json
+python -m tests.support.schema > agent/runferry/run-file.schema.json
 """
 
 import json
