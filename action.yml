@@ -63,6 +63,7 @@ inputs:
   env: {description: "Environment variables, one NAME=value a line."}
   checkout: {description: "`false` for a job that needs no copy of the repository."}
   timeout-minutes: {description: The longest run time.}
+  silence-minutes: {description: The longest time without output.}
   queue-timeout-minutes: {description: The longest wait to start.}
   retries: {description: Further attempts after a fault of the cluster.}
   logs: {description: "Globs of files to follow live, one a line."}

@@ -28,10 +28,12 @@ STAGES = (
     ("mirror",),
     ("neighbours",),
     ("standby",),
+    ("hang",),
     ("busy",),
 )
 NAMES = [name for stage in STAGES for name in stage]
 NEEDS = {
+    "hang": ["workloads"],
     "kubernetes": ["kubernetes"],
     "results": ["s3"],
     "neighbours": ["s3"],

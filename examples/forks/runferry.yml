@@ -6,3 +6,4 @@ jobs:
     # No `target`: the operator's policy gives trusted and untrusted requests one each.
     script: examples/forks/test.sub
     timeout-minutes: 30
+    silence-minutes: 10

@@ -1,7 +1,7 @@
 name: gate
 rerun: failed
 concurrency: gate-${{ github.ref }}
-defaults: {timeout-minutes: 30}
+defaults: {timeout-minutes: 30, silence-minutes: 10}
 jobs:
   build:
     run: sh examples/gate/build.sh build

@@ -6,6 +6,7 @@ jobs:
     script: examples/multinode/pytest.sub
     args: [nightly]
     nodes: 2
+    silence-minutes: 10
     logs: outputs/*.txt
     tests: {files: outputs/*.xml, min-files: 16}
     artifacts: outputs/*.txt

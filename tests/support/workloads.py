@@ -22,10 +22,19 @@ def folder_of(tool):
     return lab_env("workloads")[f"{tool.upper()}_BIN"]
 
 
+def setup(*tools):
+    return [*ON_ONE_HOST, *(f"PATH={folder_of(tool)}:$PATH" for tool in tools)]
+
+
 def target(folder, *tools):
     """A section of config.toml for Slurm over SSH, whose jobs have these tools on their PATH."""
-    setup = [*ON_ONE_HOST, *(f"PATH={folder_of(tool)}:$PATH" for tool in tools)]
-    return {"kind": "slurm", "workspace": str(folder), "setup": setup, "poll_seconds": 1, **ssh_settings()}
+    return {
+        "kind": "slurm",
+        "workspace": str(folder),
+        "setup": setup(*tools),
+        "poll_seconds": 1,
+        **ssh_settings(),
+    }
 
 
 async def run_jobs(stack, jobs, files=FILES, seconds=180, **keys):

@@ -18,7 +18,7 @@ from runferry.model.runfile.naming import shortened
 SCALARS = (
     *("target", "script", "manifest", "image", "entrypoint", "working-directory", "checkout"),
     *("nodes", "gpus-per-node", "tasks-per-node", "cpus-per-node", "memory", "shm-size"),
-    *("timeout-minutes", "queue-timeout-minutes", "retries"),
+    *("timeout-minutes", "silence-minutes", "queue-timeout-minutes", "retries"),
 )
 LISTS = ("args", "mounts", "logs", "tests", "artifacts")
 TABLES = ("env", "slurm", "replace", "credentials")

@@ -43,6 +43,7 @@ jobs:
   hello:
     target: {target}
 {image}    timeout-minutes: 5
+    silence-minutes: 3
     run: echo "Hello from $(hostname)"
 """
 
