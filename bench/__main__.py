@@ -25,6 +25,7 @@ STAGES = (
     ("reuse",),
     ("images",),
     ("handover",),
+    ("workspace",),
     ("mirror",),
     ("neighbours",),
     ("standby",),
@@ -34,6 +35,7 @@ STAGES = (
 NAMES = [name for stage in STAGES for name in stage]
 NEEDS = {
     "hang": ["workloads"],
+    "workspace": ["workloads"],
     "kubernetes": ["kubernetes"],
     "results": ["s3"],
     "neighbours": ["s3"],

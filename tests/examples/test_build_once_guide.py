@@ -1,37 +1,64 @@
-"""The run file of docs/guides/build-once-test-many.md, run as it stands."""
+"""The guide to building once and its example, with real CMake, ccache and an editable install."""
 
-import re
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from tests.support.lab import ROOT
+from tests.support.lab import ROOT, lab_env
+from tests.support.manual import commands_of
+from tests.support.operating import blocks_of
 
-[RUN_FILE] = re.findall(
-    r"```yaml\n(.*?)```", (ROOT / "docs/guides/build-once-test-many.md").read_text(), re.DOTALL
-)
-BUILD = """\
-#!/bin/sh
-mkdir -p "$CCACHE_DIR" lib && echo build >>"$CCACHE_DIR/builds" && cp "$CCACHE_DIR/builds" lib/builds
-: >lib/app.o && cp ci/app.sh app && chmod +x app
-"""
-APP = """\
-#!/bin/sh
-[ "$1" != --version ] || exec echo 1.2
-echo "$*" lib/* $(cat lib/builds)
-[ "$2 $GITHUB_RUN_ATTEMPT" != "io 1" ]
-"""
+PAGE, FOLDER = "guides/build-once-test-many.md", "examples/build-once"
+PATHS = [path for path in (ROOT / FOLDER).rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+FILES = {str(path.relative_to(ROOT)): path.read_text() for path in PATHS}
+RUN_FILE, CHECK = FILES[f"{FOLDER}/runferry.yml"], f"{FOLDER}/check.sh"
 
 
-@pytest.mark.slow
-async def test_a_rerun_tests_the_earlier_build_and_the_next_request_finds_the_cache(stack):
-    stack.commit({"ci/build.sh": BUILD, "ci/app.sh": APP})
+def offline():
+    path = f"{Path(sys.executable).parent}:{os.defpath}"
+    return {"PATH": path, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": lab_env("workloads")["WHEELS"]}
+
+
+def test_the_guide_shows_the_examples_run_file():
+    assert blocks_of(PAGE, "yaml") == [RUN_FILE]
+
+
+@pytest.mark.workloads
+def test_the_guides_command_passes(tmp_path):
+    for name, text in FILES.items():
+        (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "clone" / name).write_text(text)
+    [command] = commands_of(PAGE)
+    command += "".join(f" --var {name}={value}" for name, value in offline().items() if name != "PATH")
+    env = os.environ | {"PATH": offline()["PATH"]}
+    done = subprocess.run(
+        ["/bin/sh", "-c", command], cwd=tmp_path / "clone", env=env, capture_output=True, text=True
+    )
+    assert (done.returncode, "8 of 8 jobs" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+@pytest.mark.slurm
+@pytest.mark.workloads
+async def test_a_rerun_tests_the_kept_build_and_the_next_commit_hits_the_cache(stack, cluster_folder):
+    setup = [f"export {name}={value}" for name, value in offline().items()]
+    stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1, "setup": setup})
+    flaky = 'test "$2 $GITHUB_RUN_ATTEMPT" != "3 1" || exit\n' + FILES[CHECK]
+    flaky_pytest = "import os, squares\ndef test(): assert os.environ['GITHUB_RUN_ATTEMPT'] != '1'"
+    stack.commit(FILES | {CHECK: flaky, f"{FOLDER}/python/tests/test_squares.py": flaky_pytest})
     first = await stack.run(RUN_FILE)
-    assert [job["conclusion"] for job in first.result["jobs"]] == ["success"] * 3 + ["failure"], first.output
+    failed = [name for name, job in first.jobs.items() if job["conclusion"] != "success"]
+    assert failed == ["test (Debug, 1)", "test (Release, 1)", "pytest"], first.output
 
     second = await stack.run(RUN_FILE, job=first.ci_job.run.rerun())
-    assert (second.code, [job["attempts"] for job in second.result["jobs"]]) == (0, [0, 0, 0, 1])
-    assert second.log("test-io") == "--test io --expect-version 1.2 lib/builds build\n"
-    assert second.result["outputs"] == {"build": {"version": "1.2"}}
+    assert (second.code, [name for name, job in second.jobs.items() if job["attempts"]]) == (0, failed), (
+        second.output
+    )
+    assert sum(job["tests"]["passed"] for job in second.jobs.values() if job["tests"]) == 9
 
-    third = await stack.run(RUN_FILE, "--only", "test-unit")
-    assert third.log("test-unit") == "--test unit --expect-version 1.2 lib/builds build build\n"
+    counting = RUN_FILE.replace("cmake --build build", "ccache -z; cmake --build build; ccache --print-stats")
+    third = await stack.run(counting, "--only", "test-Debug-2", files={CHECK: "exit 1"})
+    assert [job["conclusion"] for job in third.jobs.values()] == ["success", "failure"], third.output
+    assert "\ncache_miss\t0\n" in third.log("build-Debug") and "_cache_hit\t1\n" in third.log("build-Debug")

@@ -84,7 +84,6 @@ def test_the_nightlys_last_step_fits_its_run_file():
     ("page", "last_output"),
     [
         ("first-run.md", "Node 1 read 42"),
-        ("guides/build-once-test-many.md", "io --expect-version 1.2"),
         ("guides/generate-a-matrix.md", "train (llama)"),
         ("guides/nightly-performance.md", "train"),
         ("guides/shard-tests.md", "test (4/4)"),

@@ -5,6 +5,7 @@
 #
 # DIR/env names three folders for a job's PATH: TORCH_BIN (Python with PyTorch for the CPU, Lightning, submitit and py-spy),
 # MPICH_BIN and OPENMPI_BIN (mpicc, mpirun and mpiexec). Plain `mpicc` is MPICH's. The rest is in /usr/bin.
+# WHEELS is a folder from which a job's pip can install setuptools and pytest.
 set -euo pipefail
 DIR=$(realpath -m "${2:?usage: workloads.sh up|down DIR}")
 [[ $1 == up ]] || exit 0
@@ -31,8 +32,10 @@ if [[ $(cat "$DIR/torch/.installed" 2>/dev/null) != "${CONDA[*]}" ]]; then
     micromamba create -y -q -p "$DIR/torch" --override-channels -c conda-forge "${CONDA[@]}" >"$DIR/conda.log"
     echo "${CONDA[*]}" >"$DIR/torch/.installed"
 fi
+[[ -d $DIR/wheels ]] || "$DIR/torch/bin/python" -m pip download -q -d "$DIR/wheels" setuptools pytest
 cat >"$DIR/env" <<END
 export TORCH_BIN=$DIR/torch/bin
 export MPICH_BIN=$DIR/mpich
 export OPENMPI_BIN=$DIR/openmpi
+export WHEELS=$DIR/wheels
 END

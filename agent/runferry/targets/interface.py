@@ -154,6 +154,8 @@ class Launch:
     downloads: Sequence[
         Path
     ] = ()  # each a .tar.gz with one top folder, unpacked over the source in this order
+    may_be_reused: bool = False  # a later request may take its pass
+    has_known_tags: bool = False  # that pass would stand for the images that its tags name now
 
     @property
     def shared_owner(self) -> str:
@@ -243,6 +245,8 @@ class Traces:
 
     image_id: str | None = None  # the digest of its `image`, if it learned that
     used_shared: bool = False  # RUNFERRY_SHARED was not empty when it ended
+    workspace: str | None = None  # its folder, as `JobSpec.workspace_at` of a job that continues there
+    why_no_workspace: str | None = None
 
 
 @dataclass(frozen=True)
@@ -378,6 +382,9 @@ class Target(Protocol):
 
     async def read_traces(self, handle: Handle) -> Traces:
         """For an ended attempt on which later jobs may rest. It should need no remote call."""
+
+    async def is_workspace_whole(self, mark: str) -> bool:
+        """Whether all that this attempt left in its folder is still there. It was launched with `may_be_reused`."""
 
     async def identify_image(self, image: str, logins: Sequence[Login] | None) -> str | None:
         """A text that changes whenever this name comes to stand for another image, or None if there is none.

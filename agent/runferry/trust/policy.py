@@ -123,13 +123,16 @@ def check_job(
 
 
 def demand_of(config: Config, spec: JobSpec) -> Demand:
-    """Images that depend on outputs are left out. The job is judged again once those are known."""
+    """The names that depend on outputs are left out. The job is judged again once those are known."""
     target = config.targets[spec.target or ""]
     demand = kind_of(target).inspect(target, with_stand_ins(spec))
     if not spec.awaited:
         return demand
-    with_others = kind_of(target).inspect(target, with_stand_ins(spec, "2")).images
-    return demand.model_copy(update={"images": tuple(each for each in demand.images if each in with_others)})
+    other = kind_of(target).inspect(target, with_stand_ins(spec, "2"))
+    lists = ((name, getattr(demand, name)) for name in ("images", "partitions", "accounts", "qos"))
+    return demand.model_copy(
+        update={name: tuple(each for each in names if each in getattr(other, name)) for name, names in lists}
+    )
 
 
 def check_demand(
@@ -212,7 +215,7 @@ def _check_choice(
 ) -> None:
     if allowed is None:
         return
-    if not chosen:  # the scheduler would pick one that nobody here can see
+    if not (chosen or spec.awaited):  # the scheduler would pick one that nobody here can see
         raise broken_rule(key, f"{_job(spec)} must name its {noun}", allowed)
     for name in chosen:
         if name not in allowed:

@@ -76,6 +76,7 @@ class Run:
     cancelled_at: float = math.inf  # when a cancel takes effect
     downloaded: dict = field(default_factory=dict)  # path -> (mode, content)
     image_id: str | None = None
+    workspace: str = ""  # the mark of the run in whose folder it works
     swept: bool = False
     released: bool = False
     trimmed: bool = False
@@ -411,6 +412,7 @@ class SimulatedTarget:
                 )
                 cluster.runs[-1] = cluster.by_mark[run.mark] = run
             cluster.place(run, launch)
+            run.workspace = launch.spec.workspace_at or run.mark
             run.image_id = cluster.images.get(launch.spec.image)
             if launch.spec.other_targets:
                 run.gate_at, run.starts_at = run.starts_at, math.inf
@@ -521,7 +523,11 @@ class SimulatedTarget:
 
     async def read_traces(self, handle):
         run = self._cluster.by_mark[handle.mark]
-        return Traces(run.image_id, "SHARES" in run.env)
+        return Traces(run.image_id, "SHARES" in run.env, run.workspace)
+
+    async def is_workspace_whole(self, mark):
+        owner = self._cluster.by_mark[self._cluster.by_mark[mark].workspace]
+        return await self._call("is_workspace_whole", lambda: not owner.trimmed)
 
     async def identify_image(self, image, logins):
         return self._cluster.images.get(image) if logins is not None else None

@@ -21,6 +21,7 @@ from runferry.errors import InputError, UnavailableError, describe_error
 from runferry.event_loop import KeyedTasks
 from runferry.model.data.plan import Checkout
 from runferry.model.data.state import Job, Request
+from runferry.model.rules import passes
 from runferry.model.rules.needs import by_key
 from runferry.targets.interface import SourceCheckout, Target
 
@@ -178,7 +179,9 @@ class Sources:
         self._transfers.pop(request.id, {})
         self._groups.pop(request.id, None)
         await self._tasks.stop(lambda key: key[0] == request.id)
-        unpackers = (job for job in request.jobs if job.spec.checkout or job.spec.download)
+        unpackers = (
+            job for job in request.jobs if job.spec.checkout or job.spec.download or job.spec.gives_workspace
+        )
         used = {name for job in unpackers for name in job.spec.targets}
         await asyncio.gather(
             *(self._trim(request, target) for target in sorted(used & self._context.targets.keys()))
@@ -190,6 +193,7 @@ class Sources:
             handle_of(job)
             for job in (request.jobs if context.trims_workspaces else ())
             if job.target == target and job.attempts and job.outcome and job.outcome.conclusion == "success"
+            if not passes.needs_whole_workspace(request, job)
         ]
 
         async def trim() -> None:

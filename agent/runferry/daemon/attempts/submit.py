@@ -138,6 +138,8 @@ class Submitter:
             secrets.logins,
             within=attempt.within,
             cache=cache,
+            may_be_reused=bool(job.pass_key),
+            has_known_tags=bool(job.image_ids),
             attribution=context.record.request_of(job).origin.attribution(),
             downloads=[context.spool.handover_path(giver) for giver in self._sources.givers(job)],
         )

@@ -139,6 +139,8 @@ class PassFinder:
         self._drop_each(dict.fromkeys(without_pass, "its pass is too old, or the job has failed since"))
         await asyncio.to_thread(self._drop, "the daemon no longer has the log and files", self._cannot_link)
         await self._check_storage()
+        await self._look_at_workspaces()
+        self._drop_path_holders()
         while conflicts := await asyncio.to_thread(dict, passes.conflicts(self._needs, self._found)):
             self._drop_each(conflicts)
         for each in self._found.values():
@@ -229,11 +231,37 @@ class PassFinder:
         missing = {id_ for id_, answer in zip(self._found, answers, strict=True) if not answer}
         self._drop_each(dict.fromkeys(missing, "the artifacts were not found in storage"))
 
+    async def _look_at_workspaces(self) -> None:
+        async def look(each: ReusablePass) -> None:
+            async with self._turns:
+                each.is_whole = await self._context.targets[each.passed.target].backend.is_workspace_whole(
+                    each.source.mark
+                )
+
+        wanted = [
+            each for each in self._found.values() if each.may_need_workspace and self._is_kept(each.earlier)
+        ]
+        await asyncio.gather(*(in_time(partial(look, each)) for each in wanted))
+
+    def _drop_path_holders(self) -> None:
+        """Whoever downloads such a build runs the scripts and sources of its old folder, and not their own."""
+        about, tree = "its artifacts hold the path of its workspace", self._request.tree
+        self._drop(
+            f"{about}, which has another commit's files",
+            lambda each: each.points_into_workspace and each.earlier.tree != tree,
+        )
+        self._drop(
+            f"{about}, which is no longer whole",
+            lambda each: each.points_into_workspace and not each.is_whole,
+        )
+
+    def _is_kept(self, request: Request) -> bool:
+        """Once their time is over, the sweep may be removing a request's folders at this very moment."""
+        kept_seconds = self._context.config.housekeeping.workspace_hours * 3600
+        return request.closed_at is None or self._context.clock() < request.closed_at + kept_seconds
+
     async def _check_shared(self, last: Request) -> None:
-        context = self._context
-        # Once its time is over, the sweep may be removing the folder at this very moment.
-        kept_seconds = context.config.housekeeping.workspace_hours * 3600
-        is_kept = last.closed_at is None or context.clock() < last.closed_at + kept_seconds
+        context, is_kept = self._context, self._is_kept(last)
 
         async def look(target: str, owner: str) -> bool:
             is_there = await context.targets[target].backend.find_shared(owner)

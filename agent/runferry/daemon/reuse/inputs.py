@@ -35,6 +35,7 @@ WORKFLOWS = ".github/workflows/"
 # Every other field of a launch counts, and so does every other key of its target.
 LAUNCH_NOT_COMPARED = {
     *("request_id", "mark", "attribution", "avoid", "within"),  # these differ between any two runs
+    *("may_be_reused", "has_known_tags"),
     "logins",  # only the runtime sees them, and what it pulls is compared
     "cache",  # it may be emptied at any time, so no verdict can rest on it
     *("spec", "source", "downloads"),  # these count as its definition, its files and the runs upstream
@@ -97,6 +98,7 @@ def _give_inputs(context: DaemonContext, request: Request, needs: Needs, tree: T
             launch = Launch(request.id, job.spec, "", secrets=values)
             job.inputs |= _launch_inputs(context, launch, target)
     pass_keys.give_keys(needs)
+    request.tree = files(())[0]
 
 
 def confirm_launch(context: DaemonContext, job: Job, launch: Launch, target: str) -> None:

@@ -52,8 +52,10 @@ def _advance(context: DaemonContext, request: Request) -> list[Job]:
             explain_wait(context, job, action.reason)
         elif job.spec.awaited:
             continue  # until daemon/scheduling/outputs.py has put in the outputs of its needs
-        elif earlier and job.spec.shared_from:
-            explain_wait(context, job, f"Jobs of request {earlier.id} may still write to RUNFERRY_SHARED")
+        elif job.spec.continues and not job.workspace_at:
+            _continue_workspace(context, request, job)
+        elif earlier and (job.spec.shared_from or job.spec.continues):
+            explain_wait(context, job, f"Jobs of request {earlier.id} may still write to its folders")
         elif job.spec.lock:
             wanting_lock.append(job)
         else:
@@ -61,14 +63,28 @@ def _advance(context: DaemonContext, request: Request) -> list[Job]:
     for name, steps in allocations.steps_by_allocation(request).items():
         _request_or_give_back(context, request, name, steps)
     if verdict := progress.request_verdict(request):
-        request.outcome, request.ended_at = verdict, context.clock()
-        context.record.changed(request)
-        context.log(request).info("request.finished", conclusion=verdict.conclusion, reason=verdict.reason)
-        for waiting in [
-            each for each in context.record.requests.values() if request.id in each.inherits_from
-        ]:
-            context.record.changed(waiting)
+        _give_verdict(context, request, verdict)
     return wanting_lock
+
+
+def _continue_workspace(context: DaemonContext, request: Request, job: Job) -> None:
+    """Point a job at the folder of the one that it continues, which has ended."""
+    giver = next(each for each in request.jobs if each.spec.name == job.spec.continues)
+    if giver.findings.workspace:
+        job.continue_in(giver.target, giver.findings.workspace)
+        context.record.changed(job)
+    else:
+        why = giver.findings.why_no_workspace or giver.findings.handover_problem or "it did not run"
+        reason = f"It cannot continue in the workspace of {giver.spec.name}: {why}"
+        finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=reason))
+
+
+def _give_verdict(context: DaemonContext, request: Request, verdict: Outcome) -> None:
+    request.outcome, request.ended_at = verdict, context.clock()
+    context.record.changed(request)
+    context.log(request).info("request.finished", conclusion=verdict.conclusion, reason=verdict.reason)
+    for waiting in [each for each in context.record.requests.values() if request.id in each.inherits_from]:
+        context.record.changed(waiting)
 
 
 def _hand_out_locks(context: DaemonContext, wanting: dict[str, list[Job]]) -> None:

@@ -4,7 +4,6 @@
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
 
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import for_each_request
@@ -16,9 +15,9 @@ from runferry.model.data.outcome import Outcome
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.state import Job, Request
 from runferry.model.rules import progress
-from runferry.model.rules.needs import by_key
+from runferry.model.rules.needs import Needs
 from runferry.model.runfile.keys.environment import env_value
-from runferry.model.runfile.syntax.shapes import BadValueError
+from runferry.model.runfile.syntax.shapes import MAX_LINE, BadValueError
 from runferry.model.runfile.syntax.values import IMAGE_NAME
 from runferry.trust.planning import check_with_outputs
 
@@ -33,15 +32,15 @@ class OutputResolver:
         await for_each_request(self._context, "outputs", _due, self._complete_all)
 
     async def _complete_all(self, request: Request) -> None:
-        groups = by_key(request.jobs)
+        needs = Needs(request.jobs)
         while jobs := _due(request):
             for job in jobs:
-                await self._complete(request, job, groups)
+                await self._complete(request, job, needs)
 
-    async def _complete(self, request: Request, job: Job, groups: Mapping[str, Sequence[Job]]) -> None:
+    async def _complete(self, request: Request, job: Job, needs: Needs) -> None:
         context = self._context
         try:
-            values, judged = await asyncio.to_thread(self._judged, request, job, groups)
+            values, judged = await asyncio.to_thread(self._judged, request, job, needs)
         except Exception as error:  # one odd job must not end the daemon
             reason = describe_error(error, "outputs", context.log(job))
             if job.phase == "waiting":
@@ -53,16 +52,14 @@ class OutputResolver:
         job.demand, job.choices = judged.demand, judged.choices
         context.record.changed(job)
 
-    def _judged(
-        self, request: Request, job: Job, groups: Mapping[str, Sequence[Job]]
-    ) -> tuple[dict[str, str], Job]:
+    def _judged(self, request: Request, job: Job, needs: Needs) -> tuple[dict[str, str], Job]:
         """The values that the job looks up, and the job as the policy allows it with them. Raises InputError."""
         spec = job.spec
         if condition := spec.awaited_if:  # a job that is left out needs none of its other outputs
-            values = {condition.name: output_of(groups, condition.name)}
+            values = {condition.name: output_of(needs, job, condition.name)}
             if why_left_out(spec, values):
                 return values, job.model_copy(update={"spec": with_outputs(spec, values)})
-        values = {lookup: output_of(groups, lookup) for lookup in spec.awaited.values()}
+        values = {lookup: output_of(needs, job, lookup) for lookup in spec.awaited.values()}
         spec = with_outputs(spec, values)
         _check_values(spec)
         return values, check_with_outputs(self._context.config, request.origin, job, spec)
@@ -79,10 +76,10 @@ def _due(request: Request) -> list[Job]:
     ]
 
 
-def output_of(groups: Mapping[str, Sequence[Job]], lookup: str) -> str:
+def output_of(needs: Needs, job: Job, lookup: str) -> str:
     """Any job of a matrix may write it, but all that do must agree. Raises InputError."""
     key, name = split_lookup(lookup)
-    findings = [job.findings for job in groups[key]]
+    findings = [each.findings for each in needs.under(job, key)]
     values = {each.outputs[name] for each in findings if name in each.outputs}
     if any(name in each.refused_outputs for each in findings):
         raise InputError(f"It needs the output {quoted(name)} of {key}, which was refused: it holds a secret")
@@ -103,6 +100,11 @@ def _check_values(spec: JobSpec) -> None:
         raise InputError(
             f"With the outputs that it needs, 'image' is {quoted(spec.image)}, which is no image"
         )
+    for name, option in spec.slurm.items():
+        if isinstance(option, str) and not (
+            option.strip() and option.isprintable() and len(option) <= MAX_LINE
+        ):
+            raise InputError(f"With the outputs that it needs, 'slurm: {name}' is not one line of text")
     for name, value in spec.env.items():
         try:
             env_value(value)

@@ -5,6 +5,7 @@ Artifacts that other jobs `download` are then packed into the archive that those
 
 import asyncio
 import math
+import mmap
 import os
 import shutil
 import tarfile
@@ -223,6 +224,15 @@ def pack_artifacts(result: FetchResult, spec: JobSpec, archive: Path, min_free_b
         file.flush()
         os.fsync(file.fileno())  # the job's verdict, which is stored next, promises this file
     return None
+
+
+def names_a_workspace(result: FetchResult, instance: str) -> bool:
+    """Whether a file holds the path of a job's folder, which has the attempt's mark in it. Blocks."""
+    for path in (path for name, path in result.paths.items() if result.sizes[name]):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if content.find(f"/rf-{instance}-".encode()) >= 0:
+                return True
+    return False
 
 
 def _entry(path: str, mode: int, size: int = 0, kind: bytes = tarfile.REGTYPE) -> tarfile.TarInfo:

@@ -8,7 +8,14 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from runferry.daemon.core.context import DaemonContext
-from runferry.daemon.verdict.files import MAX_BYTES, MAX_FILES, Fetcher, FetchResult, pack_artifacts
+from runferry.daemon.verdict.files import (
+    MAX_BYTES,
+    MAX_FILES,
+    Fetcher,
+    FetchResult,
+    names_a_workspace,
+    pack_artifacts,
+)
 from runferry.daemon.verdict.hangs import read_hang
 from runferry.errors import UnavailableError
 from runferry.followup.trend import earlier_values, remember_values
@@ -51,8 +58,10 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
     artifacts = await reader.artifacts(spec.artifacts) if has_artifacts and not is_copy_due else {}
     unpublished = await reader.files_to_publish(publish.files) if publish else []
 
-    may_be_reused = job.pass_key and progress.attempt_outcome(job).conclusion == "success"
-    traces = await context.targets[job.target].backend.read_traces(handle) if may_be_reused else Traces()
+    is_needed = spec.gives_workspace or (
+        job.pass_key and progress.attempt_outcome(job).conclusion == "success"
+    )
+    traces = await context.targets[job.target].backend.read_traces(handle) if is_needed else Traces()
 
     failure = await reader.failure(tests)
     reader.notes += failure_notes(spec, f"{failure.error}\n{failure.excerpt}")
@@ -71,6 +80,7 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
         refused_outputs=step_files.refused,
         summary=step_files.summary,
         **vars(traces),
+        holds_own_path=reader.holds_own_path,
         handover_problem=reader.handover_problem and masker.mask_text(reader.handover_problem),
         unpublished=masker.mask_text(unpublished[0]) if unpublished else None,
         notes=tuple(masker.mask_text(note) for note in _few([*reader.notes, *reader.asides])),
@@ -81,7 +91,8 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
 async def _keep_artifacts(context: DaemonContext, request: Request, job: Job, handle: Handle) -> bool:
     """Leave the artifacts on the target for its other jobs. Returns whether the daemon's copy can come later.
 
-    It cannot if the job has secrets, since only that copy shows whether the artifacts hold one.
+    It cannot if the job has secrets, since only that copy shows whether the artifacts hold one. Nor can it if
+    another job may change the folder meanwhile.
     """
     spec = job.spec
     takers = (each.spec for each in request.jobs if spec.gives_artifacts and spec.key in each.spec.download)
@@ -93,7 +104,8 @@ async def _keep_artifacts(context: DaemonContext, request: Request, job: Job, ha
             handle, context.spool.handover_path(job)
         )
     is_quick = len(sizes) <= QUICK_COPY_FILES and sum(sizes.values()) <= QUICK_COPY_BYTES
-    return not (is_quick or spec.secrets or len(sizes) > MAX_FILES or sum(sizes.values()) > MAX_BYTES)
+    cannot_wait = spec.secrets or spec.gives_workspace or spec.continues
+    return not (is_quick or cannot_wait or len(sizes) > MAX_FILES or sum(sizes.values()) > MAX_BYTES)
 
 
 async def with_artifacts(context: DaemonContext, job: Job, handle: Handle) -> Findings:
@@ -105,9 +117,8 @@ async def with_artifacts(context: DaemonContext, job: Job, handle: Handle) -> Fi
         reader.handover_problem and masker.mask_text(reader.handover_problem)
     )
     notes = (*job.findings.notes, *map(masker.mask_text, _few([*reader.notes, *reader.asides])))
-    return job.findings.model_copy(
-        update={"artifacts": artifacts, "handover_problem": problem, "notes": notes, "is_copy_due": False}
-    )
+    copied = {"artifacts": artifacts, "holds_own_path": reader.holds_own_path, "is_copy_due": False}
+    return job.findings.model_copy(update=copied | {"handover_problem": problem, "notes": notes})
 
 
 def _altered(name: str) -> str:
@@ -128,6 +139,7 @@ class _FindingsReader:
         self.asides: list[str] = []  # notes that give way to the others
         self.problems: list[str] = []
         self.handover_problem: str | None = None
+        self.holds_own_path = False
         self._context = context
         self._job = job
         self._handle = handle
@@ -188,6 +200,10 @@ class _FindingsReader:
             )
             problem = await asyncio.to_thread(pack_artifacts, result, spec, archive, min_free)
             self.handover_problem = self.handover_problem or problem
+            if self._job.pass_key:
+                self.holds_own_path = await asyncio.to_thread(
+                    names_a_workspace, result, context.config.instance
+                )
         self.notes += (f"artifacts: {_altered(name)}" for name in sorted(result.masked))
         if context.storage is None and result.sizes:
             until = datetime.fromtimestamp(context.clock(), UTC) + timedelta(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -85,6 +86,26 @@ def fixed_start(glob: str) -> str:
 def fixed_parts(pattern: Parts) -> Parts:
     wild = (index for index, part in enumerate(pattern) if WILDCARD.search(part))
     return pattern[: next(wild, len(pattern))]
+
+
+def may_overlap(one: Parts, other: Parts) -> bool:
+    """Whether a file could match both patterns. Only the fixed beginnings and ends of names and paths are compared."""
+    for own, others in ((one, other), (other, one)):
+        if own[-1:] == ("**",) and "." in "".join(own[-2:-1]) and own[-2] not in others:
+            return False  # such a name is a file's, unless the other pattern goes through it too
+    for pairs in (zip(one, other, strict=False), zip(one[::-1], other[::-1], strict=False)):
+        if not all(_names_overlap(*names) for names in takewhile(lambda names: "**" not in names, pairs)):
+            return False
+    shorter, longer = sorted((one, other), key=lambda parts: len(parts) - parts[:-1].count("**"))
+    return "**" in shorter or len(shorter) == len(longer) - longer[:-1].count("**")
+
+
+def _names_overlap(one: str, other: str) -> bool:
+    if not (WILDCARD.search(one) and WILDCARD.search(other)):
+        return fnmatchcase(one, other) or fnmatchcase(other, one)
+    starts = sorted(map(fixed_start, (one, other)))
+    ends = sorted(re.split(r"[*?\]]", name)[-1][::-1] for name in (one, other))
+    return starts[1].startswith(starts[0]) and ends[1].startswith(ends[0])
 
 
 def is_s3(glob: str) -> bool:

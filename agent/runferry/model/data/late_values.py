@@ -70,7 +70,15 @@ def with_outputs(spec: JobSpec, values: Mapping[str, str]) -> JobSpec:
     if reason := why_left_out(spec, values):
         return spec.model_copy(update={"left_out": reason, **_NOTHING_AWAITED})
     by_placeholder = {placeholder: values[lookup] for placeholder, lookup in spec.awaited.items()}
-    return filled(spec.model_copy(update=_NOTHING_AWAITED), by_placeholder)
+    spec = filled(spec.model_copy(update=_NOTHING_AWAITED), by_placeholder)
+    return spec.model_copy(
+        update={"slurm": {name: flag_or_text(str(each)) for name, each in spec.slurm.items()}}
+    )
+
+
+def flag_or_text(text: str) -> str | bool:
+    """The value of an sbatch option."""
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def with_stand_ins(spec: JobSpec, value: str = "1") -> JobSpec:

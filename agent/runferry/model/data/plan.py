@@ -181,6 +181,10 @@ class JobSpec(Value):
     awaited: dict[str, str] = {}  # placeholder -> the lookup whose output will replace it; see late_values.py
     awaited_if: Lookup | None = None  # an `if` that looks up an output, which is among those awaited
     download: tuple[str, ...] = ()  # keys
+    workspace: str | None = None  # the key of the job in whose folder it continues; it is among `needs`
+    continues: str | None = None  # the name of that job, and the only one of that key that it waits for
+    workspace_at: str | None = None  # that folder in its target's words, once that job has ended
+    gives_workspace: bool = False  # another job continues in its folder
     gives_outputs: bool = False  # another job looks one up
     gives_artifacts: bool = False  # another job downloads them
     lock: str | None = None

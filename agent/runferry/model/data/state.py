@@ -169,6 +169,7 @@ class Pass(Value):
 
     request_id: str
     job_id: str  # what `needs.KEY.id` gives the carried job's dependents
+    mark: str = ""  # of the attempt that passed
     run_id: int | None = None
     run_attempt: int | None = None
     url: str | None = None  # of the check that shows it
@@ -194,6 +195,7 @@ class Job(BaseModel):
     outcome: Outcome | None = None
     ended_at: float | None = None
     needed_outputs: dict[str, str] = {}  # by lookup, the values that have been put into `spec`
+    workspace_at: str | None = None  # the same for the folder in which it continues
     findings: Findings = Findings()
     log: LogState = Field(default_factory=LogState)
     check: Check = Field(default_factory=Check)
@@ -210,6 +212,16 @@ class Job(BaseModel):
         if self.needed_outputs:  # the stored spec is the one that was planned
             self.spec = with_outputs(self.spec, self.needed_outputs)
         self.target = self.target or self.spec.target or ""
+        if self.workspace_at:
+            self.continue_in(self.target, self.workspace_at)
+
+    def continue_in(self, target: str, workspace_at: str) -> None:
+        """Of a list of targets, only the one that has the folder remains."""
+        self.demand = self.choices[target].demand if self.choices else self.demand
+        self.target, self.choices, self.workspace_at = target, {}, workspace_at
+        self.spec = self.spec.model_copy(
+            update={"target": target, "other_targets": (), "workspace_at": workspace_at}
+        )
 
     @property
     def id(self) -> str:
@@ -296,6 +308,7 @@ class Request(BaseModel):
         str
     ] = []  # earlier requests whose files its jobs use, which are kept as long as its own
     name_label: str = ""  # why its checks may not have their plain names. See model/rules/superseding.py
+    tree: str = ""  # a digest of all its files, if its jobs have inputs
     notes: list[str] = []  # for the summary check and the client
     link: str | None = None  # presigned, to the index of its files in storage
     check: Check = Field(default_factory=Check)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.plan import AllocationBody, JobSpec
 from runferry.model.data.state import Attempt, Job, Request, Within
-from runferry.model.rules.needs import by_key
+from runferry.model.rules.needs import Needs, place_of
 from runferry.model.rules.progress import ON_CLUSTER
 from runferry.model.rules.retries import may_retry_on
 from runferry.model.runfile.naming import job_id
@@ -84,18 +84,22 @@ def is_needed(
         return True
     inside = {job.id for job in steps}
     own_locks = {job.spec.lock for job in steps if job.phase == "ending"}
-    outside: set[str] = set()  # the keys whose end depends on something else
-    for key, jobs in by_key(request.jobs).items():
-        if outside.intersection(jobs[0].spec.needs):  # also if these are done, as reused jobs are early
-            outside.add(key)
-            continue
-        for job in (job for job in jobs if job.phase != "done"):
-            if not (job.id in inside or job.spec.left_out):
-                outside.add(key)
-            elif job.phase == "waiting" and job.id in inside:
-                if not job.spec.lock or job.spec.lock in own_locks or not waits_for_lock(job):
-                    return True
-                outside.add(key)
+    needs, outside = (
+        Needs(request.jobs),
+        set[str](),
+    )  # the ids of the jobs whose end depends on something else
+    is_behind: dict[object, bool] = {}
+    for job in needs.in_order:
+        if (place := place_of(job)) not in is_behind:
+            is_behind[place] = any(each.id in outside for each in needs.direct(job))
+        if is_behind[place]:  # also if it is done, as reused jobs are early
+            outside.add(job.id)
+        elif job.phase == "waiting" and job.id in inside:
+            if not job.spec.lock or job.spec.lock in own_locks or not waits_for_lock(job):
+                return True
+            outside.add(job.id)
+        elif not (job.phase == "done" or job.id in inside or job.spec.left_out):
+            outside.add(job.id)
     return False
 
 

@@ -15,9 +15,9 @@ def by_key(jobs: Sequence[Job]) -> dict[str, list[Job]]:
     return {key: groups[key] for key in order.static_order()}
 
 
-def place_of(job: Job) -> str:
+def place_of(job: Job) -> tuple[str, str | None]:
     """Jobs with the same place wait for the same jobs, so what follows from those is worked out once for all."""
-    return job.spec.key
+    return job.spec.key, job.spec.continues
 
 
 class Needs:
@@ -26,10 +26,16 @@ class Needs:
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.groups = by_key(jobs)
         self.in_order = [job for group in self.groups.values() for job in group]
+        self._by_name = {job.spec.name: job for job in jobs}
 
     def under(self, job: Job, key: str) -> list[Job]:
         """The jobs that it waits for under one key of its `needs`."""
-        return self.groups[key]
+        continued = self.continued(job) if key == job.spec.workspace else None
+        return [continued] if continued else self.groups[key]
+
+    def continued(self, job: Job) -> Job | None:
+        """The job in whose workspace it runs."""
+        return self._by_name.get(job.spec.continues or "")
 
     def direct(self, job: Job) -> list[Job]:
         return [each for key in job.spec.needs for each in self.under(job, key)]

@@ -49,7 +49,7 @@ def variables(request: Request, job: Job, named_in_files: Mapping[str, str]) -> 
 
 def give_keys(needs: Needs) -> None:
     """A pass is stored under a digest of the job's inputs and of those of everything upstream."""
-    of_upstream: dict[str, str] = {}
+    of_upstream: dict[object, str] = {}
     for job in needs.in_order:
         if place_of(job) not in of_upstream:
             of_upstream[place_of(job)] = digest([each.pass_key for each in needs.direct(job)])

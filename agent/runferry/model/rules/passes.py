@@ -13,6 +13,7 @@ from runferry.model.data.late_values import filled, mentioned, split_lookup
 from runferry.model.data.state import Job, Pass, Request
 from runferry.model.rules.needs import Needs, place_of
 from runferry.model.rules.pass_keys import first_difference
+from runferry.model.rules.progress import has_succeeded
 
 ImageIds = Mapping[tuple[str, str], str]  # by target and image, what that name stands for now
 
@@ -26,6 +27,7 @@ class ReusablePass:
     earlier: Request  # the one that `passed` belongs to
     run_id: int | None  # of the new request
     is_rerun: bool = False  # `earlier` is the last attempt, and RUNFERRY_SHARED comes with the pass
+    is_whole: bool = False  # its workspace is still as it left it; known only where `may_need_workspace`
 
     @cached_property
     def source(self) -> Pass:
@@ -36,6 +38,7 @@ class ReusablePass:
         return Pass(
             request_id=self.earlier.id,
             job_id=self.passed.id,
+            mark=attempt.mark,
             run_id=self.earlier.origin.run_id,
             run_attempt=self.earlier.origin.run_attempt,
             url=self.passed.check.url or self.earlier.check.url,
@@ -47,6 +50,15 @@ class ReusablePass:
     @property
     def is_of_this_run(self) -> bool:
         return self.run_id is not None and self.source.run_id == self.run_id
+
+    @property
+    def points_into_workspace(self) -> bool:
+        """Whether a job that downloads its artifacts would also use the files in its old folder."""
+        return self.passed.findings.holds_own_path and self.passed.findings.workspace is not None
+
+    @property
+    def may_need_workspace(self) -> bool:
+        return self.points_into_workspace or (self.job.spec.gives_workspace and self.is_of_this_run)
 
     @property
     def reason(self) -> str:
@@ -101,13 +113,7 @@ def _difference(job: Job, then: Job | None, image_ids: ImageIds) -> str | None:
 
 def conflicts(needs: Needs, found: Mapping[str, ReusablePass]) -> Iterator[tuple[str, str]]:
     """By job id, why a pass cannot be taken while the jobs without one run. Each that goes may cost others."""
-    running = [job for job in needs.in_order if not (job.reused_from or job.spec.left_out or job.id in found)]
-    for job in needs.upstream(*running):
-        # Only a re-run inherits that folder: requests with different code would overwrite each other's files.
-        each = found.get(job.id)
-        if each and each.passed.findings.used_shared and not (each.is_rerun and each.is_of_this_run):
-            yield job.id, "a job that runs may need what it left in RUNFERRY_SHARED"
-
+    yield from _needed_by_running_jobs(needs, found)
     sources = {job.id: found[job.id].source if job.id in found else job.reused_from for job in needs.in_order}
     takes = {job.id: _keys_taken_from(job, needs) for job in needs.in_order}
 
@@ -133,12 +139,26 @@ def conflicts(needs: Needs, found: Mapping[str, ReusablePass]) -> Iterator[tuple
             yield id_, why
 
 
+def _needed_by_running_jobs(needs: Needs, found: Mapping[str, ReusablePass]) -> Iterator[tuple[str, str]]:
+    """Only a re-run inherits folders, since requests with different code would overwrite each other's files."""
+    running = [job for job in needs.in_order if not (job.reused_from or job.spec.left_out or job.id in found)]
+    for each in (found[job.id] for job in needs.upstream(*running) if job.id in found):
+        if each.passed.findings.used_shared and not (each.is_rerun and each.is_of_this_run):
+            yield each.job.id, "a job that runs may need what it left in RUNFERRY_SHARED"
+    for each in (found[job.id] for job in map(needs.continued, running) if job and job.id in found):
+        if not each.is_of_this_run:
+            yield each.job.id, "a job that continues in its workspace runs"
+        elif not each.is_whole:
+            yield each.job.id, "its workspace is no longer whole"
+
+
 def _keys_taken_from(job: Job, needs: Needs) -> frozenset[str]:
     """The keys whose files or outputs it gets, and those whose id it looks up, as it may to find their files."""
     spec = job.spec
     keys = {needs.groups[key][0].id: key for key in spec.needs}
     by_id = (keys[id_] for id_ in mentioned(spec, keys))
-    return frozenset({*spec.download, *(split_lookup(lookup)[0] for lookup in spec.awaited.values()), *by_id})
+    by_output = (split_lookup(lookup)[0] for lookup in spec.awaited.values())
+    return frozenset({*spec.download, *filter(None, [spec.workspace]), *by_output, *by_id})
 
 
 def take(found: ReusablePass) -> None:
@@ -158,8 +178,17 @@ def inherit(needs: Needs, shared_owners: Mapping[str, str]) -> None:
         job.demand = filled(job.demand, ids)
 
 
+def needs_whole_workspace(request: Request, job: Job) -> bool:
+    """Whether an ended request's job must keep its checkout: for a re-run, a download, or a look at a failure."""
+    has_failed = not has_succeeded(request)
+    may_be_downloaded = (
+        job.spec.gives_artifacts and bool(job.pass_key) and (has_failed or bool(job.spec.reuse))
+    )
+    return may_be_downloaded or (job.spec.gives_workspace and has_failed)
+
+
 def awaited_request(request: Request, open_requests: Mapping[str, Request]) -> Request | None:
-    """An earlier attempt that it inherits from, whose jobs may still be writing to RUNFERRY_SHARED."""
+    """An earlier attempt that it inherits from, whose jobs may still be writing to RUNFERRY_SHARED or a workspace."""
     earlier = (open_requests[id_] for id_ in request.inherits_from if id_ in open_requests)
     attempts = (each for each in earlier if each.origin.run_id == request.origin.run_id)
     return next((each for each in attempts if each.outcome is None), None)

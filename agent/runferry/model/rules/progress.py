@@ -67,11 +67,11 @@ def next_actions(request: Request) -> Iterator[tuple[Job, Action]]:
     needs = Needs(request.jobs)
     for jobs in needs.groups.values():
         blocked = [job for job in jobs if job.stage == "blocked"]
-        by_condition = {job.spec.condition: job for job in blocked}
-        actions = {condition: _by_condition(job, needs) for condition, job in by_condition.items()}
+        one_of_each = {(job.spec.condition, job.spec.continues): job for job in blocked}
+        actions = {alike: _by_condition(job, needs) for alike, job in one_of_each.items()}
         active = sum(job.phase != "done" for job in jobs) - len(blocked)
         for job in blocked:
-            action, limit = actions[job.spec.condition], job.spec.max_parallel
+            action, limit = actions[job.spec.condition, job.spec.continues], job.spec.max_parallel
             # It is skipped only after its needs, or a job that follows it could start before they have ended.
             if job.spec.left_out and not isinstance(action, Wait):
                 action = Skip(job.spec.left_out)

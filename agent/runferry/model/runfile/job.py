@@ -20,6 +20,7 @@ from runferry.model.runfile.keys.job import (
     NOT_ON_LOGIN_NODE,
     OUTSIDE_A_MANIFEST,
     SET_BY_ALLOCATION,
+    SET_BY_WORKSPACE,
     lacks_companion,
 )
 from runferry.model.runfile.outline import Outline
@@ -48,6 +49,8 @@ def read_job(
         "slug": job.slug,
         "where": at.where,
         "needs": job.definition.needs,
+        "workspace": job.definition.workspace,
+        "continues": job.continues,
         "awaited": {placeholder: lookup for lookup, placeholder in scope.outputs.items()},
         "published": settings.publish.files if settings.publish else (),
         "matrix": {key: to_data(value) for key, value in job.combination.values.items()},
@@ -83,6 +86,8 @@ def _check_combination(table: Table, at: Scalar) -> None:
             where = "on a manifest, which runs as it is. 'set' can edit it"
         elif name in NOT_ON_LOGIN_NODE and "login-node" in keys and bodies == ["run"]:
             where = "beside 'login-node', which runs the job as one plain process"
+        elif name in SET_BY_WORKSPACE and "workspace" in keys:
+            where = "beside 'workspace', whose files the job gets as they are. Move it to the job that begins there"
         elif name in SET_BY_ALLOCATION and bodies == ["run"]:
             where = "beside 'allocation', which decides where the job runs"
         else:

@@ -5,13 +5,14 @@ It comes before their other keys are read, since those may look up the ids of ot
 
 import graphlib
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from runferry.errors import InputError
 from runferry.model.common.expressions import OPENING
 from runferry.model.common.wording import Problems, quoted, suggestion
-from runferry.model.common.yaml import Node, Scalar, Table
+from runferry.model.common.yaml import Node, Scalar, Table, to_data
 from runferry.model.runfile import naming
 from runferry.model.runfile.keys import matrix
 from runferry.model.runfile.syntax.scope import Scope
@@ -27,6 +28,7 @@ class Definition:
     key: Scalar
     table: Table
     needs: tuple[str, ...]
+    workspace: str | None  # a key, which is among `needs`
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Outline:
     name: str
     slug: str
     id: str
+    continues: str | None = None  # the name of the job in whose workspace it runs
 
     @property
     def key(self) -> str:
@@ -57,10 +60,32 @@ def outline_jobs(node: Node, scope: Scope, request_id: str, problems: Problems) 
         if len(found) > matrix.MAX_JOBS:
             raise definition.key.error(f"this makes {len(found):,} jobs so far; {matrix.TOO_MANY_JOBS}")
     names = naming.unique_names(wanted_names)
-    return [
+    outlines = [
         Outline(*job, name, slug, naming.job_id(request_id, name))
         for job, name, slug in zip(found, names, naming.slugs(names), strict=True)
     ]
+    return list(_paired(outlines, problems))
+
+
+def _paired(jobs: list[Outline], problems: Problems) -> Iterator[Outline]:
+    """A job continues the one job of its `workspace` whose matrix values agree with its own."""
+    groups: defaultdict[str | None, dict[str, dict[str, object]]] = defaultdict(dict)
+    for job in jobs:
+        groups[job.key][job.name] = {key: to_data(node) for key, node in job.combination.values.items()}
+    for job in jobs:
+        own, others = groups[job.key][job.name], groups[job.definition.workspace]
+        names = [
+            name for name, values in others.items() if all(own.get(k, v) == v for k, v in values.items())
+        ]
+        if others and len(names) != 1:
+            found = f"both {quoted(names[0])} and {quoted(names[1])} do" if names else "none does"
+            problems.add(
+                job.definition.table.keys["workspace"].error(
+                    f"the job {quoted(job.name)} needs exactly one job of {quoted(job.definition.workspace or '')} "
+                    f"whose matrix values agree with its own, but {found}."
+                )
+            )
+        yield replace(job, continues=names[0] if names else None)
 
 
 def select(jobs: list[Outline], only: Sequence[str]) -> set[str]:
@@ -79,14 +104,16 @@ def select(jobs: list[Outline], only: Sequence[str]) -> set[str]:
                 f"{file}: --only names {quoted(word)}, which is no job.{suggestion(word, by_word)}"
             )
         chosen += by_word[word]
-    needs = {job.key: job.definition.needs for job in jobs}
-    needed: set[str] = set()
-    unvisited = {job.key for job in chosen}
-    while unvisited:
-        new = set(needs.get(unvisited.pop(), ())) - needed
-        needed |= new
-        unvisited |= new
-    return {job.id for job in chosen} | {job.id for job in jobs if job.key in needed}
+    by_name = {job.name: job for job in jobs}
+    names, keys = {job.name for job in chosen}, set[str]()
+    for job in chosen:  # grows as it goes
+        new = set(job.definition.needs) - {job.definition.workspace} - keys
+        keys |= new
+        needed = {each.name for each in jobs if each.key in new} if new else set()
+        needed = (needed | {job.continues or job.name}) - names
+        names |= needed
+        chosen += (by_name[name] for name in needed)
+    return {job.id for job in chosen}
 
 
 def _definitions(jobs: Table, problems: Problems) -> list[Definition]:
@@ -103,22 +130,25 @@ def _definitions(jobs: Table, problems: Problems) -> list[Definition]:
                     "For any other name, give the job a 'name'."
                 )
             table = table_node(jobs.entries[name], name)
-            definitions.append(Definition(key, table, _needs(table, jobs, problems)))
+            needs, workspace = (_keys(table, each, jobs, problems) for each in ("needs", "workspace"))
+            if len(workspace) > 1:
+                raise table.keys["workspace"].error("'workspace' takes the key of one job.")
+            definitions.append(Definition(key, table, tuple(needs | workspace), next(iter(workspace), None)))
     with problems:
         _refuse_cycles(definitions, jobs)
     return definitions
 
 
-def _needs(job: Table, jobs: Table, problems: Problems) -> tuple[str, ...]:
+def _keys(job: Table, name: str, jobs: Table, problems: Problems) -> dict[str, None]:
     keys = []
-    for node in listed_or_lines(job.entries["needs"]) if "needs" in job.entries else []:
-        key = scalar_node(node, "needs").text
+    for node in listed_or_lines(job.entries[name]) if name in job.entries else []:
+        key = scalar_node(node, name).text
         if key in jobs.entries:
             keys.append(key)
         else:
             hint = suggestion(key, jobs.entries)
-            problems.add(node.error(f"'needs' names {quoted(key)}, which is no job.{hint}"))
-    return tuple(dict.fromkeys(keys))
+            problems.add(node.error(f"'{name}' names {quoted(key)}, which is no job.{hint}"))
+    return dict.fromkeys(keys)
 
 
 def _refuse_cycles(definitions: list[Definition], jobs: Table) -> None:
@@ -127,7 +157,8 @@ def _refuse_cycles(definitions: list[Definition], jobs: Table) -> None:
     except graphlib.CycleError as error:
         cycle = error.args[1][::-1]
         shown = cycle if len(cycle) <= 10 else [*cycle[:8], "...", cycle[-1]]
-        at = table_node(jobs.entries[cycle[0]], cycle[0]).keys["needs"]
+        keys = table_node(jobs.entries[cycle[0]], cycle[0]).keys
+        at = keys.get("needs") or keys["workspace"]
         raise at.error(
             f"'needs' forms a cycle, so none of these can start: {' needs '.join(shown)}."
         ) from None

@@ -18,6 +18,7 @@ from runferry.model.runfile.keys.defaults import DEFAULTS
 from runferry.model.runfile.keys.environment import env_value, passed_name, request_environment
 from runferry.model.runfile.keys.handover import flag_givers
 from runferry.model.runfile.keys.request import ANCHOR_KEY, MAX_NAME, RUN_FILE, VARS
+from runferry.model.runfile.keys.workspaces import join_workspaces
 from runferry.model.runfile.naming import shortened, with_suffix
 from runferry.model.runfile.outline import Outline, outline_jobs, select
 from runferry.model.runfile.syntax.scope import ExpansionLimit, FileReader, Scope
@@ -70,7 +71,7 @@ def plan_with(read_file: FileReader, submission: Submission, github: Mapping[str
         if "vars" in top.entries:
             _refuse_strays(submission.vars, declared, list(texts.values()), top.keys["vars"])
     problems.raise_any()
-    return Plan(settings=settings, jobs=flag_givers(strip_left_out(jobs)))
+    return Plan(settings=settings, jobs=flag_givers(join_workspaces(strip_left_out(jobs))))
 
 
 def _checked(text: str, path: str) -> str:

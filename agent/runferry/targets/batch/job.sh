@@ -32,13 +32,14 @@ rf_begin() {
     trap 'rf_how=stopped; exit 143' TERM
     trap 'rf_is_cut=1 rf_woken=1' RTMIN
     [ "$rf_starts_later" ] || : >"$rf_dir/out/started.$rf_part.$rf_run"
-    rf_work=$rf_dir/work rf_unpassed=$rf_dir/job/unpassed.$rf_part.$rf_run
+    rf_suffix='' rf_unpassed=$rf_dir/job/unpassed.$rf_part.$rf_run
     : >"$rf_unpassed" || exit # a pass removes it, which works on a full disk too
     if [ "$rf_run" != 0 ]; then
         echo "runferry: the job was requeued, and starts again (run $((rf_run + 1)))"
-        [ "$rf_resumes" ] || rf_work=$rf_work.$rf_run
+        [ "$rf_resumes" ] || rf_suffix=.$rf_run
     fi
-    rf_output=$rf_dir/job/output${rf_work##*/work} rf_summary=$rf_dir/job/summary${rf_work##*/work}
+    rf_work=${rf_continues_in:-$rf_dir/work$rf_suffix}
+    rf_output=$rf_dir/job/output$rf_suffix rf_summary=$rf_dir/job/summary$rf_suffix
     : >>"$rf_output"
     : >>"$rf_summary"
 }
@@ -49,11 +50,18 @@ rf_mark_end() {
         ! { [ -f "$file" ] && read -r -N 1 _ <"$file"; } || rf_put out/wrote || return
     done
     [ -z "$(ls -A "$rf_shared" 2>&1)" ] || rf_put out/shared || return
+    [ "$code" != 0 ] || [ -z "$rf_lists_files" ] || rf_list_files
     [ -z "$rf_is_cut" ] || rf_insist printf '\nrunferry: the workspace was full, so a part of this log is missing\n'
     size=$(wc -c <"$rf_dir/out/$rf_log")
     rf_put "out/$rf_how.$rf_part.$rf_run.$code.$((size))"
     [ "$rf_array" ] || echo "${rf_dir##*/}" 2>/dev/null >"${rf_dir%/attempts/*}/last-ended"
 }
+
+# By this list a later request tells whether the folder is still whole.
+rf_list_files() {
+    local list=$rf_dir/job/files
+    find "$rf_work" -print0 >"$list.$rf_part" && mv -f "$list.$rf_part" "$list"
+} 2>/dev/null
 
 # Makes an empty file in the attempt's folder.
 rf_put() { rf_insist rf_create "$rf_dir/$1"; }
@@ -84,8 +92,11 @@ rf_await_go_ahead() { # SECONDS
 # Every file of the copy gets the same time, which is now. job/checkout keeps it, and the job starts only
 # when the file system's clock has passed it. So that exact time tells the copy from what the job writes.
 rf_check_out() {
-    local suffix=${rf_work##*/work} tries=0
-    local stamp=$rf_dir/job/checkout$suffix ready=$rf_dir/job/ready$suffix
+    local stamp=$rf_dir/job/checkout$rf_suffix ready=$rf_dir/job/ready$rf_suffix tries=0
+    if [ "$rf_continues_in" ] && [ ! -d "$rf_work" ]; then
+        echo "runferry: the workspace in which the job continues is gone: $rf_work" >&2
+        return 1
+    fi
     (set -C; : >"$stamp") 2>/dev/null # the tasks of an array share the first one's
     touch -r "$stamp" "$stamp" || return # rounds it, where `touch` is less exact than the file system
     [ -d "$rf_work" ] || rf_unpack "$stamp" || return

@@ -87,6 +87,8 @@ def _job(config: BatchConfig | LocalConfig, layout: Layout, submission: BatchSub
     values: Values = {
         "source": layout.archive(launch.request_id, launch.source) if launch.source else None,
         "downloads": [layout.archive(launch.request_id, each) for each in launch.downloads],
+        "continues_in": spec.workspace_at and layout.attempt(spec.workspace_at),
+        "lists_files": launch.may_be_reused and (spec.gives_workspace or spec.gives_artifacts),
         "shared": layout.shared(launch.shared_owner),
         "cache": layout.cache(launch.cache),
         "go_ahead_seconds": GO_AHEAD_SECONDS if spec.other_targets else None,

@@ -46,7 +46,7 @@ from runferry.targets.interface import (
     Untraceable,
     WorkspaceLink,
 )
-from runferry.targets.workspace.files import collect, keep_artifacts, read_step_files
+from runferry.targets.workspace.files import collect, keep_artifacts, last_work_folder, read_step_files
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import REVOKED, Bundle
 from runferry.targets.workspace.logs import LogFollower
@@ -277,7 +277,11 @@ class BatchTarget:
         image_id = (
             min(markers.image_ids) if len(markers.image_ids) == 1 else None
         )  # an array's tasks may differ
-        return Traces(image_id, markers.used_shared or not markers.all_ended)
+        workspace = handle.spec.workspace_at or f"{handle.mark}/{last_work_folder(handle, markers)}"
+        return Traces(image_id, markers.used_shared or not markers.all_ended, workspace)
+
+    async def is_workspace_whole(self, mark: str) -> bool:
+        return await self.folder.is_whole(mark)
 
     async def identify_image(self, image: str, logins: Sequence[Login] | None) -> str | None:
         return await identify_image(self.folder.host, self._config, image, logins)

@@ -39,7 +39,7 @@ def _find_command(roots: Sequence[Root]) -> str:
         words += ["!", "-regex", leading_there, "-prune", "-o"]
         words += ["-regex", "/".join([folder, *names]) + "(/.*)?"]
     words += ["!", "-type", "d", "(", "-type", "l", "-o", "-name", first.name, ")"]
-    return join([*words, "-printf", r"%y %s %i %T@ %m %p\0"])
+    return join([*words, "-printf", r"%y %s %i %T@ %m %C@ %p\0"])
 
 
 def read_rows(roots: Sequence[Root], rows: Sequence[bytes]) -> list[Found]:
@@ -63,10 +63,14 @@ def _note_complaint(found: Found, root: Root, line: str) -> None:
 
 
 def _entry(row: bytes) -> Entry:
-    kind, size, inode, modified, mode, path = os.fsdecode(row).split(" ", 5)
-    seconds, _, fraction = modified.partition(".")
-    modified_ns = int(seconds) * 10**9 + int(fraction[:9].ljust(9, "0"))
-    return Entry(path, _KINDS.get(kind, "special"), int(size), int(inode), modified_ns, int(mode, 8))
+    kind, size, inode, modified, mode, changed, path = os.fsdecode(row).split(" ", 6)
+    facts = int(size), int(inode), _nanoseconds(modified), int(mode, 8), _nanoseconds(changed)
+    return Entry(path, _KINDS.get(kind, "special"), *facts)
+
+
+def _nanoseconds(time: str) -> int:
+    seconds, _, fraction = time.partition(".")
+    return int(seconds) * 10**9 + int(fraction[:9].ljust(9, "0"))
 
 
 _cached_entry = lru_cache(maxsize=8192)(_entry)  # from one pass over the logs to the next, few rows change

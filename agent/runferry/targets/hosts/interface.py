@@ -70,6 +70,7 @@ class Entry(NamedTuple):
     inode: int
     modified_ns: int
     mode: int  # the permission bits
+    changed_ns: int  # its ctime, which no program can set
 
     @property
     def modified(self) -> int:

@@ -174,7 +174,13 @@ class _Walk:
 
 
 def _entry(path: str, status: os.stat_result) -> Entry:
-    facts = (status.st_size, status.st_ino, status.st_mtime_ns, stat.S_IMODE(status.st_mode))
+    facts = (
+        status.st_size,
+        status.st_ino,
+        status.st_mtime_ns,
+        stat.S_IMODE(status.st_mode),
+        status.st_ctime_ns,
+    )
     if stat.S_ISREG(status.st_mode):
         return Entry(path, "file", *facts)
     return Entry(path, "link" if stat.S_ISLNK(status.st_mode) else "special", *facts)

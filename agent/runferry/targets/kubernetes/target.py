@@ -47,6 +47,7 @@ from runferry.targets.kubernetes.cluster.submit import ObjectSubmitter
 from runferry.targets.kubernetes.cluster.watches import Watches
 from runferry.targets.kubernetes.files.fetched import FetchedFiles
 from runferry.targets.kubernetes.files.pod_exec import execute
+from runferry.targets.kubernetes.files.workspaces import PackedWorkspace
 from runferry.targets.kubernetes.follower import AttemptFollower
 from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, dig, labels_of, title_of
 from runferry.targets.kubernetes.rendering.render import render, workload_of
@@ -107,7 +108,9 @@ class KubernetesTarget:
         await source.make_archives()
 
     async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
-        """A pod's workspace goes with the pod."""
+        """A pod's workspace goes with the pod, unless another job continued it."""
+        for handle in (each for each in passed if each.spec.gives_workspace):
+            await asyncio.to_thread(PackedWorkspace(self._folder, handle.mark).remove)
 
     async def count_nodes(self) -> int:
         """Those that have had its recent pods, since the account may not list nodes."""
@@ -115,7 +118,10 @@ class KubernetesTarget:
         return max(1, len({node for pod in pods if (node := dig(pod, "spec.nodeName"))}))
 
     async def read_traces(self, handle: Handle) -> Traces:
-        return Traces()
+        return await asyncio.to_thread(PackedWorkspace(self._folder, handle.mark).traces)
+
+    async def is_workspace_whole(self, mark: str) -> bool:
+        return await asyncio.to_thread(PackedWorkspace(self._folder, mark).archive.exists)
 
     async def identify_image(self, image: str, logins: Sequence[Login] | None) -> str | None:
         return None
@@ -244,7 +250,7 @@ class KubernetesTarget:
             self._watches.known.keys() - self._followed.keys() - {leftover.mark for leftover in found}
         ):
             self._watches.forget_if_gone(mark)
-        folders = await asyncio.to_thread(lambda: sorted(self._folder.glob(f"rf-{self._site.instance}-*")))
+        folders = await asyncio.to_thread(lambda: sorted(self._folder.glob(f"**/rf-{self._site.instance}-*")))
         return [*found, *(Leftover("workspace", f"{FOLDER}/{path.name}", path.name) for path in folders)]
 
     async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:
@@ -260,6 +266,7 @@ class KubernetesTarget:
             for leftover in group:
                 if leftover.mark and leftover.kind == "workspace":
                     await self._forget(leftover.mark)
+                    await asyncio.to_thread(PackedWorkspace(self._folder, leftover.mark).remove)
 
         failures = await self._failures("remove", groups, remove)
         return {leftover.name: failure for key, failure in failures.items() for leftover in groups[key]}

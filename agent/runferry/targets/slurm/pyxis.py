@@ -73,6 +73,7 @@ def around_script(layout: Layout, launch: Launch, options: Options) -> Options:
     """Options for sbatch. The batch script needs all its folders in the container."""
     spec = launch.spec
     mounts = [f"{path}:{path}" for path in (layout.attempt(launch.mark), layout.request(launch.request_id))]
+    mounts += [f"{path}:{path}" for path in map(layout.attempt, filter(None, [spec.workspace_at]))]
     mounts += [*lasting_mounts(layout, launch), *map(as_option, spec.mounts)]
     mounts += [str(options["container-mounts"])] if "container-mounts" in options else []
     image = enroot_name(spec.image) if spec.image else options["container-image"]

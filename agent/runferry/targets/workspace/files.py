@@ -12,6 +12,7 @@ from typing import TypeVar
 from runferry.errors import UnavailableError
 from runferry.event_loop import one_chunk
 from runferry.model.common.globs import Globs, fixed_parts
+from runferry.model.data.plan import JobSpec
 from runferry.model.data.step_files import READ_BYTES
 from runferry.targets.handover import LONG_AGO, plan_handover, ways_to
 from runferry.targets.hosts.interface import BULK_BYTES, Entry, Host, Root, Span, Unreadable
@@ -20,6 +21,7 @@ from runferry.targets.shell import with_values
 from runferry.targets.workspace import listing
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import work_folder
+from runferry.targets.workspace.markers import Markers
 
 ANY_DEPTH = 64
 CHUNK_BYTES = 8 << 20  # of a tar of many files, or of one larger file
@@ -34,8 +36,9 @@ T = TypeVar("T")
 DELETED = "The job's folder on the cluster was deleted before runferry had read it"
 
 
-def roots_of(globs: Globs, mark: str, work: str) -> list[Root]:
-    roots = set()
+def roots_of(globs: Globs, workspace: str) -> list[Root]:
+    """`workspace` is like MARK/work."""
+    (mark, work), roots = workspace.split("/"), set()
     for parts in globs.patterns:
         fixed = fixed_parts(parts)
         depth = ANY_DEPTH if "**" in parts else len(parts) - len(fixed)
@@ -53,10 +56,21 @@ def stamps_root(mark: str) -> Root:
     return Root(f"{mark}/job", 1, "checkout*")
 
 
+def is_own(entry: Entry, stamps: set[int], spec: JobSpec, is_evidence: bool) -> bool:
+    """Whether the job wrote this file. In the folder of another job, that must have been after its own stamp.
+
+    There, `cmake --install` or `cp -p` give a new file an old time. But so does `chmod`, which makes no new report.
+    """
+    if not spec.continues:
+        return entry.modified_ns not in stamps
+    written_ns = min(entry.changed_ns, entry.modified_ns) if is_evidence else entry.changed_ns
+    return written_ns > max(stamps, default=0)
+
+
 async def collect(
     folder: Folder, handle: Handle, patterns: Sequence[str], sink: FileSink
 ) -> list[Omission | WorkspaceLink]:
-    search = _Search(folder, handle, await _last_work_folder(folder, handle), Globs(patterns))
+    search = _Search(folder, handle, await _workspace(folder, handle), Globs(patterns))
     files = await search.find()
     base = await folder.attempts()
     host = folder.host.bulk if sum(entry.size for entry in files.values()) > BULK_BYTES else folder.host
@@ -117,16 +131,16 @@ async def _read_as_tar(host: Host, base: str, files: Mapping[str, Entry]) -> dic
 
 
 async def keep_artifacts(folder: Folder, handle: Handle, archive: Path) -> dict[str, int]:
-    work, globs = await _last_work_folder(folder, handle), Globs(handle.spec.artifacts)
+    work, globs = await _workspace(folder, handle), Globs(handle.spec.artifacts)
     search = _Search(folder, handle, work, globs)
     files = await search.find()
     plan = await asyncio.to_thread(plan_handover, handle.spec, files, search.links)
-    is_direct = all(files[name].path == f"{handle.mark}/{work}/{name}" for name in plan.files)
+    is_direct = all(files[name].path == f"{work}/{name}" for name in plan.files)
     if not (plan.files and is_direct) or any(each.is_wanted_by(globs) for each in search.omissions):
         return {}
     script = with_values(
         "workspace/handover.sh",
-        work=f"{folder.layout.attempt(handle.mark)}/{work}",
+        work=folder.layout.attempt(work),
         archive=folder.layout.archive(handle.request_id, archive),
         top=plan.top, folders=plan.folders, files=plan.files, time=LONG_AGO,
         links=list(plan.links), link_targets=list(plan.links.values()),
@@ -143,25 +157,31 @@ async def read_step_files(folder: Folder, handle: Handle) -> list[bytes]:
     return [content or b"" for content in await _read(folder.host, spans)]
 
 
+async def _workspace(folder: Folder, handle: Handle) -> str:
+    return handle.spec.workspace_at or f"{handle.mark}/{await _last_work_folder(folder, handle)}"
+
+
 async def _last_work_folder(folder: Folder, handle: Handle) -> str:
+    return last_work_folder(handle, await folder.markers_of(handle.mark))
+
+
+def last_work_folder(handle: Handle, markers: Markers) -> str:
     """A requeued `run` job starts in a new folder. A script, or a task of an array, resumes in the one that it had."""
     memo = handle.attempt.memo
-    if memo.get("resumes") or memo.get("array"):
-        return work_folder(0)
-    markers = await folder.markers_of(handle.mark)
-    return work_folder(max(markers.run, int(str(memo.get("requeues", 0)))))
+    resumes = memo.get("resumes") or memo.get("array")
+    return work_folder(0 if resumes else max(markers.run, int(str(memo.get("requeues", 0)))))
 
 
 class _Search:
     """One search for the files of an attempt's work folder, with what it had to leave out."""
 
-    def __init__(self, folder: Folder, handle: Handle, work: str, globs: Globs) -> None:
+    def __init__(self, folder: Folder, handle: Handle, workspace: str, globs: Globs) -> None:
         self._folder = folder
-        self._mark = mark = handle.mark
+        self._mark, self._spec, self._evidence = handle.mark, handle.spec, Globs(handle.spec.evidence)
         # A job that downloads libfoo.so.1 also needs the link libfoo.so, but no report may count twice.
-        self._only_once = Globs(handle.spec.evidence) if handle.spec.gives_artifacts else globs
-        self._roots = roots_of(globs, mark, work)
-        self._work = f"{mark}/{work}"
+        self._only_once = self._evidence if handle.spec.gives_artifacts else globs
+        self._roots = roots_of(globs, workspace)
+        self._work = workspace
         self._globs = globs
         self.passed_over: dict[str, str] = {}  # why, by name
         self.gaps: set[str] = set()  # why files are missing whose names are unknown
@@ -209,7 +229,7 @@ class _Search:
         reals = {
             way: real
             for way, real in links.items()
-            if way not in named or named[way].modified_ns not in stamps
+            if way not in named or is_own(named[way], stamps, self._spec, False)
         }
         files = {}
         for name, entry in matching.items():
@@ -219,7 +239,7 @@ class _Search:
                 self.passed_over[name] = "it is not a regular file"
             elif not name.isprintable():
                 self.passed_over[name] = "its name is not printable text"
-            elif entry.modified_ns not in stamps:
+            elif is_own(entry, stamps, self._spec, self._evidence.matches(name)):
                 files[name] = entry
         self.links = [
             WorkspaceLink(way, posixpath.relpath(real, self._work))
@@ -258,7 +278,11 @@ class _Search:
             if real:
                 ways[real].append(way)
         shapes = {(0, "*")} | {(ANY_DEPTH, root.name) for root in self._roots}
-        roots = [Root(self._mark, *shape, tuple(real.split("/")[1:])) for real in ways for shape in shapes]
+        roots = [
+            Root(self._work.partition("/")[0], *shape, tuple(real.split("/")[1:]))
+            for real in ways
+            for shape in shapes
+        ]
         return {
             way + entry.path.removeprefix(real): entry
             for entry in await self._list(roots)

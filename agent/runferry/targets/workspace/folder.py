@@ -189,6 +189,9 @@ class Folder:
         commands = {request_id: join(["delete_archives", f"requests/{request_id}"])}
         return await self._remove(commands | {mark: _on_attempt("trim", mark) for mark in marks})
 
+    async def is_whole(self, mark: str) -> bool:
+        return (await self.host.bulk.run(self.enter + _FUNCTIONS + _on_attempt("is_whole", mark))).code == 0
+
     async def leftovers(self) -> list[Leftover]:
         root = quote(self.layout.root)
         script = f"[ -d {root} ] || exit 0; cd {root} || exit; shopt -s nullglob; printf '%s\\0' attempts/* requests/*"

@@ -70,6 +70,8 @@ forget_secrets() {
 
 delete_archives() { ! is_folder "$1" || rm -rf -- "$1"/source-*; }
 
+is_whole() { [ -s "$1/job/files" ] && xargs -0 stat --printf= -- <"$1/job/files" 2>/dev/null; }
+
 # Removes the files that still have the time which rf_check_out gave them, and the folders that are then empty.
 trim() {
     local work stamp ready before unchanged spared

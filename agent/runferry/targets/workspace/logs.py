@@ -12,6 +12,7 @@ from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.model.common.globs import Globs
 from runferry.model.common.wording import escaped
+from runferry.model.data.plan import JobSpec
 from runferry.targets.hosts.interface import Entry, Root, Span, Unreadable
 from runferry.targets.interface import (
     LOG_END_BYTES,
@@ -24,7 +25,7 @@ from runferry.targets.interface import (
     Memo,
     Site,
 )
-from runferry.targets.workspace.files import DELETED, roots_of, stamps_root
+from runferry.targets.workspace.files import DELETED, is_own, roots_of, stamps_root
 from runferry.targets.workspace.folder import Folder, output_root
 from runferry.targets.workspace.layout import LAST_ENDED, MAIN_LOG, work_folder
 from runferry.targets.workspace.listing import Listing
@@ -62,6 +63,7 @@ class Source(NamedTuple):
 class Watch:
     """What is known of one attempt's files. It saves work between passes, and losing it loses nothing."""
 
+    spec: JobSpec
     globs: Globs
     listing: list[Entry] = field(default_factory=list)  # of out/
     followed: list[Entry] = field(default_factory=list)  # the files that the job wrote and its globs match
@@ -162,7 +164,7 @@ class LogFollower:
         return reads
 
     def _watch(self, handle: Handle) -> Watch:
-        watch = self._watches.get(handle.mark) or Watch(Globs(handle.spec.logs))
+        watch = self._watches.get(handle.mark) or Watch(handle.spec, Globs(handle.spec.logs))
         self._watches[handle.mark] = watch
         if handle.attempt.outcome and watch.ended_at is None:
             watch.ended_at, watch.final_from, watch.globs_due_at = self._site.clock(), loop_time(), 0
@@ -187,8 +189,8 @@ class LogFollower:
         wanted = {
             mark: [
                 root
-                for run in range(watch.markers.run + 1)
-                for root in roots_of(watch.globs, mark, work_folder(run))
+                for run in range(1 if watch.spec.continues else watch.markers.run + 1)
+                for root in roots_of(watch.globs, watch.spec.workspace_at or f"{mark}/{work_folder(run)}")
             ]
             for mark, watch in watches.items()
             if loop_time() >= watch.globs_due_at
@@ -201,7 +203,8 @@ class LogFollower:
         for mark, listing in listings.items():
             watch = watches[mark]
             if isinstance(found := stamps.get(mark), Listing):
-                watch.stamps, watch.stamped = {entry.modified_ns for entry in found.entries}, folders[mark]
+                watch.stamps = {entry.modified_ns for entry in found.entries}
+                watch.stamped = folders[mark] if watch.stamps or not watch.spec.continues else set()
             if isinstance(failure := found or listing, Failed):
                 watch.note("unlisted", f"The files of `logs` cannot be followed for now. {failure.reason}")
                 watch.globs_listed_at = loop_time()
@@ -228,7 +231,7 @@ async def _take_matches(watch: Watch, listing: Listing, now: float) -> None:
 def _matches(watch: Watch, listing: Listing) -> list[Entry]:
     """One more than can be followed, at most. A file that is being followed keeps its place."""
     known = {entry.path for entry in watch.followed}
-    written = {e for e in listing.entries if e.kind == "file" and e.modified_ns not in watch.stamps}
+    written = {e for e in listing.entries if e.kind == "file" and is_own(e, watch.stamps, watch.spec, True)}
     ordered = sorted(written, key=lambda entry: (entry.path not in known, entry.path))
     matching = (entry for entry in ordered if watch.globs.matches(_split(entry)[1]))
     return list(islice(matching, MAX_STREAMS + 1))

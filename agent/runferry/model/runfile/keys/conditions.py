@@ -1,12 +1,12 @@
 """A job's `if`: an outcome of the jobs that it needs, or one lookup that can leave the job out."""
 
-import graphlib
 from collections.abc import Sequence
 from typing import Any
 
 from runferry.model.common.expressions import NAME, look_up, whole_expression
 from runferry.model.common.yaml import Node
 from runferry.model.data.plan import JobSpec, Lookup
+from runferry.model.runfile.keys.workspaces import upstream_names
 from runferry.model.runfile.syntax.scope import Scope
 from runferry.model.runfile.syntax.shapes import BadValueError, Shape, one_line, scalar_node
 
@@ -15,7 +15,19 @@ _OUTCOMES = {
     "!cancelled()": "always",  # nothing starts after a cancel
 }
 # All that remains of a job that is left out. Promotion must know whether it would have run an image.
-_KEPT = ("id", "key", "name", "slug", "where", "matrix", "needs", "condition", "image")
+_KEPT = (
+    "id",
+    "key",
+    "name",
+    "slug",
+    "where",
+    "matrix",
+    "needs",
+    "workspace",
+    "continues",
+    "condition",
+    "image",
+)
 
 
 def _literal(text: str) -> dict[str, Any]:
@@ -65,16 +77,16 @@ def strip_left_out(jobs: Sequence[JobSpec]) -> tuple[JobSpec, ...]:
 
     These are the jobs whose `if` is false, and those downstream that run only after a success.
     """
-    needs = {job.key: job.needs for job in jobs}
-    own = {job.key: job.name for job in reversed(jobs) if job.left_out}
-    upstream: dict[str, str | None] = {}  # by key: the name of a job upstream that is left out
-    for key in graphlib.TopologicalSorter(needs).static_order():
-        upstream[key] = next(filter(None, (upstream[need] or own.get(need) for need in needs[key])), None)
+    left_out = [job.name for job in jobs if job.left_out]
+    upstream = upstream_names(jobs) if left_out else {}
 
     def stripped(job: JobSpec) -> JobSpec:
         reason = job.left_out
-        if not reason and job.condition == "success" and upstream[job.key]:
-            reason = f"It needs {upstream[job.key]}, which is skipped"
+        if not reason and job.condition == "success":
+            reason = next(
+                (f"It needs {name}, which is skipped" for name in left_out if name in upstream[job.name]),
+                None,
+            )
         if not reason:
             return job
         kept = {field: getattr(job, field) for field in _KEPT}

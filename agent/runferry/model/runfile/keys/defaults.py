@@ -9,7 +9,7 @@ from runferry.model.runfile.keys.job import BODIES, JOB, lacks_companion
 from runferry.model.runfile.syntax.scope import Scope
 from runferry.model.runfile.syntax.shapes import BOOLEAN, Section, listed_or_lines, only_keys
 
-_OWN = ("name", "needs", "download", "matrix", *BODIES)  # these make a job what it is
+_OWN = ("name", "needs", "download", "workspace", "matrix", *BODIES)  # these make a job what it is
 _NEVER_MERGED = ("credentials",)  # or one registry could get the password of another
 
 DEFAULTS = Section(
@@ -28,6 +28,8 @@ def with_defaults(job: Table, defaults: Table | None, scope: Scope) -> Table:
     names = list(table.entries)
     if "login-node" in names and not BOOLEAN.read(table.entries["login-node"], scope, "login-node"):
         names.remove("login-node")  # only when it is true does it take the effect from other keys
+    if "workspace" in names and "target" in names and "target" not in job.entries:
+        names.remove("target")  # it runs where the job that it continues does
     # Dropping one can leave another without effect: `entrypoint` needs `image`, which a manifest does not get.
     while unused := [name for name in names if name not in job.entries and lacks_companion(name, names)]:
         names = [name for name in names if name not in unused]

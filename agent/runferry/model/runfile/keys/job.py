@@ -8,6 +8,7 @@ from pydantic import JsonValue
 from runferry.model.common.expressions import EXPRESSION, NAME, OPENING
 from runferry.model.common.from_actions import advice, advice_for_lookup
 from runferry.model.common.yaml import Located, Node, to_data
+from runferry.model.data.late_values import flag_or_text
 from runferry.model.data.plan import Allocation, Checkout, Credentials, RetryOn, Reuse, TextFile
 from runferry.model.runfile.keys.conditions import CONDITION
 from runferry.model.runfile.keys.environment import env_name, env_value, matrix_variable, passed_name
@@ -106,10 +107,6 @@ def _retry_on(exit_codes: tuple[int, ...] = (), patterns: tuple[str, ...] = ()) 
     return RetryOn(exit_codes=exit_codes, patterns=patterns)
 
 
-def _flag_or_text(text: str) -> str | bool:
-    return {"true": True, "false": False}.get(text.lower(), text)
-
-
 def _hours(text: str) -> float:
     if not (re.fullmatch(DECIMAL, text) and 0 < float(text) <= MAX_AGE_HOURS):
         raise BadValueError(f"must be a number of hours above 0 and up to {MAX_AGE_HOURS}")
@@ -204,6 +201,9 @@ JOB = Section(
         ),
         "main-container": Key(LINE, "The container whose failure ends the job. Default: the first."),
         "needs": Key(read_elsewhere(_NEEDS_SCHEMA), "Keys of the jobs that must end first."),
+        "workspace": Key(
+            read_elsewhere({"type": "string"}), "The key of the job in whose folder it continues."
+        ),
         "download": Key(many(LINE), "Keys under 'needs', whose artifacts it gets in its workspace."),
         "if": Key(CONDITION, "After which outcome of its needs it runs, or a lookup that must be true."),
         "lock": Key(
@@ -234,7 +234,7 @@ JOB = Section(
         "cpus-per-node": Key(whole_number(1, 65_536), "CPUs on each node."),
         "memory": Key(values.SIZE, "Memory on each node, such as 64G.", field="memory_bytes"),
         "shm-size": Key(values.SIZE, "The size of /dev/shm on Kubernetes.", field="shm_bytes"),
-        "slurm": Key(named(one_line(_flag_or_text), _sbatch_option), "Long sbatch options."),
+        "slurm": Key(taking_outputs(named(one_line(flag_or_text), _sbatch_option)), "Long sbatch options."),
         "kubernetes": Key(named(_DATA, _printable), "A patch to the pod spec."),
         "env": Key(
             taking_outputs(named(converted(TEXT, env_value), env_name, is_text=True)),
@@ -264,6 +264,7 @@ JOB = Section(
 BODIES = ("run", "script", "manifest")
 OUTSIDE_A_MANIFEST = (
     *("image", "entrypoint", "working-directory", "mounts", "checkout", "download", "logs", "slurm"),
+    "workspace",
     *("nodes", "gpus-per-node", "tasks-per-node", "cpus-per-node", "memory"),
 )
 SET_BY_ALLOCATION = ("target", "overflow-minutes", "slurm")
@@ -271,6 +272,7 @@ NOT_ON_LOGIN_NODE = (
     *("allocation", "slurm", "kubernetes", "image", "entrypoint", "credentials", "mounts", "shm-size"),
     *("nodes", "gpus-per-node", "tasks-per-node", "cpus-per-node", "memory", "launch"),
 )
+SET_BY_WORKSPACE = ("checkout", "download")
 COMPANIONS: dict[str, tuple[str, ...]] = {  # a key, and those of which it needs one beside it
     **dict.fromkeys(OUTSIDE_A_MANIFEST, ("run", "script")),
     **dict.fromkeys(("replace", "set", "main-container"), ("manifest",)),
@@ -293,5 +295,7 @@ def lacks_companion(name: str, keys: Collection[str]) -> bool:
         if name in NOT_ON_LOGIN_NODE:
             return True
     elif name in SET_BY_ALLOCATION and "allocation" in keys and "run" in keys:
+        return True
+    if name in SET_BY_WORKSPACE and "workspace" in keys:
         return True
     return name in COMPANIONS and not any(companion in keys for companion in COMPANIONS[name])

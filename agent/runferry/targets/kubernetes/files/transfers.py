@@ -18,6 +18,7 @@ from runferry.targets.kubernetes.cluster.context import Cluster, spare_bytes
 from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, links_in, receive
 from runferry.targets.kubernetes.files.indexes import dated_indexes
 from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, run_in
+from runferry.targets.kubernetes.files.workspaces import PackedWorkspace
 from runferry.targets.kubernetes.objects import Object, dig, is_deleting, name_of, statuses_of, uid_of
 from runferry.targets.kubernetes.rendering.run_job import (
     FILES,
@@ -102,9 +103,13 @@ class Transfers:
         await run_in(self._api, pod, GATE, "go_ahead")
 
     async def _feed(self, pod: Object) -> None:
-        source, archives = await asyncio.to_thread(self._fetched.archives, self._spec)
         await asyncio.to_thread(self._fetched.begin, node_of(pod))  # a preempted pod's files no longer count
         shared = ["shared"] if self._cluster.config.helper_image else []
+        if self._spec.workspace_at:
+            packed = PackedWorkspace(self._cluster.folder, self._spec.workspace_at)
+            await self._send(pod, "take_workspace", packed.archive, *shared)
+            return
+        source, archives = await asyncio.to_thread(self._fetched.archives, self._spec)
         if source:
             await self._check_out(pod, source)
         for archive in archives[:-1]:
@@ -140,7 +145,23 @@ class Transfers:
                 self._fetches[uid_of(pod)] += 1
                 if isinstance(error, UnavailableError) and self._fetches[uid_of(pod)] < MAX_FETCHES:
                     raise
+        if self._spec.gives_workspace and node_of(pod) == 0:
+            await self._fetch_workspace(pod)
         await run_in(self._api, pod, FILES, "release")
+
+    async def _fetch_workspace(self, pod: Object) -> None:
+        packed, site = PackedWorkspace(self._cluster.folder, self._mark), self._cluster.site
+
+        def pack(write: Callable[[bytes], Awaitable[None]]) -> Awaitable[bytes]:
+            return run_in(self._api, pod, FILES, "pack_workspace", stdout=write)
+
+        try:
+            receive_once = partial(
+                packed.receive, await site.masking(self._mark), partial(spare_bytes, site), pack
+            )
+            await retry(receive_once, backoff=Backoff(LONGEST_PAUSE_SECONDS, max_failures=MAX_FETCHES))
+        except Exception as error:
+            await asyncio.to_thread(packed.note_problem, describe_error(error, f"collect:{self._mark}"))
 
     async def _fetch_step_files(self, pod: Object, patience_seconds: int) -> None:
         """The call that waits for the tasks to end brings them along."""

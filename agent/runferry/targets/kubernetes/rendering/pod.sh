@@ -130,16 +130,19 @@ follow() { # lines|all RULES ROOT...: print what is new, with the file's name be
 }
 
 written() { # pass on the listed links, and the files whose size and time no file had when the job started
-    awk -v before=$state/before 'BEGIN { while ((getline line <before) > 0) { split(line, word, " "); unwritten[word[2], word[3]] } }
-        /^link/ && ($2, $3) in unwritten { sub(/^link/, "checkout-link") }
-        /^a|^checkout-link/ || !(($2, $3) in unwritten)'
+    # In a workspace from another job, `cmake --install` gives a new file an old one's time, so the name counts too.
+    awk -v before=$state/before -v by_name="$([ ! -e $state/continued ] || echo 1)" '
+        function key(line, word) { split(line, word, " "); return by_name ? substr(line, index(line, " ")) : word[2] " " word[3] }
+        BEGIN { while ((getline line <before) > 0) unwritten[key(line)] }
+        /^link/ && key($0) in unwritten { sub(/^link/, "checkout-link") }
+        /^a|^checkout-link/ || !(key($0) in unwritten)'
 }
 
 # ---- Run by the daemon, in the helper containers. Standard input never ends, so it comes with its length. ----
 
 unpack() { # BYTES. Every archive but a job's last comes this way
     cd $workspace || exit
-    [ -e $state/fed ] || [ "$1" = 0 ] || head -c "$1" | tar -xzompf - --strip-components 1
+    [ -e $state/fed ] || [ "$1" = 0 ] || head -c "$1" | tar "${tar_options:--xzompf}" - --strip-components 1
 }
 
 take_repository() { # BYTES. Prints the time unless git has written the files. It cannot write those of LFS
@@ -168,6 +171,14 @@ take_source() { # BYTES [shared]
     [ "$feeder" = $$ ] || exit 137 # as if killed, which a daemon that still listens tries again
     : >$state/fed
 }
+
+take_workspace() { # BYTES [shared]. Its files keep their times, by which make and ninja tell what is built
+    tar_options=-xopf
+    : >$state/continued
+    take_source "$@"
+}
+
+pack_workspace() { cd $workspace && tar -cf - .; }
 
 list_files() { # ROOT...
     cd $workspace || exit

@@ -96,7 +96,7 @@ def render(config: KubernetesConfig, launch: Launch) -> ObjectBundle:
     _limit(bundle.workload)
     _set_deadline(bundle.workload, spec, config)
     _default_to_no_restarts(bundle.workload)
-    if spec.reuse:
+    if spec.reuse or launch.has_known_tags:
         _default_to_fresh_images(bundle.workload)
     _enqueue(bundle, config)
     _give_variables(bundle, with_cache_path(launch))

@@ -12,6 +12,7 @@ from typing import Any
 from runferry.errors import InputError
 from runferry.model.common.globs import Globs, as_expressions, in_workspace, top_folders
 from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.late_values import mentioned
 from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec, Mount
 from runferry.model.data.step_files import VARIABLES
 from runferry.targets import shell
@@ -75,8 +76,8 @@ def kept_globs(spec: JobSpec) -> Globs:
 
 def has_files_helper(spec: JobSpec) -> bool:
     """It slows a pod's end and changes its QoS class, so a job gets one only if it may have something to fetch."""
-    names_step_file = spec.run and any(name in spec.run.text for name in VARIABLES)
-    return bool(spec.logs or kept_globs(spec).patterns or spec.gives_outputs or names_step_file)
+    gives = spec.gives_outputs or spec.gives_workspace
+    return bool(spec.logs or kept_globs(spec).patterns or gives or mentioned(spec, VARIABLES))
 
 
 def _deciding_lists(spec: JobSpec) -> list[list[str]]:
@@ -155,7 +156,7 @@ def _pod_spec(config: KubernetesConfig, spec: JobSpec, name: str) -> Object:
     }
     helper_image = config.helper_image or image
     has_files = has_files_helper(spec)
-    if spec.checkout or spec.download:
+    if spec.checkout or spec.download or spec.continues:
         tracked = ["tracked"] if has_files else []
         pod["initContainers"] = [_helper(SOURCE, helper_image, "await_source", *tracked)]
     if spec.other_targets:

@@ -1,0 +1,149 @@
+"""Jobs that continue in another's folder, on real targets."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from runferry.store.database import reading
+from runferry.store.rows import load_open
+from tests.support.kubernetes import LAB
+from tests.support.slurm import ssh_settings
+from tests.support.stack import stop
+from tests.support.waiting import until
+
+RUN_FILE = """
+    rerun: failed
+    HEAD
+    jobs:
+      fetch:
+        run: |
+          pwd >where; rm removed; mkdir empty; ln -s /bin/sh shell; echo old >old.log
+          touch -d '2001-02-03 04:05:06' old
+      build:
+        workspace: fetch
+        run: |
+          echo '<testsuite><testcase name="stale"><failure/></testcase></testsuite>' | tee stale-1.xml >stale-2.xml
+          echo "attempt $GITHUB_RUN_ATTEMPT" >app
+        artifacts: [app, where]
+      test:
+        workspace: build
+        matrix: {n: [1, 2]}
+        fail-fast: false
+        run: |
+          test "$(cat where)" = "$PWD" && test -e kept -a ! -e removed -a -d empty -a -L shell -a old -ot kept || exit 9
+          cat app; echo new >"new-$MATRIX_N.log"; cp -p old "copy-$MATRIX_N"; chmod 600 "stale-$MATRIX_N.xml"
+          echo '<testsuite><testcase name="a"/></testsuite>' >"report-$MATRIX_N-$GITHUB_RUN_ATTEMPT.xml"
+          test "$MATRIX_N" = 1 || test "$GITHUB_RUN_ATTEMPT" = 3
+        tests: ["report-${{ matrix.n }}-*.xml", "stale-${{ matrix.n }}.xml"]
+        artifacts: copy-${{ matrix.n }}
+        logs: [old.log, "new-${{ matrix.n }}.log"]
+"""
+
+
+async def stop_when_idle(stack):
+    def has_open_requests():
+        with reading(stack.state_dir) as connection:
+            return load_open(connection)
+
+    await until(lambda: not has_open_requests())
+    await stop(stack.daemon)
+
+
+async def continue_and_rerun(stack, damage, head=""):
+    stack.commit({"kept": "", "removed": ""})
+    run_file = RUN_FILE.replace("HEAD", head)
+    first = await stack.run(run_file)
+    assert [job["exitcode"] for job in first.result["jobs"]] == [0, 0, 0, 1], first.output
+    assert sorted(first.log("test-1").splitlines()) == ["[new-1.log] new", "attempt 1"]
+    kept = {
+        slug: [*stack.state_dir.glob(f"requests/*/jobs/{slug}-*/artifacts/*")] for slug in ("build", "test-1")
+    }
+    assert [[path.name for path in paths] for paths in kept.values()] == [["app"], ["copy-1"]]
+
+    second = await stack.run(run_file, job=first.ci_job.run.rerun())
+    assert [job["attempts"] for job in second.result["jobs"]] == [0, 0, 0, 1], second.output
+    assert "attempt 1\n" in second.log("test-2")
+    assert [job["tests"]["total"] for each in (first, second) for job in each.result["jobs"][2:]] == [1] * 4
+
+    damage()
+    third = await stack.run(run_file, job=second.ci_job.run.rerun())
+    assert (third.code, "no longer whole" in third.stdout) == (0, True), third.output
+    assert "attempt 3\n" in third.log("test-1")
+    await stop_when_idle(stack)
+
+
+def remove_one_file(folder):
+    [path] = Path(folder).glob("**/*-fetch-*/work/kept")
+    path.unlink()
+
+
+@pytest.mark.slow
+async def test_on_a_local_target(stack):
+    await continue_and_rerun(stack, lambda: remove_one_file(stack.state_dir))
+
+
+@pytest.mark.slurm
+@pytest.mark.parametrize("head", ["", "allocations: {a: {cpus-per-node: 4}}\n    defaults: {allocation: a}"])
+async def test_on_slurm_alone_and_in_an_allocation(stack, cluster_folder, head):
+    stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1} | ssh_settings())
+    await continue_and_rerun(stack, lambda: remove_one_file(cluster_folder), head)
+
+
+@pytest.mark.kubernetes
+async def test_on_kubernetes(stack, k8s, tmp_path):
+    """A re-run needs the image's digest, which the node tells once it has pulled the image."""
+    (tmp_path / "password").write_text(LAB["K8S_LAB_REGISTRY_PASSWORD"])
+    stack.config["secrets"], stack.policy["secrets"] = (
+        {"LOGIN": {"file": str(tmp_path / "password")}},
+        ["LOGIN"],
+    )
+    stack.use(eks=k8s.settings())
+    tag, login = (
+        LAB["K8S_LAB_PRIVATE_IMAGE"],
+        {"username": LAB["K8S_LAB_REGISTRY_USER"], "password-secret": "LOGIN"},
+    )
+    await stack.run(json.dumps({"jobs": {"pull": {"image": tag, "credentials": login, "run": "true"}}}))
+
+    async def by_digest():
+        nodes = json.dumps(await k8s.api.call("GET", "/api/v1/nodes"))
+        return re.search(rf"{tag.rpartition(':')[0]}@sha256:\w+", nodes)
+
+    head = "defaults: " + json.dumps({"image": (await until(by_digest))[0], "credentials": login})
+    await continue_and_rerun(
+        stack, lambda: shutil.rmtree(stack.state_dir / "kubernetes/eks/workspaces"), head
+    )
+
+
+@pytest.mark.kubernetes
+async def test_a_workspace_with_a_secret_does_not_leave_its_pod(stack, k8s):
+    stack.use(eks=k8s.settings())
+    run_file = "jobs: {a: {secrets: TOKEN, run: 'echo $TOKEN >file'}, b: {workspace: a, run: cat file}}"
+    client = await stack.run(run_file, "--secret", "TOKEN", env={"TOKEN": "hunter2-hunter2"})
+    assert (client.code, "a file in it holds a secret" in client.jobs["b"]["reason"]) == (1, True), (
+        client.output
+    )
+    assert not [*stack.state_dir.glob("kubernetes/**/workspace.*")]
+    await stop_when_idle(stack)
+
+
+@pytest.mark.slurm
+async def test_a_script_continues_in_the_partition_and_the_last_folder_of_a_requeued_build(
+    stack, cluster_folder
+):
+    stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1})
+    run_file = """
+    jobs:
+      build:
+        slurm: {partition: grace, requeue: true}
+        run: |
+          [ "$SLURM_RESTART_COUNT" ] || { scontrol requeue "$SLURM_JOB_ID"; sleep 60; }
+          echo built >app; echo "partition=$SLURM_JOB_PARTITION" >>"$GITHUB_OUTPUT"
+      test: {workspace: build, script: test.sub, slurm: {partition: "${{ needs.build.outputs.partition }}"}}
+    """
+    client = await stack.run(
+        run_file, files={"test.sub": '#!/bin/sh\necho $(cat app) "$SLURM_JOB_PARTITION" "${PWD##*/}"\n'}
+    )
+    assert (client.code, client.log("test")) == (0, "built grace work.1\n"), client.output
