@@ -1,4 +1,4 @@
-"""The operator's guides: a config for several teams, and the commands that make a kubeconfig."""
+"""The operator's guides: the rules that `init` writes, and the commands that make a kubeconfig."""
 
 import asyncio
 import os
@@ -13,17 +13,6 @@ from runferry.operator.doctor import policy
 from tests.support.lab import lab_env
 from tests.support.operating import blocks_of, run_command
 from tests.support.waiting import until
-
-
-def test_each_team_has_its_own_user_and_limits_and_doctor_finds_no_fault(tmp_path):
-    (tmp_path / "config.toml").write_text("\n".join(blocks_of("guides/serve-several-teams.md", "toml")))
-
-    config = load_config(tmp_path / "config.toml")
-
-    teams = [config.repo_section(name) for name in ("acme/jax", "acme-vision/anything")]
-    assert len({config.targets[name].ssh for team in teams for name in team.targets}) == 2
-    assert all(team.max_total_gpus and team.qos for team in teams)
-    assert not list(policy.diagnose(config))
 
 
 @pytest.mark.parametrize("flags", [["--local"], ["--ssh", "ci@login", "--workspace", "/nfs/ci"]])

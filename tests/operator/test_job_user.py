@@ -1,7 +1,8 @@
-"""Follows the recipe of docs/security.md for a separate job user, on the lab's Slurm."""
+"""Follows the recipe of docs/security.md for a job user, and the guide to several teams, on the lab's Slurm."""
 
 import asyncio
 import os
+import pwd
 import re
 import socket
 import subprocess
@@ -35,13 +36,24 @@ jobs:
 """
 
 
+TEAM_JOB = """
+jobs:
+  a:
+    run: |
+      echo $(id -nu) $SLURM_JOB_ACCOUNT
+      { ls OTHERS FOLDER/etc 2>&1 || true; } | grep -c 'Permission denied'
+"""
+
+
 @pytest.fixture
 def name():
-    """Of the job user and of its Slurm account, both of which the recipe makes."""
+    """Of the job user and of its Slurm account, both of which the recipe makes. The teams' names start with it."""
     yield (name := f"rfjobs{uuid4().hex[:8]}")
     env = {"PATH": "/usr/sbin:/usr/bin", "SLURM_CONF": lab_env("slurm")["SLURM_CONF"]}
-    script = f"sacctmgr -i delete user {name}; sacctmgr -i delete account {name}; userdel --force {name}"
-    subprocess.run(["sh", "-c", script], env=env, capture_output=True, check=True)
+    script = "sacctmgr -i delete user $1; sacctmgr -i delete account $1; userdel --force $1"
+    for user in pwd.getpwall():
+        if user.pw_name.startswith(name):
+            subprocess.run(["sh", "-c", script, "sh", user.pw_name], env=env, capture_output=True, check=True)
 
 
 @pytest.fixture
@@ -52,7 +64,7 @@ async def sshd(name, closed_port, tmp_path):
         r"^(ListenAddress|AllowUsers|AuthorizedKeysFile|StrictModes) .*\n", "", config, flags=re.M
     )
     (tmp_path / "sshd_config").write_text(
-        f"{config}ListenAddress 127.0.0.1:{closed_port}\nAllowUsers {name}\n"
+        f"{config}ListenAddress 127.0.0.1:{closed_port}\nAllowUsers {name}*\n"
     )
     server = subprocess.Popen(["/usr/sbin/sshd", "-D", "-e", "-f", tmp_path / "sshd_config"])
 
@@ -66,16 +78,44 @@ async def sshd(name, closed_port, tmp_path):
     server.wait()
 
 
-async def test_the_recipe_works_and_a_job_can_leave_nothing_that_a_login_would_run(
-    stack, github, cluster_folder, name, sshd, patient_with_slurm
-):
+def with_the_labs(text, replacements):
+    for old, new in replacements.items():
+        assert old in text
+        text = text.replace(old, new)
+    return text
+
+
+def roots_env():
+    path = f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin"
+    return {"PATH": path, "SLURM_CONF": os.environ["SLURM_CONF"]}
+
+
+async def run_as_root(script, stack):
+    settings = {"env": roots_env(), "cwd": stack.checkout, "stdin": subprocess.DEVNULL}
+    done = await asyncio.to_thread(subprocess.run, ["bash", "-ec", script], capture_output=True, **settings)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert not list(stack.checkout.iterdir())
+
+
+async def check_and_serve(stack):
+    doctor = await asyncio.to_thread(run_command, "doctor", "--strict", "--config", stack.config_file)
+    assert doctor.code == 0, doctor.output
+    arguments = ["serve", "--config", stack.config_file]
+    stack.daemons.append(Daemon(stack.folder / "daemon", arguments, roots_env(), "/", RUNFERRY))
+    await stack.daemon.event("daemon.started")
+    stack.sealing_key = PrivateKey.load(stack.config_file.with_name("sealing.key"))
+
+
+@pytest.fixture
+async def folder(stack, github, cluster_folder, name, sshd, patient_with_slurm):
+    """Holds the homes, the workspaces and the daemon's files, once the recipe has run."""
     [recipe] = [each for each in blocks_of("security.md", "sh") if "useradd" in each]
     folder = cluster_folder
     folder.chmod(0o755)
     init = f"--repo sandbox/repo --api-url {github.api_url} --app-id {github.app_id} --run-as root"
     init += f" --app-key {stack.folder}/app.pem --config {folder}/etc/config.toml"
     init += f" --state-dir {folder}/state --unit-dir {folder}/units"
-    for old, new in {
+    labs = {
         "/home/ci-jobs": f"{folder}/home",
         "/nfs/ci": f"{folder}/ci",
         "@localhost": f"@127.0.0.1:{sshd}",
@@ -85,28 +125,35 @@ async def test_the_recipe_works_and_a_job_can_leave_nothing_that_a_login_would_r
         "account ci": f"account {name}",
         "account=ci": f"account={name}",
         "--repo acme/jax": init,
-    }.items():
-        assert old in recipe
-        recipe = recipe.replace(old, new)
-    env = {
-        "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin",
-        "SLURM_CONF": os.environ["SLURM_CONF"],
     }
-    settings = {"env": env, "cwd": stack.checkout, "stdin": subprocess.DEVNULL, "capture_output": True}
-    done = await asyncio.to_thread(subprocess.run, ["bash", "-ec", recipe], **settings)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert not list(stack.checkout.iterdir())
-
+    await run_as_root(with_the_labs(recipe, labs), stack)
     stack.config_file = folder / "etc/config.toml"
+    return folder
+
+
+async def test_the_recipe_works_and_a_job_can_leave_nothing_that_a_login_would_run(stack, folder, name):
     assert load_config(stack.config_file).targets["slurm"].ssh_key_file == folder / "etc/ssh.key"
-    doctor = await asyncio.to_thread(run_command, "doctor", "--strict", "--config", stack.config_file)
-    assert doctor.code == 0, doctor.output
-    stack.daemons.append(
-        Daemon(stack.folder / "daemon", ["serve", "--config", stack.config_file], env, "/", RUNFERRY)
-    )
-    await stack.daemon.event("daemon.started")
-    stack.sealing_key = PrivateKey.load(folder / "etc/sealing.key")
+    await check_and_serve(stack)
     client = await stack.submit(JOB.replace("FOLDER", str(folder))).ended(300)
 
     assert (client.code, client.log("a")) == (0, f"{name}\nwrote .cache/file\n2\n"), client.output
     assert not stack.events("keys.exposed")
+
+
+async def test_both_teams_of_the_guide_run_jobs_and_neither_sees_the_others(
+    stack, github, folder, name, sshd
+):
+    recipe, _ = blocks_of("guides/serve-several-teams.md", "sh")
+    [sections] = blocks_of("guides/serve-several-teams.md", "toml")
+    labs = {"ci-": f"{name}-", "/nfs/": f"{folder}/nfs/"}
+    places = {"/home/": f"{folder}/homes/", "/etc/runferry": f"{folder}/etc", "chown runferry": "chown root"}
+    await run_as_root(with_the_labs(recipe, places | labs), stack)
+    head = stack.config_file.read_text().partition("[repos.")[0]
+    stack.config_file.write_text(head + with_the_labs(sections, labs | {"@localhost": f"@127.0.0.1:{sshd}"}))
+    repos = {"jax": github.add_repository("acme/jax"), "vision": github.add_repository("acme-vision/eyes")}
+    await check_and_serve(stack)
+
+    for team, other in (("jax", "vision"), ("vision", "jax")):
+        job = TEAM_JOB.replace("OTHERS", f"FOLDER/nfs/{name}-{other}").replace("FOLDER", str(folder))
+        client = await stack.submit(job, job=github.start_job(repos[team])).ended(300)
+        assert (client.code, client.log("a")) == (0, f"{name}-{team} {name}-{team}\n2\n"), client.output

@@ -73,6 +73,7 @@ async def test_from_a_wheel_to_a_green_check(stack, github, cluster_folder, tmp_
     output = await account.shell("".join(script), TOKEN=github.add_person("ada", "write", github.repo).token)
     assert "/settings/apps/new?" in output and "It can read and write the workspace" in output
     assert not (cluster_folder / "downloaded.pem").exists()
+    assert os.listdir(cluster_folder / ".local/bin") == ["runferry"]  # noqa: PTH208
     assert "No job or workspace is left on the targets" in output
 
     with (tmp_path / "daemon.log").open("w") as log:
@@ -81,7 +82,7 @@ async def test_from_a_wheel_to_a_green_check(stack, github, cluster_folder, tmp_
         await until(lambda: "daemon.started" in (tmp_path / "daemon.log").read_text(), seconds=120)
         stack.sealing_key = PrivateKey.load(cluster_folder / ".config/runferry/sealing.key")
         client = await stack.submit(blocks_of("setup.md", "yaml")[0], name="ci/hello.yml").ended()
-        status = await account.shell("runferry/bin/runferry status hello")
+        status = await account.shell(".local/bin/runferry status hello")
     finally:
         daemon.terminate()
         daemon.wait()
