@@ -97,7 +97,10 @@ async def test_the_commands_for_one_target_or_repository(stack, operate):
     await stop(stack.daemon)
     await stack.start()
     assert len(stack.events("job.submitted")) == 1
-    await operate("drain", "--target", "two", "--undo")
+    lifted = (await operate("drain", "--undo")).output
+    assert "lifted" not in lifted and "one stays drained" in lifted and "two stays drained" in lifted
+    lifted = (await operate("drain", "--target", "two", "--undo")).output
+    assert "two is lifted" in lifted and "one stays drained" in lifted and "two stays" not in lifted
     await until(lambda: stack.daemon.events("job.started"))
     assert "Cancelling request" in (await operate("cancel", "--repo", "Sandbox/Repo", "--wait")).output
     assert [job["conclusion"] for job in (await client.ended()).jobs.values()] == ["cancelled"] * 2

@@ -1,12 +1,17 @@
 """Which job a word means, and what `status` makes of the record."""
 
+from itertools import product
+
 import pytest
 from rich.console import Console, Group
 
 from runferry.errors import InputError
 from runferry.model.config.sections import Config
-from runferry.operator import status, status_view
+from runferry.model.data.state import LogState
+from runferry.operator import reading, status, status_view
 from runferry.operator.reading import open_reader
+from runferry.store.spool import Spool
+from tests.support.replies import a_job
 from tests.support.simulation.world import simulated
 
 LONG = {"SECONDS": 5000}
@@ -60,22 +65,55 @@ async def test_usage_counts_only_the_time_in_the_period(world):
 
 
 @simulated
-async def test_a_large_request_shows_its_trouble_first_and_names_stay_text(world):
+async def test_each_job_has_one_row_and_what_does_not_fit_the_screen_is_counted(world):
+    world.config["targets"]["dgx"]["max_jobs"] = 20
     world.start()
-    matrix = {"matrix": {"n": list(range(14))}, "needs": "lint", "if": "always"}
-    await world.post({"wide": LONG | matrix, "lint": {"EXIT": 1, "matrix": {"n": ["[/red]"]}}})
-    await world.until(lambda: len(world.logged("job.submitted")) == 15)
-    await world.life.context.record.commit()
-
+    name = "[/red] " + "long " * 12
+    for _ in range(14):
+        await world.post({"train": LONG | {"nodes": 2, "matrix": {"n": [f"{name}1", f"{name}2"]}}})
+    await running(world, 20)
     with open_reader(world.folder / "state") as reader:
         data = status.overview(Config.model_validate(world.config), reader, world.now())
-    console = Console(width=200)
-    with console.capture() as shown:
-        console.print(Group(*status_view.overview(data)))
+    data["requests"][0]["jobs"][0]["gpus"] = 16
 
-    lines = shown.get().splitlines()
-    assert next(line for line in lines if "dgx" in line and "(" in line).startswith("lint ([/red])")
-    assert lines[-1].startswith("and 3 more: runferry status request-1")
+    def screen(height):
+        console = Console(width=80, height=height, force_terminal=True)
+        page = status_view.cropped(
+            Group(*status_view.fitted_overview(data, console, to_screen=True)), console
+        )
+        return ["".join(each.text for each in line).rstrip() for line in console.render_lines(page)]
+
+    rows = [line for line in screen(50) if "train ([/red]" in line and line.startswith("reques")]
+    assert len(rows) == 28 and rows[0].split()[-3:-1] == ["16", "2"] and "running" in rows[0]
+    assert screen(50)[-1] == "8 jobs: All 20 slots of dgx are taken (max_jobs)"
+    shown = sum("running dgx" in line for line in screen(24))
+    assert len(screen(24)) == 24 and f"and {28 - shown} more jobs, of 14 open requests in all" in screen(24)
+    assert len(screen(4)) == 4 and screen(4)[-1].endswith("more lines")
+
+
+@simulated
+async def test_a_request_whose_only_job_has_its_name_is_one_thing_to_cancel(world):
+    world.start()
+    posted = await world.post({"hello": LONG}, top={"name": "hello"})
+    await world.post({"twice": LONG, "other": LONG}, top={"name": "twice"})
+    await running(world, 3)
+
+    with open_reader(world.folder / "state") as reader:
+        assert reader.find_live("hello").id == posted.id
+        with pytest.raises(InputError, match="more than one"):
+            reader.find_live("twice")
+
+
+@pytest.mark.parametrize("log", [b"", b"\n", b"one\n\nthree and more\n4\n", b"a\nbb\nunfinished"])
+def test_a_tail_starts_at_a_line_wherever_the_reads_end(tmp_path, monkeypatch, log):
+    spool, job = Spool(tmp_path, 1000), a_job("a", "success", log=LogState(size=len(log)))
+    spool.job_folder(job).mkdir(parents=True)
+    spool.log_path(job).write_bytes(log + b"not\nvouched for\n")
+
+    for chunk, lines in product((1, 2, 3, 100), (0, 1, 2, 3, 4, 10**30)):
+        monkeypatch.setattr(reading, "CHUNK_BYTES", chunk)
+        expected = log.splitlines(keepends=True)[-lines:] if lines else []
+        assert b"".join(reading.read_log(None, spool, job, False, lines)) == b"".join(expected)
 
 
 @simulated

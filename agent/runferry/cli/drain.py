@@ -45,6 +45,7 @@ def command(
     if target is not None:
         check_target(target, [*settings.targets, *control.drained_targets()])
     order = DRAIN if target is None else drain_order(target)
+    was_drained = order in control.orders()
     if undo:
         control.take_back(order)
     else:
@@ -58,10 +59,18 @@ def command(
 
     wait_until_taken(control, is_taken)
     if undo:
-        print("The drain is lifted.")
+        _say_lifted(control, target or "the daemon", was_drained)
         return
     with open_reader(settings.state_dir) as reader:
         _follow(control, reader, target, wait)
+
+
+def _say_lifted(control: Control, subject: str, was_drained: bool) -> None:
+    print(f"The drain of {subject} is lifted." if was_drained else f"There was no drain of {subject}.")
+    if DRAIN in control.orders():
+        print("The daemon stays drained, until: runferry drain --undo")
+    for name in sorted(control.drained_targets()):
+        print(f"{name} stays drained, until: runferry drain --target {name} --undo")
 
 
 def _follow(control: Control, reader: Reader, target: str | None, wait: bool) -> None:

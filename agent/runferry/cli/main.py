@@ -27,6 +27,7 @@ GROUPS = {
         "doctor": "Test the set-up, and give the fix for each failure.",
         "serve": "Run the daemon.",
         "status": "Show what is running, and why each job waits.",
+        "list": "List requests by repository, actor, run, commit or pull request.",
         "logs": "Print a job's log.",
         "cancel": "Cancel requests or jobs.",
         "drain": "Take no new work, and let what has begun run to its end.",

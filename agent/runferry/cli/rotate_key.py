@@ -4,7 +4,7 @@ import os
 
 from runferry.cli.options import OperatorConfig
 from runferry.model.config.load import load_config
-from runferry.operator.ordering import reload_daemon
+from runferry.operator.ordering import reload_daemon, require_same_version
 from runferry.operator.places import find_config
 from runferry.operator.setup.installing import add_sealing_key
 from runferry.store.control import Control
@@ -19,6 +19,7 @@ def command(config: OperatorConfig = None) -> None:
     """
     config_file = find_config(config)
     settings = load_config(config_file)
+    require_same_version(settings.state_dir)
     key_file, key = add_sealing_key(config_file, settings)
     print(f"Wrote {key_file}, and put it first in sealing_key_files.", flush=True)
     if settings.state_dir.exists() and settings.state_dir.stat().st_uid != os.geteuid():

@@ -11,7 +11,8 @@ import typer
 
 from runferry.cli.options import OperatorConfig
 from runferry.errors import RunferryError
-from runferry.operator.places import find_config, load_own_config
+from runferry.model.config.load import load_config
+from runferry.operator.places import check_owner, find_config
 
 STANDBY = "Wait while another daemon runs, and then take over. Exit if this host has a standby already."
 
@@ -42,7 +43,8 @@ def command(
     try:
         from runferry.daemon.process.service import serve
 
-        load_own_config(config)  # one start with sudo would leave files that lock the real daemon out
+        # One start with sudo would leave files that lock the real daemon out.
+        check_owner(load_config(find_config(config)).state_dir)
         asyncio.run(serve(find_config(config), standby))
     except RunferryError as error:
         log.error("daemon.failed", error=str(error))

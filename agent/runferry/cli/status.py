@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated
 
 import typer
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 
 from runferry.cli.options import OperatorConfig
@@ -17,7 +17,6 @@ from runferry.operator.places import load_config_in_use
 from runferry.operator.reading import open_reader
 
 WATCH_SECONDS = 2
-PIPE_COLUMNS = 1000  # so that grep sees whole lines
 
 
 def command(
@@ -45,7 +44,7 @@ def command(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print --usage as CSV.")] = False,
     config: OperatorConfig = None,
 ) -> None:
-    """Show requests, jobs and why each waits, the targets' health and GitHub's quota; or one job's timeline.
+    """Show the open requests' jobs and why each waits, and the targets' health; or one request or job.
 
     It also works while the daemon is down.
 
@@ -73,36 +72,39 @@ def command(
             if usage:
                 return status.usage(reader.active_since(since), since, now, by)
             if name is not None:
-                return status.details(settings, reader, reader.find(name), now)
+                return status.details(settings, reader, name, now)
             return status.overview(settings, reader, now)
 
     if as_csv:
         print(status.as_csv(read()), end="")
         return
-    view = status_view.usage if usage else status_view.overview if name is None else status_view.details
-    view = status_view.flaky if flaky else view
+    is_overview = not (usage or flaky) and name is None
+    view = status_view.usage if usage else status_view.flaky if flaky else status_view.details
+    _show(read, None if is_overview else view, watch, as_json)
+
+
+def _show(
+    read: Callable[[], Json], view: Callable[[Json], status_view.View] | None, watch: bool, as_json: bool
+) -> None:
+    """Without a view it is the overview, which depends on the terminal."""
     console = Console(highlight=False, markup=False)
+
+    def draw() -> Group:
+        return Group(*(view(read()) if view else status_view.fitted_overview(read(), console, watch)))
+
     if watch and console.is_terminal and not as_json:
-        _watch(console, lambda: Group(*view(read())))
+        _watch(console, lambda: status_view.cropped(draw(), console))
     while True:
         if as_json:
             print(json.dumps(read(), indent=None if watch else 2), flush=True)
         else:
-            _print(console, Group(*view(read())))
+            status_view.show(console, draw())
         if not watch:
             return
         time.sleep(WATCH_SECONDS)
 
 
-def _print(console: Console, page: Group) -> None:
-    if console.is_terminal:
-        console.print(page)
-        return
-    for line in console.render_lines(page, console.options.update_width(PIPE_COLUMNS), pad=False):
-        print("".join(segment.text for segment in line).rstrip(), flush=True)
-
-
-def _watch(console: Console, draw: Callable[[], Group]) -> None:
+def _watch(console: Console, draw: Callable[[], RenderableType]) -> None:
     with Live(draw(), console=console, screen=True, auto_refresh=False) as live:
         while True:
             time.sleep(WATCH_SECONDS)

@@ -6,6 +6,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from runferry.errors import InputError, RunferryError, UnavailableError
+from runferry.operator.places import other_version
 from runferry.store.control import RELOAD, SILENT_SECONDS, Control
 
 POLL_SECONDS = 0.25
@@ -38,11 +39,18 @@ def wait_until_taken(control: Control, is_taken: Callable[[], object]) -> None:
     print("The daemon is not running. This holds from its next start.")
 
 
+def require_same_version(state_dir: Path) -> None:
+    """Another version may not know the order to reload, or the keys of this version's config."""
+    if problem := other_version(state_dir):
+        raise UnavailableError(problem)
+
+
 def reload_daemon(state_dir: Path) -> None:
     """Raises InputError if the daemon rejects its config, and UnavailableError if it gives no answer."""
     control, order = Control(state_dir), f"{RELOAD}{uuid4().hex}"
     if not control.running_daemon():
         raise UnavailableError("The daemon is not running. It reads the config when it starts.")
+    require_same_version(state_dir)
     give(control, order)
     try:
         is_answered = wait_for(control, lambda: order not in control.orders(), SILENT_SECONDS)
@@ -50,9 +58,7 @@ def reload_daemon(state_dir: Path) -> None:
         control.take_back(order)
     health = control.running_daemon()
     if not (is_answered and health):
-        raise UnavailableError(
-            "The daemon did not answer. One that was started before an upgrade may reload only on SIGHUP."
-        )
+        raise UnavailableError("The daemon did not answer. See: runferry status")
     if health.rejected_reload:
         raise InputError(
             f"The daemon rejected the config, and keeps the old one: {health.rejected_reload.error}"

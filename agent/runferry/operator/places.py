@@ -12,7 +12,7 @@ from runferry.model.common.files import read_text
 from runferry.model.config.load import MAX_BYTES, load_config
 from runferry.model.config.sections import Config
 from runferry.results.tail import printable
-from runferry.store.control import Control
+from runferry.store.control import VERSION, Control
 
 SYSTEM_CONFIG = Path("/etc/runferry/config.toml")
 SYSTEM_STATE = Path("/var/lib/runferry")
@@ -53,6 +53,7 @@ def find_config(given: Path | None) -> Path:
 def load_own_config(given: Path | None) -> Config:
     config = load_config(find_config(given))
     check_owner(config.state_dir)
+    _warn_of_other_version(config.state_dir)
     return config
 
 
@@ -72,7 +73,25 @@ def load_config_in_use(given: Path | None, warn: bool = True) -> Config:
             )
         config = in_use.config
     check_owner(config.state_dir)
+    if warn:
+        _warn_of_other_version(config.state_dir)
     return config
+
+
+def other_version(state_dir: Path) -> str | None:
+    """What to tell the operator, if the daemon is of another version than this command."""
+    daemon = Control(state_dir).running_daemon() if os.access(state_dir, os.R_OK) else None
+    if daemon and daemon.version != VERSION:
+        return (
+            f"The daemon on {daemon.host} is runferry {daemon.version}, and this command is {VERSION}. "
+            "Restart the daemon to finish an upgrade, which leaves its jobs running."
+        )
+    return None
+
+
+def _warn_of_other_version(state_dir: Path) -> None:
+    if warning := other_version(state_dir):
+        print(printable(f"runferry: {warning}"), file=sys.stderr)
 
 
 def _likely_state_dirs(config_file: Path) -> Iterator[Path]:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from runferry.errors import InputError
 from runferry.model.common.wording import quoted
+from runferry.model.data.listing import ListEntry, names_of
 from runferry.model.data.state import RERUN, Job, Request
 from runferry.model.rules.flakiness import JobResult
 from runferry.results.markdown import one_line
+from runferry.results.wording import is_red
 from runferry.store import database, history, queries, rows
 from runferry.store.spool import Spool
 
@@ -37,6 +39,14 @@ class Selection:
         return f"request {self.request.id} ({one_line(self.request.intent.settings.name, 200)})"
 
 
+class NotAdmittedError(InputError):
+    """The operator has named a request of which the record has only a trace."""
+
+    def __init__(self, entry: ListEntry) -> None:
+        super().__init__(f"The request {entry.id} has no jobs, since it was {entry.state}: {entry.reason}")
+        self.entry = entry
+
+
 @contextmanager
 def open_reader(state_dir: Path) -> Iterator["Reader"]:
     with database.reading(state_dir) as connection:
@@ -60,6 +70,11 @@ class Reader:
 
     def last_closed(self, count: int) -> list[Request]:
         return queries.last_closed(count, self.connection)
+
+    def entries(self, count: int, **filters: object) -> list[ListEntry]:
+        """Newest first. A filter that is None lets all pass."""
+        given = {name: value for name, value in filters.items() if value is not None}
+        return queries.list_entries(count, given, self.connection)
 
     def active_since(self, time: float) -> Iterator[Request]:
         return self._load(queries.ids_open_since(time, self.connection))
@@ -118,14 +133,18 @@ class Reader:
     def find(self, word: str) -> Selection:
         """Look up an id, a scheduler's id, a name, or the start of an id.
 
-        If several have that name, the newest is meant.
+        If several have that name, the newest is meant. Raises NotAdmittedError for a request without jobs.
         """
         word = word.encode(errors="replace").decode()  # an argument need not be UTF-8
         for request in self._load(queries.ids_mentioning(word, self.connection)):
             if named := [each for each in _everything([request]) if word in _names(each)]:
                 return _only(named[-1:] if len(named) == 2 and not named[0].job else named, word)
         requests = self._load(queries.ids_starting(word, LISTED, self.connection))
-        return _only([each for each in _everything(requests) if _starts(each, word)], word)
+        fitting = [each for each in _everything(requests) if _starts(each, word)]
+        if not fitting and len(word) >= SHORTEST_PREFIX:
+            for entry in self.entries(1, id_start=word, unadmitted=True):
+                raise NotAdmittedError(entry)
+        return _only(fitting, word)
 
     def find_live(self, word: str) -> Selection:
         """For `cancel`, which must not guess: the word has to fit just one thing that has not ended."""
@@ -138,7 +157,9 @@ class Reader:
         ]
         for rule in rules:
             if fitting := list(filter(rule, live)):
-                return _only(fitting, word)
+                # A request whose only job has its name is one thing.
+                is_one = [each.id for each in fitting[1:]] == [job.id for job in fitting[0].request.jobs]
+                return _only(fitting[:1] if is_one else fitting, word)
         found = self.find(word)  # so that an ended job's number is not taken for the start of a live id
         if all(each.id != found.id for each in live):
             raise InputError(f"The {found} has already ended.")
@@ -159,11 +180,8 @@ def _everything(requests: Iterable[Request]) -> Iterator[Selection]:
         yield from (Selection(request, job) for job in request.jobs)
 
 
-def _names(found: Selection) -> set[str | None]:
-    if job := found.job:
-        spec = job.spec
-        return {job.id, spec.name, spec.key, spec.slug, *(attempt.native_id for attempt in job.attempts)}
-    return {found.id, found.request.intent.settings.name}
+def _names(found: Selection) -> set[str]:
+    return names_of(found.job) if found.job else {found.id, found.request.intent.settings.name}
 
 
 def _starts(found: Selection, word: str) -> bool:
@@ -172,7 +190,7 @@ def _starts(found: Selection, word: str) -> bool:
 
 def _only(fitting: list[Selection], word: str) -> Selection:
     if not fitting:
-        raise InputError(f"No request or job is called {quoted(word)}. `runferry status` lists them.")
+        raise InputError(f"No request or job is called {quoted(word)}. `runferry list` shows the requests.")
     if len(fitting) > 1:
         raise InputError(f"{quoted(word)} fits more than one. Give the id of:{listing(fitting)}")
     return fitting[0]
@@ -192,9 +210,15 @@ def job_of(found: Selection) -> Job:
     return jobs[0]
 
 
-def read_log(reader: Reader, spool: Spool, job: Job, follow: bool) -> Iterator[bytes]:
+def failed_jobs(found: Selection) -> list[Job]:
+    return list(filter(is_red, [found.job] if found.job else found.request.jobs))
+
+
+def read_log(
+    reader: Reader, spool: Spool, job: Job, follow: bool, tail: int | None = None
+) -> Iterator[bytes]:
     """Only as far as the record vouches for it: what lies beyond may be written again after a crash."""
-    offset = 0
+    offset = 0 if tail is None else _start_of_tail(spool, job, tail)
     while True:
         while offset < job.log.size:
             chunk = _read(spool, job, offset)
@@ -204,6 +228,20 @@ def read_log(reader: Reader, spool: Spool, job: Job, follow: bool) -> Iterator[b
             return
         time.sleep(FOLLOW_SECONDS)
         job = reader.refresh(job)
+
+
+def _start_of_tail(spool: Spool, job: Job, lines: int) -> int:
+    """Where the log's last lines begin. It is read backwards, since it may be large."""
+    if not lines:
+        return job.log.size
+    end = job.log.size - 1  # a final LF starts no line
+    while end > 0:
+        start = max(0, end - CHUNK_BYTES)
+        before, *after = _read(spool, job, start)[: end - start].rsplit(b"\n", min(lines, CHUNK_BYTES + 1))
+        if len(after) == lines:
+            return start + len(before) + 1
+        end, lines = start, lines - len(after)
+    return 0
 
 
 def _read(spool: Spool, job: Job, offset: int) -> bytes:

@@ -8,10 +8,11 @@ from enum import StrEnum
 
 from runferry.model.common.base import Json
 from runferry.model.config.sections import Config
+from runferry.model.data.listing import ListEntry
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.bad_nodes import NodeHistory, history_key
 from runferry.model.rules.flakiness import JOB, JobResult, PastResults
-from runferry.operator.reading import Reader, Selection
+from runferry.operator.reading import NotAdmittedError, Reader
 from runferry.results.wording import saved_gpu_hours, standing, tally, with_error
 from runferry.store import queries
 from runferry.store.control import DRAIN, Control, Health
@@ -47,28 +48,35 @@ def overview(config: Config, reader: Reader, now: float) -> Json:
         "daemon": _daemon(config, health, now),
         "holds": holds,
         "rejected_reload": known.get("rejected_reload"),
-        **{
-            key: known.get(key, [])
-            for key in ("outages", "budgets", "missing_repositories", "refusals", "stuck_loops")
-        },
+        **{key: known.get(key, []) for key in ("outages", "budgets", "missing_repositories", "stuck_loops")},
+        "refusals": [entry.model_dump() for entry in reversed(reader.entries(RECENT, state="refused"))],
         "targets": _targets(config, requests, current),
         "nodes": _troubled_nodes(config, reader, now),
         "requests": [_request(request, now) for request in (*closed, *requests)],
     }
 
 
-def details(config: Config, reader: Reader, found: Selection, now: float) -> Json:
+def details(config: Config, reader: Reader, name: str, now: float) -> Json:
     head = {
         "version": VERSION,
         "time": now,
         "daemon": _daemon(config, Control(config.state_dir).read_health(), now),
     }
+    try:
+        found = reader.find(name)
+    except NotAdmittedError as error:
+        return head | {"request": error.entry.model_dump()}
     request = _request(found.request, now)
     if not found.job:
         return head | {"request": request}
     del request["jobs"]
     timeline = [{"at": at, "text": text} for at, text in reader.timeline(found.job)]
     return head | {"request": request, "job": _job(found.job, now) | {"timeline": timeline}}
+
+
+def listed(entries: list[ListEntry], limit: int, now: float) -> Json:
+    requests = [entry.model_dump() for entry in entries[:limit]]
+    return {"version": VERSION, "time": now, "requests": requests, "has_more": len(entries) > limit}
 
 
 def usage(requests: Iterable[Request], since: float, now: float, by: Grouping | None = None) -> Json:
@@ -101,14 +109,18 @@ def usage(requests: Iterable[Request], since: float, now: float, by: Grouping | 
 
 
 def _daemon(config: Config, health: Health | None, now: float) -> Json:
-    facts = (
-        health.model_dump(include={"host", "pid", "version", "started_at", "written_at"}) if health else {}
-    )
-    return {"state": health.state(now) if health else "stopped", "queue": config.github.queue, **facts}
+    shown = {"host", "pid", "version", "started_at", "written_at"}
+    return {
+        "state": health.state(now) if health else "stopped",
+        "queue": config.github.queue,
+        **(health.model_dump(include=shown) if health else {}),
+        "standbys": [each.model_dump(include=shown) for each in Control(config.state_dir).standbys()],
+    }
 
 
 def _targets(config: Config, requests: list[Request], health: Health | None) -> list[Json]:
     counts = Counter((job.target, standing(job)) for request in requests for job in request.jobs)
+    running = [job for request in requests for job in request.counted_jobs if standing(job) == "running"]
     drained = Control(config.state_dir).drained_targets()
     down = {each.name for each in health.outages if each.service == "target"} if health else set()
     return [
@@ -119,6 +131,7 @@ def _targets(config: Config, requests: list[Request], health: Health | None) -> 
             "drained": drained.get(name),
             "max_jobs": target.max_jobs,
             **{word: counts[name, word] for word in ("waiting", "queued", "running")},
+            "gpus": sum(job.demand.gpus or 0 for job in running if job.target == name),
         }
         for name, target in config.targets.items()
     ]

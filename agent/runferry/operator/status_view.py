@@ -1,9 +1,11 @@
-"""Shows the data of `status` to a person, trouble first."""
+"""Shows the data of `status` and `list` to a person, trouble first."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
-from rich.console import RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.segment import SegmentLines
 from rich.table import Table
 from rich.text import Text
 
@@ -11,64 +13,120 @@ from runferry.model.common.base import Json
 from runferry.results.markdown import one_line
 from runferry.results.wording import duration, plural
 
-JOBS_SHOWN = 12  # of each request in the overview
+JOBS_SHOWN = 100  # in the overview
+NOTES_SHOWN = 4  # the lines on why jobs wait, and as many on requests
 NODES_SHOWN = 5  # beside those that are avoided
+WHY_COLUMNS = 120  # a narrower terminal gets the reasons below the table
+PIPE_COLUMNS = 1000  # so that grep sees whole lines
 REFUSAL_SECONDS = 24 * 3600
 COLOURS = {
     **dict.fromkeys(("success", "up"), "green"),
-    **dict.fromkeys(("failure", "timed_out", "down"), "red"),
-    **dict.fromkeys(("waiting", "queued", "unknown"), "yellow"),
-    "running": "cyan",
+    **dict.fromkeys(("failure", "timed_out", "down", "refused", "lost"), "red"),
+    **dict.fromkeys(("waiting", "queued", "unknown", "held"), "yellow"),
+    **dict.fromkeys(("running", "open"), "cyan"),
 }
-ORDER = ("failure", "timed_out", "running", "queued", "waiting")
+ORDER = (
+    "running",
+    "ending",
+    "queued",
+    "submitting",
+    "failure",
+    "timed_out",
+    "waiting",
+)  # the overview's jobs
+JOB_HEADERS = ("JOB", "STATE", "TARGET", "ID", "GPUS", "NODES", "TIME")
 
 View = Iterator[RenderableType]
 
 
-def overview(data: Json) -> View:
+def show(console: Console, page: Group) -> None:
+    if console.is_terminal:
+        console.print(page)
+        return
+    for line in console.render_lines(page, console.options.update_width(PIPE_COLUMNS), pad=False):
+        print("".join(segment.text for segment in line).rstrip(), flush=True)
+
+
+def cropped(page: Group, console: Console) -> RenderableType:
+    """For a screen that cannot scroll."""
+    lines, room = console.render_lines(page, pad=False), console.height - 1
+    if len(lines) <= console.height:
+        return page
+    return Group(SegmentLines(lines[:room], new_lines=True), f"and {len(lines) - room:,} more lines")
+
+
+def fitted_overview(data: Json, console: Console, to_screen: bool) -> View:
+    """With `to_screen`, the jobs get the lines of the terminal that the rest leaves them."""
+    is_wide, most = console.width >= WHY_COLUMNS or not console.is_terminal, JOBS_SHOWN
+    if to_screen and console.is_terminal:
+        most = 1 + max(0, console.height - len(console.render_lines(Group(*overview(data, 1, is_wide)))))
+    return overview(data, most, is_wide)
+
+
+def overview(data: Json, most_jobs: int = JOBS_SHOWN, is_wide: bool = True) -> View:
     yield _daemon(data)
+    yield from (_text(f"A standby waits on {each['host']}") for each in data["daemon"]["standbys"])
     yield from (_text(f"! {line}", "bold red") for line in _troubles(data))
     for each in data["budgets"]:
         left = f"{each['remaining']:,} of {each['limit']:,}"
         yield _text(f"GitHub quota: {left} left ({each['resource']}, installation {each['installation']})")
     yield ""
-    columns = ("name", "kind", "state", "running", "queued", "waiting", "max_jobs")
+    columns = ("name", "kind", "state", "running", "gpus", "queued", "waiting", "max_jobs")
     rows = ([target[key] for key in columns] for target in data["targets"])
-    yield _table(("TARGET", "KIND", "STATE", "RUNNING", "QUEUED", "WAITING", "MAX"), rows)
+    yield _table(("TARGET", "KIND", "STATE", "RUNNING", "GPUS", "QUEUED", "WAITING", "MAX"), rows)
     yield from _nodes(data["nodes"], data["time"])
-    live = [each for each in data["requests"] if not each["closed"]]
-    for request in live:
-        yield ""
-        yield from _request(request, data["time"], JOBS_SHOWN)
-    if not live:
-        yield "\nNo request is open."
-    yield from _past(data)
+    yield ""
+    yield from _open_requests([each for each in data["requests"] if not each["closed"]], most_jobs, is_wide)
+    for each in data["refusals"][-1:]:
+        if (age := data["time"] - each["at"]) < REFUSAL_SECONDS:
+            yield _text(
+                f"The last refusal, {duration(age)} ago in {each['repository']}: {each['reason'][:300]}"
+            )
 
 
 def details(data: Json) -> View:
     request, job = data["request"], data.get("job")
+    if "admitted_at" not in request:
+        yield from _unadmitted(request)
+        return
     if data["daemon"]["state"] != "running" and not request["closed"]:
         yield _daemon(data)
     if not job:
-        yield from _request(request, data["time"], len(request["jobs"]))
-        links = (("Check", request["check_url"]), ("Workflow run", request["run_url"]))
-        yield from (_text(f"{label}: {url}") for label, url in links if url)
+        yield from _request(request, data["time"])
         return
-    facts = {
-        "Job": f"{job['name']} ({job['id']})",
-        "State": job["conclusion"] or job["phase"],
-        "Why": job["reason"],
-        "Request": f"{request['name']} ({request['id']}) of {_origin(request)}",
-        "Target": job["target"] + (f", as {job['native_id']}" if job["native_id"] else ""),
-        "Scheduler": job["state"],
-        "Nodes": ", ".join(job["node_names"]),
-        "Time": f"waited {duration(job['queued_seconds'])}, ran {duration(job['run_seconds'])}",
-        "Files": job["location"],
-        "Check": job["check_url"] or request["check_url"],
-    }
-    yield from (_text(f"{label + ':':<11}{value}", keep=True) for label, value in facts.items() if value)
+    yield from _facts(
+        Job=f"{job['name']} ({job['id']})",
+        State=_state(job),
+        Why=job["reason"],
+        Request=f"{request['name']} ({request['id']}) of {_origin(request)}",
+        Target=job["target"] + (f", as {job['native_id']}" if job["native_id"] else ""),
+        Scheduler=job["state"],
+        Nodes=", ".join(job["node_names"]),
+        Time=f"waited {duration(job['queued_seconds'])}, ran {duration(job['run_seconds'])}",
+        Files=job["location"],
+        Check=job["check_url"] or request["check_url"],
+    )
     yield ""
     yield from (_text(f"{_date(each['at'])}  {each['text']}", keep=True) for each in job["timeline"])
+
+
+def listed(data: Json) -> View:
+    rows = [
+        [
+            each["id"] or "-",
+            f"{datetime.fromtimestamp(each['at']):%m-%d %H:%M}",
+            each["state"],
+            each["repository"],
+            f"#{each['pull']}" if each["pull"] else (each["sha"] or "-")[:7],
+            each["actor"] or "-",
+            each["name"] or "-",
+        ]
+        for each in data["requests"]
+    ]
+    headers = ("REQUEST", "TIME", "STATE", "REPOSITORY", "FOR", "ACTOR", "NAME")
+    yield _table(headers, rows, cut=("REPOSITORY", "ACTOR", "NAME")) if rows else "No request fits."
+    if data["has_more"]:
+        yield "There are more. Raise --limit to see them."
 
 
 def usage(data: Json) -> View:
@@ -158,41 +216,64 @@ def _nodes(nodes: list[Json], now: float) -> View:
         yield f"and {len(nodes) - len(rows):,} more: runferry status --json"
 
 
-def _request(request: Json, now: float, most: int) -> View:
+def _open_requests(requests: list[Json], most_jobs: int, is_wide: bool) -> View:
+    """One row for each job that has yet to end, or has failed."""
+    if not requests:
+        yield "No request is open. `runferry list` shows the earlier ones."
+        return
+    jobs = [(request, job) for request in requests for job in request["jobs"] if _state(job) in ORDER]
+    jobs.sort(key=lambda pair: ORDER.index(_state(pair[1])))
+    rows = [
+        [f"{request['id'][:6]} {request['name']}", *_job_cells(job), *[job["reason"]] * is_wide]
+        for request, job in jobs[:most_jobs]
+    ]
+    if rows:
+        headers = ("REQUEST", *JOB_HEADERS, *["WHY"] * is_wide)
+        yield _table(headers, rows, cut=("REQUEST", "JOB", "TARGET", "ID", "WHY"))
+    if len(jobs) > most_jobs:
+        yield f"and {len(jobs) - most_jobs:,} more jobs, of {plural(len(requests), 'open request')} in all"
+    waiting = defaultdict(list)
+    for _, job in () if is_wide else jobs:
+        if job["reason"] and not job["conclusion"]:
+            waiting[job["reason"]].append(job["name"])
+    reasons = [
+        f"{names[0] if len(names) == 1 else plural(len(names), 'job')}: {reason}"
+        for reason, names in sorted(waiting.items(), key=lambda pair: -len(pair[1]))
+    ]
+    notes = [f"{each['id'][:6]} {each['name']}: {each['note']}" for each in requests if each["note"]]
+    for lines, noun in ((reasons, "more reason"), (notes, "more request")):
+        yield from (_text(line, is_cut=True) for line in lines[:NOTES_SHOWN])
+        if len(lines) > NOTES_SHOWN:
+            yield f"and {plural(len(lines) - NOTES_SHOWN, noun)}"
+
+
+def _request(request: Json, now: float) -> View:
     age = duration(now - request["admitted_at"])
     yield _text(f"{request['id']} {request['name']}: {request['summary']}", "bold")
     yield _text(f"{_origin(request)}, {age} ago" + (f". {request['note']}" if request["note"] else ""))
-    jobs = request["jobs"]
-    if len(jobs) > most:
-        jobs = sorted(jobs, key=lambda job: (*ORDER, _state(job)).index(_state(job)))
-    rows = (
-        [job["name"], _state(job), job["target"], job["native_id"] or "-", _time(job), job["reason"]]
-        for job in jobs[:most]
+    yield _table((*JOB_HEADERS, "WHY"), ([*_job_cells(job), job["reason"]] for job in request["jobs"]))
+    links = (("Check", request["check_url"]), ("Workflow run", request["run_url"]))
+    yield from (_text(f"{label}: {url}") for label, url in links if url)
+
+
+def _unadmitted(entry: Json) -> View:
+    return _facts(
+        Request=f"{entry['name'] or 'unreadable'} ({entry['id']})",
+        State=entry["state"],
+        Why=entry["reason"],
+        From=_origin(entry) if entry["actor"] else f"{entry['repository']}, with no proof of its origin",
+        Commit=entry["sha"],
+        Posted=_date(entry["at"]),
     )
-    yield _table(("NAME", "STATE", "TARGET", "ID", "TIME", "WHY"), rows)
-    if len(jobs) > most:
-        yield f"and {len(jobs) - most:,} more: runferry status {request['id']}"
 
 
-def _past(data: Json) -> View:
-    now = data["time"]
-    if closed := [each for each in reversed(data["requests"]) if each["closed"]]:
-        rows = (
-            [
-                each["id"],
-                each["name"],
-                each["repository"],
-                each["conclusion"],
-                duration(now - each["ended_at"]),
-            ]
-            for each in closed
-        )
-        yield ""
-        yield _table(("FINISHED", "NAME", "REPOSITORY", "STATE", "AGO"), rows)
-    if refusals := [each for each in reversed(data["refusals"]) if now - each["at"] < REFUSAL_SECONDS]:
-        rows = ([each["repository"], duration(now - each["at"]), each["reason"]] for each in refusals)
-        yield ""
-        yield _table(("REFUSED", "AGO", "WHY"), rows)
+def _facts(**facts: object) -> View:
+    return (_text(f"{label + ':':<11}{value}", keep=True) for label, value in facts.items() if value)
+
+
+def _job_cells(job: Json) -> list[object]:
+    counts = ("?" if job[key] is None else job[key] for key in ("gpus", "nodes"))
+    return [job["name"], _state(job), job["target"], job["native_id"] or "-", *counts, _time(job)]
 
 
 def _origin(request: Json) -> str:
@@ -213,19 +294,26 @@ def _date(time: float) -> str:
     return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
 
 
-def _text(value: object, style: str = "", keep: bool = False) -> Text:
-    """Names and reasons are users' text: never markup, and never an escape sequence. `keep` keeps the spacing."""
+def _text(value: object, style: str = "", keep: bool = False, is_cut: bool = False) -> Text:
+    """Names and reasons are users' text: never markup, and never an escape sequence.
+
+    `keep` keeps the spacing. Text that `is_cut` takes one line at most.
+    """
     words = str(value).split(" ") if keep else [str(value)]
-    return Text(" ".join(one_line(word, 2000) for word in words), style=style)
+    text = " ".join(one_line(word, 2000) for word in words)
+    return Text(text, style=style, no_wrap=is_cut, overflow="ellipsis" if is_cut else "fold")
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]], cut: Sequence[str] = ()) -> Table:
+    """If there are columns to `cut`, only they shrink, and each row is one line. Otherwise cells wrap."""
+    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 1, 0, 0) if cut else (0, 1))
     for header in headers:
-        table.add_column(header, overflow="fold")
+        table.add_column(_text(header, is_cut=bool(cut)), no_wrap=bool(cut) and header not in cut)
     for row in rows:
-        cells = zip(headers, row, strict=True)
+        styles = (
+            COLOURS.get(str(cell), "") * (name == "STATE") for name, cell in zip(headers, row, strict=True)
+        )
         table.add_row(
-            *(_text(cell, COLOURS.get(str(cell), "") if name == "STATE" else "") for name, cell in cells)
+            *(_text(cell, style, is_cut=bool(cut)) for cell, style in zip(row, styles, strict=True))
         )
     return table

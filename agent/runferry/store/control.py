@@ -8,6 +8,7 @@ import os
 import socket
 import time
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import quote, unquote
@@ -18,11 +19,13 @@ from runferry.model.common.base import Value
 from runferry.model.common.files import replacing
 from runferry.model.config.sections import Config
 
+VERSION = version("runferry")  # read at the start, since an upgrade changes it under a running daemon
 HEARTBEAT_SECONDS = 10
 SILENT_SECONDS = 120  # NFS may show another host's write a minute late
 HEALTH_BYTES = 32 * 1024
 REASON_CHARACTERS = 200
 DRAIN = "drain"
+STANDBY = "standby-"  # then a host's name
 NODE = "node,"  # then the parts of a NodeOrder
 DRAIN_TARGET, CANCEL, RELOAD = "drain-target-", "cancel-", "reload-"  # how the other orders' names start
 
@@ -65,14 +68,6 @@ class QuotaLeft(Value):
     resets_at: float
 
 
-class PastRefusal(Value):
-    """A request that the daemon refused lately."""
-
-    at: float
-    repository: str
-    reason: str
-
-
 class RejectedReload(Value):
     """The last reload failed, so the daemon runs with an older config than the file holds."""
 
@@ -101,10 +96,14 @@ class Health(Value):
     outages: tuple[Trouble, ...] = ()
     budgets: tuple[QuotaLeft, ...] = ()
     missing_repositories: tuple[str, ...] = ()
-    refusals: tuple[PastRefusal, ...] = ()
     stuck_loops: tuple[str, ...] = ()
     drained_targets: tuple[str, ...] = ()
     rejected_reload: RejectedReload | None = None
+
+    @classmethod
+    def of_this_process(cls, started_at: float, lease_holder: str = "") -> "Health":
+        host, pid = socket.gethostname(), os.getpid()
+        return cls(host=host, pid=pid, version=VERSION, started_at=started_at, lease_holder=lease_holder)
 
     def state(self, now: float) -> Literal["running", "stopped", "silent"]:
         if self.stopped or (self.host == socket.gethostname() and not Path(f"/proc/{self.pid}").exists()):
@@ -115,9 +114,10 @@ class Health(Value):
 class Control:
     """The folder `control`: the operator's orders, and the daemon's health report and config."""
 
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, standby_on: str = "") -> None:
+        """With `standby_on`, the health report is that of the standby on this host."""
         self._folder = state_dir / "control"
-        self._health = self._folder / "health.json"
+        self._health = self._folder / (f"{STANDBY}{standby_on}.json" if standby_on else "health.json")
         self._config = self._folder / "config.json"
 
     def create(self) -> None:
@@ -181,6 +181,10 @@ class Control:
     def running_daemon(self) -> Health | None:
         health = self.read_health()
         return health if health and health.state(time.time()) == "running" else None
+
+    def standbys(self) -> list[Health]:
+        hosts = sorted(path.stem.removeprefix(STANDBY) for path in self._folder.glob(f"{STANDBY}*.json"))
+        return [health for host in hosts if (health := Control(self._folder.parent, host).running_daemon())]
 
 
 def cancel_order(subject: Subject, row_id: str) -> str:

@@ -47,6 +47,29 @@ CREATE TABLE history (
 CREATE INDEX history_by_series ON history (series, run, ended_at);
 """
 
+_LISTING = """
+CREATE TABLE listing (
+    request TEXT UNIQUE REFERENCES requests ON DELETE CASCADE, id TEXT, deployment INTEGER UNIQUE, at REAL NOT NULL,
+    repository TEXT NOT NULL, name TEXT, actor TEXT, event TEXT, ref TEXT, sha TEXT, head_sha TEXT, run INTEGER,
+    pull INTEGER, state TEXT, reason TEXT, words TEXT
+);
+CREATE INDEX listing_by_time ON listing (at);
+INSERT OR IGNORE INTO listing SELECT
+    id, id, deployment, admitted_at, repository, json_extract(intent, '$.settings.name'),
+    json_extract(intent, '$.origin.actor'), json_extract(intent, '$.origin.event'),
+    json_extract(intent, '$.origin.ref'), json_extract(intent, '$.origin.sha'),
+    json_extract(intent, '$.origin.head_sha'), run, json_extract(intent, '$.origin.pull_request'), NULL, NULL, NULL
+FROM requests JOIN intents ON request = id;
+UPDATE listing SET words = char(10) || id || char(10) || name || char(10) || (
+    SELECT group_concat(value, char(10)) FROM (
+        SELECT value FROM jobs JOIN specs ON job = jobs.id,
+            json_each(json_extract(spec, '$.id', '$.name', '$.key', '$.slug')) WHERE jobs.request = listing.request
+        UNION SELECT json_extract(value, '$.native_id') FROM jobs,
+            json_each(jobs.state, '$.all_attempts') WHERE jobs.request = listing.request
+    )
+) || char(10) WHERE request IN (SELECT id FROM requests WHERE closed_at IS NOT NULL);
+"""
+
 
 def _execute(script: str, connection: sqlite3.Connection) -> None:
     for statement in script.split(";"):  # `executescript` would commit
@@ -146,6 +169,7 @@ def _to_version_3(connection: sqlite3.Connection) -> None:
     _rewrite(connection, "jobs", "state", _update_job)
     _rewrite(connection, "requests", "state", _update_request)
     connection.execute("CREATE INDEX intents_by_head ON intents (json_extract(intent, '$.origin.head_sha'))")
+    _execute(_LISTING, connection)
 
 
 MIGRATIONS: tuple[Callable[[sqlite3.Connection], None], ...] = (

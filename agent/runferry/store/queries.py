@@ -2,14 +2,27 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from runferry.model.data.listing import ListEntry
 from runferry.model.data.state import Intent, Job, Request
 from runferry.store import rows
 
-PAGE = 50
+MAX_UNADMITTED = 10_000
 
+_STATE = "coalesce(listing.state, json_extract(requests.state, '$.outcome.conclusion'), 'open')"
+_FILTERS = {
+    "id_start": "substr(listing.id, 1, length(:id_start)) = :id_start",
+    "repository": "listing.repository = :repository COLLATE NOCASE",
+    "actor": "actor = :actor COLLATE NOCASE",
+    "run": "listing.run = :run",
+    "commit": "(sha LIKE :commit || '%' OR head_sha LIKE :commit || '%')",
+    "pull": "pull = :pull",
+    "failed": f"{_STATE} IN ('failure', 'timed_out', 'refused', 'lost')",
+    "unadmitted": "request IS NULL",
+    "state": "request IS NULL AND listing.state = :state",
+}
 
 # The requests whose files are used by one that is open, or that closed after a given time.
 _INHERITED = """SELECT value FROM requests AS heir, json_each(heir.state, '$.inherits_from')
@@ -102,6 +115,27 @@ def delete_oldest(closed_before: float, count: int, connection: sqlite3.Connecti
     ).rowcount
 
 
+def expire_unadmitted(before: float, connection: sqlite3.Connection) -> None:
+    newest = "SELECT rowid FROM listing WHERE request IS NULL AND at >= ? ORDER BY at DESC LIMIT ?"
+    connection.execute(
+        f"DELETE FROM listing WHERE request IS NULL AND rowid NOT IN ({newest})", (before, MAX_UNADMITTED)
+    )
+
+
+def list_entries(
+    count: int, filters: Mapping[str, object], connection: sqlite3.Connection
+) -> list[ListEntry]:
+    """The newest that pass all these `_FILTERS`."""
+    columns = {name: f"listing.{name}" for name in ListEntry.model_fields} | {
+        "state": _STATE,
+        "reason": "coalesce(reason, json_extract(requests.state, '$.outcome.reason'))",
+    }
+    query = f"""SELECT {", ".join(columns.values())} FROM listing LEFT JOIN requests ON request = requests.id
+        WHERE {" AND ".join(["1", *(_FILTERS[name] for name in filters)])} ORDER BY at DESC LIMIT :count"""
+    found = connection.execute(query, {**filters, "count": count}).fetchall()
+    return [ListEntry(**dict(zip(columns, row, strict=True))) for row in found]
+
+
 def last_closed(count: int, connection: sqlite3.Connection) -> list[Request]:
     latest = "SELECT id FROM requests WHERE closed_at IS NOT NULL ORDER BY closed_at DESC LIMIT ?"
     return rows.load_requests(connection, f"id IN ({latest})", count)
@@ -118,16 +152,11 @@ def ids_starting(prefix: str, count: int, connection: sqlite3.Connection) -> lis
     return _column(connection, starting, prefix, prefix + "~", count)
 
 
-def ids_mentioning(word: str, connection: sqlite3.Connection) -> Iterator[str]:
-    """The requests that may have something of that name, newest first. No statement holds the daemon up for long."""
-    ids = _column(connection, "SELECT id FROM requests ORDER BY admitted_at DESC")
-    query = """SELECT requests.id FROM requests JOIN jobs ON request = requests.id JOIN specs ON job = jobs.id
-        WHERE requests.id IN (SELECT value FROM json_each(?1)) AND (requests.id = ?2
-        OR instr(check_name, ?2) OR instr(jobs.state, ?3) OR instr(spec, ?3))
-        GROUP BY requests.id ORDER BY admitted_at DESC"""
-    for start in range(0, len(ids), PAGE):
-        page = json.dumps(ids[start : start + PAGE])
-        yield from _column(connection, query, page, word, json.dumps(word, ensure_ascii=False))
+def ids_mentioning(word: str, connection: sqlite3.Connection) -> list[str]:
+    """The requests that may have something of that name, newest first. Any open one may."""
+    query = """SELECT request FROM listing WHERE request IS NOT NULL AND (words IS NULL OR instr(words, ?))
+        ORDER BY at DESC"""
+    return _column(connection, query, f"\n{word}\n")
 
 
 def count_unfinished_jobs(connection: sqlite3.Connection) -> int:

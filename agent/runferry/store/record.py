@@ -144,6 +144,7 @@ class Record:
         """Take a request that needs nothing more out of memory. From now on it is only in the database."""
         request.closed_at = self._clock()
         self.save(request)
+        self._inserts.append(rows.store_words(request))
         del self.requests[request.id]
         for reader in self._readers:
             reader.requests.pop(request.id, None)

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError
 
+from runferry.model.data.listing import ListEntry, names_of
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.state import Intent, Job, Request
 
@@ -27,13 +28,35 @@ def insert_request(request: Request) -> list[Statement]:
         intent.check_name,
         intent.admitted_at,
     )
+    entry = ListEntry(
+        id=request.id,
+        deployment=deployment,
+        at=intent.admitted_at,
+        repository=origin.repository.name,
+        name=intent.settings.name,
+    )
     statements: list[Statement] = [
         ("INSERT OR IGNORE INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, NULL, '')", row),
         ("INSERT OR IGNORE INTO intents VALUES (?, ?)", (request.id, intent.model_dump_json())),
+        insert_entry(entry.with_origin(origin), request.id),
     ]
     for position, job in enumerate(request.jobs):
         statements += insert_job(job, position)
     return statements
+
+
+def insert_entry(entry: ListEntry, admitted_as: str | None = None) -> Statement:
+    """It takes the place of an earlier entry for its deployment."""
+    row = {"request": admitted_as, **entry.model_dump()}
+    values = tuple(_storable(each) if isinstance(each, str) else each for each in row.values())
+    return f"INSERT OR REPLACE INTO listing ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", values
+
+
+def store_words(request: Request) -> Statement:
+    """The ids and names in a closed request, each on a line, so that a search for one need not load it."""
+    words = {request.id, request.intent.settings.name}.union(*map(names_of, request.jobs))
+    text = _storable("\n".join(["", *sorted(words), ""]))
+    return "UPDATE listing SET words = ? WHERE request = ?", (text, request.id)
 
 
 def insert_job(job: Job, position: int) -> list[Statement]:

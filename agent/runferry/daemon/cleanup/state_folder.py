@@ -115,6 +115,9 @@ class Expiry:
         context, keeping = self._context, self._context.config.housekeeping
         # The record is what refuses a repeated request for a day, and what keeps a workspace from the sweep.
         needed_days, removed = max(1, keeping.workspace_hours / 24), 0
+        await context.record.query(
+            partial(queries.expire_unadmitted, context.clock() - keeping.record_days * DAY)
+        )
         while True:
             is_too_large = await context.record.query(queries.used_bytes) > keeping.max_record_mb << 20
             days = needed_days if is_too_large else max(keeping.record_days, needed_days)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import socket
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,7 +22,7 @@ from runferry.model.data.state import Attempt, AttemptStage, Job, Request
 from runferry.model.protocol.texts import DaemonName
 from runferry.model.rules.progress import is_stopping
 from runferry.outage import Outage
-from runferry.store.control import PastRefusal, RejectedReload
+from runferry.store.control import RejectedReload
 from runferry.store.record import Record
 from runferry.store.spool import Spool
 from runferry.store.storage import Storage
@@ -81,7 +81,6 @@ class Status:
     loop_errors: dict[str, str] = field(default_factory=dict)  # what each failing loop last logged
     outages: dict[tuple[str, str], Outage] = field(default_factory=dict)  # those that loops keep
     missing: set[str] = field(default_factory=set)  # listed repositories that the App is not installed on
-    refusals: deque[PastRefusal] = field(default_factory=lambda: deque(maxlen=5))
     other_daemons: dict[str, DaemonName] = field(default_factory=dict)  # by repository
     refused: int = 0
     rejected_reload: RejectedReload | None = None

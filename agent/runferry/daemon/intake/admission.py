@@ -9,6 +9,7 @@ Every path can safely run again after a crash, since what was done shows in the 
 """
 
 import asyncio
+import re
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -28,15 +29,17 @@ from runferry.github import checks, queue
 from runferry.github.api import parse_time
 from runferry.github.budget import Priority
 from runferry.github.transport import RejectedError
+from runferry.model.data.listing import ListEntry, Unadmitted
 from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.state import Request
 from runferry.model.data.submission import DRAIN_NOTICE
+from runferry.model.protocol.payload import read_payload
 from runferry.model.protocol.texts import DaemonName
 from runferry.model.rules.superseding import is_attempt_of_same, superseded
 from runferry.results import markdown
 from runferry.results.check_text import CheckOutput
-from runferry.store import queries
-from runferry.store.control import DRAIN, PastRefusal
+from runferry.store import queries, rows
+from runferry.store.control import DRAIN
 from runferry.targets.interface import job_id_of
 from runferry.trust.admission import Admission
 from runferry.trust.policy import Refusal
@@ -47,6 +50,7 @@ HISTORY_SECONDS = 14 * 24 * 3600  # GitHub itself gives up on a check this old
 RECENT_SECONDS = 300  # a status as young as this shows that its daemon is alive
 UNANSWERED_SECONDS = 3600  # nobody is waiting for the refusal of anything older
 NO_ROOM = "The daemon's disk is full or its record is damaged, so it takes no new request"
+WITHDRAWN = "Its client gave up before it was admitted"
 LOST_STATE = (
     "The daemon lost its state folder while this request ran. Its jobs are being removed: run it again."
 )
@@ -92,13 +96,15 @@ class Admitter:
         if replies := queue.answers_by(login, statuses):
             await self._note_answered(repository, deployment, replies, request)
         elif queue.withdrawn_by(statuses):
-            self._log(repository, deployment).info("request.withdrawn")
+            entry = await self._list(repository, deployment, request, "withdrawn", WITHDRAWN)
+            self._log(repository, deployment).info("request.withdrawn", request=entry.id)
         elif self._leaves_head_start(repository, deployment):
             raise UnavailableError("Another daemon may take it")
         elif isinstance(request, InputError):
             await self._refuse(repository, deployment, request)
         elif context.admission_blockers:
             if not ours:
+                await self._list(repository, deployment, request, "held", self._why_held())
                 await self._say_held(repository, deployment)
             raise UnavailableError("Not admitting")
         elif any(context.targets[name].other_holder for job in request.jobs for name in job.spec.targets):
@@ -106,13 +112,16 @@ class Admitter:
         elif parse_time(deployment["created_at"]) <= context.record.created_at and await self._has_run(
             request
         ):
-            await self._end_lost(repository, deployment, request.origin.head_sha, request.id)
+            await self._end_lost(repository, deployment, request, request.origin.head_sha, request.id)
         elif refusal := await self._add(request):
             await self._refuse(repository, deployment, refusal)
 
+    def _why_held(self) -> str:
+        """For the client. The hold's own text is not used, since it names paths of this host."""
+        return DRAIN_NOTICE if DRAIN in self._context.admission_blockers else NO_ROOM
+
     async def _say_held(self, repository: Repository, deployment: queue.Deployment) -> None:
-        """Tell the client why its request waits. The hold's own text is not used, since it names paths of this host."""
-        reason = DRAIN_NOTICE if DRAIN in self._context.admission_blockers else NO_ROOM
+        reason = self._why_held()
         with suppress(RejectedError):
             await queue.post_status(
                 self._context.api, repository, deployment["id"], "queued", reason, priority=Priority.FAILURE
@@ -213,7 +222,7 @@ class Admitter:
                 return
         if is_open:
             check = await context.api.get(repository, checks.linked_path(answers[0]))
-            await self._end_lost(repository, deployment, check["head_sha"], check["external_id"])
+            await self._end_lost(repository, deployment, request, check["head_sha"], check["external_id"])
 
     async def _has_taken_over(self, request: Request) -> bool:
         """Whether its jobs are on targets that this daemon holds, so that their own daemon must be gone."""
@@ -221,11 +230,17 @@ class Admitter:
         return all(self._context.targets[name].leased for name in names) and await self._has_run(request)
 
     async def _end_lost(
-        self, repository: Repository, deployment: queue.Deployment, sha: str, request_id: str
+        self,
+        repository: Repository,
+        deployment: queue.Deployment,
+        request: Request | InputError,
+        sha: str,
+        request_id: str,
     ) -> None:
         api, output = self._context.api, CheckOutput("Lost: the daemon's state is gone", LOST_STATE)
         await checks.close_open_checks(api, repository, sha, request_id, "failure", output)
         await queue.post_status(api, repository, deployment["id"], "error", LOST_STATE)
+        await self._list(repository, deployment, request, "lost", LOST_STATE)
         self._log(repository, deployment).warning("request.lost", request=request_id)
 
     async def _refuse(
@@ -239,11 +254,38 @@ class Admitter:
             with suppress(RejectedError):
                 link = await self._explain(origin, deployment, refusal)
         await queue.post_status(api, repository, deployment["id"], "error", reason, link, Priority.ADMISSION)
-        self._log(repository, deployment).warning("request.refused", reason=reason, **_who(origin))
-        self._context.status.refused += 1
-        self._context.status.refusals.append(
-            PastRefusal(at=self._context.clock(), repository=repository.name, reason=reason[:500])
+        entry = await self._list(repository, deployment, refusal, "refused", reason)
+        self._log(repository, deployment).warning(
+            "request.refused", request=entry.id, reason=reason, **_who(origin)
         )
+        self._context.status.refused += 1
+
+    async def _list(
+        self,
+        repository: Repository,
+        deployment: queue.Deployment,
+        request: Request | InputError,
+        state: Unadmitted,
+        reason: str,
+    ) -> ListEntry:
+        """Keep a trace of a request that is not admitted, for `list` and `status`."""
+        request_id, name = await asyncio.to_thread(_claimed_id_and_file, deployment)
+        entry = ListEntry(
+            id=request_id,
+            deployment=deployment["id"],
+            at=parse_time(deployment["created_at"]),
+            repository=repository.name,
+            name=request.intent.settings.name if isinstance(request, Request) else name,
+            sha=deployment.get("sha"),
+            state=state,
+            reason=reason[: rows.MAX_NOTE_LENGTH],
+        )
+        if isinstance(request, Request | Refusal) and request.origin:
+            entry = entry.with_origin(request.origin)
+        self._context.record.write([rows.insert_entry(entry)])
+        with suppress(DiskError):  # it is stored once there is room
+            await self._context.record.commit()
+        return entry
 
     async def _explain(self, origin: Origin, deployment: queue.Deployment, refusal: Refusal) -> str:
         """Write the whole reason into a check, since a status holds only 140 characters.
@@ -269,6 +311,16 @@ class Admitter:
 
     def _log(self, repository: Repository, deployment: queue.Deployment) -> Any:
         return log.bind(repository=repository.name, deployment=deployment["id"])
+
+
+def _claimed_id_and_file(deployment: queue.Deployment) -> tuple[str | None, str | None]:
+    """Neither is verified. Of a payload that cannot be read, as a newer client's, the description has the id."""
+    try:
+        submission = read_payload(deployment.get("payload")).submission
+    except InputError:
+        named = re.search(r"request ([a-z0-9-]{8,40})$", deployment.get("description") or "")
+        return named[1] if named else None, None
+    return submission.id, submission.file[:200]
 
 
 def _who(origin: Origin | None) -> dict[str, object]:

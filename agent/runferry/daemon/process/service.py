@@ -12,7 +12,6 @@ import time
 from collections.abc import Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, suppress
-from importlib.metadata import version
 from pathlib import Path
 
 import structlog
@@ -28,7 +27,7 @@ from runferry.daemon.process.status_report import HealthReporter
 from runferry.errors import DiskError, RunferryError
 from runferry.event_loop import end_tasks
 from runferry.model.config.sections import Config
-from runferry.store.control import Control
+from runferry.store.control import HEARTBEAT_SECONDS, VERSION, Control, Health
 from runferry.store.lock import LOOK_SECONDS, InUseError, StateLock, lock_file
 from runferry.trust.exposure import SAFE_LAYOUTS, own_user
 
@@ -171,7 +170,7 @@ class Service:
         config = context.config
         if self._proven is None:
             log.info(
-                "daemon.started", version=version("runferry"), instance=config.instance, queue=config.github.queue,
+                "daemon.started", version=VERSION, instance=config.instance, queue=config.github.queue,
                 targets=list(config.targets), requests=len(context.record.requests),
             )  # fmt: skip
         elif self._proven is not config:
@@ -213,6 +212,31 @@ async def stand_by(state_dir: Path, locks: ExitStack) -> tuple[StateLock, str | 
         locks.enter_context(await asyncio.to_thread(lock_file, state_dir / f"standby-{socket.gethostname()}"))
     except InUseError:
         return None
+    reporting = asyncio.create_task(_report_standby(state_dir))
+    try:
+        return await _take_over(state_dir)
+    finally:
+        await end_tasks(reporting)
+
+
+async def _report_standby(state_dir: Path) -> None:
+    """Keep the report by which `status` knows of this standby."""
+    health = Health.of_this_process(time.time())
+
+    async def write(stopped: bool) -> None:
+        report = health.model_copy(update={"written_at": time.time(), "stopped": stopped})
+        with suppress(OSError):
+            await asyncio.to_thread(Control(state_dir, health.host).write_health, report)
+
+    try:
+        while True:
+            await write(stopped=False)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+    finally:
+        await write(stopped=True)
+
+
+async def _take_over(state_dir: Path) -> tuple[StateLock, str | None]:
     has_waited = False
     while True:
         try:

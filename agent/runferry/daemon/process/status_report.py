@@ -1,10 +1,7 @@
-"""Keeps the report that `status` reads: outages, holds, budgets and refusals, which the record lacks."""
+"""Keeps the report that `status` reads: outages, holds and budgets, which the record lacks."""
 
 import asyncio
 import math
-import os
-import socket
-from importlib.metadata import version
 
 from runferry.daemon.coordination import leases
 from runferry.daemon.core.context import DaemonContext
@@ -42,13 +39,7 @@ class HealthReporter:
     def __init__(self, context: DaemonContext, control: Control, started_at: float) -> None:
         self._context = context
         self._control = control
-        self._health = Health(
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            version=version("runferry"),
-            started_at=started_at,
-            lease_holder=leases.holder(context.config),
-        )
+        self._health = Health.of_this_process(started_at, leases.holder(context.config))
         self._news: dict[str, object] = {}
         self._due = -math.inf  # event loop time
 
@@ -59,7 +50,6 @@ class HealthReporter:
             "holds": dict(context.admission_blockers),
             "outages": troubles(context),
             "missing_repositories": tuple(sorted(context.status.missing)),
-            "refusals": tuple(context.status.refusals),
             "stuck_loops": tuple(context.status.stuck_loops),
             "drained_targets": tuple(name for name, target in context.targets.items() if target.drained),
             "rejected_reload": context.status.rejected_reload,
