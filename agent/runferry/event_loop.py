@@ -21,11 +21,21 @@ def loop_time() -> float:
     return asyncio.get_running_loop().time()
 
 
-async def end_tasks(*tasks: asyncio.Task[Any]) -> None:
+async def end_tasks(*tasks: asyncio.Future[Any]) -> None:
     """Cancel them, and return once they have ended. What they raised is the caller's to look at."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@asynccontextmanager
+async def in_background(work: Awaitable[T]) -> AsyncIterator[asyncio.Future[T]]:
+    """A task that ends with the block, at the latest. What it raised is the block's to look at."""
+    task = asyncio.ensure_future(work)
+    try:
+        yield task
+    finally:
+        await end_tasks(task)
 
 
 class KeyedTasks(Generic[T]):

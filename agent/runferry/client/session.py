@@ -22,7 +22,7 @@ from runferry.client.request.commit import find_commit, passed_request, unapprov
 from runferry.client.request.compose import Order, as_posted, compose, expected_check_name, new_request_id
 from runferry.client.request.posting import SEARCHED_PAGES, Posted, Posting, find_request
 from runferry.errors import InputError, RunferryError
-from runferry.event_loop import end_tasks, loop_time
+from runferry.event_loop import in_background, loop_time
 from runferry.github.transport import RejectedError
 from runferry.model.data.submission import runner_limit_hint
 from runferry.model.protocol.reply import Reply
@@ -160,12 +160,8 @@ class Session:
         return 0 if reply.conclusion == "success" else 1
 
     async def _run(self, flow: Coroutine[Any, Any, int]) -> int:
-        work = asyncio.create_task(flow)
-        signal = asyncio.create_task(self._around.signalled.wait())
-        try:
+        async with in_background(flow) as work, in_background(self._around.signalled.wait()) as signal:
             await asyncio.wait([work, signal], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            await end_tasks(work, signal)
         if work.cancelled():
             await self._after_signal()
             return SIGNALLED

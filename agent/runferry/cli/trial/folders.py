@@ -18,7 +18,7 @@ from runferry.daemon.cleanup.sweep import remove_all
 from runferry.daemon.coordination import leases
 from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.errors import InputError, RunferryError, UnavailableError
-from runferry.event_loop import end_tasks
+from runferry.event_loop import in_background
 from runferry.model.config.sections import Config
 from runferry.model.data.state import Job
 from runferry.store import rows
@@ -110,8 +110,7 @@ async def clear_dead_trials(trials: Path, say: Say) -> None:
 async def _clear_target(context: DaemonContext, target: TargetState, kept: Sequence[Job], say: Say) -> int:
     """Return how many jobs were still on the target. `kept` are the jobs whose workspaces should stay."""
     backend = target.backend
-    connection = asyncio.create_task(backend.serve())
-    try:
+    async with in_background(backend.serve()):
         jobs = await remove_all(backend, "job")
         if kept and isinstance(backend, BatchTarget):
             await _leave_workspaces(backend, kept, say)
@@ -124,8 +123,6 @@ async def _clear_target(context: DaemonContext, target: TargetState, kept: Seque
                 say(f"nothing is kept on {target.name}, where a workspace ends with its pod. Use `artifacts`")
         elif not kept:
             await backend.folder.remove_root()
-    finally:
-        await end_tasks(connection)
     return len({each.mark for each in jobs})
 
 

@@ -23,7 +23,7 @@ from runferry.client.request.keys import cache_folder
 from runferry.client.session import Surroundings
 from runferry.daemon.app import open_context, run_daemon
 from runferry.daemon.process.logging import configure_logging
-from runferry.event_loop import end_tasks
+from runferry.event_loop import in_background
 from runferry.model.config.sections import Config
 from runferry.sandbox.core import Sandbox
 from runferry.sandbox.folder import add_folder
@@ -102,17 +102,12 @@ async def _beside_daemon(config: Config, folder: Path, trial: Trial, around: Sur
         admission.default_target = trial.target
         if isinstance(view := around.view, ShellView):
             admission.shell_slug = view.slug
-            stack.push_async_callback(
-                end_tasks, asyncio.create_task(view.lend_terminal(context, around.signalled))
-            )
-        daemon = asyncio.create_task(run_daemon(context, admission=admission))
-        client = asyncio.create_task(_send(trial.order, around))
-        try:
-            (first, *_), _ = await asyncio.wait([daemon, client], return_when=asyncio.FIRST_COMPLETED)
-            await first  # the daemon ends only with an error
-            return await client
-        finally:
-            await end_tasks(client, daemon)
+            await stack.enter_async_context(in_background(view.lend_terminal(context, around.signalled)))
+        daemon = await stack.enter_async_context(in_background(run_daemon(context, admission=admission)))
+        client = await stack.enter_async_context(in_background(_send(trial.order, around)))
+        (first, *_), _ = await asyncio.wait([daemon, client], return_when=asyncio.FIRST_COMPLETED)
+        await first  # the daemon ends only with an error
+        return await client
 
 
 async def _send(order: Order, around: Surroundings) -> int:

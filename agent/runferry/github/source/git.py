@@ -11,7 +11,7 @@ from typing import IO
 from yarl import URL
 
 from runferry.errors import InputError, UnavailableError
-from runferry.event_loop import child_process, end_tasks
+from runferry.event_loop import child_process, in_background
 
 GIT_SECONDS = 1800
 DISK_CHECK_SECONDS = 1
@@ -102,16 +102,16 @@ class Git:
             "umask": 0o022,
             "stdout": into or asyncio.subprocess.PIPE,
         }
-        async with child_process(["git", *arguments], lambda error: error, **options) as process:
-            talking = asyncio.create_task(process.communicate(stdin))
+        async with (
+            child_process(["git", *arguments], lambda error: error, **options) as process,
+            in_background(process.communicate(stdin)) as talking,
+        ):
             try:
                 async with asyncio.timeout(GIT_SECONDS):
                     while not (await asyncio.wait([talking], timeout=DISK_CHECK_SECONDS))[0]:
                         await asyncio.to_thread(self.require_room, folder)
             except TimeoutError:
                 raise UnavailableError(f"git {arguments[0]} timed out") from None
-            finally:
-                await end_tasks(talking)
         output, complaint = talking.result()
         if process.returncode not in (0, also_ok):
             raise _error(

@@ -26,9 +26,9 @@ from runferry.daemon.cleanup.sweep import remove_all
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.transitions import stop_request
 from runferry.errors import InputError, RunferryError, UnavailableError
-from runferry.event_loop import end_tasks, loop_time
+from runferry.event_loop import in_background, loop_time
 from runferry.github import checks
-from runferry.github.transport import API_HEADERS, Response, Transport, open_transport
+from runferry.github.transport import Response, Transport, call_api, open_transport
 from runferry.model.config.policy import RepoConfig
 from runferry.model.config.sections import Config, KubernetesConfig
 from runferry.model.data.origin import MANUAL
@@ -123,8 +123,7 @@ async def _round_trip(trip: RoundTrip, transport: Transport) -> AsyncIterator[Di
 
 
 async def _get(caller: Caller, transport: Transport, address: str) -> dict[str, str]:
-    headers = API_HEADERS | {"Authorization": f"Bearer {caller.token}"}
-    response = await transport.send("GET", caller.api_url + address, headers)
+    response = await call_api(transport, "GET", caller.api_url + address, caller.token)
     if response.status != 200:
         raise RoundTripError(f"GH_TOKEN must be a person's token that may write to {caller.repository}")
     return dict(response.json())
@@ -156,22 +155,19 @@ def _run_file(trip: RoundTrip, name: str, command: str) -> str:
 @asynccontextmanager
 async def _daemon(
     config: Config, transport: Transport, sent: list[Session]
-) -> AsyncIterator[tuple[DaemonContext, asyncio.Task[None]]]:
+) -> AsyncIterator[tuple[DaemonContext, asyncio.Future[None]]]:
     """If the clean-up fails the state folder stays, and the next run takes up what this one left."""
     await asyncio.to_thread(config.state_dir.parent.mkdir, mode=0o700, parents=True, exist_ok=True)
     async with AsyncExitStack() as stack:
         context = await stack.enter_async_context(open_context(config, transport=transport))
-        daemon = asyncio.create_task(run_daemon(context))
-        try:
-            yield context, daemon
-        finally:
+        async with in_background(run_daemon(context)) as daemon:
             try:
+                yield context, daemon
+            finally:
                 if not daemon.done():
                     await _clean_up(context)
                     await _leave_commit_unmarked(context, sent)
                     stack.push_async_callback(asyncio.to_thread, shutil.rmtree, config.state_dir, True)
-            finally:
-                await end_tasks(daemon)
 
 
 async def _clean_up(context: DaemonContext) -> None:
@@ -179,9 +175,8 @@ async def _clean_up(context: DaemonContext) -> None:
 
     The trip has an instance id of its own, so none is the installed daemon's.
     """
-    for (
-        request
-    ) in context.record.requests.values():  # after an error, the daemon could still submit their jobs
+    # After an error, the daemon could still submit their jobs.
+    for request in context.record.requests.values():
         stop_request(context, request, "The round trip was given up")
     with suppress(RoundTripError):
         await _until(lambda: all(job.phase == "done" for job in context.record.jobs()), "the jobs to end")
@@ -211,13 +206,12 @@ async def _leave_commit_unmarked(context: DaemonContext, sent: list[Session]) ->
 
 async def _follow(
     context: DaemonContext,
-    daemon: asyncio.Task[None],
+    daemon: asyncio.Future[None],
     session: Session,
     order: Order,
     cancel: asyncio.Event | None,
 ) -> Request:
     """Submits it as `submit` does. With `cancel`, withdraws it once every target has its job."""
-    client = asyncio.create_task(session.submit(order))
 
     def has_ended() -> bool:
         request = context.record.requests.get(session.request)
@@ -230,11 +224,9 @@ async def _follow(
             cancel.set()
         return client.done() or daemon.done()
 
-    try:
+    async with in_background(session.submit(order)) as client:
         await _until(has_ended, "the verdict", QUEUE_MINUTES * 60 + 3 * WAIT_SECONDS)
         await (daemon if daemon.done() else client)  # the daemon ends only with an error
-    finally:
-        await end_tasks(client)
     if request := await context.record.find(session.request):
         await _until(lambda: request.check.closed, "the verdict to reach GitHub")
         return request

@@ -13,7 +13,7 @@ from shlex import join
 from typing import NamedTuple, TypeVar
 
 from runferry.errors import UnavailableError
-from runferry.event_loop import end_tasks, loop_time
+from runferry.event_loop import in_background, loop_time
 from runferry.targets.hosts.interface import COMMAND_SECONDS, Host, Span, Unreadable, is_process_running
 
 SUSPECT_SECONDS = 2.0  # the pause before the first probe. Each later one is twice as long
@@ -64,13 +64,10 @@ class HangGuard:
                 self._hanging.pop(folder, None)
         while True:
             usable = [index for index, each in enumerate(probes) if each.folder not in self._hanging]
-            task = asyncio.ensure_future(work([items[index] for index in usable]))
-            try:
+            async with in_background(work([items[index] for index in usable])) as task:
                 if await self._finishes(task, [probes[index] for index in usable]):
                     results = dict(zip(usable, task.result(), strict=True))
                     return [results.get(index, _no_answer(each)) for index, each in enumerate(probes)]
-            finally:
-                await end_tasks(task)
 
     async def _finishes(self, task: asyncio.Future[Sequence[Result]], probes: Sequence[Probe]) -> bool:
         """False once a folder is found to hang, by any call: this one's work may be queued behind it."""

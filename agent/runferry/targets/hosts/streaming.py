@@ -1,12 +1,11 @@
 """Runs a script whose input and output flow while it runs, in a process here or over SSH."""
 
-import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from runferry.event_loop import end_tasks
+from runferry.event_loop import in_background
 
 # The script comes first on stdin, since it may hold secrets. As one line, tcsh and fish read this as sh does.
 READ_SCRIPT = 'read -r size && LC_ALL=C read -r -N "$size" script && eval "$script"'
@@ -26,10 +25,7 @@ async def stream_through(process: Any, script: str, stdin: AsyncIterator[bytes],
                 await process.stdin.drain()
             process.stdin.write_eof()
 
-    sending = asyncio.create_task(send())
-    try:
+    async with in_background(send()):
         while data := await process.stdout.read(1 << 16):
             await stdout(data)
         return bytes(await process.stderr.read(1 << 16))
-    finally:
-        await end_tasks(sending)
