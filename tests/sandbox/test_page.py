@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from runferry.sandbox.checks import CheckChange, NewCheck, create_check, update_check
+from runferry.sandbox.routes.checks import CheckChange, NewCheck, create_check, update_check
 from runferry.sandbox.world import ApiCaller
 
 SCRIPT = "document.title='ran'"

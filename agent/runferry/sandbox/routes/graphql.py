@@ -9,12 +9,12 @@ from typing import Any
 import graphql as gql
 from pydantic.alias_generators import to_snake
 
-from runferry.sandbox import checks
 from runferry.sandbox.http.auth import authorize
 from runferry.sandbox.http.routing import API, Body, Call, parse_body
 from runferry.sandbox.http.shapes import repo_page
 from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply, timestamp
 from runferry.sandbox.records import StoredCheck, StoredRepository
+from runferry.sandbox.routes import checks
 
 MAX_NODES = 100
 ERROR_TYPES = {403: "FORBIDDEN", 404: "NOT_FOUND", 413: "RESOURCE_LIMITS_EXCEEDED"}
@@ -101,7 +101,7 @@ class _Root:
         repo = self._repository(input["repositoryId"], "checks", "write")
         new = parse_body(checks.NewCheck, json.dumps(_as_rest(input)))
         self._pay_for_write("check")
-        check = checks.create_check(self._world, self._call.caller, repo, new)
+        check = checks.add_check(self._world, self._call.caller, repo, new)
         return {"checkRun": self._show(check), "clientMutationId": input.get("clientMutationId")}
 
     def updateCheckRun(self, _info: object, input: Json) -> Json:
@@ -109,7 +109,7 @@ class _Root:
         check = checks.find_check(self._world, repo, _number("CR", input["checkRunId"]))
         change = parse_body(checks.CheckChange, json.dumps(_as_rest(input)))
         self._pay_for_write("update")
-        checks.update_check(self._world, self._call.caller, check, change)
+        checks.change_check(self._world, self._call.caller, check, change)
         return {"checkRun": self._show(check), "clientMutationId": input.get("clientMutationId")}
 
     def _deployments(
