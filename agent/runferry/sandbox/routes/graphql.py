@@ -11,7 +11,6 @@ from pydantic.alias_generators import to_snake
 
 from runferry.sandbox.http.auth import authorize
 from runferry.sandbox.http.routing import API, Body, Call, parse_body
-from runferry.sandbox.http.shapes import repo_page
 from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply, timestamp
 from runferry.sandbox.records import StoredCheck, StoredRepository
 from runferry.sandbox.routes import checks
@@ -150,21 +149,8 @@ class _Root:
         return repo
 
     def _show(self, check: StoredCheck) -> Json:
-        url = f"{repo_page(self._world, self._world.repositories[check.repository_id])}/runs/{check.id}"
-        return {
-            "__typename": "CheckRun",
-            "id": f"CR_{check.id}",
-            "databaseId": check.id,
-            "externalId": check.external_id,
-            "status": check.status.upper(),
-            "conclusion": check.conclusion and check.conclusion.upper(),
-            "startedAt": timestamp(check.started_at),
-            "completedAt": timestamp(check.completed_at),
-            "url": url,
-            "permalink": url,
-            "detailsUrl": check.details_url,
-            **{name: getattr(check, name) for name in ("name", "title", "summary", "text")},
-        }
+        node = {"__typename": "CheckRun", "id": f"CR_{check.id}", "databaseId": check.id, "name": check.name}
+        return node | {"conclusion": check.conclusion and check.conclusion.upper()}
 
 
 def _number(prefix: str, node_id: str) -> int:
