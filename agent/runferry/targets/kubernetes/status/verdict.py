@@ -1,6 +1,7 @@
 """Why a workload ended, from its condition and its pods. Pure."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from runferry.model.data.outcome import Cause, Outcome
 from runferry.results.wording import duration
@@ -54,6 +55,10 @@ class ContainerFailure:
     @property
     def at(self) -> float:
         return seconds_of(self.terminated.get("finishedAt")) or 0
+
+    def outcome(self, seen: KnownObjects, events: list[Object]) -> Outcome:
+        state = "OOMKilled" if self.terminated.get("reason") == "OOMKilled" else "Failed"
+        return failure(seen, events, "job", self.reason, state, self.pod, self.terminated["exitCode"])
 
 
 def _in_binary_units(quantity: str) -> str:
@@ -152,10 +157,7 @@ def _success(seen: KnownObjects, events: list[Object], word: str) -> Outcome:
     for pod in succeeded:
         for name, status in statuses_of(pod).items():
             if dig(status, "state.terminated.reason") == "OOMKilled":
-                failed = ContainerFailure(pod, name, status["state"]["terminated"])
-                return failure(
-                    seen, events, "job", failed.reason, "OOMKilled", pod, failed.terminated["exitCode"]
-                )
+                return ContainerFailure(pod, name, status["state"]["terminated"]).outcome(seen, events)
     return Outcome(conclusion="success", state=word, exitcode=0)
 
 
@@ -183,23 +185,17 @@ def _failure(seen: KnownObjects, events: list[Object], said: str) -> Outcome:
     failed = min(_container_failures(seen), key=lambda failed: failed.at, default=None)
     if evicted := _disruption(seen, events, failed):
         return evicted
+    blame = partial(failure, seen, events)
     for pod in seen.pods.values():
         if dig(pod, "status.reason") == "Evicted" and not _disruptor(pod):  # over a limit of its own
-            return failure(
-                seen, events, "job", f"Pod {name_of(pod)}: {explanation(pod['status'])}", "Evicted", pod
-            )
+            return blame("job", f"Pod {name_of(pod)}: {explanation(pod['status'])}", "Evicted", pod)
     if failed:
-        state = "OOMKilled" if failed.terminated.get("reason") == "OOMKilled" else "Failed"
-        return failure(seen, events, "job", failed.reason, state, failed.pod, failed.terminated["exitCode"])
+        return failed.outcome(seen, events)
     if deleted := next(filter(is_deleting, seen.pods.values()), None):
-        return failure(
-            seen, events, "lost", f"Pod {name_of(deleted)} was deleted ({said})", "Failed", deleted
-        )
+        return blame("lost", f"Pod {name_of(deleted)} was deleted ({said})", "Failed", deleted)
     if "BackoffLimitExceeded" in said:
-        return failure(
-            seen, events, "lost", f"A pod failed and was gone before it was seen ({said})", "Failed"
-        )
-    return failure(seen, events, "job", said or "The workload failed", "Failed")
+        return blame("lost", f"A pod failed and was gone before it was seen ({said})", "Failed")
+    return blame("job", said or "The workload failed", "Failed")
 
 
 def _container_failures(seen: KnownObjects) -> list[ContainerFailure]:
