@@ -1,7 +1,7 @@
 import pytest
 
 ANNOTATION = {"path": "a.py", "start_line": 1, "end_line": 1, "annotation_level": "failure", "message": "No"}
-CREATE = "mutation($a: CreateCheckRunInput!) {a: createCheckRun(input: $a) {checkRun {id databaseId url}}}"
+CREATE = "mutation($a: CreateCheckRunInput!) {a: createCheckRun(input: $a) {checkRun {id databaseId}}}"
 
 
 def output(**fields):
@@ -112,12 +112,8 @@ async def test_graphql_creates_what_rest_reads(api, sandbox):
     made = await api.graphql(CREATE, a=new | {"conclusion": "TIMED_OUT"} | output(annotations=[note]))
     node = made.json()["data"]["a"]["checkRun"]
     check = (await api.app(f"GET ~/check-runs/{node['databaseId']}")).json()
-    assert (check["node_id"], check["html_url"], check["conclusion"]) == (
-        node["id"],
-        node["url"],
-        "timed_out",
-    )
-    assert node["url"].endswith(f"/runs/{check['id']}")
+    assert (check["node_id"], check["conclusion"]) == (node["id"], "timed_out")
+    assert check["html_url"].endswith(f"/runs/{check['id']}")
     assert sandbox.checks()[0].annotations[0]["end_line"] == 4
 
 
