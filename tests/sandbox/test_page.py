@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from runferry.sandbox.routes.checks import CheckChange, NewCheck, create_check, update_check
+from runferry.sandbox.routes.checks import CheckChange, NewCheck, add_check, change_check
 from runferry.sandbox.world import ApiCaller
 
 SCRIPT = "document.title='ran'"
@@ -14,9 +14,9 @@ def as_app(sandbox):
     return ApiCaller("installation", sandbox.app.bot, "test", {}, sandbox.app)
 
 
-def add_check(sandbox, name="test", **output):
+def new_check(sandbox, name="test", **output):
     new = NewCheck(name=name, head_sha=sandbox.repo.sha, output={"title": "", "summary": ""} | output)
-    return create_check(sandbox, as_app(sandbox), sandbox.repo, new)
+    return add_check(sandbox, as_app(sandbox), sandbox.repo, new)
 
 
 async def browse(url, profile):
@@ -43,7 +43,7 @@ async def browse(url, profile):
     ],
 )
 async def test_markdown_is_rendered_safely(api, sandbox, summary, shown, absent):
-    check = add_check(sandbox, summary=summary)
+    check = new_check(sandbox, summary=summary)
     page = (await api.call(f"GET /sandbox/repo/runs/{check.id}")).body.decode()
     assert shown in page
     assert absent not in page
@@ -62,7 +62,7 @@ async def test_a_browser_sees_a_check_change_and_runs_none_of_its_text(github, t
 
     def fail_once_the_page_is_loaded(request, _response):
         if request.path == "/_page/page.js":
-            update_check(github, as_app(github), check, CheckChange(conclusion="failure", output=output))
+            change_check(github, as_app(github), check, CheckChange(conclusion="failure", output=output))
 
     github.observers.append(fail_once_the_page_is_loaded)
     dom = await browse(github.url, tmp_path)

@@ -161,7 +161,8 @@ class Session:
 
     async def _run(self, flow: Coroutine[Any, Any, int]) -> int:
         async with in_background(flow) as work, in_background(self._around.signalled.wait()) as signal:
-            await asyncio.wait([work, signal], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [work, signal]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if work.cancelled():
             await self._after_signal()
             return SIGNALLED

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import structlog
 from structlog.typing import EventDict
@@ -105,7 +105,8 @@ async def _beside_daemon(config: Config, folder: Path, trial: Trial, around: Sur
             await stack.enter_async_context(in_background(view.lend_terminal(context, around.signalled)))
         daemon = await stack.enter_async_context(in_background(run_daemon(context, admission=admission)))
         client = await stack.enter_async_context(in_background(_send(trial.order, around)))
-        (first, *_), _ = await asyncio.wait([daemon, client], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [daemon, client]
+        (first, *_), _ = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         await first  # the daemon ends only with an error
         return await client
 
