@@ -56,7 +56,7 @@ async def test_the_page_is_not_given_under_a_foreign_name(api):
 
 @pytest.mark.tools
 async def test_a_browser_sees_a_check_change_and_runs_none_of_its_text(github, tmp_path):
-    check = add_check(github, name=HOSTILE, title="Waiting")
+    check = new_check(github, name=HOSTILE, title="Waiting")
     notes = [ANNOTATION | {"title": HOSTILE, "message": HOSTILE}]
     output = {"title": f"1 test failed {HOSTILE}", "summary": HOSTILE, "text": HOSTILE, "annotations": notes}
 
