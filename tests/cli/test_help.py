@@ -34,25 +34,22 @@ def parse(line):
     command_named(name).make_context(name, arguments)
 
 
-def command_rows(name, command):
-    about = " ".join(command.help.partition("Example:")[0].split())
+def command_row(name, command):
     arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
-    yield f"**`{' '.join([name, *arguments])}`**", about
-    for option in command.params:
-        if option.param_type_name == "option" and option.name != "config":
-            usage, _ = option.get_help_record(typer.Context(command))
-            flag = re.sub("<(.*)>", r"\1", usage.replace("<str>", "NAME"))
-            yield f"`{flag}`", option.help + (f" Default: `{option.default}`." if option.default else "")
+    flags = [max(each.opts, key=len) for each in command.params if each.param_type_name == "option"]
+    yield f"`{' '.join([name, *arguments])}`"
+    yield " ".join(command.help.partition("\n\n")[0].split())
+    yield ", ".join(f"`{flag}`" for flag in flags if flag != "--config")
 
 
 def operations_page():
     """With a new table of the operator's commands, which are those that look for the daemon's config."""
-    lines = ["", "| Command or flag | Meaning |", "|---|---|"]
+    lines = ["", "| Command | What it does | Flags |", "|---|---|---|"]
     for name in COMMANDS:
         command = command_named(name)
         if any(each.envvar == "RUNFERRY_CONFIG" for each in command.params):
-            rows = ([cell.replace("|", r"\|") for cell in row] for row in command_rows(name, command))
-            lines += [f"| {' | '.join(row)} |" for row in rows]
+            cells = (cell.replace("|", r"\|") for cell in command_row(name, command))
+            lines.append(f"| {' | '.join(cells)} |")
     return OPERATIONS.read_text().partition(GENERATED)[0] + GENERATED + "\n".join(lines) + "\n"
 
 
