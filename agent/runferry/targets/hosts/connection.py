@@ -14,6 +14,7 @@ from runferry.targets.hosts.interface import HostError, HostKeyError
 
 CONNECT_SECONDS = 20
 KEEPALIVE_SECONDS = 10
+WINDOW_BYTES = 8 << 20  # what a channel may have on its way to us. The default would take four round trips for that
 
 
 async def connect(config: SshConfig) -> asyncssh.SSHClientConnection:
@@ -46,6 +47,7 @@ def _options(config: SshConfig, address: SplitResult) -> dict[str, Any]:
         "host": address.hostname,
         "port": address.port or (),
         "username": address.username or (),
+        "window": WINDOW_BYTES,
         "keepalive_interval": KEEPALIVE_SECONDS,
         "encryption_algs": "^aes256-gcm@openssh.com",  # first: far cheaper a packet than asyncssh's ChaCha20
         # Whatever ~/.ssh/config says, nothing of the daemon's goes along, and no terminal alters bytes.
