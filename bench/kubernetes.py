@@ -7,6 +7,7 @@ import ssl
 import time
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import aiohttp
 from aiohttp import web
@@ -101,6 +102,14 @@ async def verdict_seconds(rig, k8s, number):
     return rig.check(f"runferry: verdict-{number}").concluded_at - await completed
 
 
+async def exit_seconds(rig, _k8s, number, **keys):
+    jobs = {"job": {"run": "touch made; sleep 1; cut -d ' ' -f 1 /proc/uptime", **keys}}
+    client = await rig.submit(json.dumps({"name": f"exit-{number}", "jobs": jobs})).ended()
+    now = time.clock_gettime(time.CLOCK_BOOTTIME)  # the lab's pods share this kernel
+    assert client.code == 0, client.output
+    return now - float(client.log("job").split()[-1])
+
+
 async def cancel_seconds(rig, k8s, number):
     deleted = asyncio.create_task(first_change(k8s, lambda event: event["type"] == "DELETED"))
     client = submit(rig, f"cancel-{number}", job(FOREVER))
@@ -124,6 +133,8 @@ async def measure(jobs=200, minutes=4.0, samples=20):
         group.create_task(delays("final condition to verdict in GitHub", verdict_seconds, samples))
         group.create_task(delays("SIGTERM to `submit` to the Job's deletion", cancel_seconds, samples))
         group.create_task(api_load(jobs, minutes))
+    await delays("a `run` job's last command to the client's exit", exit_seconds, samples)
+    await delays("the same with an artifact", partial(exit_seconds, artifacts="made"), samples)
 
 
 if __name__ == "__main__":

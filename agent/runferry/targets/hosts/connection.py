@@ -14,7 +14,9 @@ from runferry.targets.hosts.interface import HostError, HostKeyError
 
 CONNECT_SECONDS = 20
 KEEPALIVE_SECONDS = 10
-WINDOW_BYTES = 8 << 20  # what a channel may have on its way to us. The default would take four round trips for that
+WINDOW_BYTES = (
+    8 << 20
+)  # what a channel may have on its way to us. The default would take four round trips for that
 
 
 async def connect(config: SshConfig) -> asyncssh.SSHClientConnection:
