@@ -10,6 +10,7 @@ import pytest
 from runferry.store.database import reading
 from runferry.store.rows import load_open
 from tests.support.kubernetes import LAB
+from tests.support.lab import ROOT
 from tests.support.slurm import ssh_settings
 from tests.support.stack import stop
 from tests.support.waiting import until
@@ -86,10 +87,42 @@ async def test_on_a_local_target(stack):
 
 
 @pytest.mark.slurm
-@pytest.mark.parametrize("head", ["", "allocations: {a: {cpus-per-node: 4}}\n    defaults: {allocation: a}"])
-async def test_on_slurm_alone_and_in_an_allocation(stack, cluster_folder, head):
+async def test_in_an_allocation_on_slurm(stack, cluster_folder):
+    head = "allocations: {a: {cpus-per-node: 4}}\n    defaults: {allocation: a}"
     stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1} | ssh_settings())
     await continue_and_rerun(stack, lambda: remove_one_file(cluster_folder), head)
+
+
+@pytest.mark.slurm
+@pytest.mark.workloads
+async def test_what_the_login_node_fetched_is_built_and_tested_for_each_compiler(stack, cluster_folder):
+    stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1} | ssh_settings())
+    stack.policy["login_node"] = True
+    run_file = """
+    jobs:
+      fetch:
+        login-node: true
+        matrix: {compiler: [gcc, nvhpc]}
+        run: '[ -z "$SLURM_JOB_ID" ] && echo "$MATRIX_COMPILER" >fetched'
+      build:
+        workspace: fetch
+        matrix: {compiler: [gcc, nvhpc]}
+        run: cmake -B build && cmake --build build
+      test:
+        workspace: build
+        matrix: {compiler: [gcc, nvhpc], shard: [1, 2]}
+        gpus-per-node: 1
+        run: cat fetched; ctest --test-dir build -I "$MATRIX_SHARD,,2" --output-junit "$PWD/report-$MATRIX_SHARD.xml"
+        tests: report-${{ matrix.shard }}.xml
+    """
+    names = ("CMakeLists.txt", "square.c", "check.sh")
+    client = await stack.run(
+        run_file, files={name: (ROOT / "examples/build-once" / name).read_text() for name in names}
+    )
+    tests = [
+        (client.log(job["slug"]).split()[0], job["tests"]["passed"]) for job in client.result["jobs"][4:]
+    ]
+    assert (client.code, tests) == (0, [("gcc", 2), ("gcc", 2), ("nvhpc", 2), ("nvhpc", 2)]), client.output
 
 
 @pytest.mark.kubernetes

@@ -134,6 +134,11 @@ class Judge:
         return passed
 
     def _judge_handover(self, job, request, runs):
+        for giver in (each for each in request.jobs if each.spec.name == job.spec.continues):
+            self._world.struck["continued"] += len(runs[job.id])
+            made = runs[giver.reused_from.job_id if giver.reused_from else giver.id]
+            is_there = all(run.workspace == made[-1].workspace for run in runs[job.id])
+            require(is_there, "a job gets what its needs made", f"{job.id} ran in another folder")
         givers = [
             (each, runs[each.reused_from.job_id if each.reused_from else each.id])
             for each in request.jobs

@@ -18,6 +18,7 @@ async def rerun_workflow(world):
         "build": quick | {"TESTS": "pass", "tests": "*.xml"},
         "test": quick
         | {"needs": "build", "matrix": {"n": [0, 2]}, "FLAKY": "${{ matrix.n }}", "fail_fast": False},
+        "check": quick | {"workspace": "build", "FLAKY": 1},
         "tidy": quick | {"if": "always"},
         "last": quick | {"needs": "tidy"},
     }
