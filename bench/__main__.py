@@ -27,6 +27,8 @@ STAGES = (
     ("handover",),
     ("workspace",),
     ("mirror",),
+    ("sources",),
+    ("files",),
     ("neighbours",),
     ("standby",),
     ("hang",),

@@ -103,6 +103,13 @@ async def test_a_damaged_store_mends_itself(cluster, github, pattern):
     assert cluster.sent < 5000
 
 
+async def test_another_requests_source_is_taken_only_if_it_is_whole(cluster):
+    await cluster.stage()
+    [archive] = cluster.stores.parent.glob("requests/*/source-*/0.tar")
+    archive.unlink()
+    assert (await cluster.work() / "data.txt").is_file()
+
+
 async def test_stores_are_apart_by_trust_and_stay_within_their_bounds(cluster, github, monkeypatch):
     monkeypatch.setattr(sources, "MAX_PACKS", 1)
     for _ in range(4):

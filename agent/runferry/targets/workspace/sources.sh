@@ -7,7 +7,8 @@ ask_store() {
     mkdir -p "${rf_destination%/*}" || return
     for twin in requests/*/source-*.gz/"key-$rf_key"; do # another request may have the same source
         [ ! -e "$rf_destination" ] && [ -e "$twin" ] || continue
-        cp -RPl "${twin%/*}" "$rf_incoming" 2>/dev/null && [ -e "$twin" ] && mv "$rf_incoming" "$rf_destination"
+        cp -RPl "${twin%/*}" "$rf_incoming" 2>/dev/null && # which may be half deleted, so the key's file has a count
+            [ "$(count_incoming)" = "$(cat "$twin")" ] && mv "$rf_incoming" "$rf_destination"
         rm -rf "$rf_incoming"
     done
     [ ! -e "$rf_destination" ] || { echo staged; return; }
@@ -18,9 +19,9 @@ ask_store() {
     return 0
 }
 
-publish() {
-    : >"$rf_incoming/key-$rf_key" && mv "$rf_incoming" "$rf_destination"
-}
+count_incoming() { find "$rf_incoming" ! -name "key-$rf_key" | wc -l; }
+
+publish() { count_incoming >"$rf_incoming/key-$rf_key" && mv "$rf_incoming" "$rf_destination"; }
 
 # Leaves N.tar with the files of each repository, and source/ with all else. A store that fails is deleted.
 check_out_from_store() {

@@ -98,12 +98,19 @@ keep_files() { # [RULES ROOT...] of the files to follow
     trap 'patience=60; : >$state/deleted' TERM
     until [ -e $state/released ] || [ $patience -le 0 ]; do
         [ $# = 0 ] || follow lines "$@"
-        sleep 1
+        pause_for_release
         if [ -e $state/ended ] || [ -e $state/deleted ]; then
             [ -e $state/fetching ] && [ -e $state/deleted ] || patience=$((patience - 1))
         fi
     done
     [ $# = 0 ] || { follow all "$@" && sleep 1; }
+}
+
+pause_for_release() { # a second, but once the job has ended its verdict waits for this container
+    [ -e $state/ended ] || { sleep 1; return; }
+    for _ in 1 2 3 4 5 6 7 8 9 10; do
+        [ -e $state/released ] || sleep 0.1 2>/dev/null || { sleep 1; return; }
+    done
 }
 
 follow() { # lines|all RULES ROOT...: print what is new, with the file's name before each line
