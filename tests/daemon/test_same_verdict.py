@@ -15,6 +15,7 @@ import sqlite3
 import subprocess
 import time
 from contextlib import AsyncExitStack, closing, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -173,13 +174,19 @@ TABLE = [
 
 
 @pytest.fixture
-async def scene(cluster_folder, tmp_path):
+async def scene(row, cluster_folder, tmp_path):
     async with AsyncExitStack() as undo:
         scene = Scene({}, cluster_folder)
         scene.marks.mkdir()
         scene.workspaces.mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "nr_inodes=2000", "none", scene.workspaces], check=True)
-        undo.callback(subprocess.run, ["umount", "--lazy", scene.workspaces], check=True)
+        if row.event is ends_on_a_full_workspace:
+            node = (LAB / "slurm/run/n4.pid").read_text().strip()
+            if Path(f"/proc/{node}/ns/mnt").readlink() != Path("/proc/self/ns/mnt").readlink():
+                pytest.skip("the lab's nodes would not see a disk that this test mounts")
+            subprocess.run(
+                ["mount", "-t", "tmpfs", "-o", "nr_inodes=2000", "none", scene.workspaces], check=True
+            )
+            undo.callback(subprocess.run, ["umount", "--lazy", scene.workspaces], check=True)
         setup = f"echo >>{scene.marks}/in-setup; until [ -e {scene.marks}/set-up ]; do sleep 0.3; done"
         place = {"partition": "grace", "nodelist": "n4", "no-requeue": True}
         for daemon in DAEMONS:
