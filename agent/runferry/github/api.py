@@ -183,8 +183,8 @@ class Api:
         """For another program, whose token can do only what `scope` says. `use` raises RejectedError for a 4xx."""
         return await self._with_token(self.installation_of(repository), use, READ, scope)
 
-    async def as_app(self, method: str, address: str, body: object = None) -> Response:
-        return (await self._send(method, address, self._app_token(), body)).checked()
+    async def as_app(self, method: str, address: str) -> Response:
+        return (await self._send(method, address, self._app_token(), None)).checked()
 
     async def as_installation(
         self,

@@ -1,4 +1,4 @@
-"""The operator's config.toml, as data. `config_file.load_config` reads it and makes its paths absolute."""
+"""The operator's config.toml, as data. `load.load_config` reads it and makes its paths absolute."""
 
 import hashlib
 import re

@@ -34,10 +34,10 @@ Warnings = dict[str, list[Object]]
 """Events by the uid that they are about, and those about any Job under "Job" too."""
 
 
-def shortened_text(text: object, limit: int = 400) -> str:
+def shortened_text(text: object) -> str:
     """Cut between words, since half a secret would not be masked."""
     return textwrap.shorten(
-        str(text), limit, placeholder=" ...", break_on_hyphens=False, break_long_words=False
+        str(text), width=400, placeholder=" ...", break_on_hyphens=False, break_long_words=False
     )
 
 
