@@ -11,6 +11,7 @@ from pydantic.alias_generators import to_snake
 
 from runferry.sandbox.http.auth import authorize
 from runferry.sandbox.http.routing import API, Body, Call, parse_body
+from runferry.sandbox.http.shapes import repo_page
 from runferry.sandbox.http.wire import ApiError, HttpResponse, Json, not_found, reply, timestamp
 from runferry.sandbox.records import StoredCheck, StoredRepository
 from runferry.sandbox.routes import checks
@@ -150,7 +151,8 @@ class _Root:
 
     def _show(self, check: StoredCheck) -> Json:
         node = {"__typename": "CheckRun", "id": f"CR_{check.id}", "databaseId": check.id, "name": check.name}
-        return node | {"conclusion": check.conclusion and check.conclusion.upper()}
+        url = f"{repo_page(self._world, self._world.repositories[check.repository_id])}/runs/{check.id}"
+        return node | {"conclusion": check.conclusion and check.conclusion.upper(), "url": url}
 
 
 def _number(prefix: str, node_id: str) -> int:
