@@ -154,3 +154,23 @@ async def test_a_pod_that_the_release_started_gets_its_verdict(k8s, stack, relea
     assert client.log("a") == "before\nafter\n"
     await until(lambda: k8s.has_no("Job"))
     await stop(stack.daemon)
+
+
+@only_latest
+async def test_the_changelogs_way_back_leads_to_the_release(stack, release, operate):
+    async def run_under(*program):
+        daemon = await stack.start(*program)
+        await operate("drain", "--undo")
+        assert (await stack.run("jobs: {a: {run: echo ran}}")).code == 0
+        assert (await operate("drain", "--wait")).code == 0
+        await stop(daemon)
+
+    stack.client_program = release
+    await run_under(release)
+    await run_under()
+    [copy] = stack.state_dir.glob("record-format-*.sqlite")
+    (stack.state_dir / "record.sqlite-journal").unlink(missing_ok=True)
+    copy.replace(stack.state_dir / "record.sqlite")
+    await run_under(release)
+
+    assert len(stack.events("job.submitted")) == 3
