@@ -63,7 +63,7 @@ async def cluster(driver):
 async def test_a_job_gets_its_source_and_secrets_and_gives_its_log_files_and_code(cluster):
     committed = {"note": "hello\n", "out/old.xml": "stale", "out/rewritten.xml": "same"}
     script = """
-        printf same >out/rewritten.xml
+        printf same >out/rewritten.xml; test -z "$(ls -A "$RUNNER_TEMP")"; : >"${RUNNER_TEMP:?}/scratch"
         cat note; test "$PWD" = "$GITHUB_WORKSPACE"; echo "${#TOKEN} letters" >&2
         printf new >'out/é w.xml'; printf dated >out/dated.xml; touch -t 200101010000 out/dated.xml
         head -c 5000000 /dev/urandom >big; sha256sum big; printf last

@@ -24,6 +24,8 @@ rf_reserve_port
     rf_prepare
     rf_check_out && cd "$rf_work" || exit
     export GITHUB_WORKSPACE=$rf_work GITHUB_OUTPUT=$rf_output GITHUB_STEP_SUMMARY=$rf_summary
+    export RUNNER_TEMP=$rf_dir/tmp
+    mkdir -p "$RUNNER_TEMP" || exit
     # Each job has another folder, so ccache would never hit if it compared absolute paths.
     export CCACHE_BASEDIR=$rf_work CCACHE_NOHASHDIR=1
     export RUNFERRY_SHARED=$rf_shared RUNFERRY_CACHE=$rf_cache

@@ -6,7 +6,7 @@ rf_prepare_container() {
         [[ $path == /* ]] || path=$rf_work/$path
         [ -e "$path" ] || mkdir -p "$path" || exit
     done
-    rf_mount_list=$rf_work:$rf_work,$rf_output:$rf_output,$rf_summary:$rf_summary${rf_running:+,$rf_running:$rf_running}
+    rf_mount_list=$rf_work:$rf_work,$rf_output:$rf_output,$rf_summary:$rf_summary,$rf_dir/tmp:$rf_dir/tmp${rf_running:+,$rf_running:$rf_running}
     for path in "${rf_mounts[@]}"; do
         [[ $path == /* ]] || path=$rf_work/$path
         rf_mount_list+=,$path

@@ -19,6 +19,7 @@ WORKSPACE/rf-INSTANCE/
       files           the paths of all that a passed job left in its folder, if a later request may need them
       output          $GITHUB_OUTPUT, and summary is $GITHUB_STEP_SUMMARY; output.N and summary.N likewise
     steps/            of an allocation: TIME.SIZE.MARK for each step that it should start, cancel.MARK to end one
+    tmp/              $RUNNER_TEMP
     out/              logs, and the markers of start, end and fault
     work/             the job's copy of the repository; work.N/ after requeue N. Later jobs may continue in it
 """

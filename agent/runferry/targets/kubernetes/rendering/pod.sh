@@ -16,6 +16,8 @@ run_tasks() { # COUNT SECONDS
     trust_checkout
     : >>$state/output
     : >>$state/summary
+    mkdir -p $state/tmp
+    export RUNNER_TEMP="${RUNNER_TEMP:-$state/tmp}"
     export GITHUB_OUTPUT="${GITHUB_OUTPUT:-$state/output}" GITHUB_STEP_SUMMARY="${GITHUB_STEP_SUMMARY:-$state/summary}"
     trap stop_tasks TERM
     [ ! -p $state/alive ] || exec 8>$state/alive # tells the health check when this container has ended
