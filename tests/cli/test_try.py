@@ -159,6 +159,39 @@ async def test_with_kubernetes_and_real_storage_a_killed_trial_is_cleared_too(k8
     assert trials.left == []  # and the fixture finds the namespace as it was
 
 
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        pytest.param("workspace", "Not a directory", marks=pytest.mark.slow),
+        pytest.param("host key", "ssh-keyscan", marks=pytest.mark.slurm),
+        pytest.param("namespace", "no-such-namespace", marks=pytest.mark.kubernetes),
+    ],
+)
+async def test_a_target_that_never_worked_ends_the_trial_unless_no_job_needs_it(trials, fault, words):
+    (empty := trials.folder / "empty").touch()
+    if fault == "workspace":
+        target = {"kind": "local", "workspace": str(empty / "ci")}
+    elif fault == "host key":
+        target = {"kind": "slurm", "workspace": "/ci", **ssh_settings(), "known_hosts_file": str(empty)}
+    else:
+        target = {
+            "kind": "kubernetes",
+            "namespace": words,
+            "kubeconfig": kubernetes.LAB["K8S_LAB_ADMIN_KUBECONFIG"],
+        }
+        target["default_image"] = kubernetes.IMAGE
+    config = trials.folder / "cluster.toml"
+    config.write_text(tomli_w.dumps({"targets": {"bad": target, "good": {"kind": "local"}}}))
+
+    trial = await trials.start("jobs: {a: {run: 'true', target: bad}}", "--config", config).ended()
+
+    assert trial.code == 3 and "bad cannot be used" in trial.stderr and words in trial.stderr
+    assert trials.left == []
+    if fault == "workspace":
+        spared = "jobs: {a: {run: sleep 1, target: good}, b: {run: x, target: bad, if: false}}"
+        assert (await trials.start(spared, "--config", config).ended()).code == 0
+
+
 def test_a_manifest_needs_a_kubernetes_target(tmp_path):
     (tmp_path / "ci.yml").write_text("jobs:\n  te:\n    manifest: job.yml\n")
     (tmp_path / "job.yml").write_text("kind: Job\n")

@@ -1,17 +1,22 @@
 """Each thing that `doctor` checks is broken, and must be named with a fix and a non-zero exit."""
 
+import os
 import re
 import shutil
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from runferry.model.protocol.texts import DaemonName
-from runferry.operator.doctor import host, live
+from runferry.operator.doctor import disk, host, live
 from runferry.operator.doctor.github import is_triggered
+from runferry.targets.hosts.local import LocalHost
 from runferry.trust.exposure import own_user
 from tests.support.slurm import slurm, ssh_settings
+from tests.support.stack import stop
+from tests.support.waiting import until
 
 DEPLOY = "on: deployment_status\njobs: {smoke: {runs-on: x, steps: [{run: 'true'}]}}\n"
 
@@ -327,3 +332,41 @@ async def test_an_app_of_an_earlier_release_is_only_warned_of_statuses(stack, do
     ended = await doctor("--json")
     assert "statuses: write" in with_status(ended, "warning")["permissions"]["detail"]
     assert not with_status(ended, "failure")
+
+
+@pytest.mark.slow
+async def test_a_daemon_that_has_run_is_named_with_its_standby_and_when_it_is_down(doctor, stack, operate):
+    first = await stack.start()
+    standby = stack.spawn_daemon(flags=["--standby"])
+
+    async def shows_standby():
+        return "A standby waits on" in (await operate("status")).output
+
+    await until(shows_standby)
+    assert "with a standby" in with_status(await doctor("--json"), "ok")["daemon"]["detail"]
+    first.kill()
+    await standby.event("daemon.started")
+    assert not await shows_standby()
+
+    standby.kill()
+    assert_named(await doctor("--json"), "daemon", "not running")
+    await stop(await stack.start())
+    assert "not running" in with_status(await doctor("--json"), "warning")["daemon"]["detail"]
+
+
+async def test_the_state_folder_and_each_workspace_are_measured_by_part(doctor, stack, tmp_path, monkeypatch):
+    await doctor()
+    [root] = (tmp_path / "work").iterdir()
+    stack.state_dir.mkdir(mode=0o700, exist_ok=True)
+    for folder, megabytes in ((root / "attempts", 1), (root / "caches", 2), (stack.state_dir / "mirrors", 3)):
+        folder.mkdir(exist_ok=True)
+        (folder / "file").write_bytes(os.urandom(megabytes << 20))
+
+    findings = (await doctor("--json")).json["findings"]
+
+    assert {each["section"]: each["detail"] for each in findings if each["subject"] == "disk use"} == {
+        "this host": f"{stack.state_dir} holds 3.0 MB: mirrors 3.0 MB",
+        "target local": f"{root} holds 3.0 MB: caches 2.0 MB, attempts 1.0 MB",
+    }
+    monkeypatch.setattr(disk, "MEASURE_SECONDS", 1e-6)
+    assert "could not be measured" in (await disk.measure(LocalHost(), sys.prefix)).detail

@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+import textwrap
 
 import pytest
 import structlog
@@ -68,6 +69,22 @@ def test_scrontab_gets_the_targets_account(programs, stack):
     options, entry = (programs / "scrontab.table").read_text().splitlines()
     assert options.startswith("#SCRON --job-name=") and options.endswith(" --account=ml")
     assert entry == f"* * * * * /bin/sh {stack.folder}/keep-alive.sh"
+
+
+def test_an_entry_that_scancel_disabled_is_named_and_init_enables_it_as_it_was(programs, stack):
+    stack.write_config()
+    init, table = (
+        ("init", "--keep-alive", "scrontab", "--config", stack.config_file),
+        programs / "scrontab.table",
+    )
+    run_command(*init)
+    ours = table.read_text().replace("--mem=1G", "--mem=2G")
+    others = "#DISABLED: #SCRON --mem=9G\n#DISABLED: 0 3 * * * backup\n"
+    table.write_text(others + textwrap.indent(ours, "#DISABLED: "))  # as Slurm 24.11 leaves it
+
+    assert keep_alive_finding(stack.config_file) == "failure"
+    run_command(*init)
+    assert (table.read_text(), keep_alive_finding(stack.config_file)) == (others + ours, "ok")
 
 
 def test_a_table_that_cannot_be_read_is_not_replaced(programs, stack):

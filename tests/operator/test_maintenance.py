@@ -7,6 +7,7 @@ import pytest
 from runferry.daemon.intake import orders
 from runferry.model.data.submission import DRAIN_NOTICE
 from runferry.store.control import DRAIN, Control, drain_order
+from tests.support import kubernetes
 from tests.support.played import played
 from tests.support.simulation.cluster import Cluster
 from tests.support.simulation.world import simulated
@@ -124,3 +125,24 @@ async def test_bad_flags_order_nothing(stack, operate, command, words):
     ended = await operate(*command)
 
     assert ended.code == 2 and words in ended.output and not Control(stack.state_dir).orders()
+
+
+@pytest.mark.parametrize(
+    "word", ["n[1-2", "n[2-1]", "n[a]", "n[1-999999999]", f"n[1-{10**12}]", "../n1", "n 1", ""]
+)
+async def test_a_bad_list_of_nodes_orders_nothing(stack, operate, word):
+    stack.use(dgx={"kind": "slurm", "workspace": str(stack.folder / "ci")})
+
+    assert (await operate("avoid", word)).code == 2 and not Control(stack.state_dir).orders()
+
+
+@pytest.mark.kubernetes
+async def test_on_kubernetes_nodes_are_checked_if_the_account_may_see_them(stack, operate, k8s):
+    stack.use(eks=k8s.settings())
+    unchecked = await operate("avoid", "no-such-node")
+    assert unchecked.code == 0 and "could not be checked" in unchecked.output
+
+    stack.use(eks=k8s.settings(kubeconfig=kubernetes.LAB["K8S_LAB_ADMIN_KUBECONFIG"]))
+    stack.write_config()
+    node = (await k8s.api.call("GET", "/api/v1/nodes"))["items"][0]["metadata"]["name"]
+    assert "has no node typo, so" in (await operate("avoid", node, "typo")).output

@@ -410,6 +410,9 @@ class Target(Protocol):
     async def count_nodes(self) -> int:
         """How many nodes the target is known to have. 0 if it does not choose nodes."""
 
+    async def unknown_nodes(self, names: Sequence[str]) -> Sequence[str]:
+        """For `avoid`: those that the cluster does not have. Raises UnavailableError if it cannot tell."""
+
     async def leftovers(self) -> Sequence[Leftover]:
         """Everything that carries this instance's mark, live or not."""
 

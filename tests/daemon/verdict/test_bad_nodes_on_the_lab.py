@@ -70,8 +70,10 @@ async def test_what_is_and_is_not_the_machine_on_slurm(stack, cluster_folder, op
     (cluster_folder / "everywhere.bad").write_text("n1\nn2\nn3\nn4\n")
     (cluster_folder / "wide.bad").write_text("n3\n")
     await stack.start()
-    assert (await operate("avoid", "n4", "no-such-node")).code == 0
-    assert (await operate("avoid", "n[1-4]")).code == 2
+    assert "has no node n5, typo, so nothing" in (await operate("avoid", "n[3-5]", "typo")).output
+    assert (await operate("avoid", "n[3-4]")).code == 0
+    assert [each["name"] for each in (await operate("status", "--json")).json["nodes"]] == ["n3", "n4"]
+    assert (await operate("avoid", "n3", "--undo")).code == 0
     client = await stack.run(
         f"""
         defaults: {{checkout: false, secrets: [TOKEN], env: {{OWN: x}}}}

@@ -22,9 +22,12 @@ from runferry.client.request.compose import Order
 from runferry.client.request.keys import cache_folder
 from runferry.client.session import Surroundings
 from runferry.daemon.app import open_context, run_daemon
+from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.process.logging import configure_logging
+from runferry.errors import UnavailableError
 from runferry.event_loop import in_background
 from runferry.model.config.sections import Config
+from runferry.model.data.plan import Plan
 from runferry.sandbox.core import Sandbox
 from runferry.sandbox.folder import add_folder
 from runferry.sandbox.server import HOST, serve
@@ -67,7 +70,7 @@ async def run_trial(trial: Trial, around: Surroundings) -> int:
             folders.remember(folder, config, trial.keep)
             order = replace(order, secrets=trial.secrets, public_key=public_key)
             code = await _beside_daemon(
-                config, folder, replace(trial, order=order), _as_a_workflow_job(around, sandbox, folder)
+                config, plan, folder, replace(trial, order=order), _as_a_workflow_job(around, sandbox, folder)
             )
         if trial.web and not around.signalled.is_set():
             view.say(f"the checks stay at {sandbox.page_url} until you press Ctrl-C")
@@ -91,7 +94,7 @@ async def _trial_folder(trials: Path, say: folders.Say) -> AsyncIterator[Path]:
             await asyncio.gather(sweep, folders.clear(folder, say))
 
 
-async def _beside_daemon(config: Config, folder: Path, trial: Trial, around: Surroundings) -> int:
+async def _beside_daemon(config: Config, plan: Plan, folder: Path, trial: Trial, around: Surroundings) -> int:
     async with AsyncExitStack() as stack:
         storage = None
         if config.storage is None:
@@ -105,10 +108,22 @@ async def _beside_daemon(config: Config, folder: Path, trial: Trial, around: Sur
             await stack.enter_async_context(in_background(view.lend_terminal(context, around.signalled)))
         daemon = await stack.enter_async_context(in_background(run_daemon(context, admission=admission)))
         client = await stack.enter_async_context(in_background(_send(trial.order, around)))
-        either: list[asyncio.Future[Any]] = [daemon, client]
-        (first, *_), _ = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        await first  # the daemon ends only with an error
+        guard = await stack.enter_async_context(in_background(_require_targets(context, plan)))
+        tasks: list[asyncio.Future[Any]] = [daemon, client, guard]
+        (first, *_), _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await first  # the other two end only with an error
         return await client
+
+
+async def _require_targets(context: DaemonContext, plan: Plan) -> None:
+    """End the trial if a target fails before it has ever worked. A daemon would wait for it, but a person cannot."""
+    targets = [context.targets[name] for job in plan.jobs if not job.left_out for name in job.targets]
+    while targets := [each for each in targets if not each.leased]:
+        for target in targets:
+            if target.outage.error:
+                raise UnavailableError(f"The target {target.name} cannot be used: {target.outage.error}")
+        await asyncio.sleep(PACE.early)
+    await asyncio.Event().wait()
 
 
 async def _send(order: Order, around: Surroundings) -> int:

@@ -8,9 +8,11 @@ from uuid import uuid4
 from runferry.errors import RunferryError, UnavailableError
 from runferry.model.common.globs import S3
 from runferry.model.config.sections import Config, DestinationConfig, StorageConfig
+from runferry.operator.doctor import disk
 from runferry.operator.targets import connected
 from runferry.registry.client import open_registry
 from runferry.store.storage import bucket_config, open_storage
+from runferry.targets.batch.target import BatchTarget
 from runferry.targets.hosts import open_host
 from runferry.targets.interface import Diagnosis
 from runferry.trust.exposure import (
@@ -35,6 +37,8 @@ async def diagnose_target(config: Config, config_file: Path, name: str) -> Async
             is_reached = any(each.subject == "workspace" for each in found)
             if is_reached or configured_access(config.targets[name]).reaches_daemon:
                 yield _exposure(config, await probe_access(config, config_file, name, target))
+            if is_reached and isinstance(target, BatchTarget):
+                yield await disk.measure(target.folder.host, target.folder.layout.root)
     except (RunferryError, OSError) as error:
         yield Diagnosis("connection", "failure", str(error), f"Check [targets.{name}] in the config.")
 

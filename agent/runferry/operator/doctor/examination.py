@@ -1,5 +1,6 @@
 """Runs the checks in the order of the chain, and prints each finding as it comes."""
 
+import os
 import shutil
 import sys
 from collections.abc import AsyncIterator, Iterable
@@ -12,9 +13,10 @@ import typer
 from runferry.errors import InputError
 from runferry.model.config.load import load_config
 from runferry.model.config.sections import Config
-from runferry.operator.doctor import clusters, github, host, policy
+from runferry.operator.doctor import clusters, disk, github, host, policy
 from runferry.results.tail import printable
 from runferry.results.wording import plural
+from runferry.targets.hosts.local import LocalHost
 from runferry.targets.interface import Diagnosis
 
 LABELS = {"ok": ("ok", "green"), "warning": ("WARN", "yellow"), "failure": ("FAIL", "red")}
@@ -81,6 +83,8 @@ def read(config_file: Path, report: Report) -> Config | None:
 
 async def examine(config: Config, config_file: Path, report: Report) -> None:
     report.add("this host", host.diagnose(config, config_file))
+    if os.access(config.state_dir, os.R_OK):
+        report.add("this host", [await disk.measure(LocalHost(), str(config.state_dir))])
     if warnings := list(policy.diagnose(config)):
         report.add("policy", warnings)
     await report.follow("GitHub", github.diagnose(config))

@@ -5,6 +5,7 @@ import shutil
 import socket
 import stat
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from shlex import join
@@ -14,6 +15,7 @@ from runferry.model.config.sections import Config
 from runferry.model.protocol.sealing import PrivateKey
 from runferry.operator import places
 from runferry.operator.setup import keep_alive
+from runferry.results.wording import duration
 from runferry.store.control import Control
 from runferry.store.lock import InUseError, lock_file
 from runferry.targets.interface import Diagnosis
@@ -31,6 +33,25 @@ def diagnose(config: Config, config_file: Path) -> Iterator[Diagnosis]:
     yield from _locks(config.state_dir)
     script = config_file.absolute().with_name(keep_alive.SCRIPT)
     yield from [_keep_alive(script)] if os.access(script, os.F_OK) else _unit()
+    yield from _daemon(config.state_dir)
+
+
+def _daemon(state_dir: Path) -> Iterator[Diagnosis]:
+    """Says nothing before the daemon's first start. One that was stopped on purpose is only a warning."""
+    control, now = Control(state_dir), time.time()
+    if not os.access(state_dir / "control", os.R_OK) or not (health := control.read_health()):
+        return
+    if health.state(now) != "running":
+        detail = (
+            f"It is not running, and was last seen on {health.host} {duration(now - health.written_at)} ago"
+        )
+        fix = "Read the end of its log, and start it again."
+        yield Diagnosis("daemon", "warning" if health.stopped else "failure", detail, fix)
+    elif problem := places.other_version(state_dir):
+        yield Diagnosis("daemon", "warning", problem, "With the user unit: systemctl --user restart runferry")
+    else:
+        standbys = "".join(f", with a standby on {each.host}" for each in control.standbys())
+        yield Diagnosis("daemon", "ok", f"It runs on {health.host}{standbys}")
 
 
 def _coverage(config: Config, config_file: Path) -> Diagnosis:
@@ -124,6 +145,9 @@ def _locks(state_dir: Path) -> Iterator[Diagnosis]:
 def _keep_alive(script: Path) -> Diagnosis:
     if keeper := keep_alive.scheduled_by(script):
         return Diagnosis("keep-alive", "ok", f"Your {keeper.program} restarts the daemon")
+    if keep_alive.is_disabled(script):
+        detail = "Slurm has disabled the scrontab entry, as it does when `scancel` ends the daemon's job"
+        return Diagnosis("keep-alive", "failure", detail, "Run `runferry init --keep-alive scrontab` again.")
     detail = f"Neither this host's crontab nor your scrontab runs {script}"
     return Diagnosis("keep-alive", "warning", detail, "Run `runferry init --keep-alive cron`, or `scrontab`.")
 

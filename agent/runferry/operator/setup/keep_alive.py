@@ -14,6 +14,7 @@ from runferry.targets.shell import assignments
 SCRIPT = "keep-alive.sh"
 LOG_FILE = "daemon.log"
 COMMAND_SECONDS = 60
+DISABLED = "#DISABLED"  # how Slurm marks the lines of an entry whose job was cancelled
 
 
 class Keeper(StrEnum):
@@ -40,7 +41,11 @@ def schedule(keeper: Keeper, script: Path, config: Config) -> bool:
     table = _read_table(keeper)
     if _runs(keeper, table, script):
         return False
-    lines = [*table.splitlines(), *_entry(keeper, script, config)]
+    lines = table.splitlines()
+    if entry := _disabled_entry(lines, script):  # it keeps the options that the operator gave it
+        lines[entry] = [line.removeprefix(DISABLED).lstrip(": ") for line in lines[entry]]
+    else:
+        lines += _entry(keeper, script, config)
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", errors="surrogateescape") as file:
         print(*lines, sep="\n", file=file, flush=True)
         done = _run(keeper, file.name)
@@ -56,6 +61,24 @@ def scheduled_by(script: Path) -> Keeper | None:
                 return keeper
         except InputError:
             continue
+    return None
+
+
+def is_disabled(script: Path) -> bool:
+    try:
+        return _disabled_entry(_read_table(Keeper.SCRONTAB).splitlines(), script) is not None
+    except InputError:
+        return False
+
+
+def _disabled_entry(lines: list[str], script: Path) -> slice | None:
+    """The script's line, with the lines of options above it."""
+    for end, line in enumerate(lines):
+        if line.startswith(DISABLED) and _command(Keeper.SCRONTAB, script) in line:
+            start = end
+            while start and lines[start - 1].startswith(DISABLED) and "#SCRON" in lines[start - 1]:
+                start -= 1
+            return slice(start, end + 1)
     return None
 
 

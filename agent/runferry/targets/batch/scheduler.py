@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from runferry.errors import UnavailableError
 from runferry.model.data.plan import JobSpec
 from runferry.targets.batch.commands import Commands, SubmitReply
 from runferry.targets.batch.scripts import BatchSubmission
@@ -73,6 +74,9 @@ class Scheduler(ABC):
     async def count_nodes(self) -> int:
         """0 if it does not choose nodes."""
         return 0
+
+    async def list_nodes(self) -> set[str]:
+        raise UnavailableError("The scheduler does not list its nodes")
 
     async def diagnose(self, has_workspace: bool) -> AsyncIterator[Diagnosis]:
         """For `doctor`, after the layer has tested the host and the workspace."""

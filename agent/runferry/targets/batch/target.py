@@ -200,6 +200,9 @@ class BatchTarget:
     async def count_nodes(self) -> int:
         return await self.scheduler.count_nodes()
 
+    async def unknown_nodes(self, names: Sequence[str]) -> Sequence[str]:
+        return sorted({*names} - await self.scheduler.list_nodes())
+
     async def observe(self, handles: Sequence[Handle]) -> Seen:
         """A failure is the cluster's if the attempt left a report of an unhealthy node."""
         seen = await Steps(self.folder, handles).observe(self._ask_scheduler)

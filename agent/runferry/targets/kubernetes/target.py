@@ -117,6 +117,14 @@ class KubernetesTarget:
         pods = (pod for seen in self._watches.known.values() for pod in seen.pods.values())
         return max(1, len({node for pod in pods if (node := dig(pod, "spec.nodeName"))}))
 
+    async def unknown_nodes(self, names: Sequence[str]) -> Sequence[str]:
+        unknown = set(names)
+        for name in names:
+            with ignoring(404):
+                await self._api.call("GET", f"/api/v1/nodes/{name}")
+                unknown.discard(name)
+        return sorted(unknown)
+
     async def read_traces(self, handle: Handle) -> Traces:
         return await asyncio.to_thread(PackedWorkspace(self._folder, handle.mark).traces)
 

@@ -107,6 +107,9 @@ class Slurm(Scheduler):
     async def count_nodes(self) -> int:
         return max(1, len(await self._nodes(str(self._config.defaults.get("partition", "")).split(","))))
 
+    async def list_nodes(self) -> set[str]:
+        return {name for group in await self.commands.sinfo() for name in group.names}
+
     def starts_in_image(self, spec: JobSpec) -> bool:
         return pyxis.starts_script(self._config, spec, components_of(self._config.defaults, spec)[0])
 
