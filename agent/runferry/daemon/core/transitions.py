@@ -306,7 +306,20 @@ def finish_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     history.remember(context, job)
     context.record.changed(job, f"Finished: {outcome.conclusion}")
     reason = with_error(outcome.reason, job.findings.error)
-    context.log(job).info("job.finished", conclusion=outcome.conclusion, cause=outcome.cause, reason=reason)
+    context.log(job).info(
+        "job.finished",
+        name=job.spec.name,
+        actor=context.record.request_of(job).origin.actor,
+        conclusion=outcome.conclusion,
+        cause=outcome.cause,
+        reason=reason,
+        error=job.findings.error or None,
+        gpus=job.demand.gpus,
+        nodes=job.demand.nodes,
+        is_step=job.spec.allocation is not None,
+        queued_seconds=round(job.queued_seconds(job.ended_at), 1),
+        run_seconds=round(job.run_seconds(job.ended_at), 1),
+    )
 
 
 def _remember_pass(context: DaemonContext, job: Job) -> None:
