@@ -7,16 +7,18 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from shlex import quote
 
 import pytest
 
 from runferry.results.stacks import read_hang
 from runferry.targets.shell import SCRIPTS
 from runferry.targets.watchdog.files import FILES
-from tests.support.slurm import slurm_jobs
+from tests.support.slurm import slurm, slurm_jobs
 from tests.support.stack import stop
 from tests.support.waiting import until
 from tests.support.workloads import UNTIL_READY, folder_of, run_jobs, target
+from tests.targets.slurm.test_containers import use_apptainer
 
 HANG = """\
 import os, pathlib, queue, time
@@ -68,6 +70,7 @@ async def test_a_hang_is_ended_and_named_and_other_jobs_pass(stack, request, pla
     passing = {
         "one-rank-talks": {"run": f"[ $RUNFERRY_RANK = 1 ] || exec sleep 7\n{TICKS.format('')}", **two},
         "writes-logs": {"run": f"mkdir a; {TICKS.format('>>a/b.txt')}", "logs": "a/*.txt", **SILENCE},
+        "pulls-too": {"run": "ln -s /bin/sleep apptainer; ./apptainer 8", **SILENCE},
         "pulls": {"run": "echo pyxis: importing docker image: a; sleep 8", **SILENCE},
     }
     unfollowed = {"unfollowed": {"run": f"{TICKS.format('>>b.txt')}; sleep 600", "logs": "*.log", **SILENCE}}
@@ -131,6 +134,37 @@ async def test_silence_ends_a_job_while_the_daemon_is_down_but_not_a_step_that_w
     await client.ended()
     assert_silent(client.jobs["hang"])
     assert [client.jobs[f"step ({n})"]["conclusion"] for n in (1, 2)] == ["success"] * 2
+
+
+@pytest.mark.slurm
+async def test_a_suspension_is_no_silence_and_a_signal_to_the_whole_job_leaves_the_watchdog(slurm_here):
+    script = "#!/bin/bash\ntrap '' USR1\nuntil [ -e go ]; do echo waiting; sleep 0.5; done\necho resumed; sleep 600"
+    run = await slurm_here.start(script=script, silence_minutes=0.05)
+    await slurm_here.until_logged(run, "waiting")
+    slurm("scancel", "--full", "--signal=USR1", run.attempt.native_id)
+    slurm("scontrol", "suspend", run.attempt.native_id)
+    await slurm_here.run("sleep 8")  # another job has the node for longer than this one may be silent
+    (run.folder / "work/go").touch()
+    slurm("scontrol", "resume", run.attempt.native_id)
+    await slurm_here.finish(run)
+    assert run.outcome.exitcode == 124
+    assert "resumed\n\nrunferry: stopping the job" in run.log
+
+
+@pytest.mark.slurm
+@pytest.mark.tools
+@pytest.mark.registry
+async def test_silence_ends_a_job_in_a_container(slurm_over_ssh, images, cluster_folder):
+    image = f"{images.repository}:latest@{images.push_runnable('latest')}"
+    login = await use_apptainer(slurm_over_ssh, images, cluster_folder)
+    keys = {"image": image, "logins": (login,), "nodes": 2, "silence_minutes": 0.05}
+    run = await slurm_over_ssh.run("echo started; kill -STOP $$", **keys)  # the image has no `sleep`
+    assert (run.outcome.exitcode, b"started\n" in run.streams["rank 1"]) == (124, True)
+    file = next(cluster_folder.rglob("*.sif"))
+    own = await slurm_over_ssh.run(
+        f"apptainer exec {quote(str(file))} sh -c 'kill -STOP $$'", silence_minutes=0.05
+    )
+    assert own.outcome.exitcode == 124
 
 
 @pytest.mark.kubernetes

@@ -64,7 +64,10 @@ async def test_mpi(stack, cluster_folder, mpi, launcher):
     }
     start = f"mpicc -g app.c -o app\n{launcher} ./app"
     jobs = with_faults(start, errors, launch="once", **{"tasks-per-node": 2})
-    assert_verdicts(await run_jobs(stack, jobs), 4, errors)
+    jobs["step"] = jobs["hang"] | {"allocation": "a"}
+    client = await run_jobs(stack, jobs, allocations={"a": {"nodes": 2, "cpus-per-node": 4}})
+    assert_verdicts(client, 4, errors)
+    assert re.search(errors["hang"], client.jobs["step"]["error"])
 
 
 async def test_a_job_of_one_task_starts_processes_on_its_cpus_and_another_is_told_what_to_set(

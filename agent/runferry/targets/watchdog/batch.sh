@@ -67,8 +67,12 @@ rf_has_started() {
     [ -e "${files[0]}" ] && { [ -z "$rf_has_ranks" ] || ((${#files[@]} >= RUNFERRY_NODES)); }
 }
 
-rf_is_pulling() { # an image that the job itself asked for
-    tail -qn 1 "$rf_logs"/*.log | grep -aEq 'pyxis: importing |INFO: +(Creating SIF|Starting build|[A-Za-z]+ OCI )'
+# An image that the job itself asked for. pyxis says when it is done, and Apptainer then goes by another name.
+rf_is_pulling() {
+    local pid
+    tail -qn 1 "$rf_logs"/*.log | grep -aq 'pyxis: importing ' && return
+    for pid in $(rf_processes "$rf_mark"); do grep -Eqx 'apptainer|singularity|enroot' "/proc/$pid/comm" && return; done
+    return 1
 }
 
 rf_take_stacks() {
