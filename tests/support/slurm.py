@@ -161,6 +161,7 @@ class Driver:
                 attempt.state, attempt.ended_at = observation.state, observation.ended_at
                 attempt.started_at = observation.started_at or attempt.started_at
                 attempt.memo = attempt.memo if observation.memo is None else observation.memo
+                attempt.children, attempt.script_end = tuple(observation.children), observation.script_end
                 attempt.outcome = observation.outcome if observation.phase == "ended" else None
         return runs[0].seen
 

@@ -21,6 +21,7 @@ from pydantic import JsonValue
 from runferry.errors import UnavailableError
 from runferry.model.common.base import Clock
 from runferry.model.common.globs import Globs
+from runferry.model.data.children import Child, ScriptEnd
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.source_paths import SourcePaths
@@ -218,6 +219,8 @@ class Observation:
     nodes: Sequence[str] = ()  # when ended: the names of those that it ran on
     unhealthy: Mapping[str, str] = field(default_factory=dict)  # when ended: node -> why its check failed
     preempted_at: float | None = None  # when the grace time of a preemption began, if the scheduler says
+    children: Sequence[Child] = ()  # the jobs that it has submitted
+    script_end: ScriptEnd | None = None  # set once its own commands have ended, if it has children
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from runferry.daemon.core.calls import Calls
 from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
 from runferry.daemon.core.loops import repeat, scan_spacing
 from runferry.event_loop import paced
+from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job
 from runferry.targets.interface import Handle, Observation
 
@@ -42,9 +43,17 @@ async def run(
 
 async def _masked(context: DaemonContext, job: Job, seen: Observation) -> Observation:
     """A scheduler may quote the job, as Kubernetes does a container's last words."""
-    if seen.outcome is None:
+    if seen.outcome is None and not seen.children:
         return seen
-    mask = (await context.maskers.of(job)).mask_text
-    words = {"reason": mask(seen.outcome.reason), "details": mask(seen.outcome.details)}
-    unhealthy = {node: mask(evidence) for node, evidence in seen.unhealthy.items()}
-    return replace(seen, outcome=seen.outcome.model_copy(update=words), unhealthy=unhealthy)
+    mask, end = (await context.maskers.of(job)).mask_text, seen.script_end
+
+    def masked(outcome: Outcome) -> Outcome:
+        return outcome.model_copy(update={"reason": mask(outcome.reason), "details": mask(outcome.details)})
+
+    return replace(
+        seen,
+        outcome=seen.outcome and masked(seen.outcome),
+        unhealthy={node: mask(evidence) for node, evidence in seen.unhealthy.items()},
+        children=[each.model_copy(update={"name": mask(each.name)}) async for each in paced(seen.children)],
+        script_end=end and end.model_copy(update={"outcome": masked(end.outcome)}),
+    )

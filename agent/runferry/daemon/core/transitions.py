@@ -173,6 +173,9 @@ def take_observation(context: DaemonContext, job: Job, attempt: Attempt, seen: O
     if seen.memo is not None and seen.memo != attempt.memo:
         attempt.memo = seen.memo
         context.record.save(job)
+    if seen.children and (tuple(seen.children), seen.script_end) != (attempt.children, attempt.script_end):
+        attempt.children, attempt.script_end = tuple(seen.children), seen.script_end
+        context.record.changed(job)
     if seen.phase == "ended":
         assert seen.outcome is not None
         attempt.started_at = attempt.started_at or seen.started_at

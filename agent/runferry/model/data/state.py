@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, Field, JsonValue
 
 from runferry.model.common.base import Value
+from runferry.model.data.children import Child, ScriptEnd
 from runferry.model.data.late_values import with_outputs
 from runferry.model.data.origin import Origin
 from runferry.model.data.outcome import Findings, Outcome
@@ -108,6 +109,8 @@ class Attempt(BaseModel):
     outcome: Outcome | None = None  # the target's word, before tests and retries
     nodes: tuple[str, ...] = ()  # where it ran, once it has ended
     unhealthy: dict[str, str] = {}  # those that failed the target's health check, each with the evidence
+    children: tuple[Child, ...] = ()
+    script_end: ScriptEnd | None = None
     memo: dict[str, JsonValue] = {}  # the target's own notes, handed back to it
     log_cursor: dict[str, JsonValue] = {}  # how far the target's logs are in the spool
     log_start: int = 0  # where in the job's log its output begins

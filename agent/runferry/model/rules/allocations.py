@@ -76,6 +76,7 @@ def is_needed(
     """Whether one of the steps is under way, or can become ready without waiting for anything else."""
     if request.stop:
         return False
+    steps = [job for job in steps if not _waits_for_children(job)]
     if any(job.phase in ON_CLUSTER or job.found_attempts for job in steps):
         return True
     if has_unhealthy_node(allocation):
@@ -101,6 +102,11 @@ def is_needed(
         elif not (job.phase == "done" or job.id in inside or job.spec.left_out):
             outside.add(job.id)
     return False
+
+
+def _waits_for_children(step: Job) -> bool:
+    """Those run outside the allocation, and may need its nodes."""
+    return step.phase in ON_CLUSTER and step.attempts[-1].script_end is not None
 
 
 def _may_be_retried(job: Job) -> bool:

@@ -59,6 +59,12 @@ class Scheduler(ABC):
     async def cancel(self, marks: Collection[str]) -> Mapping[str, Failed]:
         """Ask for the end of these attempts. One that has ended, or is unknown, is no failure."""
 
+    async def with_children(
+        self, scripts: Sequence[tuple[Handle, Observation]]
+    ) -> Mapping[str, Observation | Failed]:
+        """Follows each `observe`, for a scheduler that knows the jobs which its jobs submit. See children.py."""
+        return {}
+
     def memo(self, job: Launch | Handle) -> Memo:
         """What to remember of an accepted job. It comes back in each handle."""
         return {}

@@ -15,6 +15,7 @@ from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import paced
 from runferry.model.config.sections import BatchConfig, LocalConfig
 from runferry.model.data.step_files import StepFiles, parse_step_files
+from runferry.targets.batch.children import script_seen
 from runferry.targets.batch.containers import identify_image
 from runferry.targets.batch.endings import failures, judge_fault, judge_forgotten, may_name_fault
 from runferry.targets.batch.scheduler import Forgotten, Scheduler
@@ -205,7 +206,13 @@ class BatchTarget:
 
     async def observe(self, handles: Sequence[Handle]) -> Seen:
         """A failure is the cluster's if the attempt left a report of an unhealthy node."""
-        seen = await Steps(self.folder, handles).observe(self._ask_scheduler)
+        on_record = {handle.mark: script for handle in handles if (script := script_seen(handle))}
+        seen = await Steps(self.folder, [h for h in handles if h.mark not in on_record]).observe(
+            self._ask_scheduler
+        )
+        seen |= on_record
+        if scripts := [(h, each) for h in handles if isinstance(each := seen.get(h.mark), Observation)]:
+            seen |= await self.scheduler.with_children(scripts)
         failed = {
             mark: each
             for mark, each in failures(seen).items()
@@ -265,7 +272,7 @@ class BatchTarget:
 
     async def read_step_files(self, handle: Handle) -> StepFiles:
         markers = self._logs.final_markers(handle.mark)
-        if markers and markers.all_ended and not markers.wrote_step_files:
+        if markers and markers.all_ended and not (markers.wrote_step_files or handle.attempt.children):
             return StepFiles()
         output, summary = await read_step_files(self.folder, handle)
         if not (output or summary):
@@ -281,7 +288,9 @@ class BatchTarget:
             min(markers.image_ids) if len(markers.image_ids) == 1 else None
         )  # an array's tasks may differ
         workspace = handle.spec.workspace_at or f"{handle.mark}/{last_work_folder(handle, markers)}"
-        return Traces(image_id, markers.used_shared or not markers.all_ended, workspace)
+        return Traces(
+            image_id, markers.used_shared or not markers.all_ended or bool(handle.attempt.children), workspace
+        )
 
     async def is_workspace_whole(self, mark: str) -> bool:
         return await self.folder.is_whole(mark)

@@ -7,6 +7,7 @@ from shlex import join
 from typing import NamedTuple
 
 from runferry.errors import UnavailableError
+from runferry.event_loop import loop_time
 from runferry.model.config.sections import SlurmConfig
 from runferry.targets.batch.commands import COMMAND_SECONDS, Commands, clean_environment
 from runferry.targets.hosts.interface import Host
@@ -19,7 +20,16 @@ from runferry.targets.slurm.sbatch.time_limits import (
     TimeLimits,
     read_time_limits,
 )
-from runferry.targets.slurm.states.output import SACCT_FORMAT, SQUEUE_FORMAT, Row, read_sacct, read_squeue
+from runferry.targets.slurm.states.output import (
+    HISTORY_FORMAT,
+    SACCT_FORMAT,
+    SEPARATOR,
+    SQUEUE_FORMAT,
+    Row,
+    read_history,
+    read_sacct,
+    read_squeue,
+)
 
 ACCOUNTING_SECONDS = 10  # sacct waits for ever on a stopped slurmdbd
 LIMITS_SECONDS = 5  # submits wait for these queries
@@ -36,6 +46,7 @@ class Queue(NamedTuple):
 
     rows: list[Row]
     now: int  # by the cluster's clock
+    asked_at: float = 0  # in the event loop's time
 
 
 class NoAccountingError(Exception):
@@ -50,25 +61,42 @@ class SlurmCommands(Commands):
         super().__init__(host, prelude + with_values("slurm/commands.sh", sbatch_seconds=COMMAND_SECONDS))
         cluster = cluster_in(config.defaults)
         self.cluster = [f"--clusters={cluster}"] if cluster else []
+        self.newest_queue = Queue([], 0)  # the answer to the squeue that began last
 
     async def squeue(self) -> Queue:
         """All of this user's jobs, in hidden partitions too: one call, whatever their number."""
         options = [*self.cluster, "--all", "--states=all", "--array", f"--Format={SQUEUE_FORMAT}"]
         command = f'squeue --user="$UID" {join(options)}'
+        asked_at = loop_time()
         result = await self.run(f"{_QUERY}date +%s; within {COMMAND_SECONDS} {command}")
         now, _, text = result.checked("run squeue").partition("\n")
-        return Queue(await asyncio.to_thread(read_squeue, text), int(now))
+        queue = Queue(await asyncio.to_thread(read_squeue, text), int(now), asked_at)
+        self.newest_queue = max(queue, self.newest_queue, key=lambda each: each.asked_at)
+        return queue
 
     async def sacct(self, ids: Collection[str]) -> list[Row]:
         """Given no id, sacct would list every job."""
         if not ids:
             return []
-        command = ["sacct", "--allocations", "--duplicates", "--parsable2", f"--format={SACCT_FORMAT}"]
-        command += [*self.cluster, f"--jobs={','.join(ids)}"]
-        result = await self.run(f"{_QUERY}within {ACCOUNTING_SECONDS} {join(command)}")
+        text = await self._run_sacct(
+            join(["--duplicates", f"--format={SACCT_FORMAT}", f"--jobs={','.join(ids)}"])
+        )
+        return await asyncio.to_thread(read_sacct, text)
+
+    async def history(self, ids: Collection[str], since: float | None) -> list[Row]:
+        """These jobs, and with `since` all of this user's that have waited or run since then."""
+        choices = [f"--jobs={','.join(ids)}"] if ids else []
+        choices += [f'--user="$UID" --starttime="$(date -d @{since:.0f} +%FT%T)"'] if since else []
+        fields = join([f"--delimiter={SEPARATOR}", f"--format={HISTORY_FORMAT}"])
+        texts = [await self._run_sacct(f"{fields} {choice}") for choice in choices]
+        return await asyncio.to_thread(read_history, "".join(texts)) if texts else []
+
+    async def _run_sacct(self, options: str) -> str:
+        command = join(["sacct", "--allocations", "--parsable2", *self.cluster])
+        result = await self.run(f"{_QUERY}within {ACCOUNTING_SECONDS} {command} {options}")
         if re.search(r"accounting storage is disabled|sacct: command not found", result.complaint):
             raise NoAccountingError
-        return await asyncio.to_thread(read_sacct, result.checked("run sacct"))
+        return result.checked("run sacct")
 
     async def scancel(self, ids: Collection[str]) -> dict[str, str]:
         """Return Slurm's complaint about each job that it would not cancel."""

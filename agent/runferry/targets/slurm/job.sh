@@ -35,6 +35,7 @@ rf_before_launch() {
     if [ -z "$rf_is_in_image" ]; then # `setup` may have undone both
         [ -z "$rf_enroot_logins" ] || rf_use_enroot_logins
         rf_find_slurm
+        [ "$rf_image_name" ] || rf_offer_sbatch
     fi
     rf_act_as_submitted
     rf_choose_srun

@@ -3,6 +3,7 @@
 # Slurm cannot be told which CPUs and GPUs those are. So the tasks get all, and nested_task.sh narrows that down.
 job=${0%/bin/srun} mark=${0%/job/bin/srun}
 . "$job/values.sh" || exit
+[ "$SLURM_JOB_ID" = "$rf_whole_id" ] || exec "$rf_real_srun" "$@" # in a job that the step has submitted
 if [[ $rf_has_ranks && " $* " != *" --overlap "* ]]; then
     echo "runferry: $rf_launch_hint" >&2
     exit 1

@@ -3,6 +3,7 @@
 # It gives the task the CPUs and GPUs that the step holds on this node.
 PATH=/usr/bin:/bin:$PATH
 . "${0%/*}/values.sh" || exit
+[ "$SLURM_JOB_ID" = "$rf_whole_id" ] || exit 0 # in a job that the step has submitted
 if grep -qs . "${0%/*}/room" && ! grep -qE "(^|,)$SLURMD_NODENAME(,|\$)" "${0%/*}/room"; then
     echo "print runferry: $SLURMD_NODENAME is not one of this job's nodes. In an allocation, call srun without a path."
     exit 1

@@ -13,8 +13,19 @@ from runferry.model.data.plan import JobSpec
 from runferry.targets.batch.commands import SubmitReply
 from runferry.targets.batch.scheduler import Listed, Scheduler
 from runferry.targets.batch.scripts import BatchSubmission
-from runferry.targets.interface import Deferred, Diagnosis, Failed, Handle, Launch, Memo, Refused, Site
+from runferry.targets.interface import (
+    Deferred,
+    Diagnosis,
+    Failed,
+    Handle,
+    Launch,
+    Memo,
+    Observation,
+    Refused,
+    Site,
+)
 from runferry.targets.slurm import pyxis
+from runferry.targets.slurm.children.follower import ChildFollower
 from runferry.targets.slurm.commands import SlurmCommands
 from runferry.targets.slurm.diagnose import diagnose
 from runferry.targets.slurm.login_node import jobs as login_node
@@ -55,6 +66,7 @@ class Slurm(Scheduler):
         self._config = config
         self._folder = folder
         self._observer = Observer(self.commands, folder, site.clock)
+        self._children = ChildFollower(self.commands, folder, site)
         self._login_node = login_node.LoginNode(folder, site.clock)
         self._clock = site.clock
         self._limits, self._limits_read_at = TimeLimits(), 0.0
@@ -152,11 +164,17 @@ class Slurm(Scheduler):
     async def list_jobs(self) -> Sequence[Listed]:
         return [*await self._login_node.list_jobs(), *await self._list_queue()]
 
-    async def _list_queue(self) -> list[Listed]:
-        return [
-            Listed(row.job, row.mark, row.state not in ENDED, row.root)
-            for row in (await self.commands.squeue()).rows
-        ]
+    async def _list_queue(self, parents: Collection[str] | None = None) -> list[Listed]:
+        queue = await self.commands.squeue()
+        jobs = [Listed(row.job, row.mark, row.state not in ENDED, row.root) for row in queue.rows]
+        return await self._children.list_jobs(queue, parents) + jobs
+
+    async def with_children(
+        self, scripts: Sequence[tuple[Handle, Observation]]
+    ) -> Mapping[str, Observation | Failed]:
+        was_asked = any(not handle.attempt.script_end for handle, _ in scripts)  # by `observe`, just now
+        queue = self.commands.newest_queue if was_asked else await self.commands.squeue()
+        return await self._children.follow(scripts, queue)
 
     async def observe(self, handles: Sequence[Handle]) -> Mapping[str, Seen]:
         seen = await self._login_node.observe([each for each in handles if each.spec.login_node])
@@ -168,7 +186,9 @@ class Slurm(Scheduler):
 
     async def _cancel_in_queue(self, marks: Collection[str]) -> Mapping[str, Failed]:
         """The ids come from the queue as it is now. `scancel --name` would load the queue once for each job."""
-        live = {job.job_id: job.mark for job in await self._list_queue() if job.is_live and job.mark in marks}
+        live = {
+            job.job_id: job.mark for job in await self._list_queue(marks) if job.is_live and job.mark in marks
+        }
         complaints = await self.commands.scancel(sorted(live)) if live else {}
         return {
             live[job]: Failed(f"scancel failed: {words}") for job, words in complaints.items() if job in live

@@ -47,9 +47,9 @@ rf_choose_nodes() {
 
 # The job's own srun is nested_srun.sh, which keeps it within the step's share.
 rf_offer_srun() {
-    local bin=$rf_dir/job/bin rf_real_srun rf_whole=$SLURM_JOB_NODELIST
+    local bin=$rf_dir/job/bin rf_real_srun rf_whole=$SLURM_JOB_NODELIST rf_whole_id=$SLURM_JOB_ID
     rf_real_srun=$(type -P srun)
-    declare -p rf_real_srun rf_whole >>"$rf_dir/job/values.sh"
+    declare -p rf_real_srun rf_whole rf_whole_id >>"$rf_dir/job/values.sh"
     mkdir -p "$bin" && ln -s ../nested_srun.sh "$bin/srun" && chmod u+x "$rf_dir"/job/nested_*.sh || exit
     rf_srun+=(env "PATH=$bin:$PATH" "rf_nested_task=$rf_dir/job/nested_task.sh")
 }

@@ -35,6 +35,13 @@ read_supervisor() { # FOLDER
     fi
 }
 
+read_children() { [ ! -f "$1/job/children" ] || head -c 65536 "$1/job/children" | tr -d '\0'; }
+
+# Until when a job that is submitted in its workspace is the attempt's child. Earlier releases followed none.
+read_release_time() { # FOLDER
+    [ ! -f "$1/job/sbatch.sh" ] || if [ -L "$1/job/released" ]; then stat -c %Y "$1/job/released"; else date +%s; fi
+}
+
 read_nodes() { [ ! -f "$1/job/nodes" ] || head -c 4096 "$1/job/nodes"; }
 
 read_health_reports() { # FOLDER
@@ -65,6 +72,7 @@ forget_secrets() {
         is_folder "$folder" || { is_gone_or_readable "$folder"; return; }
         [ -w "$folder" ] && [ -x "$folder" ] || chmod u+rwx "$folder"
     done
+    [ ! -f "$1/job/sbatch.sh" ] || ln -sfT sbatch.sh "$1/job/released" 2>/dev/null
     [ ! -e "$1/job/private" ] || delete "$1/job/private"
 }
 

@@ -13,6 +13,7 @@ WORKSPACE/rf-INSTANCE/
     go-ahead          for a job with several targets: a link, made once, to "go" or by the job to "late"
     job/              the scripts; job/private/ holds secrets until the attempt is released
       unhealthy.N.txt the nodes that failed the health check, a line for each; N is 0, or an array's task
+      children        the ids of the jobs that it has submitted; the link `released` dates the attempt's release
       wants, room     of a step: what it asks of its allocation, and then the nodes that it got
       checkout        an empty file with the time that every file of work/ was given; checkout.N for work.N/
       ready           written when work/ was complete, just before the job began; ready.N likewise

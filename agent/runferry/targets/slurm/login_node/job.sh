@@ -8,4 +8,7 @@ rf_prepare() {
     export RUNFERRY_NODES=1 RUNFERRY_HEAD=$HOSTNAME
 }
 
-rf_before_launch() { command -v sbatch >/dev/null || PATH=$PATH:$rf_slurm_path; }
+rf_before_launch() {
+    command -v sbatch >/dev/null || PATH=$PATH:$rf_slurm_path
+    rf_offer_sbatch
+}

@@ -16,6 +16,7 @@ from runferry.targets.batch.scheduler import Listed
 from runferry.targets.batch.scripts import BatchSubmission
 from runferry.targets.interface import Failed, Handle, Launch, Observation
 from runferry.targets.shell import Piece, with_values
+from runferry.targets.slurm.children import follower
 from runferry.targets.watchdog import files as watchdog
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import Layout
@@ -47,7 +48,9 @@ def make_submission(config: SlurmConfig, layout: Layout, launch: Launch) -> Batc
         kill_wait_seconds=KILL_WAIT_SECONDS,
     )
     own = Piece(["slurm/login_node/job.sh"], watchdog.limit(minutes), files={"supervisor.sh": supervisor})
-    return BatchSubmission(launch, join(["start_on_login_node", f"{folder}/job/supervisor.sh"]), [own])
+    return BatchSubmission(
+        launch, join(["start_on_login_node", f"{folder}/job/supervisor.sh"]), [own, follower.PIECE]
+    )
 
 
 class LoginNode:

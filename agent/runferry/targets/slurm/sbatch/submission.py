@@ -18,6 +18,7 @@ from runferry.targets.interface import Launch
 from runferry.targets.launching import launcher_variables
 from runferry.targets.shell import Piece, Values
 from runferry.targets.slurm import pyxis, srun
+from runferry.targets.slurm.children import follower
 from runferry.targets.slurm.commands import FOR_COMMANDS, FOR_JOBS
 from runferry.targets.slurm.sbatch import as_submitted
 from runferry.targets.slurm.sbatch.components import minutes_in
@@ -43,7 +44,7 @@ def make_submission(
     in_image = pyxis.around_script(layout, launch, first) if pyxis.starts_script(config, spec, first) else {}
     logins = pyxis.logins(layout, launch, is_pyxis)
     own = _job(config, spec, [first, *components[1:]], bool(in_image))
-    pieces = [own, logins, as_submitted.piece(spec, first), *srun.pieces(launch, first)]
+    pieces = [own, logins, follower.PIECE, as_submitted.piece(spec, first), *srun.pieces(launch, first)]
     if spec.run and first.get("nodes") == first.get("ntasks-per-node") == "1" and "ntasks" not in first:
         pieces.append(Piece(task_scripts=["slurm/one_task.sh"]))
     if spec.allocation:

@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 from runferry.errors import UnavailableError
 
-# Free text comes last: Slurm does not escape it.
+# Free text comes last: Slurm does not escape it. The fields of `AsRequested` follow, each after a SEPARATOR.
+SEPARATOR = "\x1f"
+_REQUESTED = ("SubmitTime", "NumNodes", "WorkDir", "Comment", "tres-alloc", "tres-per-node", "tres-per-job")
 SQUEUE_FORMAT = (
     "JobArrayID:|,State:|,exit_code:|,StartTime:|,EndTime:|,NodeList:|,RestartCnt:|,PreemptTime:|,"
     "Name:|,Command:|,Reason:"
-)
+) + "".join(f"{SEPARATOR},{name}:" for name in _REQUESTED)
 SACCT_FORMAT = "JobID,State,ExitCode,Start,End,NodeList,WorkDir,JobName"
+HISTORY_FORMAT = f"{SACCT_FORMAT},Submit,NNodes,WorkDir,Comment,AllocTRES"
 
 _ID = r"(?P<job>\d+)(?P<part>[_+](?:\d+|\[[^|]*))?"
 _COMMON = (
@@ -26,6 +29,17 @@ _OWN_ROW = re.compile(r"(\d+).*\|(?:.*/attempts/)?(rf-[0-9a-f]{8}-[^|/]*)")
 _OWN_PATH = re.compile(r"/attempts/([^/]+)(?:/job/batch\.sh|/repo(?:/.*)?)?$")
 
 UNREADABLE = "UNREADABLE"  # the state of a row of ours that has an unknown shape; its reason is the line
+
+
+class AsRequested(NamedTuple):
+    """What is needed of a job that runferry did not submit itself."""
+
+    name: str
+    submitted_at: int
+    nodes: str
+    folder: str
+    comment: str
+    resources: list[str]  # those allocated; and from squeue, those asked for each node and for the job
 
 
 class Row(NamedTuple):
@@ -46,6 +60,7 @@ class Row(NamedTuple):
     preempted_at: int | None = None  # when the grace time of its latest run began
     expected_at: int | None = None  # when Slurm thinks that a pending job will start
     root: str | None = None  # the folder that holds attempts/, if its path names one
+    request: AsRequested | None = None
 
 
 def read_squeue(text: str) -> list[Row]:
@@ -73,6 +88,12 @@ def read_sacct(text: str) -> list[Row]:
     return [*latest.values(), *unreadable]
 
 
+def read_history(text: str) -> list[Row]:
+    """sacct has one delimiter for all fields, so the first ones are given their usual one here."""
+    lines = (line.replace(SEPARATOR, "|", SACCT_FORMAT.count(",")) for line in text.split("\n"))
+    return [row for row in read_sacct("\n".join(lines)) if row.request]
+
+
 def _matches(text: str, pattern: re.Pattern[str], command: str) -> tuple[list[re.Match[str]], list[Row]]:
     """The lines that can be read, and those of ours that cannot. The rest is a site's chatter."""
     lines = text.split("\n")
@@ -80,9 +101,11 @@ def _matches(text: str, pattern: re.Pattern[str], command: str) -> tuple[list[re
         raise UnavailableError(f"{command} printed no list of jobs")
     matches, unreadable = [], []
     for line in lines:
-        if match := pattern.fullmatch(line):
+        if match := pattern.fullmatch(line, endpos=len(line.partition(SEPARATOR)[0])):
             matches.append(match)
-        elif own := _OWN_ROW.match(line):  # to pass over it would be to call a live job lost
+        elif own := _OWN_ROW.match(
+            line.partition(SEPARATOR)[0]
+        ):  # to pass over it would be to call a live job lost
             reason = f"{command} printed a line that runferry cannot read: {line[:300]}"
             unreadable.append(Row(own[1], "", own[2], UNREADABLE, reason=reason))
     return matches, unreadable
@@ -104,7 +127,16 @@ def _row(match: re.Match[str]) -> Row:
         root=match["path"][: own.start()] if own else None,
         cancelled_by=match["uid"],
         expected_at=_time(match["start"]) if match["state"] == "PENDING" else None,
+        request=_as_requested(match),
     )
+
+
+def _as_requested(match: re.Match[str]) -> AsRequested | None:
+    fields = match.string.split(SEPARATOR)[1:]
+    if len(fields) < 4:  # a line break in its folder or comment has cut the row short
+        return None
+    submitted_at, nodes, folder, comment, *resources = fields
+    return AsRequested(match["name"], _time(submitted_at) or 0, nodes, folder, comment, resources)
 
 
 def _time(text: str) -> int | None:

@@ -1,0 +1,35 @@
+"""What jobs have used: what they asked for, times their run time. Retries count."""
+
+from runferry.model.data.children import Child
+from runferry.model.data.state import Job
+
+
+def own_seconds(job: Job, now: float, since: float = 0) -> float:
+    """For how long it held its own nodes, which it gives back while it waits for its children."""
+    total = 0.0
+    for attempt in job.attempts:
+        ended_at = attempt.ended_at or now
+        left_at = attempt.script_end.at if attempt.script_end else ended_at
+        total += max(0, min(attempt.run_seconds(now) - (ended_at - left_at), left_at - since))
+    return total
+
+
+def gpu_seconds(job: Job, now: float) -> float:
+    return (job.demand.gpus or 0) * own_seconds(job, now) + children_gpu_seconds(job, now)
+
+
+def children_gpu_seconds(job: Job, now: float, since: float = 0) -> float:
+    return sum(child.gpus * seconds for child, seconds in _children(job, now, since))
+
+
+def children_node_seconds(job: Job, now: float, since: float) -> float:
+    return sum(child.nodes * seconds for child, seconds in _children(job, now, since))
+
+
+def _children(job: Job, now: float, since: float) -> list[tuple[Child, float]]:
+    """Those of a lost attempt may never be seen to end."""
+    return [
+        (child, child.run_seconds(each.ended_at or now, since))
+        for each in job.attempts
+        for child in each.children
+    ]

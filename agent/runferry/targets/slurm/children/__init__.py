@@ -1,0 +1,1 @@
+"""The Slurm jobs that a job submits itself."""
