@@ -18,6 +18,7 @@ STAGES = (
     ("ends",),
     ("queue",),
     ("burst",),
+    ("children",),
     ("thousand",),
     ("scale", "pickup"),
     ("results",),

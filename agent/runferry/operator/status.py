@@ -12,6 +12,7 @@ from runferry.model.data.listing import ListEntry
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.bad_nodes import NodeHistory, history_key
 from runferry.model.rules.flakiness import JOB, JobResult, PastResults
+from runferry.model.rules.usage import children_gpu_seconds, children_node_seconds, own_seconds
 from runferry.operator.reading import NotAdmittedError, Reader
 from runferry.results.wording import saved_gpu_hours, standing, tally, with_error
 from runferry.store import queries
@@ -20,6 +21,7 @@ from runferry.store.control import DRAIN, Control, Health
 VERSION = 1
 RECENT = 5
 FIGURES = ("jobs", "node_hours", "gpu_hours", "saved_gpu_hours", "uncounted_jobs")
+CHILD_FIELDS = {"id", "name", "state", "nodes", "gpus"}
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 LISTED = 50  # jobs, and as many tests
 
@@ -89,19 +91,19 @@ def usage(requests: Iterable[Request], since: float, now: float, by: Grouping | 
     for request in requests:
         names = {Grouping.REPOSITORY: request.origin.repository.name, Grouping.ACTOR: request.origin.actor}
         for job in request.jobs_and_allocations:
-            if job.spec.allocation and not job.reused_from:  # its allocation counts in its place
-                continue
-            seconds = sum(
-                min(attempt.run_seconds(now), max(0, (attempt.ended_at or now) - since))
-                for attempt in job.attempts
-            )
+            seconds = (
+                0 if job.spec.allocation else own_seconds(job, now, since)
+            )  # its allocation counts for it
+            of_children = children_node_seconds(job, now, since)
             saved = saved_gpu_hours(job) if (job.ended_at or 0) >= since else 0
-            if seconds or saved:
+            if seconds or saved or of_children:
                 total = totals[tuple(names[column] for column in columns)]
                 total["jobs"] += bool(seconds)
                 total["saved_gpu_hours"] += saved
-                total["node_hours"] += (job.demand.nodes or 0) * seconds / 3600
-                total["gpu_hours"] += (job.demand.gpus or 0) * seconds / 3600
+                total["node_hours"] += ((job.demand.nodes or 0) * seconds + of_children) / 3600
+                total["gpu_hours"] += (
+                    (job.demand.gpus or 0) * seconds + children_gpu_seconds(job, now, since)
+                ) / 3600
                 total["uncounted_jobs"] += job.demand.nodes is None or job.demand.gpus is None
     lines: list[Json] = [dict(zip(columns, key, strict=True), **total) for key, total in totals.items()]
     lines.sort(key=lambda line: (-line["gpu_hours"], -line["node_hours"]))
@@ -206,6 +208,7 @@ def _job(job: Job, now: float) -> Json:
         "nodes": job.demand.nodes,
         "node_names": list(attempt.nodes) if attempt else [],
         "gpus": job.demand.gpus,
+        "children": [each.model_dump(include=CHILD_FIELDS) for each in attempt.children] if attempt else [],
         "queued_seconds": round(job.queued_seconds(now)),
         "run_seconds": round(job.run_seconds(now)),
         "check_url": job.check.url,

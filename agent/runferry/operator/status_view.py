@@ -106,6 +106,8 @@ def details(data: Json) -> View:
         Files=job["location"],
         Check=job["check_url"] or request["check_url"],
     )
+    if children := [[str(each[key]) for key in ("id", "state", "gpus", "name")] for each in job["children"]]:
+        yield from ("", _table(("SUBMITTED", "STATE", "GPUS", "NAME"), children, cut=("NAME",)))
     yield ""
     yield from (_text(f"{_date(each['at'])}  {each['text']}", keep=True) for each in job["timeline"])
 

@@ -179,6 +179,15 @@ def bullets(heading: str, items: Iterable[str], limit: int = 4000) -> str:
     return "\n".join([f"### {heading}", "", *shown]) if lines else ""
 
 
+def children(job: Job, now: float) -> Iterable[str]:
+    """Those that did not succeed come first, since a long list is cut."""
+    submitted = job.attempts[-1].children if job.attempts else ()
+    for child in sorted(submitted, key=lambda child: child.has_passed):
+        time = f", {wording.duration(child.run_seconds(job.ended_at or now))}" if child.started_at else ""
+        gpus = f" on {wording.plural(child.gpus, 'GPU')}" if child.gpus and time else ""
+        yield markdown.text(f"{child.id} {child.name}: {child.state}{time}{gpus}")
+
+
 def notes(job: Job) -> list[str]:
     return [*filter(None, [job.why_not_reused]), *job.demand.notes, *job.findings.notes]
 

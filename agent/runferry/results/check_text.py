@@ -9,6 +9,7 @@ from runferry.model.data.state import Job, Request
 from runferry.model.rules.bad_nodes import name_nodes
 from runferry.model.rules.flakiness import rank
 from runferry.model.rules.progress import ran_nothing
+from runferry.model.rules.usage import children_gpu_seconds
 from runferry.results import check_sections as sections
 from runferry.results import markdown, wording
 
@@ -57,6 +58,7 @@ def job_output(request: Request, job: Job, tail: str, now: float) -> CheckOutput
         markdown.table(sections.MEASUREMENT_HEADS, measurements),
         _job_facts(job, now),
         sections.file_locations(job),
+        sections.bullets("Jobs that it submitted", sections.children(job, now)),
         sections.bullets("Earlier attempts", _earlier_attempts(job)),
         sections.bullets("Notes", map(markdown.text, sections.notes(job))),
         markdown.quote_of("Summary written by the job", job.findings.summary),
@@ -266,6 +268,7 @@ def _files(jobs: Sequence[Job]) -> Iterator[str]:
 
 def _footer(request: Request, now: float) -> str:
     hours = sum(wording.gpu_hours(job, now) or 0 for job in request.counted_jobs)
+    hours += sum(children_gpu_seconds(job, now) for job in request.jobs if job.spec.allocation) / 3600
     parts = [
         f"Request {markdown.code(request.id)}",
         markdown.code(request.intent.submission.file, 300),

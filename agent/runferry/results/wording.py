@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from runferry.model.data.outcome import TestCounts, TestReport
 from runferry.model.data.state import Job
 from runferry.model.rules.flakiness import rank
+from runferry.model.rules.usage import gpu_seconds
 from runferry.results.markdown import one_line
 
 LAST_OUTPUT = "Last output: "  # stands for the error where none is sure
@@ -112,4 +113,4 @@ def saved_gpu_hours(job: Job) -> float:
 
 def gpu_hours(job: Job, now: float) -> float | None:
     """None where the job's GPUs cannot be counted."""
-    return None if job.demand.gpus is None else job.demand.gpus * job.run_seconds(now) / 3600
+    return None if job.demand.gpus is None else gpu_seconds(job, now) / 3600

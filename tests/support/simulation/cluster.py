@@ -41,6 +41,7 @@ from runferry.targets.interface import (
     job_id_of,
 )
 from runferry.targets.workspace.markers import End, Markers, Part
+from tests.support.simulation import children
 from tests.support.simulation.virtual_time import moment
 
 NODES = ("n1", "n2", "n3", "n4")
@@ -77,6 +78,7 @@ class Run:
     downloaded: dict = field(default_factory=dict)  # path -> (mode, content)
     image_id: str | None = None
     workspace: str = ""  # the mark of the run in whose folder it works
+    children: list | None = None  # see children.py
     swept: bool = False
     released: bool = False
     trimmed: bool = False
@@ -106,7 +108,12 @@ class Run:
     @property
     def passes(self):
         is_whole = self.fate in ("own", "requeue") and not self.was_cancelled
-        return is_whole and self.exitcode == 0 and self.env.get("TESTS") != "fail"
+        is_spoilt = any(child.spoils_pass for child in children.submitted_by(self))
+        return is_whole and self.exitcode == 0 and self.env.get("TESTS") != "fail" and not is_spoilt
+
+    @property
+    def has_started(self):
+        return self.starts_at < self.ends_at
 
     @property
     def may_run_again(self):
@@ -310,7 +317,8 @@ class Cluster:
             run.fate = "blip"
 
     def live(self):
-        return [run for run in self.runs if self.now() < run.ends_at]
+        submitted = [child for run in self.runs for child in children.submitted_by(run, self.now())]
+        return [run for run in (*self.runs, *submitted) if self.now() < run.ends_at]
 
     def cancel(self, run):
         run.cancelled_at = min(run.cancelled_at, self.now() + (8 if self.chance("slow-cancel") else 0.2))
@@ -447,9 +455,11 @@ class SimulatedTarget:
 
     async def observe(self, handles):
         def look(handle, run):
-            if within := handle.attempt.within:
-                return run.judge(handle, self._cluster.by_mark[within.mark], self._cluster.now())
-            return run.observe(self._cluster.now())
+            now, within = self._cluster.now(), handle.attempt.within
+            script = (
+                run.judge(handle, self._cluster.by_mark[within.mark], now) if within else run.observe(now)
+            )
+            return children.observe(handle, run, script, now)
 
         return await self._each("observe", handles, look)
 

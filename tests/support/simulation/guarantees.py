@@ -179,7 +179,7 @@ class Judge:
 
     def _judge_what_is_left(self, requests):
         outlives = "nothing outlives its run"
-        runs = [run for each in self._world.all_clusters for run in (*each.runs, *each.gated)]
+        runs = [run for each in self._world.all_clusters for run in (*each.live(), *each.gated)]
         left = [run.mark for run in runs if run.mark.startswith("rf-") and self._world.now() < run.ends_at]
         require(not left, outlives, f"{left} still run")
         others = [run for run in self._world.cluster.runs if not run.mark.startswith("rf-")]

@@ -13,7 +13,7 @@ from runferry.model.config.sections import Config
 from runferry.sandbox.faults import Fault
 from runferry.targets.interface import make_mark
 from tests.support.forks import admit_forks
-from tests.support.simulation import allocations, bad_nodes, forks, locks, names, restores, reuse
+from tests.support.simulation import allocations, bad_nodes, children, forks, locks, names, restores, reuse
 from tests.support.simulation.cluster import Cluster
 from tests.support.simulation.guarantees import Judge
 from tests.support.simulation.handover import hand_over
@@ -27,6 +27,7 @@ STORIES = (  # each with the test of which seeds have it
     (reuse.has_reuse, reuse.story),
     (names.has_names, names.story),
     (bad_nodes.has_bad_nodes, bad_nodes.story),
+    (children.has_children, children.story),
 )
 RATES = {  # the highest; each seed has some of these faults, at some share of this
     "crash": 0.01,

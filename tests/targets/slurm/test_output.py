@@ -96,6 +96,7 @@ ROWS = st.builds(
     expected_at=st.none(),
     preempted_at=st.none(),
     root=st.none(),
+    request=st.none(),
 )
 
 

@@ -9,7 +9,7 @@ from runferry.followup.conditions import speaks_for_default_branch
 from runferry.model.common.images import pinned_digest
 from runferry.model.data.outcome import Findings, Outcome, TestReport
 from runferry.model.data.state import Job, Request
-from runferry.model.rules import flakiness, progress
+from runferry.model.rules import flakiness, progress, usage
 from runferry.model.rules.flakiness import JOB, JobResult, PastResults, short_name
 from runferry.model.rules.needs import Needs
 from runferry.model.rules.pass_keys import definition, digest
@@ -80,7 +80,7 @@ def _result(request: Request, job: Job, findings: Findings, has_failed: bool) ->
         job=job.spec.name,
         run=origin.run_id or 0,
         code=_code(request, job)[:16],
-        gpu_seconds=round((job.demand.gpus or 0) * job.run_seconds(0), 1),
+        gpu_seconds=round(usage.gpu_seconds(job, 0), 1),
         failed=failed,
         retried=tuple(name for name in retried if name not in failed),
         tests=report.counts.total if are_all_named else 0,

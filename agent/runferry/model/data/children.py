@@ -17,6 +17,10 @@ class Child(Value):
     ended_at: float | None = None
     outcome: Outcome | None = None  # set when it has ended; before that, if it can never start
 
+    @property
+    def has_passed(self) -> bool:
+        return self.outcome is not None and self.outcome.conclusion == "success"
+
     def run_seconds(self, now: float, since: float = 0) -> float:
         return max(0, (self.ended_at or now) - max(self.started_at, since)) if self.started_at else 0
 
