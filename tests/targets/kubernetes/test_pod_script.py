@@ -12,7 +12,7 @@ from runferry.errors import UnavailableError
 from runferry.github.transport import open_transport
 from runferry.model.common.globs import Globs, as_expressions
 from runferry.sandbox.commits import File
-from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, receive
+from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, links_in, receive
 from runferry.targets.kubernetes.files.indexes import dated_indexes
 from runferry.targets.kubernetes.logs.streams import _NOTE
 from runferry.targets.kubernetes.rendering.run_job import pod_script
@@ -157,6 +157,24 @@ async def test_a_checkout_is_clean_whether_or_not_the_helper_has_git(pod, github
         assert git(folder, "diff-index", "HEAD") == ""
     (work / "lib/lib.txt").write_text("y")
     assert git(work / "lib", "diff", "--name-only") == "lib.txt"
+
+
+def test_links_in_the_workspace_are_followed_and_named_but_no_report_counts_twice(pod, tmp_path):
+    work = pod.folder / "workspace"
+    (work / "out/lib").mkdir(parents=True)
+    (work / "out/old").symlink_to("nowhere")
+    pod.call("take_source", 0)
+    (work / "out/lib/a.so.1").write_text("elf")
+    (work / "out/lib/r.xml").write_text("report")
+    for name, target in {"lib/a.so": "a.so.1", "lib64": "lib", "outside": tmp_path.parent}.items():
+        (work / "out" / name).symlink_to(target)
+    listings = [pod.call("list_written", "./out")[0]]
+    paths, passed_over = choose_files(
+        listings, spec_of(run="true", artifacts="out", tests="out/**/*.xml"), ROOM
+    )
+    assert paths == ["out/lib/r.xml", "out/lib/a.so", "out/lib/a.so.1", "out/lib64/a.so.1"]
+    assert list(passed_over) == ["out/outside"]
+    assert links_in(listings, only_written=True) == {"out/lib/a.so": "out/lib/a.so.1", "out/lib64": "out/lib"}
 
 
 async def test_source_in_and_written_files_out(pod, tmp_path):

@@ -186,3 +186,23 @@ async def test_a_lease_expires(local_target):
             return await local_target.target.hold_lease("new daemon", 60) is None
 
     await until(taken)
+
+
+async def test_many_files_come_as_tars_but_one_that_has_changed_is_read_alone(local_target, monkeypatch):
+    run = await local_target.run("mkdir out; for n in {1..50}; do echo $n >out/$n; done; ln out/1 out/twin")
+    host, alone = local_target.target.folder.host, []
+
+    async def grow_then_run(script, *limit, run_script=host.run):
+        if "tar -cf" in script:
+            (run.folder / "work/out/7").write_text("grown")
+        return await run_script(script, *limit)
+
+    async def note(spans, read=host.read):
+        alone.extend(span.path.rpartition("/")[2] for span in spans)
+        return await read(spans)
+
+    monkeypatch.setattr(host, "run", grow_then_run)
+    monkeypatch.setattr(host, "read", note)
+    expected = {f"out/{n}": b"%d\n" % n for n in range(1, 51)} | {"out/7": b"grown", "out/twin": b"1\n"}
+    assert await local_target.collect(run, "out") == (expected, [])
+    assert alone == ["7", "twin"]

@@ -74,7 +74,7 @@ def choose_files(
             if stat.S_ISLNK(mode) and _real_path(path, links) in links:
                 continue  # it lies behind a folder's link, and is listed under its real name too
             if stat.S_ISLNK(mode) and wanted.may_match_under(path):
-                passed_over[path] = "it is a link to a folder, or out of the workspace"
+                passed_over[path] = "it is a link out of the workspace"
             elif entry[0][5:] in unwritten or not wanted.matches(path):
                 continue
             elif stat.S_ISREG(mode):
