@@ -4,14 +4,23 @@ import os
 
 from bench.figures import main, show
 from bench.rig import open_rig, time_of
+from runferry.sandbox.http.wire import LargeResponse
 
 FILE_BYTES = 500_000
+
+
+def size_of(response):
+    return (
+        os.fstat(response.file.fileno()).st_size
+        if isinstance(response, LargeResponse)
+        else len(response.body)
+    )
 
 
 async def measure(megabytes=200):
     async with open_rig({"kind": "local"}) as rig:
         repo, size, sent = rig.github.repo, megabytes * 10**6, []
-        rig.github.observers.append(lambda _, response: sent.append(len(response.body)))
+        rig.github.observers.append(lambda _, response: sent.append(size_of(response)))
         repo.commit({f"data/{number}": os.urandom(FILE_BYTES) for number in range(size // FILE_BYTES)})
         await rig.start()
         for count, name in enumerate(("First", "Second"), start=1):
