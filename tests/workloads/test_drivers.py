@@ -105,7 +105,16 @@ async def test_a_cancel_ends_submitits_jobs_also_after_a_crash(cluster):
     assert {each["conclusion"] for each in cluster.events("job.finished")} <= {"cancelled", "skipped"}
 
 
-async def test_a_child_is_the_job_s_that_continues_in_the_workspace(cluster):
+async def test_a_steps_child_runs_srun_on_its_own_nodes_however_it_was_submitted(cluster):
+    child = "--wait --nodes=2 --gpus-per-node=1 --wrap 'srun printenv SLURMD_NODENAME >>nodes'"
+    run = f"sbatch {child}; /usr/bin/sbatch {child}; sort -u nodes | wc -l | grep -vx 1; wc -l <nodes | grep -x 4"
+    client = await workloads.run_jobs(
+        cluster, {"a": {"allocation": "few", "run": run}}, allocations=ALLOCATIONS
+    )
+    assert client.code == 0
+
+
+async def test_a_child_belongs_to_the_job_that_continues_in_the_workspace(cluster):
     jobs = {
         "build": {"run": "true"},
         "test": {"workspace": "build", "run": "/usr/bin/sbatch -J late --wrap 'sleep 3; exit 1'"},

@@ -78,6 +78,8 @@ async def test_how_the_script_and_its_children_end_together(slurm_here):
         "sbatch --wait --wrap 'exit 1' || sbatch --wait --wrap true": ("success", ["FAILED", "COMPLETED"]),
         "scancel $(sbatch --parsable --hold --wrap true)": ("success", ["CANCELLED"]),
         "sbatch --hold --wrap true; exit 5": ("failure", ["CANCELLED"]),
+        "srun false || true": ("success", ["FAILED"]),
+        "sbatch --wrap 'exit 1'": ("failure", ["FAILED"]),
         "sbatch --wrap 'sleep 2; exit 1'": ("failure", ["FAILED"]),
         "sbatch -d afternotok:$(sbatch --parsable --wrap true) --wrap true": (
             "failure",
@@ -145,6 +147,27 @@ async def test_sbatch_keeps_the_childs_own_comment_arguments_and_input(slurm_her
     ours = f"; runferry parent={run.folder}"
     assert comments == [f"{own}{ours}" for own in ("from the script", "from the command", "piped")]
     assert (run.folder / "work/said").read_text() == "--comment=argument\n"
+
+
+async def test_a_requeue_ends_the_children_of_the_earlier_run(slurm_here):
+    run = await slurm_here.start("sbatch --hold --wrap true; sleep 600")
+    await slurm_here.follow(lambda: states(run), run)
+    slurm("scontrol", "requeuehold", run.attempt.native_id)
+    await slurm_here.follow(lambda: states(run) == ["CANCELLED"], run)
+    assert run.seen.phase == "queued"
+
+
+async def test_a_job_in_a_shared_workspace_does_not_end_a_child_that_may_be_anothers(slurm_here):
+    build = await slurm_here.run("true", files=FILES)
+    shared = {"continues": "build", "workspace_at": f"{build.launch.mark}/work", "login_node": True}
+    failing = await slurm_here.start("until [ -e id ]; do sleep 0.1; done; exit 1", **shared)
+    passing = await slurm_here.start("/usr/bin/sbatch child.sh 0 && touch id", **shared)
+    await slurm_here.follow(
+        lambda: failing.attempt.script_end and passing.attempt.script_end, failing, passing
+    )
+    (build.folder / "work/go").touch()
+    await slurm_here.finish(failing, passing)
+    assert (failing.outcome.exitcode, passing.outcome.conclusion) == (1, "success")
 
 
 async def test_a_poll_costs_one_squeue(slurm_here, shims):

@@ -10,6 +10,7 @@ class Child(Value):
     id: str
     name: str = ""
     state: str  # the scheduler's own word
+    is_batch: bool = True  # False for the job of an srun or salloc, which waits for it
     nodes: int = 0
     gpus: int = 0
     submitted_at: float = 0

@@ -6,6 +6,7 @@ script's own business. Once the attempt can no longer pass, the rest must be end
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from runferry.model.common.wording import quoted
 from runferry.model.data.children import Child, ScriptEnd
@@ -44,7 +45,11 @@ def with_children(handle: Handle, script: Observation, children: Sequence[Child]
     return replace(seen, ended_at=ended_at, outcome=end.outcome, nodes=end.nodes, script_end=end)
 
 
-def must_end_children(seen: Observation) -> bool:
+def must_end_children(handle: Handle, seen: Observation) -> bool:
+    if (
+        seen.phase == "queued"
+    ):  # it was requeued and will submit them again, unless other tasks of an array did
+        return not handle.attempt.memo.get("array")
     return seen.script_end is not None and seen.script_end.outcome.conclusion != "success"
 
 
@@ -64,8 +69,9 @@ def _fault(
         )
     if all(child.ended_at for child in outliving):
         return None
-    # A script's own --time is for its own nodes. It says nothing of how long its children may take.
-    minutes = handle.spec.timeout_minutes or DEFAULT_TIMEOUT_MINUTES
+    # A short --time in a script is for its own nodes, and says nothing of how long its children may take.
+    own_minutes = cast(float, handle.attempt.memo.get("minutes") or 0)
+    minutes = handle.spec.timeout_minutes or max(own_minutes, DEFAULT_TIMEOUT_MINUTES)
     if now > (script.started_at or ended_at) + minutes * 60:
         limit = timed_out(minutes)
         return limit.model_copy(
@@ -82,7 +88,7 @@ def _outlives(child: Child, script_ended_at: float) -> bool:
     if child.ended_at is None or child.ended_at > script_ended_at:
         return True
     was_cancelled = child.outcome is not None and child.outcome.conclusion == "cancelled"
-    return child.submitted_at >= script_ended_at - 1 and not was_cancelled
+    return child.is_batch and child.submitted_at >= script_ended_at - 1 and not was_cancelled
 
 
 def _blaming(child: Child, outcome: Outcome) -> Outcome:

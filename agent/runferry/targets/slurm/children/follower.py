@@ -137,7 +137,7 @@ class ChildFollower:
             must_wait = family.may_pass and family.handle.mark in waiting
             seen[family.handle.mark] = waiting[family.handle.mark] if must_wait else result
             live = {row.job for row in family.rows_among(listed) if row.state not in (*ENDED, "COMPLETING")}
-            (doomed if must_end_children(result) and not must_wait else wanted).update(live)
+            (doomed if must_end_children(family.handle, result) and not must_wait else wanted).update(live)
         with suppress(UnavailableError):  # the next poll tries again
             if doomed - wanted and not await self._commands.scancel(sorted(doomed - wanted)):
                 self._site.wake()

@@ -44,20 +44,21 @@ def by_parent(rows: Iterable[Row], mark_prefix: str) -> dict[str, list[ChildRow]
 
 
 def as_child(row: Row, now: float) -> Child:
-    assert row.request is not None
-    nodes = _number([r"(\d+)"], row.request.nodes)
-    allocated, per_node, per_job = (_number(_GPUS, text) for text in (*row.request.resources, "", "")[:3])
+    request = row.request
+    assert request is not None
+    nodes = _number([r"(\d+)"], request.nodes)
+    # Not every site counts GPUs among the resources that it has allocated.
+    gpus = _number(_GPUS, request.resources) or nodes * _number(_GPUS, request.resources_per_node)
     has_ended = row.state in verdict.ENDED
     seen = None if has_ended else verdict.while_live([row], now)
     return Child(
         id=row.job + row.part,
-        name=row.request.name[:100],
+        name=request.name[:100],
         state=row.state,
         nodes=nodes,
-        gpus=allocated
-        or per_node * nodes
-        or per_job,  # not every site counts GPUs among what it has allocated
-        submitted_at=row.request.submitted_at,
+        gpus=gpus or _number(_GPUS, request.resources_per_job),
+        is_batch=request.batch_flag != "0",
+        submitted_at=request.submitted_at,
         started_at=seen.started_at if seen else row.started_at,
         ended_at=(row.ended_at or now) if has_ended else None,
         outcome=seen.outcome if seen else verdict.outcome_of([row._replace(part="")], None),

@@ -7,11 +7,11 @@ from runferry.errors import UnavailableError
 
 # Free text comes last: Slurm does not escape it. The fields of `AsRequested` follow, each after a SEPARATOR.
 SEPARATOR = "\x1f"
-_REQUESTED = ("SubmitTime", "NumNodes", "WorkDir", "Comment", "tres-alloc", "tres-per-node", "tres-per-job")
+_REQUESTED = "SubmitTime,NumNodes,WorkDir,Comment,tres-alloc,tres-per-node,tres-per-job,BatchFlag"
 SQUEUE_FORMAT = (
     "JobArrayID:|,State:|,exit_code:|,StartTime:|,EndTime:|,NodeList:|,RestartCnt:|,PreemptTime:|,"
     "Name:|,Command:|,Reason:"
-) + "".join(f"{SEPARATOR},{name}:" for name in _REQUESTED)
+) + "".join(f"{SEPARATOR},{name}:" for name in _REQUESTED.split(","))
 SACCT_FORMAT = "JobID,State,ExitCode,Start,End,NodeList,WorkDir,JobName"
 HISTORY_FORMAT = f"{SACCT_FORMAT},Submit,NNodes,WorkDir,Comment,AllocTRES"
 
@@ -36,10 +36,14 @@ class AsRequested(NamedTuple):
 
     name: str
     submitted_at: int
-    nodes: str
-    folder: str
-    comment: str
-    resources: list[str]  # those allocated; and from squeue, those asked for each node and for the job
+    nodes: str = ""
+    folder: str = ""
+    comment: str = ""
+    resources: str = ""
+    # Only squeue gives these.
+    resources_per_node: str = ""
+    resources_per_job: str = ""
+    batch_flag: str = ""
 
 
 class Row(NamedTuple):
@@ -132,11 +136,8 @@ def _row(match: re.Match[str]) -> Row:
 
 
 def _as_requested(match: re.Match[str]) -> AsRequested | None:
-    fields = match.string.split(SEPARATOR)[1:]
-    if len(fields) < 4:  # a line break in its folder or comment has cut the row short
-        return None
-    submitted_at, nodes, folder, comment, *resources = fields
-    return AsRequested(match["name"], _time(submitted_at) or 0, nodes, folder, comment, resources)
+    fields = match.string.split(SEPARATOR)[1 : len(AsRequested._fields)]
+    return AsRequested(match["name"], _time(fields[0]) or 0, *fields[1:]) if fields else None
 
 
 def _time(text: str) -> int | None:
