@@ -23,6 +23,7 @@ STAGES = (
     ("scale", "pickup"),
     ("results",),
     ("history",),
+    ("listing",),
     ("reuse",),
     ("images",),
     ("handover",),

@@ -4,6 +4,7 @@ import json
 import sqlite3
 import subprocess
 import sys
+import tomllib
 from collections import Counter
 from contextlib import closing
 
@@ -20,16 +21,21 @@ class Release(tuple):
     unknown_keys = ("jobs_share_my_account",)  # of the config
 
 
+def export_release(commit, folder, *paths):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit, *paths], capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip(f"git's history lacks the release, {commit}: {archive.stderr.decode().strip()}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
 @pytest.fixture(scope="session", params=RELEASES)
 def release(request, tmp_path_factory):
     """The command that stands for the released `runferry`. It uses this environment's libraries."""
-    archive = subprocess.run(
-        ["git", "-C", ROOT, "archive", request.param, "agent"], capture_output=True, check=False
-    )
-    if archive.returncode:
-        pytest.skip(f"git's history lacks the release, {request.param}: {archive.stderr.decode().strip()}")
-    folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    folder = export_release(request.param, tmp_path_factory.mktemp("release"), "agent", "pyproject.toml")
+    version = tomllib.loads((folder / "pyproject.toml").read_text())["project"]["version"]
+    (metadata := folder / f"agent/runferry-{version}.dist-info").mkdir()  # or it would report this version
+    (metadata / "METADATA").write_text(f"Name: runferry\nVersion: {version}\n")
     python = ("env", f"PYTHONPATH={folder / 'agent'}", sys.executable)
     imported = subprocess.check_output(
         [*python, "-c", "import runferry; print(runferry.__file__)"], text=True
