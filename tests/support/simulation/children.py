@@ -60,7 +60,7 @@ def observe(handle, run, script, now):
     """The product's own rules, as on Slurm."""
     listed = [child.as_child(number, now) for number, child in enumerate(submitted_by(run, now))]
     seen = children.with_children(handle, children.script_seen(handle) or script, listed, now)
-    if seen.script_end and children.must_end_children(handle, seen):
+    if children.must_end_children(handle, seen):
         end_children(run, now)
     return seen
 

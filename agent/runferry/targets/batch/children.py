@@ -46,10 +46,9 @@ def with_children(handle: Handle, script: Observation, children: Sequence[Child]
 
 
 def must_end_children(handle: Handle, seen: Observation) -> bool:
-    if (
-        seen.phase == "queued"
-    ):  # it was requeued and will submit them again, unless other tasks of an array did
-        return not handle.attempt.memo.get("array")
+    memo = seen.memo or handle.attempt.memo
+    if seen.phase == "queued" and memo.get("requeues"):  # its next run submits them again
+        return not memo.get("array")  # in an array they may be another task's
     return seen.script_end is not None and seen.script_end.outcome.conclusion != "success"
 
 
