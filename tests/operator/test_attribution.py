@@ -109,7 +109,7 @@ def test_usage_adds_up_by_repository_or_actor(by, totals):
 
     assert [(each[by], each["jobs"], each["gpu_hours"]) for each in usage["usage"]] == totals
     table = list(status_view.usage(usage))[1]
-    assert [column.header for column in table.columns][:2] == [by.upper(), "JOBS"]
+    assert [str(column.header) for column in table.columns][:2] == [by.upper(), "JOBS"]
 
 
 def test_names_stay_text_in_csv():

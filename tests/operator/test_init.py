@@ -124,7 +124,7 @@ def test_the_link_asks_for_just_what_is_needed(flags, path, more):
         "false",
     )
     assert {name: level for name, level in form.items() if level in ("read", "write")} == more | {
-        **dict.fromkeys(("checks", "deployments"), "write"),
+        **dict.fromkeys(("checks", "deployments", "statuses"), "write"),
         **dict.fromkeys(("actions", "contents", "pull_requests"), "read"),
     }
 

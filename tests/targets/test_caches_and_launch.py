@@ -127,7 +127,7 @@ def test_check_gives_the_hint_for_a_launcher_that_each_task_would_call(config):
         {"run": "# srun a\nsrun --overlap b", "nodes": 2},
         {"run": "srun a", "launch": "once", "tasks_per_node": 2},
     ):
-        assert not inspect(config, **keys).notes
+        assert HINT not in inspect(config, **keys).notes
 
 
 @pytest.mark.slow

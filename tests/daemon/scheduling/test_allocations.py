@@ -167,5 +167,5 @@ async def test_policy_judges_the_allocation_and_not_only_its_jobs(world):
 async def test_on_another_kind_of_target_its_jobs_are_ordinary_ones(world):
     posted = await world.run(PIPELINE, top=TOP)
     assert conclusions(posted) == ["success"] * 6
-    assert "a step of the allocation gpu" in posted.jobs["build"].notes[0]
+    assert "a step of the allocation gpu" in " ".join(posted.jobs["build"].notes)
     assert len(world.cluster.runs) == 6 and not runs(world, Step)

@@ -61,7 +61,7 @@ TABLE = {
 def test_a_step(files, allocation, expected):
     names_and_times = (each.split("@") for each in files.split())
     markers = read_markers(
-        Entry(f"out/{name}", "file", 0, 0, int(at) * 10**9, 0) for name, at in names_and_times
+        Entry(f"out/{name}", "file", 0, 0, int(at) * 10**9, 0, 0) for name, at in names_and_times
     )
     spec = make_spec("true", allocation=Allocation(name="a"), timeout_minutes=1)
     handle = Handle("request", spec, Attempt(mark="mark", target="t", submitted_at=0))
