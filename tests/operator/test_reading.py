@@ -7,7 +7,10 @@ from rich.console import Console, Group
 
 from runferry.errors import InputError
 from runferry.model.config.sections import Config
-from runferry.model.data.state import LogState
+from runferry.model.data.children import Child, ScriptEnd
+from runferry.model.data.outcome import Outcome
+from runferry.model.data.state import Demand, LogState
+from runferry.model.rules.usage import current_demand
 from runferry.operator import reading, status, status_view
 from runferry.operator.reading import open_reader
 from runferry.store.spool import Spool
@@ -74,7 +77,7 @@ async def test_each_job_has_one_row_and_what_does_not_fit_the_screen_is_counted(
     await running(world, 20)
     with open_reader(world.folder / "state") as reader:
         data = status.overview(Config.model_validate(world.config), reader, world.now())
-    data["requests"][0]["jobs"][0]["gpus"] = 16
+    data["requests"][0]["jobs"][0]["with_children"]["gpus"] = 16
 
     def screen(height):
         console = Console(width=80, height=height, force_terminal=True)
@@ -102,6 +105,16 @@ async def test_a_request_whose_only_job_has_its_name_is_one_thing_to_cancel(worl
         assert reader.find_live("hello").id == posted.id
         with pytest.raises(InputError, match="more than one"):
             reader.find_live("twice")
+
+
+def test_a_row_counts_running_children_and_not_the_nodes_that_their_parent_gave_back():
+    job = a_job("a", demand=Demand(nodes=1, gpus=2))
+    times = ({}, {"started_at": 1}, {"started_at": 1, "ended_at": 2})
+    job.attempts[0].children = [Child(id="1", state="", nodes=8, gpus=64, **each) for each in times]
+    assert current_demand(job) == Demand(nodes=9, gpus=66)
+
+    job.attempts[0].script_end = ScriptEnd(at=3, outcome=Outcome(conclusion="success"))
+    assert current_demand(job) == Demand(nodes=8, gpus=64)
 
 
 @pytest.mark.parametrize("log", [b"", b"\n", b"one\n\nthree and more\n4\n", b"a\nbb\nunfinished"])

@@ -12,7 +12,12 @@ from runferry.model.data.listing import ListEntry
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.bad_nodes import NodeHistory, history_key
 from runferry.model.rules.flakiness import JOB, JobResult, PastResults
-from runferry.model.rules.usage import children_gpu_seconds, children_node_seconds, own_seconds
+from runferry.model.rules.usage import (
+    children_gpu_seconds,
+    children_node_seconds,
+    current_demand,
+    own_seconds,
+)
 from runferry.operator.reading import NotAdmittedError, Reader
 from runferry.results.wording import saved_gpu_hours, standing, tally, with_error
 from runferry.store import queries
@@ -133,7 +138,7 @@ def _targets(config: Config, requests: list[Request], health: Health | None) -> 
             "drained": drained.get(name),
             "max_jobs": target.max_jobs,
             **{word: counts[name, word] for word in ("waiting", "queued", "running")},
-            "gpus": sum(job.demand.gpus or 0 for job in running if job.target == name),
+            "gpus": sum(current_demand(job).gpus or 0 for job in running if job.target == name),
         }
         for name, target in config.targets.items()
     ]
@@ -208,6 +213,7 @@ def _job(job: Job, now: float) -> Json:
         "nodes": job.demand.nodes,
         "node_names": list(attempt.nodes) if attempt else [],
         "gpus": job.demand.gpus,
+        "with_children": current_demand(job).model_dump(include={"gpus", "nodes"}),
         "children": [each.model_dump(include=CHILD_FIELDS) for each in attempt.children] if attempt else [],
         "queued_seconds": round(job.queued_seconds(now)),
         "run_seconds": round(job.run_seconds(now)),

@@ -274,7 +274,7 @@ def _facts(**facts: object) -> View:
 
 
 def _job_cells(job: Json) -> list[object]:
-    counts = ("?" if job[key] is None else job[key] for key in ("gpus", "nodes"))
+    counts = ("?" if (count := job["with_children"][key]) is None else count for key in ("gpus", "nodes"))
     return [job["name"], _state(job), job["target"], job["native_id"] or "-", *counts, _time(job)]
 
 

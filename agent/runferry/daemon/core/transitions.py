@@ -11,7 +11,7 @@ from runferry.daemon.core import history
 from runferry.daemon.core.context import DaemonContext
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Attempt, Job, JobStage, Phase, Request
-from runferry.model.rules import allocations, overflow, progress
+from runferry.model.rules import allocations, overflow, progress, usage
 from runferry.model.rules.pass_keys import name_key
 from runferry.results.wording import with_error
 from runferry.store import passes
@@ -319,6 +319,7 @@ def finish_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:
         error=job.findings.error or None,
         gpus=job.demand.gpus,
         nodes=job.demand.nodes,
+        gpu_seconds=round(usage.gpu_seconds(job, job.ended_at), 1),
         is_step=job.spec.allocation is not None,
         queued_seconds=round(job.queued_seconds(job.ended_at), 1),
         run_seconds=round(job.run_seconds(job.ended_at), 1),

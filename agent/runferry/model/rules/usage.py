@@ -1,7 +1,7 @@
 """What jobs have used: what they asked for, times their run time. Retries count."""
 
 from runferry.model.data.children import Child
-from runferry.model.data.state import Job
+from runferry.model.data.state import Demand, Job
 
 
 def own_seconds(job: Job, now: float, since: float = 0) -> float:
@@ -16,6 +16,18 @@ def own_seconds(job: Job, now: float, since: float = 0) -> float:
 
 def gpu_seconds(job: Job, now: float) -> float:
     return (job.demand.gpus or 0) * own_seconds(job, now) + children_gpu_seconds(job, now)
+
+
+def current_demand(job: Job) -> Demand:
+    """While a job runs, its running children count with it, and in its place once its own commands have ended."""
+    if job.phase != "running":
+        return job.demand
+    own = Demand(nodes=0, gpus=0) if job.attempts[-1].script_end else job.demand
+    running = [each for each in job.attempts[-1].children if each.started_at and not each.ended_at]
+    return Demand(
+        nodes=None if own.nodes is None else own.nodes + sum(each.nodes for each in running),
+        gpus=None if own.gpus is None else own.gpus + sum(each.gpus for each in running),
+    )
 
 
 def children_gpu_seconds(job: Job, now: float, since: float = 0) -> float:
