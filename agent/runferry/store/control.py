@@ -184,7 +184,9 @@ class Control:
 
     def standbys(self) -> list[Health]:
         hosts = sorted(path.stem.removeprefix(STANDBY) for path in self._folder.glob(f"{STANDBY}*.json"))
-        return [health for host in hosts if (health := Control(self._folder.parent, host).running_daemon())]
+        reports = filter(None, (Control(self._folder.parent, host).running_daemon() for host in hosts))
+        daemon = self.read_health()  # a standby's last heartbeat may land after it has taken over
+        return [each for each in reports if not daemon or (each.host, each.pid) != (daemon.host, daemon.pid)]
 
 
 def cancel_order(subject: Subject, row_id: str) -> str:

@@ -100,3 +100,15 @@ async def test_a_standby_that_shares_no_locks_takes_over_and_runs_nothing_twice(
     assert (cluster_folder / "runs").read_text() == "ran\nran\n"
     assert [len(each.events("job.submitted")) for each in (first, standby)] == [1, 1]
     assert not standby.events("outage.started")
+
+
+def test_a_standby_that_has_taken_over_is_not_listed_as_one(tmp_path):
+    control, health = (
+        Control(tmp_path),
+        Health.of_this_process(0).model_copy(update={"written_at": time.time()}),
+    )
+    Control(tmp_path, health.host).write_health(health)
+    assert control.standbys() == [health]
+
+    control.write_health(health)
+    assert control.standbys() == []
