@@ -12,12 +12,13 @@ from runferry.followup import shared_name
 from runferry.model.data.tree import Tree
 from runferry.model.rules import allocations, locks, passes, progress, retries
 from runferry.store import record
-from runferry.targets.batch import steps
+from runferry.targets.batch import children, steps
 from runferry.targets.interface import TOO_LATE, Deferred
 from runferry.trust import approval
 from runferry.trust.masking import Masker
 from tests.support.simulation import storm
 from tests.support.simulation.allocations import has_allocations, use_slurm
+from tests.support.simulation.children import has_children
 from tests.support.simulation.guarantees import BrokenError
 from tests.support.simulation.locks import has_locks
 from tests.support.simulation.names import has_names
@@ -233,6 +234,26 @@ def test_a_mutation_that_only_crashes_a_loop_does_not_count_as_caught(monkeypatc
 def test_a_restore_that_is_overlooked_is_caught(monkeypatch):
     monkeypatch.setattr(Recovery, "_add_found", lambda *_: False)
     assert "once" in _broken_guarantees(filter(has_restore, range(150)))
+
+
+CHILD_MUTATIONS = {
+    "a job ends with its script": (
+        "nothing outlives its run",
+        "with_children",
+        lambda _, script, *__: script,
+    ),
+    "no child counts": ("no false green", "_outlives", lambda *_: False),
+    "every child counts": ("a verdict always arrives", "_outlives", lambda *_: True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", CHILD_MUTATIONS)
+def test_a_wrong_rule_for_children_is_caught(mutation, monkeypatch):
+    guarantee, *patch = CHILD_MUTATIONS[mutation]
+    monkeypatch.setattr(storm, "RATES", {})
+    monkeypatch.setattr(children, *patch)
+    assert guarantee in _broken_guarantees(filter(has_children, range(90)))
 
 
 STEP_MUTATIONS = {

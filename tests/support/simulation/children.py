@@ -72,7 +72,7 @@ def has_children(seed):
 async def story(world, random):
     """On Slurm, one of the parents is a step of an allocation."""
     await asyncio.sleep(random.uniform(0, 5))
-    families = ["1:1 9:0", "9:0 14:0", "9:3 600:0", "600:0"]
+    families = ["1:1", "1:1 9:0", "9:3", "9:0 14:0", "9:3 600:0", "600:0"]
     jobs = {
         name: {"SECONDS": 3, "CHILDREN": random.choice(families), "EXIT": random.choice([0, 0, 0, 3])}
         | {"secrets": "TOKEN", "timeout_minutes": 1, **keys}
