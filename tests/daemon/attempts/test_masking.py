@@ -42,6 +42,16 @@ async def test_add_mask_holds_over_a_crash_in_the_middle_of_its_line_and_for_lat
     assert not any(b"tok-123456" in each or b"end-987654" in each for each in stored)
 
 
+async def test_add_mask_holds_in_the_reruns_that_continue_in_its_jobs_folder(stack):
+    login = "token=tok-$((123456788 + 1)); echo ::add-mask::$token; echo $token >.netrc"
+    jobs = {"login": {"run": login}, "later": {"workspace": "login", "run": "cat .netrc; false"}}
+    run_file = json.dumps({"rerun": "failed", "jobs": jobs})
+    client = await stack.run(run_file)
+    for _ in range(2):
+        client = await stack.run(run_file, job=client.ci_job.run.rerun())
+        assert (client.jobs["login"]["attempts"], client.log("later").split()[0]) == (0, "***")
+
+
 async def test_values_past_the_limit_are_hidden_in_their_own_line_and_the_log_says_so(stack):
     run = f"seq -f ::add-mask::value-%g- {MAX_ADDED_VALUES + 1}"
     log = (await stack.run(json.dumps({"jobs": {"a": {"run": run}}}))).log("a")

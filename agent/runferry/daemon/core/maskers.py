@@ -19,6 +19,7 @@ from nacl.secret import SecretBox
 from runferry.errors import UnavailableError
 from runferry.model.config.sections import Config
 from runferry.model.data.state import Job, Request
+from runferry.model.rules.progress import has_succeeded
 from runferry.store.record import Record
 from runferry.targets.interface import Launch, LogPiece, LogRead, job_id_of
 from runferry.trust.masking import Masker, take_commands
@@ -99,8 +100,10 @@ class Maskers:
         return hmac.new(self._key, f"secret {secret}".encode(), "sha256").hexdigest()[:32]
 
     def forget(self, request: Request) -> None:
+        """The values stay in the record if a re-run may continue in folders that hold them."""
         self._maskers.pop(request.id, None)
-        request.given_secrets = None
+        if has_succeeded(request) or not any(job.pass_key for job in request.jobs):
+            request.given_secrets = None
 
     async def _known(self, request: Request) -> list[str]:
         """What the request sent, and the present and earlier values of the operator's files that are open to it."""
