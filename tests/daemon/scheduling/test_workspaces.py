@@ -92,7 +92,9 @@ async def test_a_rerun_continues_in_the_kept_folder_if_it_is_whole_and_else_buil
     runs = ran(world, second)
     assert (second.summary.conclusion, len(runs)) == ("success", 1 if is_whole else 4)
     assert runs["test (1)"].workspace == (kept if is_whole else runs["fetch"]).mark
-    assert is_whole or "its workspace is no longer whole: fetch, build" in second.summary.summary
+    assert (
+        is_whole or "its workspace is no longer whole and unchanged: fetch, build" in second.summary.summary
+    )
 
 
 @simulated
@@ -104,6 +106,13 @@ async def test_between_runs_the_jobs_of_a_folder_are_reused_all_together_or_not_
     posted = await world.run(jobs | {"b": jobs["b"] | {"OTHER": 1}})
     assert ran(world, posted).keys() == {"build", "a", "b"}
     assert "a job that continues in its workspace runs: build" in posted.summary.summary
+
+
+@simulated
+async def test_another_request_of_the_same_workflow_run_gets_a_folder_of_its_own(world):
+    jobs = {"build": {"reuse": True}, "test": {"workspace": "build", "FLAKY": 1}}
+    first = await world.run(jobs)
+    assert ran(world, await world.run(jobs, ci_job=first.ci_job)).keys() == {"build", "test"}
 
 
 @pytest.mark.parametrize("built", ["plain", "/ci/attempts/{mark}/work/src"])

@@ -35,6 +35,7 @@ RUN_FILE = """
         fail-fast: false
         run: |
           test "$(cat where)" = "$PWD" && test -e kept -a ! -e removed -a -d empty -a -L shell -a old -ot kept || exit 9
+          git status >/dev/null 2>&1 || true
           cat app; echo new >"new-$MATRIX_N.log"; cp -p old "copy-$MATRIX_N"; chmod 600 "stale-$MATRIX_N.xml"
           echo '<testsuite><testcase name="a"/></testsuite>' >"report-$MATRIX_N-$GITHUB_RUN_ATTEMPT.xml"
           test "$MATRIX_N" = 1 || test "$GITHUB_RUN_ATTEMPT" = 3
@@ -84,6 +85,19 @@ def remove_one_file(folder):
 @pytest.mark.slow
 async def test_on_a_local_target(stack):
     await continue_and_rerun(stack, lambda: remove_one_file(stack.state_dir))
+
+
+@pytest.mark.slow
+async def test_a_rerun_does_not_pass_on_the_source_that_the_failed_job_has_mended(stack):
+    run_file = """
+    rerun: failed
+    jobs:
+      install: {run: "true"}
+      lint: {workspace: install, run: "grep ' = ' a.py || { echo 'x = 1' >a.py; exit 1; }"}
+    """
+    first = await stack.run(run_file, files={"a.py": "x=1"})
+    second = await stack.run(run_file, job=first.ci_job.run.rerun())
+    assert (first.code, second.code, "whole and unchanged: install" in second.stdout) == (1, 1, True)
 
 
 @pytest.mark.slurm

@@ -75,6 +75,7 @@ class PassFinder:
         elif wants_reuse:
             await self._take_what_holds(await self._find_stored())
         if self._taken:
+            request.given_secrets = last.given_secrets if last else None  # its folders may hold them
             owners = [each.source.request_id for each in self._taken] + [*self._shared_owners.values()]
             request.inherits_from = list(dict.fromkeys([*(each.earlier.id for each in self._taken), *owners]))
             used = {each.passed.target for each in self._taken if each.is_rerun}
@@ -107,7 +108,7 @@ class PassFinder:
     def _find_in_attempt(self, last: Request) -> None:
         request = self._request
         for job, passed in self._passes_in(last):
-            self._found[job.id] = ReusablePass(job, passed, last, request.origin.run_id, is_rerun=True)
+            self._found[job.id] = ReusablePass(job, passed, last, request, is_rerun=True)
         if (last.origin.sha, last.intent.submission.files) != (
             request.origin.sha,
             request.intent.submission.files,
@@ -130,7 +131,7 @@ class PassFinder:
         }
         for job in jobs:
             if (pair := passed.get(wanted.get(job.id, ("", "")))) and passes.can_stand_in(pair[0]):
-                self._found[job.id] = ReusablePass(job, *pair, request.origin.run_id)
+                self._found[job.id] = ReusablePass(job, *pair, request)
         return [job.id for job in jobs if job.pass_key not in stored]
 
     async def _take_what_holds(self, without_pass: Iterable[str] = ()) -> None:
@@ -251,7 +252,7 @@ class PassFinder:
             lambda each: each.points_into_workspace and each.earlier.tree != tree,
         )
         self._drop(
-            f"{about}, which is no longer whole",
+            f"{about}, which is no longer whole and unchanged",
             lambda each: each.points_into_workspace and not each.is_whole,
         )
 

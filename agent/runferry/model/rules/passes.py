@@ -14,6 +14,7 @@ from runferry.model.data.state import Job, Pass, Request
 from runferry.model.rules.needs import Needs, place_of
 from runferry.model.rules.pass_keys import first_difference
 from runferry.model.rules.progress import has_succeeded
+from runferry.model.rules.superseding import is_attempt_of_same
 
 ImageIds = Mapping[tuple[str, str], str]  # by target and image, what that name stands for now
 
@@ -25,7 +26,7 @@ class ReusablePass:
     job: Job
     passed: Job
     earlier: Request  # the one that `passed` belongs to
-    run_id: int | None  # of the new request
+    request: Request  # the new one
     is_rerun: bool = False  # `earlier` is the last attempt, and RUNFERRY_SHARED comes with the pass
     is_whole: bool = False  # its workspace is still as it left it; known only where `may_need_workspace`
 
@@ -49,7 +50,9 @@ class ReusablePass:
 
     @property
     def is_of_this_run(self) -> bool:
-        return self.run_id is not None and self.source.run_id == self.run_id
+        """Another request of the workflow run does not count, since several could then share its folders at once."""
+        is_same_run = self.source.run_id == self.request.origin.run_id
+        return is_same_run and is_attempt_of_same(self.earlier, self.request)
 
     @property
     def points_into_workspace(self) -> bool:
@@ -149,7 +152,7 @@ def _needed_by_running_jobs(needs: Needs, found: Mapping[str, ReusablePass]) -> 
         if not each.is_of_this_run:
             yield each.job.id, "a job that continues in its workspace runs"
         elif not each.is_whole:
-            yield each.job.id, "its workspace is no longer whole"
+            yield each.job.id, "its workspace is no longer whole and unchanged"
 
 
 def _keys_taken_from(job: Job, needs: Needs) -> frozenset[str]:

@@ -78,7 +78,12 @@ forget_secrets() {
 
 delete_archives() { ! is_folder "$1" || rm -rf -- "$1"/source-*; }
 
-is_whole() { [ -s "$1/job/files" ] && xargs -0 stat --printf= -- <"$1/job/files" 2>/dev/null; }
+# A changed file counts like a missing one: a formatter that has failed and mended the source would pass next time.
+is_whole() {
+    local list=$1/job/files changed
+    local look='find "$@" -prune ! -type d -newer "$0" ! -path "*/.git/*index" -print -quit' # `git status` writes those
+    [ -s "$list" ] && changed=$(xargs -0 sh -c "$look" "$list" <"$list" 2>/dev/null) && [ -z "$changed" ]
+}
 
 # Removes the files that still have the time which rf_check_out gave them, and the folders that are then empty.
 trim() {
