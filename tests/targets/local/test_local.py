@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 
 import pytest
@@ -84,7 +85,11 @@ scancel $SLURM_JOB_ID || scontrol requeue $SLURM_JOB_ID || sbatch "$0" || salloc
     assert run.outcome.conclusion == "failure"
 
 
-async def test_a_file_that_fails_to_open_for_now_is_not_taken_to_be_absent(local_target, monkeypatch):
+@pytest.mark.parametrize("tar", ["-cf - -T /dev/null", '"$@"'], ids=["leaves it out", "fills it up"])
+async def test_a_file_that_fails_to_open_for_now_is_not_taken_to_be_absent(
+    local_target, monkeypatch, tmp_path, tar
+):
+    """After an error, tar goes on without the file, or with zeros for its rest. Only its exit code tells."""
     run = await local_target.run("echo failed >report.xml")
     real_open = os.open
 
@@ -94,9 +99,13 @@ async def test_a_file_that_fails_to_open_for_now_is_not_taken_to_be_absent(local
         return real_open(path, *more)
 
     with monkeypatch.context() as patch:
+        (tmp_path / "tar").write_text(f"#!/bin/sh\n{shutil.which('tar')} {tar}\nexit 2\n")
+        (tmp_path / "tar").chmod(0o755)
+        patch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
         patch.setattr(os, "open", stale)
         with pytest.raises(UnavailableError, match="Stale"):
             await local_target.collect(run, "*.xml")
+    assert await local_target.collect(run, "*.xml") == ({"report.xml": b"failed\n"}, [])
 
 
 async def test_a_job_runs_once_and_keeps_its_log_when_the_daemon_is_killed(stack, tmp_path):
