@@ -28,6 +28,18 @@ pytest_plugins = [
 LEFT_OUT = "needs the lab: "
 
 
+@pytest.fixture(scope="session", autouse=True)
+def home_without_login_files(tmp_path_factory):
+    """Jobs log in. The login files of whoever runs the tests may be slow, or leave a lock when a job is killed."""
+    home = tmp_path_factory.mktemp("home")
+    for name in (".config", ".npmrc", ".gitconfig"):  # which say where packages come from, and who commits
+        if (Path.home() / name).exists():
+            (home / name).symlink_to(Path.home() / name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not any(map(is_up, PARTS)) and not item.config.option.markexpr:
         pytest.skip(LEFT_OUT + "time (`pytest -m slow` runs them without the lab)")
