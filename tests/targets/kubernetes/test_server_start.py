@@ -41,7 +41,7 @@ async def api(tmp_path, reserved):
     await api.close()
 
 
-@pytest.mark.parametrize(("action", "refusal"), [("create", "ApiError"), ("exec", "ExecFailedError")])
+@pytest.mark.parametrize(("action", "refusal"), [("create", "KubernetesError"), ("exec", "ExecFailedError")])
 async def test_forbidden_is_no_refusal_just_after_the_server_was_gone(
     api, reserved, monkeypatch, action, refusal
 ):
