@@ -14,7 +14,7 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.slurm
 
-LEAVES_PROCESSES = "sleep 600 & setsid sleep 600 & echo ready"
+LEAVES_PROCESSES = "sleep 600 & SLURM_JOB_ID=1 setsid sleep 600 & echo ready"  # as under salloc
 
 
 @pytest.fixture(params=["slurm_here", "slurm_over_ssh"])

@@ -17,10 +17,10 @@ job=$! stopped_by='' beat_at=0
 set +m
 exec 2>/dev/null
 
-# Also those that have left the group. A process of a Slurm job has the job's variables too, but is Slurm's to end.
+# Also those that have left the group. One that slurmd has started has the job's variables too, but is Slurm's to end.
 kill_processes() {
     kill -KILL -- "-$job"
-    grep -lszxF "rf_supervised=$rf_dir" /proc/[0-9]*/environ | xargs -r grep -Lsz ^SLURM_JOB_ID= |
+    grep -lszxF "rf_supervised=$rf_dir" /proc/[0-9]*/environ | xargs -r grep -Lsz ^SLURMD_NODENAME= |
         cut -d/ -f3 | xargs -r kill -KILL
 }
 # A guard, whose input closes when this script ends, also if it is killed. Its line spares it the killing.
