@@ -56,6 +56,7 @@ REFUSED = [
     (_file("").replace("run: a", "manifest: m.yml", 1), "but a manifest has none"),
     (_file("", more="c: {manifest: m.yml, workspace: build}"), "'workspace' has no effect on a manifest"),
     (_file(SHARDS + "tests: report.xml"), "'test (1)' and 'test (2)' may run in one workspace at the same time"),
+    (_file(SHARDS + "tests: {log: true}, logs: pytest.log"), "both could take a file under 'pytest.log'"),
     (_file("tests: out/a.xml", more="c: {run: a, workspace: build, artifacts: out}"), "both could take"),
     (_file("tests: '*.xml'", more="c: {run: a, workspace: build}\n  d: {run: a, workspace: c, tests: d.xml}"), "'d'"),
 ]  # fmt: skip

@@ -93,12 +93,16 @@ def _refuse_common_files(jobs: Sequence[JobSpec], upstream: dict[str, frozenset[
             )
 
 
+def _logs_with_tests(job: JobSpec) -> Sequence[str]:
+    return job.logs if job.tests and job.tests.log else ()
+
+
 def _candidates(jobs: Sequence[JobSpec]) -> Iterator[tuple[JobSpec, Parts, JobSpec, Parts]]:
     """The pairs of patterns that begin alike, each with its job."""
     named = [
         (fixed_start("/".join(pattern)).rstrip("/"), job, pattern)
         for job in (jobs if len(jobs) > 2 else ())
-        for pattern in Globs(in_workspace((*job.evidence, *job.artifacts))).patterns
+        for pattern in Globs(in_workspace((*job.evidence, *job.artifacts, *_logs_with_tests(job)))).patterns
     ]
     named.sort(key=lambda each: each[0])
     for index, (start, one, pattern) in enumerate(named):
