@@ -170,6 +170,12 @@ async def test_a_job_in_a_shared_workspace_does_not_end_a_child_that_may_be_anot
     assert (failing.outcome.exitcode, passing.outcome.conclusion) == (1, "success")
 
 
+async def test_an_sbatch_that_a_build_has_noted_serves_the_job_that_calls_it(slurm_here):
+    build = await slurm_here.run("type -P sbatch >submit")
+    test = await slurm_here.run(f'"$(cat "{build.folder}/work/submit")" --wrap "sleep 2; exit 3"')
+    assert (test.outcome.conclusion, states(test)) == ("failure", ["FAILED"])
+
+
 async def test_a_poll_costs_one_squeue(slurm_here, shims):
     runs = [await slurm_here.start(f"sbatch child.sh 0{end}", files=FILES) for end in ("", "; sleep 600")]
     await slurm_here.follow(lambda: runs[0].attempt.script_end and runs[1].attempt.children, *runs)

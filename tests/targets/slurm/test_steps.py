@@ -151,6 +151,16 @@ async def test_a_step_sees_its_own_share_and_its_srun_stays_within_it(slurm_here
     await until(lambda: not Path("/proc", (left.folder / "work/pid").read_text().strip()).exists())
 
 
+async def test_an_srun_that_a_build_has_noted_serves_the_step_that_calls_it(slurm_here):
+    allocation = await allocate(slurm_here)
+    [build] = await steps(slurm_here, allocation, {"run": "type -P srun >mpiexec", "gpus_per_node": 0})
+    await slurm_here.finish(build)
+    script = f'"$(cat "{build.folder}/work/mpiexec")" printenv CUDA_VISIBLE_DEVICES'
+    [test] = await steps(slurm_here, allocation, script)
+    await slurm_here.finish(test)
+    assert (test.outcome.conclusion, test.log.strip().isdigit()) == ("success", True), test.log
+
+
 @pytest.mark.workloads
 async def test_mpich_runs_in_a_step(slurm_here):
     allocation = await allocate(slurm_here, gpus_per_node=2)

@@ -1,7 +1,9 @@
 #!/bin/bash
 # The srun that a step's commands find. The step already holds its share, so the tasks overlap with it on its nodes.
 # Slurm cannot be told which CPUs and GPUs those are. So the tasks get all, and nested_task.sh narrows that down.
-job=${0%/bin/srun} mark=${0%/job/bin/srun}
+job=${0%/bin/srun} callers=${GITHUB_OUTPUT%/*}
+[ ! -e "$callers/bin/srun" ] || job=$callers # a build may have noted this path for a later job, as CMake does
+mark=${job%/job}
 . "$job/values.sh" || exit
 [ "$SLURM_JOB_ID" = "$rf_whole_id" ] || exec "$rf_real_srun" "$@" # in a job that the step has submitted
 if [[ $rf_has_ranks && " $* " != *" --overlap "* ]]; then

@@ -21,7 +21,9 @@ rf_prepare_ranks() {
 rf_offer_srun() {
     [ "$rf_has_ranks" ] || return 0
     local bin=$rf_dir/job/bin.$rf_part
-    mkdir -p "$bin" && printf '#!/bin/bash\nexec %q --immediate=3 "$@"\n' "$(command -v srun)" >"$bin/srun" || exit
+    local text='#!/bin/bash\n[ "$SLURM_JOB_ID" != %q ] || set -- --immediate=3 "$@"\nexec %q "$@"\n' # a later job may call it
+    # shellcheck disable=SC2059
+    mkdir -p "$bin" && printf "$text" "$SLURM_JOB_ID" "$(command -v srun)" >"$bin/srun" || exit
     chmod +x "$bin/srun"
     rf_srun+=(env "PATH=$bin:$PATH") rf_after+=" rf_explain_nested_srun"
 }

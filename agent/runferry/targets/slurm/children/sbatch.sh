@@ -1,6 +1,8 @@
 # The sbatch that a job and its children find. It ends the new job's comment with the attempt's folder, so that
 # squeue shows whose child that is from its first moment. It also notes the id, for a time when squeue has forgotten it.
 set +eu
+# A build may have noted this sbatch's path for a later job, as CMake does.
+[ ! -f "${GITHUB_OUTPUT%/*}/sbatch.sh" ] || folder=${GITHUB_OUTPUT%/job/*}
 arguments=("$@") comment='' given='' script='' has_script=''
 
 # Options end at the script, which is the first argument that names one.
