@@ -291,7 +291,11 @@ def assert_round_trip(ended, stack, targets=1):
 @pytest.mark.slow
 async def test_live_makes_a_round_trip_and_leaves_nothing(doctor, stack, person, tmp_path):
     assert_round_trip(await doctor(*LIVE, "--json"), stack)
-    assert {path.parent.name for path in (tmp_path / "work").glob("rf-*/*/*")} == {"lease", "caches"}
+    assert {path.parent.name for path in (tmp_path / "work").glob("rf-*/*/*")} == {
+        "lease",
+        "caches",
+        "sources",
+    }
 
 
 def test_every_kind_of_token_is_hidden():
