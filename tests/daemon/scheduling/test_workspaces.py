@@ -2,6 +2,7 @@
 
 import pytest
 
+from runferry.daemon.verdict.files import FetchResult, names_a_workspace
 from tests.daemon.reuse.test_reruns import TOP, ran, rerun
 from tests.support.simulation.cluster import Cluster
 from tests.support.simulation.world import simulated
@@ -136,6 +137,21 @@ async def test_a_build_that_holds_its_path_is_taken_only_for_the_same_tree_and_w
         run.trimmed = True
     cleaned = await world.run(jobs)
     assert ("build" in ran(world, cleaned), "no longer whole" in cleaned.summary.summary) == (holds_path,) * 2
+
+
+@pytest.mark.parametrize(("name", "may_hold"), [("b.tgz", True), ("b.tar.zst", True), ("b.whl", False)])
+def test_a_compressed_folder_may_hold_its_path(tmp_path, name, may_hold):
+    (tmp_path / name).write_bytes(b"opaque")
+    assert names_a_workspace(FetchResult(tmp_path, {name: 6}), "0123") == may_hold
+
+
+@simulated
+async def test_a_folder_is_kept_for_the_download_of_a_build_that_continued_in_it(world):
+    build = {"workspace": "fetch", "reuse": True, "BUILT": "/ci/attempts/{mark}/work", "artifacts": "built"}
+    jobs = {"fetch": {"reuse": True}, "build": build, "test": {"needs": "build", "download": "build"}}
+    await world.run(jobs)
+    await closed(world)
+    assert ran(world, await world.run(jobs)).keys() == {"test"}
 
 
 @simulated

@@ -246,7 +246,7 @@ class PassFinder:
 
     def _drop_path_holders(self) -> None:
         """Whoever downloads such a build runs the scripts and sources of its old folder, and not their own."""
-        about, tree = "its artifacts hold the path of its workspace", self._request.tree
+        about, tree = "its artifacts may hold the path of its workspace", self._request.tree
         self._drop(
             f"{about}, which has another commit's files",
             lambda each: each.points_into_workspace and each.earlier.tree != tree,

@@ -7,6 +7,7 @@ import asyncio
 import math
 import mmap
 import os
+import re
 import shutil
 import tarfile
 from collections.abc import AsyncIterator, Sequence
@@ -33,6 +34,8 @@ ALWAYS_BYTES = 1 << 20  # are collected even under `min_free_mb`, so that verdic
 MAX_NAME_BYTES = 800  # a key in S3 holds 1,024
 SMALL_FILE_BYTES = 100_000  # past this, a file takes turns with other large ones
 FIRST_ANSWER_SECONDS = 30  # of a bucket, for which the verdict waits
+# A wheel is none of these, since it is made to work at any path.
+_COMPRESSED_FOLDER = re.compile(r"\.(tar\.\w+|t(gz|bz2?|xz|zst)|zip|7z)$")
 
 
 class _FullError(Exception):
@@ -227,7 +230,9 @@ def pack_artifacts(result: FetchResult, spec: JobSpec, archive: Path, min_free_b
 
 
 def names_a_workspace(result: FetchResult, instance: str) -> bool:
-    """Whether a file holds the path of a job's folder, which has the attempt's mark in it. Blocks."""
+    """Whether a file may hold the path of a job's folder, which has the attempt's mark in it. Blocks."""
+    if any(_COMPRESSED_FOLDER.search(name) for name in result.sizes):
+        return True
     for path in (path for name, path in result.paths.items() if result.sizes[name]):
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             if content.find(f"/rf-{instance}-".encode()) >= 0:

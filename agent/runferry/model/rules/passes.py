@@ -184,8 +184,10 @@ def inherit(needs: Needs, shared_owners: Mapping[str, str]) -> None:
 def needs_whole_workspace(request: Request, job: Job) -> bool:
     """Whether an ended request's job must keep its checkout: for a re-run, a download, or a look at a failure."""
     has_failed = not has_succeeded(request)
-    may_be_downloaded = (
-        job.spec.gives_artifacts and bool(job.pass_key) and (has_failed or bool(job.spec.reuse))
+    folder = job.spec.gives_workspace and job.findings.workspace
+    users = [each for each in request.jobs if each.findings.workspace == folder] if folder else [job]
+    may_be_downloaded = any(
+        each.spec.gives_artifacts and each.pass_key and (has_failed or each.spec.reuse) for each in users
     )
     return may_be_downloaded or (job.spec.gives_workspace and has_failed)
 
