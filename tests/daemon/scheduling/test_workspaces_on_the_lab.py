@@ -100,6 +100,53 @@ async def test_a_rerun_does_not_pass_on_the_source_that_the_failed_job_has_mende
     assert (first.code, second.code, "whole and unchanged: install" in second.stdout) == (1, 1, True)
 
 
+@pytest.mark.slow
+async def test_a_rerun_does_not_pass_on_what_the_failed_job_has_added(stack, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    (outside / "file").touch()
+    run_file = f"""
+    rerun: failed
+    jobs:
+      build: {{run: "ln -s {outside} kept"}}
+      test:
+        workspace: build
+        run: |
+          mkdir new && ln -s {outside} new/link && ln -s {outside} $'odd\\n name' || exit 9
+          chmod 500 new && test -L kept || exit 9
+          make check
+    """
+    client = await stack.run(run_file, files={"Makefile": "check: out.txt\nout.txt: ; false >out.txt\n"})
+    for _ in range(2):
+        client = await stack.run(run_file, job=client.ci_job.run.rerun())
+        build, test = client.result["jobs"]
+        assert (client.code, build["attempts"], test["exitcode"]) == (1, 0, 2), client.output
+    assert (outside / "file").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_merged", [False, True])
+async def test_the_shards_of_a_rerun_keep_the_files_that_are_needed(stack, is_merged):
+    run_file = """
+    rerun: failed
+    jobs:
+      build: {run: "true"}
+      test:
+        workspace: build
+        matrix: {n: [1, 2, 3]}
+        fail-fast: false
+        max-parallel: PARALLEL
+        run: |
+          mkdir "shard-$MATRIX_N"
+          test "$MATRIX_N" = 1 || test "$GITHUB_RUN_ATTEMPT" = 2
+          test "$MATRIX_N" != 3 || until test -d shard-2; do sleep 0.1; done
+    """.replace("PARALLEL", "3" if is_merged else "1")
+    run_file += "  merge: {workspace: build, needs: test, run: ls -d shard-1 shard-2 shard-3}" * is_merged
+    first = await stack.run(run_file)
+    second = await stack.run(run_file, job=first.ci_job.run.rerun())
+    assert (first.code, second.code, second.result["jobs"][0]["attempts"]) == (1, 0, is_merged), second.output
+    assert ("without losing the files of test (1)" in second.stdout) == is_merged
+
+
 @pytest.mark.slurm
 async def test_in_an_allocation_on_slurm(stack, cluster_folder):
     head = "allocations: {a: {cpus-per-node: 4}}\n    defaults: {allocation: a}"

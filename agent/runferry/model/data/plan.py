@@ -216,6 +216,7 @@ class JobSpec(Value):
     secrets: tuple[str, ...] = ()
     checkout: Checkout | None = Checkout()  # None for `checkout: false`, and for manifests
     shared_from: str | None = None  # in a re-run: the earlier request whose RUNFERRY_SHARED it gets
+    restores: str | None = None  # in a re-run: the mark of the carried job in whose folder it continues
 
     logs: tuple[str, ...] = ()
     tests: TestsSpec | None = None

@@ -37,6 +37,11 @@ class Needs:
         """The job in whose workspace it runs."""
         return self._by_name.get(job.spec.continues or "")
 
+    def folder_owner(self, job: Job) -> str:
+        """The id of the job that began the folder in which it runs."""
+        continued = self.continued(job)
+        return self.folder_owner(continued) if continued else job.id
+
     def direct(self, job: Job) -> list[Job]:
         return [each for key in job.spec.needs for each in self.under(job, key)]
 

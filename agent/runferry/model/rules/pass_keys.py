@@ -22,6 +22,7 @@ NOT_COMPARED = {
     "where",
     "reuse",  # it says what to compare
     "shared_from",  # see model/rules/passes.py
+    "restores",  # likewise
 }
 RUN_ATTEMPT = "GITHUB_RUN_ATTEMPT"  # no re-run could take a pass if this counted
 

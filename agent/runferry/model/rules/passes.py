@@ -148,11 +148,28 @@ def _needed_by_running_jobs(needs: Needs, found: Mapping[str, ReusablePass]) -> 
     for each in (found[job.id] for job in needs.upstream(*running) if job.id in found):
         if each.passed.findings.used_shared and not (each.is_rerun and each.is_of_this_run):
             yield each.job.id, "a job that runs may need what it left in RUNFERRY_SHARED"
-    for each in (found[job.id] for job in map(needs.continued, running) if job and job.id in found):
+    continued = {job.id: found[job.id] for job in map(needs.continued, running) if job and job.id in found}
+    for each in continued.values():
         if not each.is_of_this_run:
             yield each.job.id, "a job that continues in its workspace runs"
         elif not each.is_whole:
             yield each.job.id, "its workspace is no longer whole and unchanged"
+        elif other := _would_lose_files(each.job, needs, found, running):
+            yield each.job.id, f"its workspace cannot be reset without losing the files of {other.spec.name}"
+
+
+def _would_lose_files(
+    carried: Job, needs: Needs, found: Mapping[str, ReusablePass], running: list[Job]
+) -> Job | None:
+    """Another carried job whose files a running one may need, and which go when the folder is reset to this one's."""
+    owner = needs.folder_owner(carried)
+    needed = needs.upstream(*(job for job in running if needs.folder_owner(job) == owner))
+    needed += (
+        job for job in needs.upstream(*running) if job.id in found and found[job.id].points_into_workspace
+    )
+    kept = {job.id for job in (carried, *needs.upstream(carried))}
+    others = (job for job in needed if job.id not in kept and (job.reused_from or job.id in found))
+    return next((job for job in others if needs.folder_owner(job) == owner), None)
 
 
 def _keys_taken_from(job: Job, needs: Needs) -> frozenset[str]:
@@ -173,11 +190,14 @@ def take(found: ReusablePass) -> None:
 
 
 def inherit(needs: Needs, shared_owners: Mapping[str, str]) -> None:
-    """Point the jobs at what reused jobs left: their ids, and the RUNFERRY_SHARED of each of these targets."""
+    """Point the jobs at what reused jobs left: their ids and folders, and these targets' RUNFERRY_SHARED."""
     for job in needs.in_order:
         needed = (needs.groups[key][0] for key in job.spec.needs)
         ids = {each.id: each.reused_from.job_id for each in needed if each.reused_from}
-        job.spec = filled(job.spec, ids).model_copy(update={"shared_from": shared_owners.get(job.target)})
+        continued = needs.continued(job)
+        restores = continued.reused_from.mark if continued and continued.reused_from else None
+        update = {"shared_from": shared_owners.get(job.target), "restores": restores}
+        job.spec = filled(job.spec, ids).model_copy(update=update)
         job.demand = filled(job.demand, ids)
 
 

@@ -97,11 +97,38 @@ rf_check_out() {
         echo "runferry: the workspace in which the job continues is gone: $rf_work" >&2
         return 1
     fi
+    if [ "$rf_restores" ] && ! rf_restore; then
+        echo "runferry: what the last attempt added to the workspace could not be removed: $rf_work" >&2
+        return 1
+    fi
     (set -C; : >"$stamp") 2>/dev/null # the tasks of an array share the first one's
     touch -r "$stamp" "$stamp" || return # rounds it, where `touch` is less exact than the file system
     [ -d "$rf_work" ] || rf_unpack "$stamp" || return
     while echo >"$ready" && [ ! "$ready" -nt "$stamp" ] && ((tries++ < 100)); do command -p sleep 0.02; done
 }
+
+# Resets a carried job's folder, since `make` would take what a failed attempt added for a result.
+# One job of the request does it while the others wait, so that none deletes another's new files.
+rf_restore() {
+    local lock=$rf_restores/job/restore.$rf_request deadline=$((SECONDS + 300))
+    until mkdir "$lock" 2>/dev/null; do
+        ls "$lock" >/dev/null 2>&1 # the listing makes NFS look again
+        [ ! -e "$lock/done" ] || return 0
+        ((SECONDS < deadline)) && command -p sleep 0.2 || return
+    done
+    rf_delete_unlisted "$rf_restores/job/files" && : >"$lock/done" && return
+    rmdir "$lock"
+    return 1
+}
+
+# Follows no link. The list is given twice, so only a path that it lacks is unique.
+rf_delete_unlisted() (
+    set -o pipefail
+    export LC_ALL=C
+    IFS= read -r -d '' first <"$1" && [ "$first" = "$rf_work" ] || exit
+    delete='find "$@" -type d ! -perm -700 -exec chmod u+rwx {} \; 2>/dev/null; rm -rf -- "$@"'
+    { find "$rf_work" -print0 2>/dev/null || :; } | sort -z - "$1" "$1" | uniq -zu | xargs -0r sh -c "$delete" sh
+)
 
 # Makes the work folder, which appears only when it is complete. Nothing in it counts as the job's own.
 rf_unpack() {

@@ -88,6 +88,8 @@ def _job(config: BatchConfig | LocalConfig, layout: Layout, submission: BatchSub
         "source": layout.archive(launch.request_id, launch.source) if launch.source else None,
         "downloads": [layout.archive(launch.request_id, each) for each in launch.downloads],
         "continues_in": spec.workspace_at and layout.attempt(spec.workspace_at),
+        "restores": spec.restores and layout.attempt(spec.restores),
+        "request": launch.request_id,
         "lists_files": launch.may_be_reused and (spec.gives_workspace or spec.gives_artifacts),
         "shared": layout.shared(launch.shared_owner),
         "cache": layout.cache(launch.cache),
