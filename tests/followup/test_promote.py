@@ -112,7 +112,7 @@ async def test_a_failed_promotion_turns_the_verdict_red(night, images, monkeypat
         images.delete(digest)
     else:
         dead = f"http://127.0.0.1:{closed_port}"
-        monkeypatch.setattr("runferry.registry.http.proxy_for", lambda url: dead)
+        monkeypatch.setattr("runferry.github.transport.proxy_for", lambda url: dead)
     night.end(request, PASSED)
     assert holds_verdict(request)
     await night.settled(request)
