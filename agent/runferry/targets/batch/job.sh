@@ -194,13 +194,17 @@ rf_follow() {
 
 # Sets rf_code to a process's exit code. A signal makes `wait` return early.
 rf_wait() {
-    rf_woken=1
-    while [ "$rf_woken" ]; do
+    while :; do
         rf_woken=
         wait "$1"
         rf_code=$?
+        [ "$rf_woken" ] || return 0
+        ! rf_is_lost "$1" || return 0 # rf_code is then the signal's
     done
 }
+
+# bash can lose the end of a child that comes together with a signal. Another `wait` would last until all others end.
+rf_is_lost() { ! kill -0 "$1" 2>/dev/null && [[ $'\n'$(jobs -rp)$'\n' == *$'\n'$1$'\n'* ]]; }
 
 # Starts the job's own script, in its container if it has one.
 rf_start_tasks() {
