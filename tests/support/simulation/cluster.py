@@ -223,7 +223,11 @@ class Step(Run):
 
     @property
     def was_cut(self):
-        return self.ends_at < self.own_end
+        """One that ends at the very moment of a preemption may have ended because of it."""
+        return (
+            self.ends_at < self.own_end
+            or self.own_end == self.allocation.cuts_steps_at < self.allocation.ends_at
+        )
 
     @property
     def passes(self):
