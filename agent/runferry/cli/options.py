@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 from runferry.errors import InputError
 from runferry.model.common.wording import quoted, suggestion
 from runferry.model.data.plan import Plan
-from runferry.model.runfile.plan import assign_targets
+from runferry.model.runfile.plan import assign_targets, target_owner
 
 Vars = Annotated[
     list[str] | None,
@@ -110,7 +110,5 @@ def with_targets(plan: Plan, known: Collection[str], default: str | None) -> Pla
         job := next((job for job in plan.jobs if not job.target and not job.left_out), None)
     ):
         choices = ", ".join(sorted(known))
-        raise InputError(
-            f"{job.where}: the job {quoted(job.name)} names no target. Give --target: {choices}."
-        )
+        raise InputError(f"{job.where}: {target_owner(job)} names no target. Give --target: {choices}.")
     return assign_targets(plan, known, default)

@@ -221,8 +221,11 @@ def _assigned(job: JobSpec, allowed: Collection[str]) -> JobSpec:
         return job.model_copy(update={"target": names[0], "other_targets": ()})
     problem = f"cannot use the target {quoted(forbidden[0])}" if forbidden else "needs a 'target'"
     choices = f"Its choices of targets: {', '.join(names)}." if names else "No targets are configured for it."
-    # A step's target is its allocation's, and cannot be written on the job.
-    subject = (
+    raise InputError(f"{job.where}: {target_owner(job)} {problem}. {choices}")
+
+
+def target_owner(job: JobSpec) -> str:
+    """For messages. A step's target is its allocation's, and cannot be written on the job."""
+    return (
         f"the allocation {quoted(job.allocation.name)}" if job.allocation else f"the job {quoted(job.name)}"
     )
-    raise InputError(f"{job.where}: {subject} {problem}. {choices}")
