@@ -123,11 +123,11 @@ rf_restore() {
 
 # Follows no link. The list is given twice, so only a path that it lacks is unique.
 rf_delete_unlisted() (
-    set -o pipefail
     export LC_ALL=C
     IFS= read -r -d '' first <"$1" && [ "$first" = "$rf_work" ] || exit
     delete='find "$@" -type d ! -perm -700 -exec chmod u+rwx {} \; 2>/dev/null; rm -rf -- "$@"'
     { find "$rf_work" -print0 2>/dev/null || :; } | sort -z - "$1" "$1" | uniq -zu | xargs -0r sh -c "$delete" sh
+    [ "${PIPESTATUS[*]}" = "0 0 0 0" ]
 )
 
 # Makes the work folder, which appears only when it is complete. Nothing in it counts as the job's own.
