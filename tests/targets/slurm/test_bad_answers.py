@@ -72,6 +72,16 @@ async def test_a_node_failure_that_slurm_has_requeued_since_is_not_a_verdict(slu
     assert (await slurm_here.observe(run)).outcome.cause == "cluster"
 
 
+async def test_a_job_that_was_cancelled_just_after_a_requeue_has_ended(slurm_here, shims):
+    run = await slurm_here.start("true")
+    await recorded(run, "COMPLETED")
+    shims.put("squeue", FORGETFUL)
+    shims.put("sacct", '"$REAL" "$@" | sed s/COMPLETED/REQUEUED/')
+    assert (await slurm_here.observe(run)).outcome is None
+    run.stopping = True
+    assert (await slurm_here.observe(run)).outcome.conclusion == "cancelled"
+
+
 async def test_exit_codes_are_true_when_they_come_from_accounting(slurm_here, shims):
     runs = await slurm_here.submit(*(slurm_here.prepare(f"exit {code}") for code in (128, 137, 255)))
     for run in runs:

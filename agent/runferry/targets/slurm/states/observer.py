@@ -96,7 +96,7 @@ class Observer:
                 continue
             try:
                 rows = recorded[case.handle.attempt.native_id, mark]
-                case.rows = _merged(case.rows, rows, left)
+                case.rows = [_given_up(case.handle, row) for row in _merged(case.rows, rows, left)]
                 seen[mark] = _unreadable(rows) or await self._by_accounting(case)
             except Exception as error:
                 seen[mark] = Failed(describe_error(error, f"observe:{mark}"))
@@ -141,6 +141,14 @@ def _merged(listed: Sequence[Row], recorded: Sequence[Row], markers: Markers) ->
     if any(row.state == "CANCELLED" for row in listed):
         rows = {part: row for part, row in rows.items() if row.state in verdict.ENDED}
     return list((rows | {row.part: row._replace(cancelled_by=uid) for row in listed}).values())
+
+
+def _given_up(handle: Handle, row: Row) -> Row:
+    """A job that is cancelled just after a requeue stays REQUEUED in accounting. Allocations always are."""
+    is_cancelled = handle.stopping or handle.spec.is_allocation or handle.spec.allocation
+    if row.state == "REQUEUED" and is_cancelled:
+        return row._replace(state="CANCELLED", restarts=max(1, row.restarts))
+    return row
 
 
 def _memo(handle: Handle, rows: Sequence[Row]) -> Memo | None:
