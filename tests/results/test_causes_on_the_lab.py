@@ -88,8 +88,8 @@ JOBS = {
         r"ran out of memory: its limit is 32Mi",
     ),
     "queue": (
-        {"run": "true", "slurm": {"begin": "now+1hour"}, "queue-timeout-minutes": 0.1},
-        r"^Timed out: Did not start within its queue limit of 0.1 minutes: .*BeginTime",
+        {"run": "true", "slurm": {"begin": "now+1hour"}, "queue-timeout-minutes": 0.5},
+        r"^Timed out: Did not start within its queue limit of 0.5 minutes: .*BeginTime",
     ),
 }
 

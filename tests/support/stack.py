@@ -15,6 +15,7 @@ import tomli_w
 
 from runferry.model.config.load import load_config
 from runferry.model.protocol.sealing import PrivateKey
+from runferry.store import database
 from runferry.targets.interface import Site
 from runferry.targets.kinds import kind_of
 from tests.support.waiting import until
@@ -238,6 +239,7 @@ class Stack:
         return self.check(name)
 
     async def close(self):
+        await self._let_objects_go()
         for process in (*self.others, *self.daemons):
             process.kill()
         started = {line["job"] for line in self.events("job.submitted")}
@@ -246,6 +248,19 @@ class Stack:
         for daemon in self.daemons:
             print(daemon.stderr[-20_000:])  # shown when the test fails
         assert self.allow_loop_failures or not self.events("loop.failed")
+
+    async def _let_objects_go(self):
+        """A namespace must end up empty, and the daemon deletes a job's objects only after its verdict."""
+
+        def are_closed():
+            with database.reading(self.state_dir) as connection:
+                return not connection.execute("SELECT 1 FROM requests WHERE closed_at IS NULL").fetchone()
+
+        has_pods = any(target.get("kind") == "kubernetes" for target in self.config["targets"].values())
+        have_ended = len(self.events("request.finished")) == len(self.events("request.admitted"))
+        if has_pods and have_ended and self.daemons and self.daemon.code is None:
+            with suppress(AssertionError):
+                await until(are_closed, seconds=30)
 
     async def _end_jobs(self):
         config = load_config(self.config_file)

@@ -1,6 +1,7 @@
 """`runferry drain`."""
 
 import math
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,7 +10,7 @@ from runferry.cli.options import OperatorConfig, check_target
 from runferry.errors import InputError, UnavailableError
 from runferry.operator.ordering import give, wait_for, wait_until_taken
 from runferry.operator.places import load_config_in_use
-from runferry.operator.reading import Reader, open_reader
+from runferry.operator.reading import open_reader
 from runferry.results.wording import plural
 from runferry.store.control import DRAIN, REASON_CHARACTERS, Control, drain_order
 
@@ -61,8 +62,7 @@ def command(
     if undo:
         _say_lifted(control, target or "the daemon", was_drained)
         return
-    with open_reader(settings.state_dir) as reader:
-        _follow(control, reader, target, wait)
+    _follow(control, settings.state_dir, target, wait)
 
 
 def _say_lifted(control: Control, subject: str, was_drained: bool) -> None:
@@ -73,11 +73,13 @@ def _say_lifted(control: Control, subject: str, was_drained: bool) -> None:
         print(f"{name} stays drained, until: runferry drain --target {name} --undo")
 
 
-def _follow(control: Control, reader: Reader, target: str | None, wait: bool) -> None:
+def _follow(control: Control, state_dir: Path, target: str | None, wait: bool) -> None:
     def is_drained() -> bool:
-        return not (reader.count_jobs_on(target) if target else reader.has_work_left())
+        with open_reader(state_dir) as reader:  # anew each time: an older daemon's record is read from a copy
+            return not (reader.count_jobs_on(target) if target else reader.has_work_left())
 
-    left = plural(reader.count_jobs_on(target) if target else reader.unfinished_jobs(), "job")
+    with open_reader(state_dir) as reader:
+        left = plural(reader.count_jobs_on(target) if target else reader.unfinished_jobs(), "job")
     undo = (
         f"submit jobs again: runferry drain --target {target}"
         if target

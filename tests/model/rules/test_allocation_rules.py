@@ -17,7 +17,7 @@ from tests.support.rules import attempt, job, request
     ],
 )
 def test_an_allocation_is_held_only_while_a_step_can_use_it(need, step, stop, is_needed):
-    jobs = job("outside", need), job("step", step, needs=("outside",))
+    jobs = job("outside", need), job("step", step, *[attempt()] * (step == "running"), needs=("outside",))
     held = job("gpu", "running", attempt())
     assert allocations.is_needed(request(*jobs, stop=stop), held, jobs[1:], lambda _: False) == is_needed
 
