@@ -78,6 +78,7 @@ async def submit(k8s, stack, bucket):
 
     yield submit
     await until(lambda: k8s.has_no("Job"))
+    await stack.let_objects_go()
     await stop(stack.daemon)
 
 

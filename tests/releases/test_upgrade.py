@@ -153,6 +153,7 @@ async def test_a_pod_that_the_release_started_gets_its_verdict(k8s, stack, relea
     assert (client.jobs["a"]["exitcode"], client.jobs["a"]["attempts"]) == (3, 1)
     assert client.log("a") == "before\nafter\n"
     await until(lambda: k8s.has_no("Job"))
+    await stack.let_objects_go()
     await stop(stack.daemon)
 
 

@@ -239,7 +239,6 @@ class Stack:
         return self.check(name)
 
     async def close(self):
-        await self._let_objects_go()
         for process in (*self.others, *self.daemons):
             process.kill()
         started = {line["job"] for line in self.events("job.submitted")}
@@ -249,7 +248,7 @@ class Stack:
             print(daemon.stderr[-20_000:])  # shown when the test fails
         assert self.allow_loop_failures or not self.events("loop.failed")
 
-    async def _let_objects_go(self):
+    async def let_objects_go(self):
         """A namespace must end up empty, and the daemon deletes a job's objects only after its verdict."""
 
         def are_closed():

@@ -174,4 +174,5 @@ async def test_on_kubernetes(k8s, stack):
         return not await k8s.list("Secret")
 
     await until(are_gone)
+    await stack.let_objects_go()
     await stop(stack.daemon)

@@ -144,4 +144,5 @@ async def test_slurm_and_kubernetes_each_wait_for_the_go_ahead(k8s, cluster_fold
     assert [link.readlink().name for link in cluster_folder.glob("*/*/attempts/*/go-*")] == ["go"]
     assert len(stack.events("job.offered")) == 4
     await until(lambda: k8s.has_no("Job"))
+    await stack.let_objects_go()
     await stop(stack.daemon)

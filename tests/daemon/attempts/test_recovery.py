@@ -166,4 +166,5 @@ async def test_kubernetes_tells_a_restored_daemon_of_a_go_ahead(k8s, cluster_fol
     assert (client.jobs["a"]["target"], client.log("a")) == ("eks", "ran\n")
     assert len({line["mark"] for line in stack.events("job.submitted")}) == 1
     await until(lambda: k8s.has_no("Job"))
+    await stack.let_objects_go()
     await stop(stack.daemon)

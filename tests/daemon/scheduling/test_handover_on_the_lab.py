@@ -73,6 +73,7 @@ async def hand_over(stack, *pairs):
         assert client.result["outputs"] == {"build": {"text": '$(id) "$HOME"\nsecond'}}
         assert "binary holds a secret" in client.jobs["corrupt"]["reason"]
         assert "> ### Built with ***" in (await stack.completed(f"runferry / {giver} / build")).summary
+    await stack.let_objects_go()
     await stop(stack.daemon)
 
 

@@ -65,6 +65,7 @@ async def test_the_same_run_file_passes_everywhere(k8s, cluster_folder, stack):
             assert f"node {node} of 2: it's $HOME, $(pwd), ***\n" in client.log("portable")
             assert f"[ci/out/{node}.log] followed {node}\n" in client.log("portable")
     await until(lambda: k8s.has_no("Job"))
+    await stack.let_objects_go()
     await stop(stack.daemon)
 
 
@@ -87,4 +88,5 @@ async def test_a_killed_daemon_resumes_an_eviction_is_retried_and_a_cancel_clean
     check = await stack.completed("runferry / ci / a")
     assert (check.conclusion, await k8s.list("Pod")) == ("cancelled", [])
     assert check.text.count(f"] {first['metadata']['name']}\n") == 1
+    await stack.let_objects_go()
     await stop(stack.daemon)
