@@ -113,6 +113,36 @@ def test_an_eviction_excuses_only_the_pods_that_were_there(born, cause):
     assert history.outcome(100).cause == cause
 
 
+COMPLETED = {"terminated": exited(0)["terminated"] | {"reason": "Completed"}}
+CHILD_KILLED = {"terminated": exited(0)["terminated"] | {"reason": "OOMKilled"}}
+
+
+@pytest.mark.parametrize(
+    ("states", "nodes", "more", "has_passed"),
+    [
+        ({"job": COMPLETED}, 1, {}, True),
+        ({"job": COMPLETED}, 2, {}, False),
+        ({"job": CHILD_KILLED}, 1, {}, False),
+        ({"job": COMPLETED, "injected": RUNNING}, 1, {}, False),
+        ({"job": COMPLETED, "runferry-files": RUNNING}, 1, {}, False),
+        ({"job": COMPLETED}, 1, {"deleted": True}, False),
+        ({"job": COMPLETED}, 1, {"conditions": [condition("DisruptionTarget", 20)]}, False),
+    ],
+)
+def test_only_a_plain_pass_of_a_run_job_is_known_before_its_job_says_so(states, nodes, more, has_passed):
+    history = History(run="true", image="busybox", nodes=nodes)
+    history.pod("only", "Running", states, **more)
+    outcome = history.outcome(100)
+    assert (outcome and outcome.conclusion) == ("success" if has_passed else None)
+
+
+def test_a_files_helper_that_has_given_all_is_not_waited_for():
+    history = History(run="true", image="busybox")
+    history.pod("only", "Running", {"job": COMPLETED, "runferry-files": RUNNING})
+    history.seen.emptied.add("only")
+    assert history.outcome(100).conclusion == "success"
+
+
 def test_a_bare_pod_that_kueue_preempts_is_the_clusters_fault():
     history = History([item("Pod", **template(container("true")))])
     preempted = [condition("TerminationTarget", 20, reason="WorkloadEvictedDueToPreempted")]

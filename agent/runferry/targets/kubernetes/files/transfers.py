@@ -148,6 +148,9 @@ class Transfers:
         if self._spec.gives_workspace and node_of(pod) == 0:
             await self._fetch_workspace(pod)
         await run_in(self._api, pod, FILES, "release")
+        if not self._spec.logs:  # it would yet print their last lines
+            self._seen.emptied.add(uid_of(pod))
+            self._cluster.site.wake()
 
     async def _fetch_workspace(self, pod: Object) -> None:
         packed, site = PackedWorkspace(self._cluster.folder, self._mark), self._cluster.site

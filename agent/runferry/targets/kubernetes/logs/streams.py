@@ -57,10 +57,11 @@ class LogStreams:
         self._buffer.close()
 
     def follow(self) -> None:
+        silent = (GATE, SOURCE) if self._spec.logs or self._spec.manifest else (GATE, SOURCE, FILES)
         for uid, pod in self._seen.pods.items():
             for name, status in statuses_of(pod).items():
                 key = f"{uid[:13]}/{name}"
-                if status.get("containerID") and key not in self._open and name not in (GATE, SOURCE):
+                if status.get("containerID") and key not in self._open and name not in silent:
                     self._open[key] = True
                     self._tasks.start((self._mark, key), partial(self._follow, key, uid, name))
 

@@ -22,6 +22,7 @@ class KnownObjects:
     deleted: bool = False
     pods: dict[str, Object] = field(default_factory=dict)  # by uid, those that are gone too
     gone: set[str] = field(default_factory=set)
+    emptied: set[str] = field(default_factory=set)  # pods whose files helper has nothing left to give
     released: bool = False  # nobody asks about it any more
 
     @property

@@ -117,13 +117,21 @@ def observe(config: KubernetesConfig, handle: Handle, facts: Facts) -> Observati
 
 def remaining_pods(seen: KnownObjects, handle: Handle) -> list[Object]:
     """Those that keep an attempt from having ended. After a cancel, even finished pods must be gone."""
-    return seen.present_pods if seen.deleted and handle.stopping else seen.active_pods
+    if seen.deleted and handle.stopping:
+        return seen.present_pods
+    return [] if _has_passed(handle, seen) else seen.active_pods
+
+
+def _has_passed(handle: Handle, seen: KnownObjects) -> bool:
+    return not handle.spec.manifest and verdict.have_tasks_passed(seen, handle.spec.nodes or 1)
 
 
 def _verdict(handle: Handle, notes: AttemptMemo, facts: Facts) -> Outcome | None:
     """The workload's verdict, corrected for the difference between its deadline and its run time."""
     seen, events = facts.seen, facts.events
     outcome = verdict.verdict_of(seen, events)
+    if not outcome and _has_passed(handle, seen):
+        outcome = Outcome(conclusion="success", state="Complete", exitcode=0)
     if not outcome or not seen.workload or outcome.cause in ("cluster", "lost"):
         return outcome
     longest, limit = _longest_run(handle, seen), run_seconds_of(seen.workload)

@@ -17,9 +17,10 @@ from runferry.targets.kubernetes.objects import (
     seconds_of,
     sidecars_of,
     statuses_of,
+    uid_of,
 )
 from runferry.targets.kubernetes.rendering.nodes import UNHEALTHY_CODE
-from runferry.targets.kubernetes.rendering.run_job import CHECK_AFTER, CHECK_BEFORE
+from runferry.targets.kubernetes.rendering.run_job import CHECK_AFTER, CHECK_BEFORE, FILES, node_of
 from runferry.targets.kubernetes.status.describe import details, ending_of, explanation
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.workloads import run_seconds_of, shape_of
@@ -82,6 +83,21 @@ def verdict_of(seen: KnownObjects, events: list[Object]) -> Outcome | None:
         return _failure(seen, events, explanation(condition))
     word = next((word for word in shape.succeeded if word in states), None)
     return _success(seen, events, word) if word else None
+
+
+def have_tasks_passed(seen: KnownObjects, nodes: int) -> bool:
+    """Whether a `run` job has plainly passed on every node. Its pods and its Job each take a second more to say so."""
+
+    def has_passed(pod: Object) -> bool:
+        names = {each["name"] for each in containers_of(pod)} - (
+            {FILES} if uid_of(pod) in seen.emptied else set()
+        )
+        ends = (dig(statuses_of(pod).get(name), "state.terminated.reason") for name in names)
+        is_stopped = is_deleting(pod) or _disruptor(pod) or dig(pod, "status.phase") == "Failed"
+        return not is_stopped and all(end == "Completed" for end in ends)
+
+    pods = seen.pods.values()
+    return len({*map(node_of, pods)}) == nodes and all(map(has_passed, pods))
 
 
 def out_of_time(seen: KnownObjects, events: list[Object]) -> Outcome:
