@@ -17,7 +17,7 @@ async def test_each_command_names_the_other_version_and_reload_does_not_wait(sta
         refused = await operate(command)
         assert refused.code == 3 and both in refused.output
     assert not Control(stack.state_dir).orders() and stack.config_file.read_text() == config
-    for command in (["status"], ["list"], ["logs", "a"], ["drain"], ["cancel", "a"]):
+    for command in (["status"], ["list"], ["logs", "a"], ["drain"], ["cancel", "a", "--wait"]):
         ended = await operate(*command)
         assert ended.code == 0 and both in ended.output and both not in ended.stdout, command
     assert both in (await operate("doctor")).output

@@ -1,6 +1,7 @@
 """`runferry cancel`."""
 
 import math
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -10,7 +11,7 @@ from runferry.errors import InputError, UnavailableError
 from runferry.model.common.wording import quoted
 from runferry.operator.ordering import give, wait_for
 from runferry.operator.places import load_config_in_use
-from runferry.operator.reading import open_reader
+from runferry.operator.reading import open_reader, read_anew
 from runferry.results.tail import printable
 from runferry.store.control import Control, cancel_order
 
@@ -60,7 +61,8 @@ def command(
             )
         for each in chosen:
             print(printable(f"Cancelling {each}"), flush=True)
-        if wait and not wait_for(control, lambda: all(map(reader.has_ended, chosen)), math.inf):
+    if wait:
+        have_ended = partial(read_anew, settings.state_dir, lambda reader: all(map(reader.has_ended, chosen)))
+        if not wait_for(control, have_ended, math.inf):
             raise UnavailableError("The daemon stopped before the cluster confirmed it.")
-        if wait:
-            print("Done: nothing of it runs any more.")
+        print("Done: nothing of it runs any more.")

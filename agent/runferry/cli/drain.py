@@ -10,7 +10,7 @@ from runferry.cli.options import OperatorConfig, check_target
 from runferry.errors import InputError, UnavailableError
 from runferry.operator.ordering import give, wait_for, wait_until_taken
 from runferry.operator.places import load_config_in_use
-from runferry.operator.reading import open_reader
+from runferry.operator.reading import Reader, open_reader, read_anew
 from runferry.results.wording import plural
 from runferry.store.control import DRAIN, REASON_CHARACTERS, Control, drain_order
 
@@ -74,9 +74,8 @@ def _say_lifted(control: Control, subject: str, was_drained: bool) -> None:
 
 
 def _follow(control: Control, state_dir: Path, target: str | None, wait: bool) -> None:
-    def is_drained() -> bool:
-        with open_reader(state_dir) as reader:  # anew each time: an older daemon's record is read from a copy
-            return not (reader.count_jobs_on(target) if target else reader.has_work_left())
+    def is_drained(reader: Reader) -> bool:
+        return not (reader.count_jobs_on(target) if target else reader.has_work_left())
 
     with open_reader(state_dir) as reader:
         left = plural(reader.count_jobs_on(target) if target else reader.unfinished_jobs(), "job")
@@ -87,6 +86,6 @@ def _follow(control: Control, state_dir: Path, target: str | None, wait: bool) -
     )
     print(f"Draining, with {left} left. To {undo} --undo", flush=True)
     if wait:
-        if not wait_for(control, is_drained, math.inf):
+        if not wait_for(control, lambda: read_anew(state_dir, is_drained), math.inf):
             raise UnavailableError("Work is left, and the daemon is not running.")
         print("Drained: no job is left.")

@@ -4,7 +4,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from runferry.errors import InputError
 from runferry.model.common.wording import quoted
@@ -20,6 +22,8 @@ SHORTEST_PREFIX = 3
 LISTED = 10
 CHUNK_BYTES = 1 << 20
 FOLLOW_SECONDS = 0.5
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,12 @@ class NotAdmittedError(InputError):
 def open_reader(state_dir: Path) -> Iterator["Reader"]:
     with database.reading(state_dir) as connection:
         yield Reader(connection)
+
+
+def read_anew(state_dir: Path, question: Callable[["Reader"], Answer]) -> Answer:
+    """For a command that waits. An older daemon's record is read from a copy, which an open reader would keep."""
+    with open_reader(state_dir) as reader:
+        return question(reader)
 
 
 def require_record(state_dir: Path) -> None:
@@ -215,7 +225,7 @@ def failed_jobs(found: Selection) -> list[Job]:
 
 
 def read_log(
-    reader: Reader, spool: Spool, job: Job, follow: bool, tail: int | None = None
+    state_dir: Path, spool: Spool, job: Job, follow: bool, tail: int | None = None
 ) -> Iterator[bytes]:
     """Only as far as the record vouches for it: what lies beyond may be written again after a crash."""
     offset = 0 if tail is None else _start_of_tail(spool, job, tail)
@@ -227,7 +237,7 @@ def read_log(
         if job.phase == "done" or not follow:
             return
         time.sleep(FOLLOW_SECONDS)
-        job = reader.refresh(job)
+        job = read_anew(state_dir, partial(Reader.refresh, job=job))
 
 
 def _start_of_tail(spool: Spool, job: Job, lines: int) -> int:
