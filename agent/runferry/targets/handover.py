@@ -9,8 +9,6 @@ from runferry.model.common.globs import Globs
 from runferry.model.data.plan import JobSpec
 from runferry.targets.interface import Masking, WorkspaceLink
 
-LONG_AGO = 1_000_000_000  # the time of every entry, by which job.sh tells them from the checkout's files
-
 
 @dataclass(frozen=True)
 class Handover:

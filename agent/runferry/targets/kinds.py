@@ -14,6 +14,7 @@ KINDS = {
     "slurm": "runferry.targets.slurm.kind",
 }
 KINDS_WITH_ALLOCATIONS = ("slurm",)  # on the others, a job that names an allocation is an ordinary one
+KINDS_WITH_COPIED_WORKSPACES = ("kubernetes",)  # on the others, jobs continue in the very same folder
 
 
 class PolicyKeys(NamedTuple):

@@ -81,6 +81,47 @@ async def test_after_a_list_of_targets_it_runs_on_the_one_that_was_chosen_also_a
     assert [run.workspace for run in spare.runs] == [spare.runs[0].mark] * 3
 
 
+SHARDS = {
+    "workspace": "build",
+    "matrix": {"include": [{"n": "1", "s": 5}, {"n": "", "s": 60}]},
+    "name": "test ${{ matrix.s }}",
+    "SECONDS": "${{ matrix.s }}",
+    "BLIP": "${{ matrix.n }}",
+    "retry_on": {"exit-codes": 75},
+}
+
+
+@simulated
+async def test_a_retry_waits_until_its_folder_is_idle_and_resets_it_also_after_a_restart(world):
+    world.start()
+    posted = await world.post({"build": {}, "test": SHARDS})
+    await world.until(
+        lambda: len(world.cluster.runs) == 3 and world.now() > world.cluster.runs[1].ends_at + 20
+    )
+    await world.stop()
+    world.start()
+    await posted.ended()
+    build, failed, other, retried = world.cluster.runs
+    assert (posted.summary.conclusion, retried.submitted_at >= other.ends_at) == ("success", True)
+    assert [run.resets for run in (failed, other, retried)] == [None, None, (build.mark, failed.mark)]
+
+
+@simulated
+async def test_a_retry_is_given_up_if_a_later_job_may_need_the_files_that_a_reset_would_remove(world):
+    merge = {"workspace": "build", "needs": "test"}
+    posted = await world.run({"build": {}, "test": SHARDS, "merge": merge})
+    assert (posted.summary.conclusion, len(world.cluster.runs)) == ("failure", 3)
+    assert posted.jobs["test 5"].reason.endswith("a reset of its workspace would remove the files of test 60")
+
+
+@simulated
+async def test_shards_that_all_failed_are_tried_again_after_one_reset_though_a_later_job_needs_them(world):
+    merge = {"workspace": "build", "needs": "test"}
+    posted = await world.run({"build": {}, "test": SHARDS | {"BLIP": 1}, "merge": merge})
+    resets = [run.resets for run in world.cluster.runs[3:]]
+    assert (posted.summary.conclusion, len(resets), len(set(resets)), all(resets)) == ("success", 3, 1, True)
+
+
 @pytest.mark.parametrize("is_whole", [True, False])
 @simulated
 async def test_a_rerun_continues_in_the_kept_folder_if_it_is_whole_and_else_builds_again(world, is_whole):

@@ -115,7 +115,7 @@ async def test_a_rerun_does_not_pass_on_what_the_failed_job_has_added(stack, tmp
           chmod 500 new && test -L kept || exit 9
           make check
     """
-    client = await stack.run(run_file, files={"Makefile": "check: out.txt\nout.txt: ; false >out.txt\n"})
+    client = await stack.run(run_file, files=UNSAFE_MAKEFILE)
     for _ in range(2):
         client = await stack.run(run_file, job=client.ci_job.run.rerun())
         build, test = client.result["jobs"]
@@ -145,6 +145,64 @@ async def test_the_shards_of_a_rerun_keep_the_files_that_are_needed(stack, is_me
     second = await stack.run(run_file, job=first.ci_job.run.rerun())
     assert (first.code, second.code, second.result["jobs"][0]["attempts"]) == (1, 0, is_merged), second.output
     assert ("without losing the files of test (1)" in second.stdout) == is_merged
+
+
+RETRIED = """
+    HEAD
+    jobs:
+      build: {run: "touch built"}
+      test:
+        workspace: build
+        matrix: {n: [1, 2]}
+        fail-fast: false
+        retry-on: {exit-codes: [75]}
+        run: |
+          test -e built || exit 9
+          if [ "$MATRIX_N" = 2 ]; then
+            touch mine; until [ -e "$RUNFERRY_SHARED/tried" ]; do sleep 0.1; done; sleep 2; test -e mine; exit
+          fi
+          make check || { mkdir "$RUNFERRY_SHARED/tried" && exit 75; exit 3; }
+"""
+UNSAFE_MAKEFILE = {"Makefile": "check: out.txt\nout.txt: ; false >out.txt\n"}
+
+
+async def retry_beside_another_shard(stack, head=""):
+    client = await stack.run(RETRIED.replace("HEAD", head), files=UNSAFE_MAKEFILE)
+    ends = [(job["attempts"], job["exitcode"]) for job in client.result["jobs"]]
+    assert ends == [(1, 0), (2, 3), (1, 0)], client.output
+
+
+@pytest.mark.slow
+async def test_a_retry_does_not_pass_on_what_the_failed_try_has_added(stack):
+    await retry_beside_another_shard(stack)
+
+
+@pytest.mark.slurm
+@pytest.mark.parametrize("head", ["", "allocations: {a: {cpus-per-node: 4}}\n    defaults: {allocation: a}"])
+async def test_nor_does_it_on_slurm(stack, cluster_folder, head):
+    stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1} | ssh_settings())
+    await retry_beside_another_shard(stack, head)
+
+
+@pytest.mark.slow
+async def test_a_try_that_has_changed_the_builds_files_is_not_repeated(stack):
+    run_file = """
+    jobs:
+      build: {run: "true"}
+      lint: {workspace: build, retry-on: {exit-codes: [75]}, run: "grep x a.py || { echo x >a.py; exit 75; }"}
+    """
+    lint = (await stack.run(run_file, files={"a.py": ""})).jobs["lint"]
+    assert (lint["conclusion"], lint["attempts"]) == ("failure", 1)
+    assert "not tried again, since files that it found in its workspace have changed" in lint["reason"]
+
+
+@pytest.mark.slurm
+async def test_slurm_may_not_requeue_a_job_into_its_used_folder(stack, cluster_folder):
+    stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1})
+    show = "scontrol show job $SLURM_JOB_ID | grep -o 'Requeue=.'"
+    jobs = {"build": {"run": show}, "test": {"workspace": "build", "run": show}}
+    client = await stack.run(json.dumps({"defaults": {"slurm": {"requeue": True}}, "jobs": jobs}))
+    assert [client.log(key) for key in jobs] == ["Requeue=1\n", "Requeue=0\n"], client.output
 
 
 @pytest.mark.slurm

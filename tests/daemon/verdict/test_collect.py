@@ -126,6 +126,20 @@ async def test_a_file_that_was_not_published_is_known_however_many_notes_there_a
     assert findings.unpublished == "tb/7 was passed over: it is a link"
 
 
+@pytest.mark.parametrize(("shares_folder", "published"), [(False, ["1", "2"]), (True, ["1"])])
+async def test_a_job_beside_others_publishes_only_the_files_that_it_names(scene, shares_folder, published):
+    scene.files, request = {"tb/1": b"own", "tb/2": b"half"}, a_request([scene.job])
+    settings = plan.Settings(name="n", publish=plan.Publish(files=["tb"], to="board", folder="f"))
+    request.intent = request.intent.model_copy(update={"settings": settings})
+    scene.job.spec = scene.job.spec.model_copy(update={"artifacts": ["tb/1"], "shares_folder": shares_folder})
+    findings = await collect.gather_findings(scene, request, scene.job, handle_of(scene.job))
+    assert (
+        sorted(each.name for each in (scene.spool.job_folder(scene.job) / "publish/tb").iterdir())
+        == published
+    )
+    assert any("'tb/2' is left out" in note for note in findings.notes) == shares_folder
+
+
 async def test_artifacts_that_cannot_be_fetched_do_not_fail_tests_that_passed(scene):
     async def broken(_handle, globs, sink):
         if "*.ckpt" in globs:

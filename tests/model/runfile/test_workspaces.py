@@ -30,6 +30,13 @@ def test_each_job_continues_the_one_whose_values_agree_and_runs_where_that_does(
     assert jobs[-1].needs == ("build",)
 
 
+@pytest.mark.parametrize(("limit", "is_shared"), [(2, True), (1, False)])
+def test_only_jobs_that_may_run_at_the_same_time_share_their_folder(limit, is_shared):
+    shards = f"{{workspace: a, run: x, matrix: {{n: [1, 2]}}, max-parallel: {limit}}}"
+    jobs = plan_of(f"jobs: {{a: {{run: x}}, b: {shards}, c: {{workspace: a, needs: b, run: x}}}}").jobs
+    assert [job.shares_folder for job in jobs] == [False, is_shared, is_shared, False]
+
+
 def test_if_and_only_follow_the_pairs():
     assert [job.name for job in plan_of(PIPELINE, vars={"GCC": "false"}).jobs if job.left_out] == [
         *("build (gcc)", "test (1, gcc)", "test (2, gcc)")

@@ -78,6 +78,7 @@ class Run:
     downloaded: dict = field(default_factory=dict)  # path -> (mode, content)
     image_id: str | None = None
     workspace: str = ""  # the mark of the run in whose folder it works
+    resets: tuple | None = None  # to whose files that folder is reset first, and after which failed try
     children: list | None = None  # see children.py
     swept: bool = False
     released: bool = False
@@ -317,7 +318,7 @@ class Cluster:
             return
         if run.node in self.unhealthy:
             run.fate = "unhealthy"
-        elif "BLIP" in run.env and sum(job_id_of(mark) == launch.spec.id for mark in self.by_mark) == 1:
+        elif run.env.get("BLIP") and sum(job_id_of(mark) == launch.spec.id for mark in self.by_mark) == 1:
             run.fate = "blip"
 
     def live(self):
@@ -425,6 +426,7 @@ class SimulatedTarget:
                 cluster.runs[-1] = cluster.by_mark[run.mark] = run
             cluster.place(run, launch)
             run.workspace = launch.spec.workspace_at or run.mark
+            run.resets = launch.spec.restores and (launch.spec.restores, launch.spec.restores_after)
             run.image_id = cluster.images.get(launch.spec.image)
             if launch.spec.other_targets:
                 run.gate_at, run.starts_at = run.starts_at, math.inf

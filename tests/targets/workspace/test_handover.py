@@ -50,6 +50,21 @@ async def test_git_sees_a_clean_tree_and_a_download_can_neither_leave_it_nor_ste
     assert [list((run.folder / "work").iterdir()) for run in (clean, downloading)] == [[], []]
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+async def test_kept_artifacts_are_linked_unless_another_job_may_change_them(
+    local_target, tmp_path, is_shared
+):
+    keys = {"artifacts": ("out",), "gives_artifacts": True, "gives_workspace": is_shared}
+    giver = await local_target.run("mkdir out && echo built >out/-app && chmod 771 out/-app", **keys)
+    assert await local_target.target.keep_artifacts(giver.handle, tmp_path / "handover") == {"out/-app": 6}
+    built = giver.folder / "work/out/-app"
+    assert built.stat().st_nlink == (1 if is_shared else 2)
+    taker = local_target.prepare("stat -c %a out/-app; cat out/-app; echo changed >out/-app")
+    taker.launch = replace(taker.launch, downloads=[tmp_path / "handover"])
+    await local_target.finish(*await local_target.submit(taker))
+    assert (taker.log, built.read_text()) == ("771\nbuilt\n", "built\n")
+
+
 INSTALL = """
 mkdir -p install/lib elsewhere && cd install && echo elf >lib/liba.so.1 && chmod 4750 lib/liba.so.1
 ln -s liba.so.1 lib/liba.so && ln -s lib lib64 && ln -s "$PWD/lib" absolute && ln -s ../data data

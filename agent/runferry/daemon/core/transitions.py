@@ -1,8 +1,8 @@
 """Every change of a job's or an attempt's stage is stored, logged and put on the timeline here, and nowhere else.
 
     blocked ─▶ ready ─▶ (offered) ─▶ submitting ─▶ queued ⇄ running ─▶ ending ─▶ done
-                 ▲───────────────────────┘ (never queued)                │
-                 └───────────────────────────────────────────────────────┘ (retried)
+       ▲         ▲───────────────────────┘ (never queued)                │
+       └─────────┴───────────────────────────────────────────────────────┘ (retried)
 
 A candidate has run nothing, so whatever happens to it, its job may queue again. See model/rules/overflow.py.
 """
@@ -11,12 +11,12 @@ from runferry.daemon.core import history
 from runferry.daemon.core.context import DaemonContext
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Attempt, Job, JobStage, Phase, Request
-from runferry.model.rules import allocations, overflow, progress, usage
+from runferry.model.rules import allocations, overflow, progress, resets, usage
 from runferry.model.rules.pass_keys import name_key
 from runferry.results.wording import with_error
 from runferry.store import passes
 from runferry.targets.interface import Accepted, Deferred, Observation, Refused, Untraceable, make_mark
-from runferry.targets.kinds import kind_of
+from runferry.targets.kinds import KINDS_WITH_COPIED_WORKSPACES, kind_of
 
 Answer = Accepted | Refused | Deferred | Untraceable
 
@@ -45,7 +45,8 @@ def _move(job: Job, phase: Phase) -> None:
 
 def make_ready(context: DaemonContext, job: Job) -> None:
     """The job's needs are met, so its target's submit loop may take it."""
-    job.ready_at, job.waiting_for = context.clock(), ""
+    now = context.clock()
+    job.ready_at, job.waiting_for = now - job.run_seconds(now), ""  # queue time is the rest since then
     context.record.changed(job)
 
 
@@ -287,6 +288,12 @@ def conclude_attempt(context: DaemonContext, job: Job, outcome: Outcome, retry: 
         (_retry if retry else finish_job)(context, job, outcome)
 
 
+def needs_reset(context: DaemonContext, job: Job) -> bool:
+    """Whether another try would meet the files of the last. One that a restore has found is under way already."""
+    is_copied = context.targets[job.target].config.kind in KINDS_WITH_COPIED_WORKSPACES
+    return resets.has_used_folder(job) and not (is_copied or job.found_attempts)
+
+
 def _retry(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     if job.stop and not progress.is_clusters_fault(job.stop):  # it was cancelled while its log was closed
         finish_job(context, job, job.stop)
@@ -294,6 +301,8 @@ def _retry(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     _move(job, "waiting")
     context.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
     job.attempts[-1].outcome, job.stop = outcome, None
+    if needs_reset(context, job):
+        job.ready_at, job.awaits_reset = None, True
     why = "retry-on asks for it" if outcome.cause == "job" else "the fault was the cluster's"
     context.record.changed(job, f"Trying again, since {why}")
 

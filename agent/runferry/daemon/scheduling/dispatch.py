@@ -15,7 +15,8 @@ from runferry.daemon.core.transitions import (
 )
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job, Request
-from runferry.model.rules import allocations, locks, passes, progress
+from runferry.model.rules import allocations, locks, passes, progress, resets, retries
+from runferry.model.rules.needs import Needs
 
 SPACING_SECONDS = 0.02
 
@@ -40,10 +41,19 @@ def _advance(context: DaemonContext, request: Request) -> list[Job]:
     """Stop, skip or release the request's jobs and give its verdict. Returns the jobs that wait only for a lock."""
     if request.outcome:
         return []
-    wanting_lock = []
     _drop_jobs_without_target(context, request)
     for job, outcome in list(progress.stops(request)):
         stop_job(context, job, outcome)
+    wanting_lock = _release_blocked(context, request)
+    for name, steps in allocations.steps_by_allocation(request).items():
+        _request_or_give_back(context, request, name, steps)
+    if verdict := progress.request_verdict(request):
+        _give_verdict(context, request, verdict)
+    return wanting_lock
+
+
+def _release_blocked(context: DaemonContext, request: Request) -> list[Job]:
+    wanting_lock = []
     earlier = passes.awaited_request(request, context.record.requests)
     for job, action in list(progress.next_actions(request)):
         if isinstance(action, progress.Skip):
@@ -56,14 +66,12 @@ def _advance(context: DaemonContext, request: Request) -> list[Job]:
             _continue_workspace(context, request, job)
         elif earlier and (job.spec.shared_from or job.spec.continues):
             explain_wait(context, job, f"Jobs of request {earlier.id} may still write to its folders")
+        elif job.awaits_reset and not job.found_attempts:
+            _reset_folder(context, request, job)
         elif job.spec.lock:
             wanting_lock.append(job)
         else:
             make_ready(context, job)
-    for name, steps in allocations.steps_by_allocation(request).items():
-        _request_or_give_back(context, request, name, steps)
-    if verdict := progress.request_verdict(request):
-        _give_verdict(context, request, verdict)
     return wanting_lock
 
 
@@ -77,6 +85,23 @@ def _continue_workspace(context: DaemonContext, request: Request, job: Job) -> N
         why = giver.findings.why_no_workspace or giver.findings.handover_problem or "it did not run"
         reason = f"It cannot continue in the workspace of {giver.spec.name}: {why}"
         finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=reason))
+
+
+def _reset_folder(context: DaemonContext, request: Request, job: Job) -> None:
+    """Once the folder is idle, have the next job that enters it remove what the failed try left."""
+    needs, failed = Needs(request.jobs), job.attempts[-1]
+    sharing, kept = resets.unfinished_in_folder(needs, job), needs.continued(job)
+    assert kept and failed.outcome
+    if any(each.stage != "blocked" for each in sharing):
+        explain_wait(context, job, "Its workspace is reset for another try once no job works there")
+    elif other := resets.lost_by_retry(needs, kept):
+        why = f"a reset of its workspace would remove the files of {other.spec.name}"
+        finish_job(context, job, retries.not_retried(failed.outcome, why))
+    else:
+        for each in sharing:
+            each.awaits_reset = False
+            each.start_after_reset(resets.kept_mark(kept), failed.mark)
+            context.record.changed(each)
 
 
 def _give_verdict(context: DaemonContext, request: Request, verdict: Outcome) -> None:

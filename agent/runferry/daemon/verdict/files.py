@@ -24,7 +24,7 @@ from runferry.model.common.wording import escaped
 from runferry.model.config.sections import Config
 from runferry.model.data.plan import JobSpec
 from runferry.store.storage import Storage, Stored, bucket_config, open_storage
-from runferry.targets.handover import LONG_AGO, FileMasking, plan_handover
+from runferry.targets.handover import FileMasking, plan_handover
 from runferry.targets.interface import PLAIN_FILE, FileFacts, Handle, Omission, WorkspaceLink
 from runferry.trust.masking import Masker
 
@@ -242,5 +242,5 @@ def names_a_workspace(result: FetchResult, instance: str) -> bool:
 
 def _entry(path: str, mode: int, size: int = 0, kind: bytes = tarfile.REGTYPE) -> tarfile.TarInfo:
     entry = tarfile.TarInfo(path)
-    entry.mode, entry.size, entry.type, entry.mtime = mode & 0o777, size, kind, LONG_AGO
+    entry.mode, entry.size, entry.type = mode & 0o777, size, kind
     return entry

@@ -19,7 +19,7 @@ from runferry.daemon.verdict.files import (
 from runferry.daemon.verdict.hangs import read_hang
 from runferry.errors import UnavailableError
 from runferry.followup.trend import earlier_values, remember_values
-from runferry.model.common.globs import in_buckets
+from runferry.model.common.globs import Globs, in_buckets
 from runferry.model.common.wording import quoted
 from runferry.model.data.outcome import Findings, TestReport
 from runferry.model.data.plan import MetricsSpec, TestsSpec
@@ -218,10 +218,17 @@ class _FindingsReader:
 
     async def files_to_publish(self, globs: Sequence[str]) -> list[str]:
         """Fetch them, and return why any will not be published. One that masking has changed never is."""
-        result = await self.extras("publish", globs)
-        for name in result.masked:
+        result, spec = await self.extras("publish", globs), self._job.spec
+        own = Globs(spec.evidence, spec.artifacts)
+        unnamed = {name for name in result.paths if spec.shares_folder and not own.matches(name)}
+        if unnamed:
+            self.notes.append(
+                f"publish: {quoted(min(unnamed))} is left out, since it may be another job's. Jobs that are in one "
+                "workspace at the same time publish only files that are their own `artifacts`, `tests` or `metrics`"
+            )
+        for name in {*result.masked, *unnamed}:
             await asyncio.to_thread((result.folder / name).unlink, missing_ok=True)
-        altered = [_altered(name) for name in sorted(result.masked)]
+        altered = [_altered(name) for name in sorted({*result.masked} - unnamed)]
         self.notes += (f"publish: {each}" for each in altered)
         return altered + result.gaps
 

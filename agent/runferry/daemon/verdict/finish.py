@@ -18,7 +18,8 @@ from runferry.event_loop import KeyedTasks, Turns
 from runferry.model.common.wording import quoted
 from runferry.model.data.outcome import Findings, Outcome
 from runferry.model.data.state import Job, LogState
-from runferry.model.rules import progress, retries
+from runferry.model.rules import progress, resets, retries
+from runferry.model.rules.needs import Needs
 from runferry.store.spool import Spool, add_lines
 from runferry.trust.masking import Masker
 
@@ -52,6 +53,9 @@ class Finisher:
         if rule := await matching_rule(context.spool, job, outcome):
             outcome = outcome.model_copy(update={"reason": f"{outcome.reason} ({rule})"})
         is_retried = (rule or retries.should_retry(job, outcome)) and not context.record.request_of(job).stop
+        if is_retried and transitions.needs_reset(context, job) and not await self._can_be_reset(job):
+            why = "files that it found in its workspace have changed"
+            is_retried, outcome = False, retries.not_retried(outcome, why)
         retrying = f"Attempt {len(job.attempts)} ended: {outcome.reason}. Trying again."
         remark = retrying if is_retried else why_incomplete
         last_lines = await context.maskers.release_withheld(job)
@@ -70,6 +74,11 @@ class Finisher:
                 await confirm_images(context, job)
             bad_nodes.count_failure(context, job, verdict)
             transitions.conclude_attempt(context, job, verdict, retry=False)
+
+    async def _can_be_reset(self, job: Job) -> bool:
+        kept = Needs(self._context.record.request_of(job).jobs).continued(job)
+        assert kept
+        return await self._context.targets[job.target].backend.is_workspace_whole(resets.kept_mark(kept))
 
     def _close_log(
         self, job: Job, masker: Masker, last_lines: dict[str, bytes], remark: str | None

@@ -216,7 +216,13 @@ class JobSpec(Value):
     secrets: tuple[str, ...] = ()
     checkout: Checkout | None = Checkout()  # None for `checkout: false`, and for manifests
     shared_from: str | None = None  # in a re-run: the earlier request whose RUNFERRY_SHARED it gets
-    restores: str | None = None  # in a re-run: the mark of the carried job in whose folder it continues
+    restores: str | None = (
+        None  # the mark of the job to whose files its folder is reset, for a re-run or a retry
+    )
+    restores_after: str | None = (
+        None  # for a retry: the mark of the failed try. One job resets the folder for all
+    )
+    shares_folder: bool = False  # another job may work in its folder at the same time
 
     logs: tuple[str, ...] = ()
     tests: TestsSpec | None = None

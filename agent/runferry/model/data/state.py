@@ -199,6 +199,8 @@ class Job(BaseModel):
     ended_at: float | None = None
     needed_outputs: dict[str, str] = {}  # by lookup, the values that have been put into `spec`
     workspace_at: str | None = None  # the same for the folder in which it continues
+    reset: tuple[str, str] | None = None  # the same for `restores` and `restores_after`
+    awaits_reset: bool = False  # it is to be tried again in that folder. See model/rules/resets.py
     findings: Findings = Findings()
     log: LogState = Field(default_factory=LogState)
     check: Check = Field(default_factory=Check)
@@ -217,6 +219,12 @@ class Job(BaseModel):
         self.target = self.target or self.spec.target or ""
         if self.workspace_at:
             self.continue_in(self.target, self.workspace_at)
+        if self.reset:
+            self.start_after_reset(*self.reset)
+
+    def start_after_reset(self, kept_mark: str, failed_mark: str) -> None:
+        self.reset = kept_mark, failed_mark
+        self.spec = self.spec.model_copy(update={"restores": kept_mark, "restores_after": failed_mark})
 
     def continue_in(self, target: str, workspace_at: str) -> None:
         """Of a list of targets, only the one that has the folder remains."""

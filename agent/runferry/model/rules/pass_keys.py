@@ -23,6 +23,7 @@ NOT_COMPARED = {
     "reuse",  # it says what to compare
     "shared_from",  # see model/rules/passes.py
     "restores",  # likewise
+    "restores_after",
 }
 RUN_ATTEMPT = "GITHUB_RUN_ATTEMPT"  # no re-run could take a pass if this counted
 

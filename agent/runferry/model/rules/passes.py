@@ -14,6 +14,7 @@ from runferry.model.data.state import Job, Pass, Request
 from runferry.model.rules.needs import Needs, place_of
 from runferry.model.rules.pass_keys import first_difference
 from runferry.model.rules.progress import has_succeeded
+from runferry.model.rules.resets import losing_files
 from runferry.model.rules.superseding import is_attempt_of_same
 
 ImageIds = Mapping[tuple[str, str], str]  # by target and image, what that name stands for now
@@ -162,14 +163,9 @@ def _would_lose_files(
     carried: Job, needs: Needs, found: Mapping[str, ReusablePass], running: list[Job]
 ) -> Job | None:
     """Another carried job whose files a running one may need, and which go when the folder is reset to this one's."""
-    owner = needs.folder_owner(carried)
-    needed = needs.upstream(*(job for job in running if needs.folder_owner(job) == owner))
-    needed += (
-        job for job in needs.upstream(*running) if job.id in found and found[job.id].points_into_workspace
-    )
-    kept = {job.id for job in (carried, *needs.upstream(carried))}
-    others = (job for job in needed if job.id not in kept and (job.reused_from or job.id in found))
-    return next((job for job in others if needs.folder_owner(job) == owner), None)
+    taken = (found[job.id] for job in needs.upstream(*running) if job.id in found)
+    losing = losing_files(needs, carried, running, (each.job for each in taken if each.points_into_workspace))
+    return next((job for job in losing if job.reused_from or job.id in found), None)
 
 
 def _keys_taken_from(job: Job, needs: Needs) -> frozenset[str]:

@@ -28,6 +28,10 @@ def may_retry_on(job: Job, outcome: Outcome) -> bool:
     return is_own and job.stop is None and has_retry_left(job)
 
 
+def not_retried(outcome: Outcome, why: str) -> Outcome:
+    return outcome.model_copy(update={"reason": f"{outcome.reason}. It is not tried again, since {why}"})
+
+
 def with_attempts(job: Job, verdict: Outcome) -> Outcome:
     """A pass on a retry says so. So does a health check that no node passed, since the check may be at fault."""
     count = len(job.attempts)

@@ -57,7 +57,7 @@ rf_mark_end() {
     [ "$rf_array" ] || echo "${rf_dir##*/}" 2>/dev/null >"${rf_dir%/attempts/*}/last-ended"
 }
 
-# By this list a later request tells whether the folder is still whole.
+# By this list a re-run or a retry tells whether the folder is still whole, and resets it.
 rf_list_files() {
     local list=$rf_dir/job/files
     find "$rf_work" -print0 >"$list.$rf_part" && mv -f "$list.$rf_part" "$list"
@@ -107,10 +107,10 @@ rf_check_out() {
     while echo >"$ready" && [ ! "$ready" -nt "$stamp" ] && ((tries++ < 100)); do command -p sleep 0.02; done
 }
 
-# Resets a carried job's folder, since `make` would take what a failed attempt added for a result.
-# One job of the request does it while the others wait, so that none deletes another's new files.
+# Resets the folder for a re-run or a retry, since `make` would take what a failed attempt added for a result.
+# One job does it while the others wait, so that none deletes another's new files.
 rf_restore() {
-    local lock=$rf_restores/job/restore.$rf_request deadline=$((SECONDS + 300))
+    local lock=$rf_restores/job/restore.$rf_restores_for deadline=$((SECONDS + 300))
     until mkdir "$lock" 2>/dev/null; do
         ls "$lock" >/dev/null 2>&1 # the listing makes NFS look again
         [ ! -e "$lock/done" ] || return 0
@@ -146,12 +146,20 @@ rf_unpack() {
         [ ! -d "$copy/.git" ] || git -C "$copy" update-index -q --refresh >/dev/null 2>&1
     fi
     for archive in "${rf_downloads[@]}"; do
-        tar -xpf "$archive" -C "$copy" --strip-components=1 --no-same-owner || return
+        rf_unpack_download "$archive" "$copy" || return
     done
-    # Only what git wrote and the downloads, which are dated years back: touching the others would undo the refresh.
-    find "$copy" ! -type d \( -newer "$1" -o -mtime +365 \) -exec touch -h -r "$1" {} + || return
+    # Only what git and the downloads wrote: touching the others would undo the refresh.
+    find "$copy" ! -type d -newer "$1" -exec touch -h -r "$1" {} + || return
     [ "$rf_array" ] || { mv "$copy" "$rf_work"; return; }
     mv -T "$copy" "$rf_work" 2>/dev/null || rm -rf "$copy" # another task was first
+}
+
+# A folder, as handover.sh makes it, also goes through tar, which replaces a link in its way and does not follow it.
+rf_unpack_download() { # ARCHIVE DESTINATION
+    local options=(-xpm -C "$2" --strip-components=1 --no-same-owner)
+    [ -d "$1" ] || { tar "${options[@]}" -f "$1"; return; }
+    tar -cf - -C "$1" artifacts | tar "${options[@]}" -f -
+    [ "${PIPESTATUS[*]}" = "0 0" ]
 }
 
 # Undoes what login files and `setup` may have done to the shell itself.

@@ -30,10 +30,10 @@ from runferry.targets.slurm.commands import SlurmCommands
 from runferry.targets.slurm.diagnose import diagnose
 from runferry.targets.slurm.login_node import jobs as login_node
 from runferry.targets.slurm.nodes import NodeGroup, in_whole_cores
-from runferry.targets.slurm.sbatch.components import array_size, components_of
+from runferry.targets.slurm.sbatch.components import array_size, components_of, resumes
 from runferry.targets.slurm.sbatch.demand import demand_of
 from runferry.targets.slurm.sbatch.options import Options
-from runferry.targets.slurm.sbatch.submission import make_submission, resumes
+from runferry.targets.slurm.sbatch.submission import make_submission
 from runferry.targets.slurm.sbatch.time_limits import TimeLimits
 from runferry.targets.slurm.states.observer import Observer, Seen
 from runferry.targets.slurm.states.output import read_job_id

@@ -14,7 +14,7 @@ from runferry.event_loop import one_chunk
 from runferry.model.common.globs import Globs, fixed_parts
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.step_files import READ_BYTES
-from runferry.targets.handover import LONG_AGO, plan_handover, ways_to
+from runferry.targets.handover import plan_handover, ways_to
 from runferry.targets.hosts.interface import BULK_BYTES, Entry, Host, Root, Span, Unreadable
 from runferry.targets.interface import FileFacts, FileSink, Handle, Omission, WorkspaceLink
 from runferry.targets.shell import with_values
@@ -138,11 +138,15 @@ async def keep_artifacts(folder: Folder, handle: Handle, archive: Path) -> dict[
     is_direct = all(files[name].path == f"{work}/{name}" for name in plan.files)
     if not (plan.files and is_direct) or any(each.is_wanted_by(globs) for each in search.omissions):
         return {}
+    # A hard link would show what another job in the folder changes later, and would keep a setuid bit.
+    is_shared = handle.spec.gives_workspace or handle.spec.continues
+    may_link = not (is_shared or any(entry.mode & 0o7000 for entry in files.values()))
     script = with_values(
         "workspace/handover.sh",
         work=folder.layout.attempt(work),
         archive=folder.layout.archive(handle.request_id, archive),
-        top=plan.top, folders=plan.folders, files=plan.files, time=LONG_AGO,
+        top=plan.top, folders=plan.folders, files=plan.files,
+        may_link=may_link,
         links=list(plan.links), link_targets=list(plan.links.values()),
     )  # fmt: skip
     result = await folder.host.bulk.run(script, PACK_SECONDS)

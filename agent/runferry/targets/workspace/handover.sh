@@ -1,13 +1,15 @@
-# Packs files of the folder rf_work into rf_archive, as the daemon would from its own copy of them.
+# Gathers files of the folder rf_work in the folder rf_archive, which is laid out like the daemon's archive of them.
 set -e -o pipefail
 umask 022
 new=$rf_archive.$BASHPID
-trap 'rm -rf "$new" "$new.tree"' EXIT
-mkdir -p "$new.tree"
-cd "$new.tree"
+trap 'rm -rf "$new"' EXIT
+mkdir -p "$new"
+cd "$new"
 printf '%s\0' "${rf_folders[@]}" | xargs -0 mkdir -p
 for index in "${!rf_links[@]}"; do ln -s -- "${rf_link_targets[index]}" "$rf_top/${rf_links[index]}"; done
-tar -cf "$new" -b 2048 --mtime="@$rf_time" "${rf_folders[0]}"
-printf '%s\0' "${rf_files[@]}" | tar -rf "$new" -b 2048 --mtime="@$rf_time" --mode=a-st --hard-dereference \
-    --transform="s,^,$rf_top/,S" -C "$rf_work" --null --no-recursion -T -
-mv "$new" "$rf_archive"
+cd "$rf_work"
+gather() { printf '%s\0' "${rf_files[@]}" | xargs -0 cp -P --parents --remove-destination "$@" -t "$new/$rf_top" --; }
+# Hard links spare a copy, but some file systems have none between folders.
+{ [ "$rf_may_link" ] && gather -l 2>/dev/null; } || (umask 0 && gather)
+rm -rf "$rf_archive" # what a try before a restart made
+mv -T "$new" "$rf_archive"

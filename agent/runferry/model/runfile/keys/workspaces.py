@@ -33,6 +33,9 @@ def join_workspaces(jobs: Sequence[JobSpec]) -> list[JobSpec]:
     for sharing in folders.values():
         with problems:
             _refuse_common_files(sharing, upstream)
+        for job in sharing:
+            if any(_may_run_together(job, other, upstream) for other in sharing):
+                joined[job.name] = joined[job.name].model_copy(update={"shares_folder": True})
     problems.raise_any()
     return list(joined.values())
 
@@ -80,17 +83,19 @@ def _refuse_common_files(jobs: Sequence[JobSpec], upstream: dict[str, frozenset[
             raise InputError(
                 f"{one.where}: the jobs that share its workspace have too many globs to compare."
             )
-        takes_turns = (one.lock and one.lock == other.lock) or (
-            one.key == other.key and one.max_parallel == 1
-        )
-        is_ordered = one is other or one.name in upstream[other.name] or other.name in upstream[one.name]
-        if not (takes_turns or is_ordered) and may_overlap(pattern, others):
+        if _may_run_together(one, other, upstream) and may_overlap(pattern, others):
             globs = " and ".join(dict.fromkeys(quoted("/".join(each)) for each in (pattern, others)))
             raise InputError(
                 f"{other.where}: the jobs {quoted(one.name)} and {quoted(other.name)} may run in one workspace at "
                 f"the same time, and both could take a file under {globs}. Give each its own reports, metrics "
                 "and artifacts, as in report-${{ matrix.shard }}.xml."
             )
+
+
+def _may_run_together(one: JobSpec, other: JobSpec, upstream: dict[str, frozenset[str]]) -> bool:
+    takes_turns = (one.lock and one.lock == other.lock) or (one.key == other.key and one.max_parallel == 1)
+    is_ordered = one is other or one.name in upstream[other.name] or other.name in upstream[one.name]
+    return not (takes_turns or is_ordered)
 
 
 def _logs_with_tests(job: JobSpec) -> Sequence[str]:

@@ -42,12 +42,21 @@ def components_of(
             options.setdefault("ntasks-per-node", "1")
     if spec.is_allocation:
         options = _stacked(options, _for_steps(options))
+    if spec.continues and not resumes(
+        spec, options
+    ):  # only a retry resets the folder, and a requeue would not
+        options = _stacked(options, {"no-requeue": True})
     options.setdefault("time", f"{default_minutes:.0f}")
     components = [options]
     for own in others:
         inherited = {name: value for name, value in components[-1].items() if name in _INHERITED}
         components.append(_stacked(defaults, inherited, own))
     return components
+
+
+def resumes(spec: JobSpec, options: Options) -> bool:
+    """Whether a requeued job goes on in the folder that it had."""
+    return bool(spec.script) or "array" in options
 
 
 def _stacked(*levels: Options) -> Options:

@@ -21,7 +21,7 @@ from runferry.targets.slurm import pyxis, srun
 from runferry.targets.slurm.children import follower
 from runferry.targets.slurm.commands import FOR_COMMANDS, FOR_JOBS
 from runferry.targets.slurm.sbatch import as_submitted
-from runferry.targets.slurm.sbatch.components import minutes_in
+from runferry.targets.slurm.sbatch.components import minutes_in, resumes
 from runferry.targets.slurm.sbatch.demand import demand_of
 from runferry.targets.slurm.sbatch.options import Options, as_arguments, cluster_in
 from runferry.targets.watchdog import files as watchdog
@@ -114,8 +114,3 @@ def _with_exports(launch: Launch, options: Options) -> Launch:
     given = _EXPORTED.findall(str(options.get("export", "")))
     env = launcher_variables(launch.spec) | launch.spec.env | dict(given)
     return replace(launch, spec=launch.spec.model_copy(update={"env": env}))
-
-
-def resumes(spec: JobSpec, options: Options) -> bool:
-    """Whether a requeued job goes on in the folder that it had."""
-    return bool(spec.script) or "array" in options
