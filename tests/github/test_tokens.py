@@ -44,3 +44,12 @@ async def test_a_refusal_counts_once_the_token_has_grown_up(world):
 
     assert "has no workflow run" in posted.answer.description
     assert len(world.github.requests("get_run")) < 15
+
+
+@simulated
+async def test_a_made_up_trigger_is_refused_once_the_token_has_grown_up(world):
+    world.policy["workflow_run"] = ["perf.yml"]
+    ci_job = world.github.start_job(event="workflow_run", workflow=".github/workflows/perf.yml")
+    posted = await world.run({"a": {}}, ci_job=ci_job, triggering_run_id=1)
+
+    assert ("has no workflow run 1" in posted.answer.description, world.cluster.runs) == (True, [])

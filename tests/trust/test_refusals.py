@@ -155,11 +155,6 @@ UNPROVEN = {
     "trigger not named": Row(
         following("schedule", names_it=False), "workflow_run: the request does not", FOLLOWS
     ),
-    "trigger made up": Row(
-        workflow(run={"event": "workflow_run", "workflow": PERF}, triggering_run_id=1),
-        "has no workflow run 1",
-        FOLLOWS,
-    ),
 }
 
 FORBIDDEN = {
