@@ -65,6 +65,17 @@ async def test_kept_artifacts_are_linked_unless_another_job_may_change_them(
     assert (taker.log, built.read_text()) == ("771\nbuilt\n", "built\n")
 
 
+async def test_two_names_of_one_file_arrive_as_two_files_as_they_do_through_the_daemon(
+    local_target, tmp_path
+):
+    giver = await local_target.run("echo built >a && ln a b", artifacts=("a", "b"), gives_artifacts=True)
+    assert await local_target.target.keep_artifacts(giver.handle, tmp_path / "handover")
+    taker = local_target.prepare("echo changed >a; cat b")
+    taker.launch = replace(taker.launch, downloads=[tmp_path / "handover"])
+    await local_target.finish(*await local_target.submit(taker))
+    assert taker.log == "built\n"
+
+
 INSTALL = """
 mkdir -p install/lib elsewhere && cd install && echo elf >lib/liba.so.1 && chmod 4750 lib/liba.so.1
 ln -s liba.so.1 lib/liba.so && ln -s lib lib64 && ln -s "$PWD/lib" absolute && ln -s ../data data

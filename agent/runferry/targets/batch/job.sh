@@ -158,7 +158,7 @@ rf_unpack() {
 rf_unpack_download() { # ARCHIVE DESTINATION
     local options=(-xpm -C "$2" --strip-components=1 --no-same-owner)
     [ -d "$1" ] || { tar "${options[@]}" -f "$1"; return; }
-    tar -cf - -C "$1" artifacts | tar "${options[@]}" -f -
+    tar -cf - --hard-dereference -C "$1" artifacts | tar "${options[@]}" -f -
     [ "${PIPESTATUS[*]}" = "0 0" ]
 }
 
