@@ -114,6 +114,56 @@ async def test_a_retry_is_given_up_if_a_later_job_may_need_the_files_that_a_rese
     assert posted.jobs["test 5"].reason.endswith("a reset of its workspace would remove the files of test 60")
 
 
+BLIP = {"BLIP": 1, "retry_on": {"exit-codes": 75}}
+STEP, ALLOCATION = {"allocation": "a"}, {"allocations": {"a": {}}}
+
+
+@simulated
+async def test_a_job_runs_in_the_folder_of_one_whose_retry_was_given_up(world):
+    merge = {"workspace": "build", "needs": "test"}
+    after = {"workspace": "test", "if": "always", "matrix": {"s": [5]}}
+    posted = await world.run({"build": {}, "test": SHARDS, "merge": merge, "after": after})
+    assert (posted.jobs["test 5"].conclusion, posted.jobs["after (5)"].conclusion) == ("failure", "success")
+
+
+@pytest.mark.parametrize("test", [{}, BLIP])
+@simulated
+async def test_a_retry_gets_its_own_reset_once_the_files_of_another_branch_have_been_used(world, test):
+    jobs = {
+        "fetch": {},
+        "build": {"workspace": "fetch", "SECONDS": 30},
+        "test": {"workspace": "build"} | test,
+    }
+    jobs |= {"x": {}, "y": {"needs": "x"}, "z": {"needs": "y"}}  # so that lint comes last in the graph
+    lint = {"workspace": "fetch", "needs": "z", "SECONDS": 100 if test else 1} | BLIP
+    posted = await world.run(jobs | {"lint": lint})
+    fetch = ran(world, posted)["fetch"]
+    failed, retried = (run for run in world.cluster.runs if "-lint-" in run.mark)
+    assert (posted.summary.conclusion, retried.resets) == ("success", (fetch.mark, failed.mark))
+
+
+@simulated
+async def test_after_a_lost_allocation_the_shards_that_waited_do_not_go_ahead_of_the_reset(world):
+    world.config["targets"]["dgx"] = SLURM
+    world.start()
+    test = {"workspace": "build", "matrix": {"n": [1, 2, 3, 4]}, "SECONDS": 30}
+    jobs = {"build": STEP, "test": STEP | test, "merge": STEP | {"workspace": "build", "needs": "test"}}
+    posted, runs = await world.post(jobs, top=ALLOCATION), world.cluster.runs
+    await world.until(lambda: len(runs) == 6 and world.now() > runs[2].starts_at + 10)
+    runs[0].fail_now()
+    await posted.ended()
+    assert posted.summary.conclusion == "success"
+
+
+@simulated
+async def test_an_allocation_is_given_back_while_a_retry_waits_for_a_job_outside_it(world):
+    world.config["targets"]["dgx"] = SLURM
+    jobs = {"build": STEP, "test": STEP | BLIP | {"workspace": "build"}}
+    posted = await world.run(jobs | {"other": {"workspace": "build", "SECONDS": 200}}, top=ALLOCATION)
+    allocation = world.cluster.runs[0]
+    assert (posted.summary.conclusion, allocation.ends_at - allocation.starts_at < 30) == ("success", True)
+
+
 @simulated
 async def test_shards_that_all_failed_are_tried_again_after_one_reset_though_a_later_job_needs_them(world):
     merge = {"workspace": "build", "needs": "test"}

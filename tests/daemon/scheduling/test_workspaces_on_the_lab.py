@@ -196,6 +196,24 @@ async def test_a_try_that_has_changed_the_builds_files_is_not_repeated(stack):
     assert "not tried again, since files that it found in its workspace have changed" in lint["reason"]
 
 
+@pytest.mark.slow
+async def test_a_job_whose_retry_is_given_up_keeps_its_reports(stack):
+    run_file = """
+    jobs:
+      build: {run: "true"}
+      other: {workspace: build, run: "true"}
+      test:
+        workspace: build
+        retry-on: {exit-codes: [75]}
+        run: echo '<testsuite><testcase name="a"><failure/></testcase></testsuite>' >r.xml; exit 75
+        tests: r.xml
+      merge: {workspace: build, needs: [test, other], run: "true"}
+    """
+    client = await stack.run(run_file)
+    assert (client.jobs["test"]["attempts"], client.jobs["test"]["tests"]["failed"]) == (1, 1)
+    assert "It is not tried again" in client.log("test").splitlines()[-1]
+
+
 @pytest.mark.slurm
 async def test_slurm_may_not_requeue_a_job_into_its_used_folder(stack, cluster_folder):
     stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1})

@@ -4,6 +4,7 @@
        ▲         ▲───────────────────────┘ (never queued)                │
        └─────────┴───────────────────────────────────────────────────────┘ (retried)
 
+A blocked job whose retry is given up goes back to `ending`, where its files are read.
 A candidate has run nothing, so whatever happens to it, its job may queue again. See model/rules/overflow.py.
 """
 
@@ -22,7 +23,7 @@ Answer = Accepted | Refused | Deferred | Untraceable
 
 # Any other change is a bug. A job that is abandoned or cancelled while it waits goes straight to `done`.
 NEXT_PHASES: dict[JobStage, tuple[Phase, ...]] = {
-    "blocked": ("done",),
+    "blocked": ("ending", "done"),
     "ready": ("submitting", "done"),
     "offered": ("submitting", "done"),
     "submitting": ("queued", "waiting", "ending", "done"),
@@ -47,6 +48,7 @@ def make_ready(context: DaemonContext, job: Job) -> None:
     """The job's needs are met, so its target's submit loop may take it."""
     now = context.clock()
     job.ready_at, job.waiting_for = now - job.run_seconds(now), ""  # queue time is the rest since then
+    job.awaits_reset = False
     context.record.changed(job)
 
 
@@ -279,7 +281,7 @@ def release_attempt(context: DaemonContext, job: Job, attempt: Attempt) -> None:
     """The daemon is done with the attempt. Whatever its target still has of it is left to the sweep."""
     attempt.stage = "released"
     job.all_attempts = [each for each in job.all_attempts if each.role == "chosen" or each is not attempt]
-    (context.record.changed if job.spec.lock else context.record.save)(job)
+    (context.record.changed if job.spec.lock or job.awaits_reset else context.record.save)(job)
 
 
 def conclude_attempt(context: DaemonContext, job: Job, outcome: Outcome, retry: bool) -> None:
@@ -301,10 +303,19 @@ def _retry(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     _move(job, "waiting")
     context.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
     job.attempts[-1].outcome, job.stop = outcome, None
-    if needs_reset(context, job):
+    # A step that had not started would else enter the folder ahead of the reset for those that had.
+    if needs_reset(context, job) or (job.spec.continues and job.attempts[-1].within):
         job.ready_at, job.awaits_reset = None, True
     why = "retry-on asks for it" if outcome.cause == "job" else "the fault was the cluster's"
     context.record.changed(job, f"Trying again, since {why}")
+
+
+def give_up_retry(context: DaemonContext, job: Job, outcome: Outcome) -> None:
+    """Its released attempt ends once more, so that its reports and artifacts are read. `awaits_reset` stays set."""
+    _move(job, "ending")
+    job.attempts[-1].stage, job.attempts[-1].outcome, job.waiting_for = "ending", outcome, ""
+    context.record.changed(job)
+    context.targets[job.target].read_logs_now.set()
 
 
 def finish_job(context: DaemonContext, job: Job, outcome: Outcome) -> None:

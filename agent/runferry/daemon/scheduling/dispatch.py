@@ -9,6 +9,7 @@ from runferry.daemon.core.transitions import (
     abandon_job,
     explain_wait,
     finish_job,
+    give_up_retry,
     make_ready,
     request_allocation,
     stop_job,
@@ -55,7 +56,9 @@ def _advance(context: DaemonContext, request: Request) -> list[Job]:
 def _release_blocked(context: DaemonContext, request: Request) -> list[Job]:
     wanting_lock = []
     earlier = passes.awaited_request(request, context.record.requests)
-    for job, action in list(progress.next_actions(request)):
+    actions = list(progress.next_actions(request))
+    starting = {job.id for job, action in actions if isinstance(action, progress.Start)}
+    for job, action in actions:
         if isinstance(action, progress.Skip):
             finish_job(context, job, Outcome(conclusion="skipped", reason=action.reason))
         elif isinstance(action, progress.Wait):
@@ -67,7 +70,7 @@ def _release_blocked(context: DaemonContext, request: Request) -> list[Job]:
         elif earlier and (job.spec.shared_from or job.spec.continues):
             explain_wait(context, job, f"Jobs of request {earlier.id} may still write to its folders")
         elif job.awaits_reset and not job.found_attempts:
-            _reset_folder(context, request, job)
+            _reset_folder(context, request, job, starting)
         elif job.spec.lock:
             wanting_lock.append(job)
         else:
@@ -87,21 +90,27 @@ def _continue_workspace(context: DaemonContext, request: Request, job: Job) -> N
         finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=reason))
 
 
-def _reset_folder(context: DaemonContext, request: Request, job: Job) -> None:
+def _reset_folder(context: DaemonContext, request: Request, job: Job, starting: set[str]) -> None:
     """Once the folder is idle, have the next job that enters it remove what the failed try left."""
     needs, failed = Needs(request.jobs), job.attempts[-1]
     sharing, kept = resets.unfinished_in_folder(needs, job), needs.continued(job)
     assert kept and failed.outcome
-    if any(each.stage != "blocked" for each in sharing):
+    other = resets.lost_by_retry(needs, kept)
+    # Once a job that can start now has ended, those files may no longer be needed.
+    entering = {each.id for each in sharing if other and not each.awaits_reset} & starting
+    if entering or any(each.stage != "blocked" for each in sharing):
         explain_wait(context, job, "Its workspace is reset for another try once no job works there")
-    elif other := resets.lost_by_retry(needs, kept):
-        why = f"a reset of its workspace would remove the files of {other.spec.name}"
-        finish_job(context, job, retries.not_retried(failed.outcome, why))
-    else:
+    elif not resets.has_used_folder(job):
+        job.awaits_reset = False
+        context.record.changed(job)
+    elif not other:
         for each in sharing:
-            each.awaits_reset = False
+            each.awaits_reset &= each.spec.continues != job.spec.continues  # another's needs its own reset
             each.start_after_reset(resets.kept_mark(kept), failed.mark)
             context.record.changed(each)
+    elif failed.stage == "released":
+        why = f"a reset of its workspace would remove the files of {other.spec.name}"
+        give_up_retry(context, job, retries.not_retried(failed.outcome, why))
 
 
 def _give_verdict(context: DaemonContext, request: Request, verdict: Outcome) -> None:

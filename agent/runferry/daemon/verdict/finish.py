@@ -50,14 +50,16 @@ class Finisher:
         await hangs.note_silence(context, job)
         outcome = progress.attempt_outcome(job)
         await bad_nodes.avoid_unhealthy(context, job)
-        if rule := await matching_rule(context.spool, job, outcome):
+        may_retry = not job.awaits_reset  # else its retry was given up while it waited
+        if rule := may_retry and await matching_rule(context.spool, job, outcome):
             outcome = outcome.model_copy(update={"reason": f"{outcome.reason} ({rule})"})
-        is_retried = (rule or retries.should_retry(job, outcome)) and not context.record.request_of(job).stop
+        is_wanted = may_retry and (rule or retries.should_retry(job, outcome))
+        is_retried = is_wanted and not context.record.request_of(job).stop
         if is_retried and transitions.needs_reset(context, job) and not await self._can_be_reset(job):
             why = "files that it found in its workspace have changed"
             is_retried, outcome = False, retries.not_retried(outcome, why)
         retrying = f"Attempt {len(job.attempts)} ended: {outcome.reason}. Trying again."
-        remark = retrying if is_retried else why_incomplete
+        remark = retrying if is_retried else why_incomplete if may_retry else outcome.reason
         last_lines = await context.maskers.release_withheld(job)
         job.log = await asyncio.to_thread(
             self._close_log, job, await context.maskers.of(job), last_lines, remark
@@ -72,7 +74,8 @@ class Finisher:
             verdict = retries.with_attempts(job, progress.job_verdict(outcome, job.findings))
             if verdict.conclusion == "success":
                 await confirm_images(context, job)
-            bad_nodes.count_failure(context, job, verdict)
+            if may_retry:  # else it has been counted
+                bad_nodes.count_failure(context, job, verdict)
             transitions.conclude_attempt(context, job, verdict, retry=False)
 
     async def _can_be_reset(self, job: Job) -> bool:

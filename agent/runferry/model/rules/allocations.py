@@ -12,6 +12,7 @@ from runferry.model.data.plan import AllocationBody, JobSpec
 from runferry.model.data.state import Attempt, Job, Request, Within
 from runferry.model.rules.needs import Needs, place_of
 from runferry.model.rules.progress import ON_CLUSTER
+from runferry.model.rules.resets import unfinished_in_folder
 from runferry.model.rules.retries import may_retry_on
 from runferry.model.runfile.naming import job_id
 
@@ -93,7 +94,9 @@ def is_needed(
     for job in needs.in_order:
         if (place := place_of(job)) not in is_behind:
             is_behind[place] = any(each.id in outside for each in needs.direct(job))
-        if is_behind[place]:  # also if it is done, as reused jobs are early
+        awaited = unfinished_in_folder(needs, job) if job.awaits_reset and job.phase == "waiting" else ()
+        # Also if it is done, as reused jobs are early.
+        if is_behind[place] or any(each.stage != "blocked" and each.id not in inside for each in awaited):
             outside.add(job.id)
         elif job.phase == "waiting" and job.id in inside:
             if not job.spec.lock or job.spec.lock in own_locks or not waits_for_lock(job):

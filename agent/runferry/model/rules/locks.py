@@ -1,6 +1,7 @@
 """Which job gets a `lock` next. Pure decisions.
 
-A job holds its lock from the moment that it may be submitted until it is done, so also between two attempts.
+A job holds its lock from the moment that it may be submitted until it is done, so also between two attempts,
+unless it waits there for a reset of its workspace.
 A lost job may still be running, and holds it until it is released. All that follows from the record. A job asks
 for its lock only when nothing else holds it back, so a holder never waits for a job that waits for the lock.
 """
