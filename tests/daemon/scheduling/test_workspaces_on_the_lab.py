@@ -196,8 +196,9 @@ async def test_a_try_that_has_changed_the_builds_files_is_not_repeated(stack):
     assert "not tried again, since files that it found in its workspace have changed" in lint["reason"]
 
 
-@pytest.mark.slow
-async def test_a_job_whose_retry_is_given_up_keeps_its_reports(stack):
+@pytest.mark.slurm
+async def test_a_job_whose_retry_is_given_up_keeps_its_reports(stack, cluster_folder):
+    stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder), "poll_seconds": 1})
     run_file = """
     jobs:
       build: {run: "true"}

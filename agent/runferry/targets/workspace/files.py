@@ -205,7 +205,8 @@ class _Search:
             way or ".": "it is a link out of the workspace" for way, real in links.items() if real is None
         }
         behind = await self._behind(links)
-        stamps = {entry.modified_ns for entry in await self._list([stamps_root(self._mark)])}
+        listed = await self._list([stamps_root(self._mark)])  # with links of any name, such as job/released
+        stamps = {entry.modified_ns for entry in listed if entry.kind == "file"}
         files = await asyncio.to_thread(self._choose, named, links, behind, stamps)  # there may be 100,000
         if files and not stamps:
             self.gaps.add("The job removed job/checkout, so its files cannot be told from the repository's")
