@@ -12,6 +12,7 @@ import pytest
 from runferry.daemon.cleanup.state_folder import DAY, Expiry, SpoolFolder, expired, watch_disk
 from runferry.errors import RecordError
 from runferry.model.config.sections import HousekeepingConfig
+from runferry.targets.kubernetes.files.workspaces import PackedWorkspace
 from tests.support.simulation.world import simulated
 from tests.support.waiting import until
 
@@ -24,6 +25,49 @@ def test_logs_go_by_age_and_then_oldest_first(days_and_mb, going):
     folders = [SpoolFolder(-days * DAY, mb << 20, Path(str(n))) for n, (days, mb) in enumerate(days_and_mb)]
 
     assert expired(folders, HousekeepingConfig(max_spool_mb=10), 0) == [folders[n] for n in going]
+
+
+@pytest.mark.parametrize(
+    ("limit_mb", "short_mb", "going"),
+    [(15, 0, [3]), (12, 0, [3, 2]), (15, 11, [3, 2]), (15, 12, [3, 2, 1]), (2, 0, [3, 2, 1, 0])],
+)
+def test_workspaces_go_before_logs_that_are_not_too_old(limit_mb, short_mb, going):
+    kinds = [(6, 3, False), (1, 6, True), (2, 6, True), (8, 5, False)]
+    folders = [SpoolFolder(-days * DAY, mb << 20, Path(), is_workspace) for days, mb, is_workspace in kinds]
+
+    found = expired(folders, HousekeepingConfig(max_spool_mb=limit_mb), 0, short_mb << 20)
+
+    assert found == [folders[n] for n in going]
+
+
+@simulated
+async def test_a_packed_workspace_makes_room_unless_an_open_request_may_need_it(world):
+    world.config["housekeeping"]["max_spool_mb"] = 1
+    jobs, top = (
+        {"build": {"LINES": 1}, "test": {"FLAKY": 1, "SECONDS": 100}},
+        {"name": "ci", "rerun": "failed"},
+    )
+    ended = await world.run({"other": {"LINES": 1}})
+    first = await world.run(jobs, top=top)
+    await world.post(jobs, ci_job=first.ci_job.run.rerun(), top=top)
+    context = world.life.context
+    await world.until(lambda: len(world.cluster.runs) == 4)
+    packed = [
+        PackedWorkspace(context.config.state_dir / "kubernetes/eks", run.mark) for run in world.cluster.runs
+    ]
+    for each in packed:
+        each.folder.mkdir(parents=True)
+        each.archive.write_bytes(bytes(2 << 20))
+    for path in context.config.state_dir.rglob("*"):
+        os.utime(path, (world.now(), world.now()))
+
+    await Expiry(context).run_once()
+    assert [each.archive.exists() for each in packed] == [False, True, True, True]
+
+    await world.until(lambda: not context.record.requests)
+    await Expiry(context).run_once()
+    assert not any(each.folder.exists() for each in packed)
+    assert context.spool.request_folder(ended.id).exists()
 
 
 @simulated

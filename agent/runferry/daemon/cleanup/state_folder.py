@@ -1,6 +1,7 @@
 """Keeps the state folder small, and stops admission while it has no room. Open requests are never touched."""
 
 import asyncio
+import math
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from runferry.daemon.core.loops import repeat
 from runferry.errors import DiskError
 from runferry.model.config.sections import HousekeepingConfig
 from runferry.store import history, queries
+from runferry.store.database import Connection
 from runferry.store.spool import is_request_folder
+from runferry.targets.interface import job_id_of
 
 log = structlog.get_logger()
 
@@ -24,15 +27,17 @@ DISK_SECONDS = 10
 FULL_DISK_SECONDS = 1
 EXPIRY_SECONDS = 600
 BATCH = 50  # requests to a transaction, so that the record is never kept waiting for long
+PACKED_WORKSPACES = "kubernetes/*/workspaces/rf-*"  # each is named by its attempt's mark
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class SpoolFolder:
-    """A finished request's folder in the spool."""
+    """A finished request's folder in the spool, or a workspace that one of its Kubernetes jobs left."""
 
     written_at: float
     size: int
     path: Path
+    is_workspace: bool = False
 
 
 async def run(context: DaemonContext) -> None:
@@ -66,12 +71,15 @@ def expired(
     folders: list[SpoolFolder], keeping: HousekeepingConfig, now: float, shortfall: int = 0
 ) -> list[SpoolFolder]:
     """The folders to remove: those that are too old, then the oldest until the rest fit and `shortfall` bytes
-    are freed.
+    are freed. Workspaces go before any log, since a re-run can build them again.
     """
     total, going = sum(folder.size for folder in folders), []
     allowed = min(keeping.max_spool_mb << 20, total - shortfall)
-    for folder in sorted(folders):
-        if folder.written_at < now - keeping.log_days * DAY or total > allowed:
+    cutoff = now - keeping.log_days * DAY
+    for folder in sorted(
+        folders, key=lambda it: (it.written_at >= cutoff, not it.is_workspace, it.written_at)
+    ):
+        if folder.written_at < cutoff or total > allowed:
             going.append(folder)
             total -= folder.size
     return going
@@ -95,11 +103,13 @@ class Expiry:
         context = self._context
         paths = await asyncio.to_thread(lambda: list(context.spool.root.glob("*")))
         finished = [path for path in paths if path.name not in context.record.requests]
+        packed = await asyncio.to_thread(lambda: list(context.config.state_dir.glob(PACKED_WORKSPACES)))
+        workspaces = await context.record.query(partial(_unused_workspaces, packed))
         self._measured = await asyncio.to_thread(
             lambda: {
-                path: self._measured.get(path) or _measure(path)
-                for path in finished
-                if path in self._measured or is_request_folder(path)
+                path: self._measured.get(path) or _measure(path, path in workspaces)
+                for path in (*finished, *workspaces)
+                if path in self._measured or path in workspaces or is_request_folder(path)
             }
         )
         shortfall = await asyncio.to_thread(context.spool.shortfall)
@@ -109,7 +119,7 @@ class Expiry:
         for folder in going:
             await asyncio.to_thread(shutil.rmtree, folder.path, ignore_errors=True)
         if going:
-            log.info("logs.expired", requests=len(going), bytes=sum(folder.size for folder in going))
+            log.info("logs.expired", folders=len(going), bytes=sum(folder.size for folder in going))
 
     async def _expire_records(self) -> None:
         context, keeping = self._context, self._context.config.housekeeping
@@ -131,6 +141,14 @@ class Expiry:
             log.info("records.expired", requests=removed)
 
 
-def _measure(path: Path) -> SpoolFolder:
+def _unused_workspaces(paths: list[Path], connection: Connection) -> set[Path]:
+    """Those that no open request has made or inherited."""
+    return {
+        path for path in paths if not queries.was_open_after(None, job_id_of(path.name), math.inf, connection)
+    }
+
+
+def _measure(path: Path, is_workspace: bool) -> SpoolFolder:
     stats = [each.lstat() for each in (path, *path.rglob("*"))]
-    return SpoolFolder(max(each.st_mtime for each in stats), sum(each.st_size for each in stats), path)
+    written_at, size = max(each.st_mtime for each in stats), sum(each.st_size for each in stats)
+    return SpoolFolder(written_at, size, path, is_workspace)

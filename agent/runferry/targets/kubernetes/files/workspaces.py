@@ -1,6 +1,7 @@
 """The workspace of a job that another continues. Pods share no folder, so it travels as one tar file.
 
 It lies in the state folder, from the end of that job until `trim` or the sweep removes it.
+Once its request has ended, daemon/cleanup/state_folder.py may remove it sooner, to make room.
 """
 
 import asyncio
