@@ -59,6 +59,7 @@ def start(tmp_path):
 async def test_it_serves_the_folder_and_writes_what_serve_and_submit_need(tmp_path, start):
     folder = tmp_path / "trial"
     (tmp_path / "a.txt").touch()
+    (tmp_path / "ci.yml").write_text(RUN_FILE)
     folder.mkdir(0o755)
     sandbox = start("sandbox", "--dir", "trial")
     await until((folder / "ci.env").exists, "ci.env")
@@ -67,7 +68,6 @@ async def test_it_serves_the_folder_and_writes_what_serve_and_submit_need(tmp_pa
         command(folder)
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir() if path.stat().st_size} == {0o600}
 
-    (tmp_path / "ci.yml").write_text(RUN_FILE)
     start("serve", "--config", "trial/config.toml")
     script = 'set -a; . trial/ci.env; WORD=sealed "$0" submit ci.yml --secret WORD'
     subprocess.run(["sh", "-c", script, RUNFERRY], cwd=tmp_path, env={"PATH": os.defpath}, check=True)

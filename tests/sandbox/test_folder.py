@@ -73,13 +73,16 @@ def test_a_folder_that_is_too_large_is_refused_unread(tmp_path):
 
 
 async def test_a_folder_is_served_privately_and_takes_no_request_after_an_edit(api, sandbox, tmp_path):
-    write(tmp_path, "a.txt", text="first")
-    repo = folder.add_folder(sandbox, "sandbox/folder", tmp_path)
-    write(tmp_path, "new.txt")
+    write(tmp_path, "a.txt", "removed.txt", text="first")
+    write(tmp_path, ".gitignore", text="out/")
+    repo = folder.add_folder(sandbox, "sandbox/folder", tmp_path, without=[tmp_path / "state"])
+    write(tmp_path, "out/result.json", "state/record")
     assert repo.edited_files() == []
-    write(tmp_path, "a.txt", text="edited")
+    write(tmp_path, "a.txt", "tests/new.txt", text="edited")
+    (tmp_path / "removed.txt").unlink()
+    assert repo.edited_files() == ["a.txt", "removed.txt", "tests/new.txt"]
     path = "GET /repos/sandbox/folder/contents/a.txt"
     assert (await api.app(path, Accept="application/vnd.github.raw+json")).body == b"first"
     assert (await api.call(path)).status == 404
     refused = await api.app("POST /repos/sandbox/folder/deployments", {"ref": "main"})
-    assert "You have edited a.txt since the sandbox started" in refused.json()["message"]
+    assert "You have added or edited a.txt since the sandbox started" in refused.json()["message"]

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
@@ -24,7 +24,7 @@ def add_folder(
     """It is private, so that the host's other users cannot download it. Blocks while it reads.
 
     Its commit is the folder's own HEAD, or one on top of that with the uncommitted changes. With `follow_edits`, it
-    takes no request once one of those files was edited.
+    takes no request once a file was added, edited or removed.
     """
     repo = world.add_repository(full_name, {}, private=True)
     history = repo.git_folder.history = _history(folder)
@@ -34,7 +34,7 @@ def add_folder(
         commit.sha = history.head
     if follow_edits:
         before = {name: _version(folder / name) for name in files}
-        repo.edited_files = lambda: [name for name in before if _version(folder / name) != before[name]]
+        repo.edited_files = lambda: _changed(folder.resolve(), without, before)
     repo.refs, repo.commits = {f"refs/heads/{repo.default_branch}": commit}, {commit.sha: commit}
     return repo
 
@@ -59,10 +59,8 @@ def _history(folder: Path) -> GitHistory | None:
 
 def read_folder(folder: Path, store: GitFolder, without: Collection[Path] = ()) -> Files:
     folder = folder.resolve()
-    left_out = [path.resolve() for path in without]
     try:
-        kept = (path for path in _list(folder) if not any(path.is_relative_to(out) for out in left_out))
-        paths = list(islice(kept, MAX_FILES + 1))
+        paths = _served(folder, without)
         _check_size(folder, paths)
         links = {path: File(os.fsencode(path.readlink()), SYMLINK) for path in paths if path.is_symlink()}
         regular = [path for path in paths if path not in links]
@@ -72,6 +70,17 @@ def read_folder(folder: Path, store: GitFolder, without: Collection[Path] = ()) 
         raise InputError(f"Cannot read {folder}: {os.fsdecode(error.stderr).strip()}") from None
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}") from None
+
+
+def _served(folder: Path, without: Collection[Path]) -> list[Path]:
+    left_out = [path.resolve() for path in without]
+    kept = (path for path in _list(folder) if not any(path.is_relative_to(out) for out in left_out))
+    return list(islice(kept, MAX_FILES + 1))
+
+
+def _changed(folder: Path, without: Collection[Path], before: Mapping[str, object]) -> list[str]:
+    names = {*before, *(path.relative_to(folder).as_posix() for path in _served(folder, without))}
+    return sorted(name for name in names if _version(folder / name) != before.get(name))
 
 
 def _list(folder: Path) -> Iterator[Path]:

@@ -48,7 +48,7 @@ def create_deployment(call: Call) -> HttpResponse:
         raise ApiError(422, f"No ref found for: {new.ref}")
     if edited := repo.edited_files():
         advice = "Restart the sandbox to serve the new files."
-        raise ApiError(422, f"You have edited {edited[0]} since the sandbox started. {advice}")
+        raise ApiError(422, f"You have added or edited {edited[0]} since the sandbox started. {advice}")
     if len(_as_text(new.payload).encode()) > world.options.payload_bytes:
         raise ApiError(422, "Validation Failed: payload is too long")
     if new.auto_merge and repo.head not in commit.history():
