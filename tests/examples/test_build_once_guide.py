@@ -1,5 +1,6 @@
 """The guide to building once and its example, with real CMake, ccache and an editable install."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.lab import ROOT, lab_env
-from tests.support.manual import commands_of
+from tests.support.manual import commands_of, text_of
 from tests.support.operating import blocks_of
 
 PAGE, FOLDER = "guides/build-once-test-many.md", "examples/build-once"
@@ -38,6 +39,17 @@ def test_the_guides_command_passes(tmp_path):
         ["/bin/sh", "-c", command], cwd=tmp_path / "clone", env=env, capture_output=True, text=True
     )
     assert (done.returncode, "8 of 8 jobs" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+@pytest.mark.workloads
+async def test_an_empty_basedir_keeps_the_path_in_file_absolute(stack):
+    run = 'ccache cc -c "$PWD/a.c" && cc a.o && ./a.out'
+    env = {"CCACHE_DIR": "${{ job.cache }}/ccache"}
+    jobs = {"default": {"run": run, "env": env}, "empty": {"run": run, "env": env | {"CCACHE_BASEDIR": ""}}}
+    source = "#include <stdio.h>\nint main() { puts(__FILE__); }\n"
+    client = await stack.run(json.dumps({"jobs": jobs}), files={"a.c": source})
+    assert [Path(client.log(name)).is_absolute() for name in jobs] == [False, True], client.output
+    assert client.code == 0 and '`CCACHE_BASEDIR: ""`' in text_of(PAGE)
 
 
 @pytest.mark.slurm
