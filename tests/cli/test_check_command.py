@@ -96,6 +96,12 @@ def test_without_a_config_it_lists_the_jobs_and_says_what_it_assumes(output):
         assert shown in text
 
 
+def test_a_login_node_job_is_said_to_run_there(output):
+    Path("fetch.yml").write_text("jobs: {fetch: {login-node: true, run: ./fetch.sh}}")
+    text = output("fetch.yml")
+    assert "# Its commands run on the login node" in text and "start_on_login_node" not in text
+
+
 def test_the_output_for_a_manifest_is_a_manifest(output):
     secret, job = map(to_data, read_documents(output(only=["te-4"]), "out"))
     pod = job["spec"]["template"]["spec"]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from runferry.daemon.cleanup.state_folder import PACKED_WORKSPACES
 from runferry.store.database import reading
 from runferry.store.rows import load_open
 from tests.support.kubernetes import LAB
@@ -85,6 +86,19 @@ def remove_one_file(folder):
 @pytest.mark.slow
 async def test_on_a_local_target(stack):
     await continue_and_rerun(stack, lambda: remove_one_file(stack.state_dir))
+
+
+@pytest.mark.slow
+async def test_a_downloaded_virtualenv_and_an_earlier_jobs_report_are_explained(stack):
+    run_file = """
+    jobs:
+      install: {run: "mkdir -p venv/bin; ln -s /bin/sh venv/bin/python; touch venv/cfg r.xml", artifacts: venv}
+      downloads: {needs: install, download: install, run: "true"}
+      continues: {workspace: install, run: "true", tests: r.xml}
+    """
+    client = await stack.run(run_file)
+    assert "give that job `workspace`, not `download`" in client.jobs["downloads"]["reason"]
+    assert "r.xml; a report that an earlier job left" in client.jobs["continues"]["reason"]
 
 
 @pytest.mark.slow
@@ -284,7 +298,7 @@ async def test_on_kubernetes(stack, k8s, tmp_path):
 
     head = "defaults: " + json.dumps({"image": (await until(by_digest))[0], "credentials": login})
     await continue_and_rerun(
-        stack, lambda: shutil.rmtree(stack.state_dir / "kubernetes/eks/workspaces"), head
+        stack, lambda: [shutil.rmtree(path) for path in [*stack.state_dir.glob(PACKED_WORKSPACES)]], head
     )
 
 

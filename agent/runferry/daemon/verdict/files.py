@@ -205,7 +205,8 @@ def pack_artifacts(result: FetchResult, spec: JobSpec, archive: Path, min_free_b
     """Write the archive, or return why the artifacts cannot be handed over whole. Blocks."""
     archive.unlink(missing_ok=True)
     if result.gaps:
-        return result.gaps[0]
+        advice = ". To use a virtualenv or the like in a later job, give that job `workspace`, not `download`"
+        return result.gaps[0] + (advice if result.gaps[0].endswith("a link out of the workspace") else "")
     if result.masked:
         return f"{escaped(min(result.masked))} holds a secret, and masking would corrupt it"
     if not result.sizes:

@@ -173,6 +173,8 @@ class _FindingsReader:
         reading = await asyncio.to_thread(read_reports, files, spec, self._sources, self._masker.mask_text)
         await _remove(result.folder)
         self.problems += filter(None, [reading.problem])
+        if reading.problem and spec.files and not result.paths and self._job.spec.continues:
+            self.problems.append("a report that an earlier job left in the workspace does not count")
         self.notes += reading.unreadable[1:]
         return reading.report
 

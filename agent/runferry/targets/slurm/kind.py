@@ -1,5 +1,7 @@
 """The `slurm` kind of target."""
 
+from dataclasses import replace
+
 from runferry.errors import InputError
 from runferry.model.config.sections import SlurmConfig
 from runferry.model.data.plan import JobSpec
@@ -55,8 +57,10 @@ def preview(config: SlurmConfig, launch: Launch) -> str:
     layout = Layout.of(config.workspace, launch.mark)
     launch = scripts.with_cache_path(layout, launch)
     if launch.spec.login_node:
-        return scripts.preview(config, layout, login_node.make_submission(config, layout, launch))
-    submission = make_submission(config, layout, launch, components_of(config.defaults, launch.spec))
+        in_words = "# Its commands run on the login node, as the jobs' user. Nothing is sent to Slurm."
+        submission = replace(login_node.make_submission(config, layout, launch), command=in_words)
+    else:
+        submission = make_submission(config, layout, launch, components_of(config.defaults, launch.spec))
     return scripts.preview(config, layout, submission)
 
 
