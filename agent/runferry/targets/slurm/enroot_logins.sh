@@ -5,7 +5,7 @@ rf_use_enroot_logins() {
     local file=$rf_enroot_logins/.credentials registry issuer line schemes=(https)
     export ENROOT_CONFIG_PATH=$rf_enroot_logins
     command -v enroot >/dev/null || return 0
-    [[ ! $ENROOT_ALLOW_HTTP =~ ^(1|[yYtT].*)$ ]] || schemes+=(http)
+    ! rf_allows_http || schemes+=(http)
     for registry in "${rf_login_registries[@]}"; do
         issuer=$(rf_token_issuer "$registry" "${schemes[@]}") || continue
         ! grep -qF "machine $issuer login " "$file" || continue

@@ -56,11 +56,11 @@ def logins(layout: Layout, launch: Launch, is_runtime: bool) -> Piece:
     private = {".credentials": enroot_credentials(launch.logins)}
     asked = [login.registry for login in launch.logins if _registry(login) not in _KNOWN_HOSTS]
     values = {"enroot_logins": layout.private(launch.mark), "login_registries": asked}
-    return Piece(["slurm/enroot_logins.sh"], values, private=private)
+    return Piece(["slurm/enroot.sh", "slurm/enroot_logins.sh"], values, private=private)
 
 
 def around_tasks(launch: Launch) -> Piece:
-    return Piece(["slurm/pyxis.sh"], {"image_name": enroot_name(launch.spec.image or "")})
+    return Piece(["slurm/enroot.sh", "slurm/pyxis.sh"], {"image_name": enroot_name(launch.spec.image or "")})
 
 
 def starts_script(config: SlurmConfig, spec: JobSpec, options: Options) -> bool:

@@ -7,6 +7,3 @@ rf_choose_container() {
     rf_container+=("--container-workdir=$rf_work" --no-container-mount-home)
     if [ "$rf_has_entrypoint" ]; then rf_container+=(--container-entrypoint); else rf_container+=(--no-container-entrypoint); fi
 }
-
-rf_pull() { enroot import --output "$2" "docker://$rf_image_host#$rf_image_path:$1"; }
-rf_allows_http() { [[ $ENROOT_ALLOW_HTTP =~ ^(1|[yYtT].*)$ ]]; }
