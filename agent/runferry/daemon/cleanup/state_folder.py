@@ -119,7 +119,8 @@ class Expiry:
         for folder in going:
             await asyncio.to_thread(shutil.rmtree, folder.path, ignore_errors=True)
         if going:
-            log.info("logs.expired", folders=len(going), bytes=sum(folder.size for folder in going))
+            requests = sum(not folder.is_workspace for folder in going)
+            log.info("logs.expired", requests=requests, bytes=sum(folder.size for folder in going))
 
     async def _expire_records(self) -> None:
         context, keeping = self._context, self._context.config.housekeeping

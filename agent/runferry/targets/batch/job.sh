@@ -50,7 +50,7 @@ rf_mark_end() {
         ! { [ -f "$file" ] && read -r -N 1 _ <"$file"; } || rf_put out/wrote || return
     done
     [ -z "$(ls -A "$rf_shared" 2>&1)" ] || rf_put out/shared || return
-    [ "$code" != 0 ] || [ -z "$rf_lists_files" ] || rf_list_files
+    [ "$rf_how" = stopped ] || [ -z "$rf_lists_files" ] || rf_list_files
     [ -z "$rf_is_cut" ] || rf_insist printf '\nrunferry: the workspace was full, so a part of this log is missing\n'
     size=$(wc -c <"$rf_dir/out/$rf_log")
     rf_put "out/$rf_how.$rf_part.$rf_run.$code.$((size))"
@@ -158,7 +158,7 @@ rf_unpack() {
 rf_unpack_download() { # ARCHIVE DESTINATION
     local options=(-xpm -C "$2" --strip-components=1 --no-same-owner)
     [ -d "$1" ] || { tar "${options[@]}" -f "$1"; return; }
-    tar -cf - --hard-dereference -C "$1" artifacts | tar "${options[@]}" -f -
+    tar -cf - -C "$1" artifacts | tar "${options[@]}" -f -
     [ "${PIPESTATUS[*]}" = "0 0" ]
 }
 

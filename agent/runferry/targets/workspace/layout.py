@@ -17,7 +17,7 @@ WORKSPACE/rf-INSTANCE/
       wants, room     of a step: what it asks of its allocation, and then the nodes that it got
       checkout        an empty file with the time that every file of work/ was given; checkout.N for work.N/
       ready           written when work/ was complete, just before the job began; ready.N likewise
-      files           the paths of all that a passed job left in its folder, if a re-run or a retry may need them
+      files           the paths of all that the job left in its folder, if a re-run or a retry may need them
       output          $GITHUB_OUTPUT, and summary is $GITHUB_STEP_SUMMARY; output.N and summary.N likewise
     steps/            of an allocation: TIME.SIZE.MARK for each step that it should start, cancel.MARK to end one
     tmp/              $RUNNER_TEMP
