@@ -24,6 +24,7 @@ STAGES = (
     ("results",),
     ("history",),
     ("listing",),
+    ("command_line",),
     ("reuse",),
     ("images",),
     ("handover",),
