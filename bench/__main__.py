@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.lab import is_up
 
-# The benchmarks of a stage run side by side. Those of the first mostly wait, but for `hour`, which gives way.
+# The benchmarks of a stage run side by side. They mostly wait, but for `hour`, which gives way.
 STAGES = (
     ("hour", "idle", "polling", "reactions", "kubernetes"),
     ("ends",),
-    ("queue",),
+    ("queue", "reuse", "hang"),
     ("burst",),
     ("children",),
     ("thousand",),
@@ -25,7 +25,6 @@ STAGES = (
     ("history",),
     ("listing",),
     ("command_line",),
-    ("reuse",),
     ("images",),
     ("handover",),
     ("workspace",),
@@ -34,7 +33,6 @@ STAGES = (
     ("files",),
     ("neighbours",),
     ("standby",),
-    ("hang",),
     ("busy",),
 )
 NAMES = [name for stage in STAGES for name in stage]
