@@ -1,5 +1,6 @@
 """The daemon, killed and cancelled at the worst moments, on the lab's real Slurm."""
 
+import json
 import os
 import shutil
 import signal
@@ -194,6 +195,8 @@ async def test_after_a_lost_state_folder_jobs_workspaces_and_checks_are_swept(st
 
     assert (await client.ended()).code != 0
     await stack.daemon.event("request.lost")  # the client leaves at the first of the checks to be closed
+    [entry] = json.loads((await stack.operate("list", "--json")).stdout)["requests"]
+    assert entry["state"] == "lost"
     assert {check.conclusion for check in stack.github.checks()} == {"failure"}
     await until(lambda: list(slurm_jobs(stack).values()) == ["CANCELLED"])
     await until(

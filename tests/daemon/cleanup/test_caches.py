@@ -100,7 +100,8 @@ async def test_the_operator_lists_and_clears_a_cache_that_no_job_uses(stack, ope
             run: cd "$RUNFERRY_CACHE"; mkdir -m 500 model; until [ -e enough ]; do sleep 0.1; done
         """
     )
-    [model] = await until(lambda: list(stack.folder.glob("**/caches/*/model")), "the job to fill its cache")
+    caches = "workspace/local/*/caches"
+    [model] = await until(lambda: [*stack.state_dir.glob(f"{caches}/*/model")], "the job to fill its cache")
     assert "(sandbox/repo, default-branch): 0 MB, in use" in (await operate("cache")).output
     refused = await operate("cache", "--clear", "sandbox/repo")
     assert (refused.code != 0, "a job is using it" in refused.output, model.exists()) == (True, True, True)

@@ -79,13 +79,13 @@ async def continue_and_rerun(stack, damage, head=""):
 
 
 def remove_one_file(folder):
-    [path] = Path(folder).glob("**/*-fetch-*/work/kept")
+    [path] = Path(folder).glob("rf-*/attempts/*-fetch-*/work/kept")
     path.unlink()
 
 
 @pytest.mark.slow
 async def test_on_a_local_target(stack):
-    await continue_and_rerun(stack, lambda: remove_one_file(stack.state_dir))
+    await continue_and_rerun(stack, lambda: remove_one_file(stack.state_dir / "workspace/local"))
 
 
 @pytest.mark.slow
@@ -310,7 +310,7 @@ async def test_a_workspace_with_a_secret_does_not_leave_its_pod(stack, k8s):
     assert (client.code, "a file in it holds a secret" in client.jobs["b"]["reason"]) == (1, True), (
         client.output
     )
-    assert not [*stack.state_dir.glob("kubernetes/**/workspace.*")]
+    assert not [*stack.state_dir.glob("kubernetes/*/workspaces/*/workspace.*")]
     await stop_when_idle(stack)
 
 

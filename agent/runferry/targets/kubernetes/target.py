@@ -258,7 +258,11 @@ class KubernetesTarget:
             self._watches.known.keys() - self._followed.keys() - {leftover.mark for leftover in found}
         ):
             self._watches.forget_if_gone(mark)
-        folders = await asyncio.to_thread(lambda: sorted(self._folder.glob(f"**/rf-{self._site.instance}-*")))
+        # Not `**`, which fails if a job's folder goes while it is walked.
+        patterns = [f"{parent}rf-{self._site.instance}-*" for parent in ("", "workspaces/")]
+        folders = await asyncio.to_thread(
+            lambda: [path for each in patterns for path in self._folder.glob(each)]
+        )
         return [*found, *(Leftover("workspace", f"{FOLDER}/{path.name}", path.name) for path in folders)]
 
     async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:
