@@ -78,6 +78,31 @@ async def test_a_silent_target_holds_a_list_back_only_if_the_record_was_restored
     assert len(world.cluster.runs + eks.runs) == 1
 
 
+@pytest.mark.parametrize("unanswered", ["leftovers", "find"])
+@simulated
+async def test_a_restart_during_the_survey_after_a_restore_runs_a_list_only_once(world, unanswered):
+    eks = second_target(world)
+    world.start()
+    posted = await world.post({"first": {"SECONDS": 5, "target": "dgx"}, "a": LISTED | {"needs": "first"}})
+    await world.until(lambda: world.logged("job.started"))
+    duplicates.back_up(world)
+    world.cluster.queue_seconds, eks.queue_seconds = 35, 3600
+    await world.until(lambda: len(world.logged("job.started")) == 2 and len(eks.by_mark) == 1)
+    await world.stop()
+    world.cluster.is_down, eks.queue_seconds = unanswered == "leftovers", 0.5
+    world.cluster.runs[-1].broken["find"] = world.now() + 50
+
+    await duplicates.restore(world)
+    await world.until(lambda: world.logged("request.restored"))
+    await asyncio.sleep(5)
+    await world.stop()
+    world.cluster.is_down = False
+    world.start()
+
+    assert (await posted.ended()).summary.conclusion == "success"
+    assert len(world.cluster.runs + eks.runs) == 2
+
+
 @pytest.mark.parametrize("github", ["answers", "is silent"])
 @pytest.mark.parametrize("backed_up", ["first", "build", "outside"])
 @pytest.mark.parametrize("stopped", ["outside", "test"])

@@ -27,14 +27,19 @@ class Recovery:
         self._ownership = ownership
         self._began_at = loop_time()
         self._requests = set(context.record.requests)
-        self._submits = {job.id: job.submits for job in context.record.jobs()}
+        # By job, the last serial that the record accounts for. After a restore, one target's survey may have
+        # raised a list's count past a mark on another target, so there every mark is asked about.
+        self._submits = {
+            job.id: 0 if job.choices and context.record.request_of(job).was_restored else job.submits
+            for job in context.record.jobs()
+        }
         self._asked: set[str] = set()  # the marks that may have had a go-ahead
         for job in context.record.jobs():
             for name in context.targets.keys() & job.spec.targets if job.phase != "done" else ():
                 context.targets[name].is_surveyed = False
             for candidate in job.candidates:
                 candidate.stage = "submitting"
-                self._asked.add(candidate.mark)
+            self._asked |= {each.mark for each in job.all_attempts if each.role in ("candidate", "withdrawn")}
             if job.spec.is_allocation and job.phase in ("queued", "running"):
                 job.attempts[-1].state = None  # until it is observed again
 
