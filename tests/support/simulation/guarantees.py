@@ -92,7 +92,9 @@ class Judge:
         if request is None:
             require(posted.was_cancelled or posted.has_ended, arrives, f"{posted.id} got no answer")
             return
-        require(posted.has_ended, arrives, f"{posted.id} has no final status")
+        # Under the limit on new content, a withdrawal is the last status.
+        is_withdrawn = request.stop and any(each.state == "inactive" for each in posted.deployment.statuses)
+        require(posted.has_ended or is_withdrawn, arrives, f"{posted.id} has no final status")
         require(request.closed_at, arrives, f"{posted.id} is still open")
         counts = Counter(check.name for check in posted.checks)
         require(max(counts.values()) == 1, "once", f"there are twins among {counts}")
