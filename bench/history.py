@@ -68,7 +68,7 @@ async def measure(tests=50_000, runs=1000, jobs=50, failures=100):
         await record.commit()
         delay = sum(delays) + time.perf_counter() - began
         record.disconnect()
-        title = f"PastResults of {tests:,} tests over {runs:,} runs"
+        title = f"History of {tests:,} tests over {runs:,} runs"
         show(f"{title} adds to the record", (path.stat().st_size - empty) / 1e6, "MB", TARGET_MEGABYTES)
         note = f"{jobs} jobs that fail at once; at most {max(delays):.3f} s for one"
         show(f"{title} adds to a request's verdict", delay, "s", TARGET_SECONDS, note)
