@@ -76,6 +76,23 @@ async def test_two_names_of_one_file_arrive_as_two_files_as_they_do_through_the_
     assert taker.log == "built\n"
 
 
+async def test_kept_artifacts_replace_the_checkouts_links_and_follow_none(local_target, tmp_path):
+    top, outside = tmp_path / "top", tmp_path / "outside"
+    for folder in (top, outside):
+        folder.mkdir()
+    (outside / "file").write_text("theirs")
+    (top / "lib").symlink_to(outside)
+    (top / "file").symlink_to(outside / "file")
+    subprocess.run(["tar", "-czf", "source.tar.gz", "top"], cwd=tmp_path, check=True)
+    keys = {"artifacts": ("lib", "file"), "gives_artifacts": True}
+    giver = await local_target.run("mkdir -p lib/sub && echo ours | tee file lib/file >lib/sub/file", **keys)
+    assert await local_target.target.keep_artifacts(giver.handle, tmp_path / "handover")
+    taker = local_target.prepare("cat file lib/file lib/sub/file")
+    taker.launch = replace(taker.launch, source=tmp_path / "source.tar.gz", downloads=[tmp_path / "handover"])
+    await local_target.finish(*await local_target.submit(taker))
+    assert (taker.log, [each.read_text() for each in outside.iterdir()]) == ("ours\n" * 3, ["theirs"])
+
+
 INSTALL = """
 mkdir -p install/lib elsewhere && cd install && echo elf >lib/liba.so.1 && chmod 4750 lib/liba.so.1
 ln -s liba.so.1 lib/liba.so && ln -s lib lib64 && ln -s "$PWD/lib" absolute && ln -s ../data data

@@ -154,13 +154,15 @@ rf_unpack() {
     mv -T "$copy" "$rf_work" 2>/dev/null || rm -rf "$copy" # another task was first
 }
 
-# A folder, as handover.sh makes it, also goes through tar, which replaces a link in its way and does not follow it.
-rf_unpack_download() { # ARCHIVE DESTINATION
-    local options=(-xpm -C "$2" --strip-components=1 --no-same-owner)
-    [ -d "$1" ] || { tar "${options[@]}" -f "$1"; return; }
-    tar -cf - -C "$1" artifacts | tar "${options[@]}" -f -
-    [ "${PIPESTATUS[*]}" = "0 0" ]
-}
+# It is a folder if handover.sh made it. Like tar, this replaces a link in its way and does not follow it.
+rf_unpack_download() ( # ARCHIVE DESTINATION
+    [ -d "$1" ] || exec tar -xpmf "$1" -C "$2" --strip-components=1 --no-same-owner
+    cd "$1/artifacts" || exit
+    find . -type d -print0 | while IFS= read -r -d '' folder; do
+        [ ! -L "$2/$folder" ] && [ ! -f "$2/$folder" ] || rm -f "$2/$folder" || exit
+    done || exit
+    umask 0 && cp -RP --remove-destination . "$2"
+)
 
 # Undoes what login files and `setup` may have done to the shell itself.
 rf_plain_shell() {

@@ -8,9 +8,8 @@ cd "$new"
 printf '%s\0' "${rf_folders[@]}" | xargs -0 mkdir -p
 for index in "${!rf_links[@]}"; do ln -s -- "${rf_link_targets[index]}" "$rf_top/${rf_links[index]}"; done
 cd "$rf_work"
-with_files() { printf '%s\0' "${rf_files[@]}" | xargs -0 "$@" --; }
-gather() { with_files cp -P --parents --remove-destination "$@" -t "$new/$rf_top"; }
-# Hard links spare a copy. Some file systems have none between folders, and two names of one file must come apart.
-{ [ "$rf_may_link" ] && [ "$(with_files stat -c %h | sort -u)" = 1 ] && gather -l 2>/dev/null; } || (umask 0 && gather)
+gather() { printf '%s\0' "${rf_files[@]}" | xargs -0 cp -P --parents --remove-destination "$@" -t "$new/$rf_top" --; }
+# Hard links spare a copy, but some file systems have none between folders.
+{ [ "$rf_may_link" ] && gather -l 2>/dev/null; } || (umask 0 && gather)
 rm -rf "$rf_archive" # what a try before a restart made
 mv -T "$new" "$rf_archive"
