@@ -400,8 +400,9 @@ class SimulatedTarget:
     async def trim(self, request_id, passed):
         def trim():
             self._cluster.staged -= {each for each in self._cluster.staged if each[0] == request_id}
-            for handle in passed:
-                self._cluster.by_mark[handle.mark].trimmed = True
+            # A restored record may name a submit that never arrived. Real targets then find no folder.
+            for mark in {handle.mark for handle in passed} & self._cluster.by_mark.keys():
+                self._cluster.by_mark[mark].trimmed = True
 
         await self._call("trim", trim)
 
