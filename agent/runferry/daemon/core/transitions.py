@@ -47,7 +47,8 @@ def _move(job: Job, phase: Phase) -> None:
 def make_ready(context: DaemonContext, job: Job) -> None:
     """The job's needs are met, so its target's submit loop may take it."""
     now = context.clock()
-    job.ready_at, job.waiting_for = now - job.run_seconds(now), ""  # queue time is the rest since then
+    # Queue time is the time since `ready_at` less all run time, so earlier attempts' run time is allowed for.
+    job.ready_at, job.waiting_for = now - job.run_seconds(now), ""
     job.awaits_reset = False
     context.record.changed(job)
 
@@ -303,7 +304,7 @@ def _retry(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     _move(job, "waiting")
     context.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
     job.attempts[-1].outcome, job.stop = outcome, None
-    # A step that had not started would else enter the folder ahead of the reset for those that had.
+    # A step that never started waits too, or it would enter the folder before the other steps' reset.
     if needs_reset(context, job) or (job.spec.continues and job.attempts[-1].within):
         job.ready_at, job.awaits_reset = None, True
     why = "retry-on asks for it" if outcome.cause == "job" else "the fault was the cluster's"

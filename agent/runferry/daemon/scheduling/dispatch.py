@@ -96,7 +96,7 @@ def _reset_folder(context: DaemonContext, request: Request, job: Job, starting: 
     sharing, kept = resets.unfinished_in_folder(needs, job), needs.continued(job)
     assert kept and failed.outcome
     other = resets.lost_by_retry(needs, kept)
-    # Once a job that can start now has ended, those files may no longer be needed.
+    # If a reset would remove needed files, jobs that can start go first: they may be the ones that need them.
     entering = {each.id for each in sharing if other and not each.awaits_reset} & starting
     if entering or any(each.stage != "blocked" for each in sharing):
         explain_wait(context, job, "Its workspace is reset for another try once no job works there")
@@ -105,7 +105,8 @@ def _reset_folder(context: DaemonContext, request: Request, job: Job, starting: 
         context.record.changed(job)
     elif not other:
         for each in sharing:
-            each.awaits_reset &= each.spec.continues != job.spec.continues  # another's needs its own reset
+            # A job that continues a different one keeps waiting, since it needs a reset to that one's files.
+            each.awaits_reset &= each.spec.continues != job.spec.continues
             each.start_after_reset(resets.kept_mark(kept), failed.mark)
             context.record.changed(each)
     elif failed.stage == "released":

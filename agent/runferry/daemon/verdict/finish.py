@@ -50,7 +50,7 @@ class Finisher:
         await hangs.note_silence(context, job)
         outcome = progress.attempt_outcome(job)
         await bad_nodes.avoid_unhealthy(context, job)
-        may_retry = not job.awaits_reset  # else its retry was given up while it waited
+        may_retry = not job.awaits_reset  # it is set only if the retry was given up while it waited
         if rule := may_retry and await matching_rule(context.spool, job, outcome):
             outcome = outcome.model_copy(update={"reason": f"{outcome.reason} ({rule})"})
         is_wanted = may_retry and (rule or retries.should_retry(job, outcome))
@@ -74,7 +74,7 @@ class Finisher:
             verdict = retries.with_attempts(job, progress.job_verdict(outcome, job.findings))
             if verdict.conclusion == "success":
                 await confirm_images(context, job)
-            if may_retry:  # else it has been counted
+            if may_retry:  # a retry that was given up has been counted already
                 bad_nodes.count_failure(context, job, verdict)
             transitions.conclude_attempt(context, job, verdict, retry=False)
 

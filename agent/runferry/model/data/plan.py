@@ -216,12 +216,10 @@ class JobSpec(Value):
     secrets: tuple[str, ...] = ()
     checkout: Checkout | None = Checkout()  # None for `checkout: false`, and for manifests
     shared_from: str | None = None  # in a re-run: the earlier request whose RUNFERRY_SHARED it gets
-    restores: str | None = (
-        None  # the mark of the job to whose files its folder is reset, for a re-run or a retry
-    )
-    restores_after: str | None = (
-        None  # for a retry: the mark of the failed try. One job resets the folder for all
-    )
+    # For a re-run or a retry: the mark of the continued job. The folder is first reset to that job's files.
+    restores: str | None = None
+    # For a retry: the mark of the failed try. It names the reset, so that only one job carries it out.
+    restores_after: str | None = None
     shares_folder: bool = False  # another job may work in its folder at the same time
 
     logs: tuple[str, ...] = ()

@@ -199,8 +199,8 @@ class Job(BaseModel):
     ended_at: float | None = None
     needed_outputs: dict[str, str] = {}  # by lookup, the values that have been put into `spec`
     workspace_at: str | None = None  # the same for the folder in which it continues
-    reset: tuple[str, str] | None = None  # the same for `restores` and `restores_after`
-    awaits_reset: bool = False  # it is to be tried again in that folder. See model/rules/resets.py
+    reset: tuple[str, str] | None = None  # `restores` and `restores_after`, which are put into `spec`
+    awaits_reset: bool = False  # its retry waits for a reset of its folder. See model/rules/resets.py
     findings: Findings = Findings()
     log: LogState = Field(default_factory=LogState)
     check: Check = Field(default_factory=Check)

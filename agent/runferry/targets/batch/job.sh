@@ -154,7 +154,7 @@ rf_unpack() {
     mv -T "$copy" "$rf_work" 2>/dev/null || rm -rf "$copy" # another task was first
 }
 
-# It is a folder if handover.sh made it. Like tar, this replaces a link in its way and does not follow it.
+# A download is a tar from the daemon, or a folder from handover.sh. A link in its way is replaced, not followed.
 rf_unpack_download() ( # ARCHIVE DESTINATION
     [ -d "$1" ] || exec tar -xpmf "$1" -C "$2" --strip-components=1 --no-same-owner
     cd "$1/artifacts" || exit

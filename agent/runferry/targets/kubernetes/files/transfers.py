@@ -148,7 +148,7 @@ class Transfers:
         if self._spec.gives_workspace and node_of(pod) == 0:
             await self._fetch_workspace(pod)
         await run_in(self._api, pod, FILES, "release")
-        if not self._spec.logs:  # it would yet print their last lines
+        if not self._spec.logs:  # with `logs`, the helper still has their last lines to print
             self._seen.emptied.add(uid_of(pod))
             self._cluster.site.wake()
 

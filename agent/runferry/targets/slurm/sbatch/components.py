@@ -42,9 +42,8 @@ def components_of(
             options.setdefault("ntasks-per-node", "1")
     if spec.is_allocation:
         options = _stacked(options, _for_steps(options))
-    if spec.continues and not resumes(
-        spec, options
-    ):  # only a retry resets the folder, and a requeue would not
+    # A job that Slurm requeues would start in its used folder. A retry resets the folder first.
+    if spec.continues and not resumes(spec, options):
         options = _stacked(options, {"no-requeue": True})
     options.setdefault("time", f"{default_minutes:.0f}")
     components = [options]
