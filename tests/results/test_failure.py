@@ -39,6 +39,16 @@ LOGS = {
         + "srun: error: n1: task 0: Exited with exit code 1\n",
         "rank 2: KeyError: 'x'",
     ),
+    "a peer that is printed sooner, in the same stream": (
+        "[n2][[44923,1],2][btl_tcp.c:559] recv(19) failed: Connection reset by peer (104)\n"
+        "[n2:71] *** Process received signal ***\n[n2:71] Signal: Segmentation fault (11)\n"
+        "srun: error: n2: task 3: Segmentation fault\n",
+        "rank 3: Signal: Segmentation fault (11)",
+    ),
+    "an abort because of a peer": (
+        "recv failed: Connection reset by peer\nAborted (core dumped)\n",
+        "recv failed: Connection reset by peer",
+    ),
     "a silent rank": (
         "[rank 0] ERROR: no answer\nsrun: error: n2: task 3: Exited with exit code 5\n",
         "rank 3: failed first",

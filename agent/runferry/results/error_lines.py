@@ -95,6 +95,9 @@ class Output:
                 return test
             if found_key == "diagnostics" != key:
                 continue
+            # Ranks that share a stream interleave, so a victim may be printed before the crash that it follows from.
+            if (found_key, key) == ("crashes", "victims") and not any_of("aborts").search(self._lines[found]):
+                continue
             if key not in ("wrappers", "totals") or found_key in ("", "wrappers", "totals"):
                 found, found_key = index, key
             if role.looks_back is None:

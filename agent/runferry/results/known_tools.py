@@ -30,6 +30,7 @@ class Tool(ConfigSection):
     test_message: re.Pattern[str] | None = None  # an error only in a failed test's output
     words: dict[str, str] = {}  # plainer ones for a `how`
 
+    aborts: Patterns = ()  # the crashes that a victim's line can explain, since the program chose to end
     headings: Patterns = ()  # a line, LF and the next line, if the next one says what the error is
     boxes: Patterns = ()  # the rule above and below a message
     margins: Patterns = ()  # what a tool puts before each line that it passes on
