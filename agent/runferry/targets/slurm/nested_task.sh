@@ -12,7 +12,7 @@ until share=$(grep -sh -m 1 "^$SLURMD_NODENAME " "${0%/*}"/launched.0.0/*) || [ 
     ((SECONDS < 60)) || exit 1
     sleep 0.1
 done
-read -r _ _ cpus own <<<"$share"
+read -r _ _ _ cpus own <<<"$share"
 taskset -cp "$cpus" "$SLURM_TASK_PID" &>/dev/null
 [[ $own || $SLURM_STEP_GPUS ]] || exit 0
 

@@ -96,14 +96,16 @@ rf_keep_time() { # SRUN_PID
     kill -0 "$1" && rf_put "out/fault.0.0.timeout" && rf_put "../$rf_allocation/steps/cancel.${rf_dir##*/}"
 }
 
-# Passes on what the tasks have said of themselves in step_task.sh. It fails if none has started.
+# Passes on what a task has said of the step in step_task.sh. It fails if none has started.
+# Each task names all nodes, since one that fails at once has the others killed before they can say anything.
 rf_note_start() {
-    local file node id nodes=''
+    local file id nodes=''
     for file in "$rf_proof".*; do
-        [ -f "$file" ] && read -r node id _ <"$file" && nodes+=$node$'\n'
+        [ -f "$file" ] && read -r _ id nodes _ <"$file" && break
     done
     [[ $nodes || $rf_code == 0 ]] || return
-    printf %s "$nodes" >"$rf_dir/job/nodes"
+    [[ $nodes != *[,[]* ]] || nodes=$(scontrol show hostnames "$nodes")
+    [ -z "$nodes" ] || echo "$nodes" >"$rf_dir/job/nodes"
     echo "$id" >"$rf_dir/job/step"
     [ -e "$rf_dir/out/started.0.0" ] || { rf_put out/timed && rf_put out/started.0.0; }
 }

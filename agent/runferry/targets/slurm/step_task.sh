@@ -2,7 +2,7 @@
 # A step's part of task.sh. It makes the step's share look like a job of its own.
 if [ "$rf_own_proof" ] && [ "$SLURM_LOCALID" = 0 ]; then # for step.sh and nested_task.sh
     while read -r rf_name rf_cpus; do [ "$rf_name" != Cpus_allowed_list: ] || break; done </proc/self/status
-    echo "$SLURMD_NODENAME $SLURM_STEP_ID $rf_cpus $SLURM_STEP_GPUS" >>"$rf_own_proof"
+    echo "$SLURMD_NODENAME $SLURM_STEP_ID $SLURM_STEP_NODELIST $rf_cpus $SLURM_STEP_GPUS" >>"$rf_own_proof"
 fi
 
 # With `launch: once`, the tasks on the other nodes only hold the step's share there, until the first one has ended.
