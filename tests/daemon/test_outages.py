@@ -7,7 +7,7 @@ import pytest
 from runferry.daemon.process.status_report import troubles
 from runferry.errors import RunferryError
 from runferry.model.config.sections import Config
-from runferry.targets.interface import make_mark
+from runferry.model.data.marks import make_mark
 from tests.support.simulation.cluster import Cluster
 from tests.support.simulation.world import simulated
 

@@ -3,9 +3,9 @@
 import time
 from functools import partial
 
+from runferry.model.data.marks import job_id_of
 from runferry.store import database, queries
 from runferry.store.record import Record
-from runferry.targets.interface import job_id_of
 from tests.support.replies import SUBMISSION, a_job, a_request
 from tests.support.simulation.cluster import Cluster
 from tests.support.simulation.world import simulated

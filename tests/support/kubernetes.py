@@ -15,8 +15,9 @@ import pytest
 from runferry.errors import UnavailableError
 from runferry.model.common.yaml import read_documents, to_data
 from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.marks import make_mark
 from runferry.model.data.state import Attempt
-from runferry.targets.interface import Accepted, Handle, Launch, Observation, Site, make_mark
+from runferry.targets.interface import Accepted, Handle, Launch, Observation, Site
 from runferry.targets.kubernetes import kind
 from runferry.targets.kubernetes.workloads import EVENT, KUEUE_WORKLOADS, LEASE, RESOURCES, Resource
 from runferry.trust.masking import Masker

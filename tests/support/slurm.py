@@ -17,10 +17,11 @@ from uuid import uuid4
 import pytest
 
 from runferry.model.config.sections import LocalConfig, SlurmConfig
+from runferry.model.data.marks import make_mark
 from runferry.model.data.plan import JobSpec, RunBody, ScriptBody
 from runferry.model.data.state import Attempt
 from runferry.targets.batch import commands
-from runferry.targets.interface import Accepted, Handle, Launch, LogRead, Observation, Site, make_mark
+from runferry.targets.interface import Accepted, Handle, Launch, LogRead, Observation, Site
 from runferry.targets.kinds import kind_of
 from runferry.targets.slurm import diagnose
 from runferry.targets.slurm.states import observer

@@ -7,10 +7,11 @@ import pytest
 
 from runferry.errors import InputError
 from runferry.model.config.sections import LocalConfig, SlurmConfig
+from runferry.model.data.marks import make_mark
 from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.plan import CACHE_PLACEHOLDER, Mount
 from runferry.model.rules.caches import cache_name, is_trusted, target_of
-from runferry.targets.interface import Launch, make_mark
+from runferry.targets.interface import Launch
 from runferry.targets.kinds import kind_of
 from runferry.targets.kubernetes.cache_pod import RESTRICTED
 from runferry.targets.kubernetes.rendering.cache import NO_CLAIM

@@ -23,6 +23,7 @@ from runferry.model.common.wording import Problems
 from runferry.model.config.load import load_config
 from runferry.model.config.sections import KubernetesConfig, SlurmConfig, TargetConfig
 from runferry.model.data.late_values import with_stand_ins
+from runferry.model.data.marks import make_mark
 from runferry.model.data.origin import github_context
 from runferry.model.data.plan import JobSpec, Plan
 from runferry.model.data.state import Demand
@@ -32,7 +33,7 @@ from runferry.model.runfile.files import draft_submission, read_files
 from runferry.model.runfile.plan import make_plan
 from runferry.results.metrics import check_baselines
 from runferry.results.wording import plural
-from runferry.targets.interface import Launch, Login, make_mark
+from runferry.targets.interface import Launch, Login
 from runferry.targets.kinds import KINDS_WITH_ALLOCATIONS, kind_of
 from runferry.targets.kubernetes.rendering.render import needed_allowances
 

@@ -9,7 +9,6 @@ A target keeps nothing that matters in memory: what it must remember goes into a
 which the daemon stores.
 """
 
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -35,24 +34,6 @@ LOG_END_BYTES = 256 * 1024
 LOG_PASS_SECONDS = 0.5  # between calls of `read_logs`
 MANY_JOBS = 200  # on one target. Past this, those calls come less often: GitHub takes only 20 tails a second
 GO_AHEAD_SECONDS = 100  # how long an attempt holds its nodes while it waits for the go-ahead
-
-
-def make_mark(instance: str, job_id: str, serial: int, place: int = 0) -> str:
-    """A DNS label of at most 63 characters. No two submits to one place share a serial.
-
-    The place, counted from 1, says which of a job's targets or of a step's allocations got the attempt.
-    """
-    return f"rf-{instance}-{job_id}-{serial}" + (f"p{place}" if place else "")
-
-
-def serial_and_place(mark: str) -> tuple[int, int]:
-    """Each is 0 if the mark has none."""
-    found = re.search(r"-([0-9]+)(?:p([0-9]+))?$", mark)
-    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
-
-
-def job_id_of(mark: str) -> str:
-    return mark.split("-", 2)[-1].rpartition("-")[0]
 
 
 class Masking(Protocol):

@@ -8,7 +8,7 @@ import pytest
 
 from runferry.daemon.coordination import ownership
 from runferry.event_loop import end_tasks
-from runferry.targets.interface import job_id_of
+from runferry.model.data.marks import job_id_of
 from tests.support.simulation import duplicates
 from tests.support.simulation.storm import RATES, github_fault
 from tests.support.simulation.world import simulate, simulated

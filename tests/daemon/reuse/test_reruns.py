@@ -7,7 +7,8 @@ import pytest
 
 from runferry.daemon.cleanup import state_folder, sweep
 from runferry.model.config.sections import HousekeepingConfig
-from runferry.targets.interface import Leftover, job_id_of
+from runferry.model.data.marks import job_id_of
+from runferry.targets.interface import Leftover
 from tests.support.simulation.world import simulated
 
 TOP = {"name": "ci", "rerun": "failed"}

@@ -8,13 +8,14 @@ import pytest
 
 from runferry.daemon.reuse import finder, inputs
 from runferry.model.config.sections import LocalConfig
+from runferry.model.data.marks import make_mark
 from runferry.model.data.origin import MANUAL
 from runferry.model.data.plan import Promote, Reuse, RunBody, ScriptBody, When
 from runferry.model.data.tree import Tree, TreeEntry
 from runferry.model.rules.needs import Needs
 from runferry.operator import status
 from runferry.sandbox.faults import Fault
-from runferry.targets.interface import Launch, make_mark
+from runferry.targets.interface import Launch
 from runferry.targets.kubernetes.rendering.render import render
 from runferry.trust.policy import Refusal
 from tests.daemon.reuse.test_reruns import ran

@@ -4,8 +4,8 @@ import asyncio
 import json
 
 from runferry.client.output import step
+from runferry.model.data.marks import job_id_of
 from runferry.model.protocol.reply import decode_reply
-from runferry.targets.interface import job_id_of
 from tests.support.simulation.cluster import SimulatedTarget
 from tests.support.simulation.world import simulated
 

@@ -6,9 +6,9 @@ import pytest
 
 from runferry.daemon.verdict import bad_nodes
 from runferry.daemon.verdict.finish import first_found
+from runferry.model.data.marks import job_id_of
 from runferry.model.rules.bad_nodes import most_avoided
 from runferry.store.control import NodeOrder
-from runferry.targets.interface import job_id_of
 from runferry.targets.slurm.hostlist import expand
 from tests.support.simulation.cluster import NODES
 from tests.support.simulation.world import SECRET, simulated

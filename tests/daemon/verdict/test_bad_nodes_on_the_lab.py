@@ -119,7 +119,7 @@ async def test_steps_of_an_allocation_name_their_nodes_and_leave_a_bad_one(stack
 
     The second task of `bug` is held at its very start, so the first one's failure has it killed there.
     """
-    (cluster_folder / "late.sh").write_text('[[ $0:$SLURM_NODEID != */task.sh:1 ]] || sleep 600\n')
+    (cluster_folder / "late.sh").write_text("[[ $0:$SLURM_NODEID != */task.sh:1 ]] || sleep 600\n")
     use_slurm(stack, cluster_folder, f"! grep -sx $SLURM_JOB_ID-$SLURMD_NODENAME {cluster_folder}/bad")
     stack.config["targets"]["dgx"]["setup"] = [f"export BASH_ENV={cluster_folder}/late.sh"]
     client = await stack.run(f"""

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from runferry.targets.interface import job_id_of
+from runferry.model.data.marks import job_id_of
 from tests.support.simulation.cluster import Allocation
 
 

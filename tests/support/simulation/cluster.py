@@ -19,6 +19,7 @@ import tarfile
 from dataclasses import dataclass, field, replace
 
 from runferry.errors import UnavailableError
+from runferry.model.data.marks import job_id_of
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.step_files import StepFiles, parse_step_files
 from runferry.targets.batch.endings import FAULTS
@@ -38,7 +39,6 @@ from runferry.targets.interface import (
     Observation,
     Refused,
     Traces,
-    job_id_of,
 )
 from runferry.targets.workspace.markers import End, Markers, Part
 from tests.support.simulation import children

@@ -4,8 +4,8 @@ import math
 from collections import Counter, defaultdict
 from itertools import pairwise
 
+from runferry.model.data.marks import job_id_of
 from runferry.model.protocol.reply import decode_reply
-from runferry.targets.interface import job_id_of
 from tests.support.simulation import allocations, handover, names, reuse
 from tests.support.simulation.world import SECRET
 

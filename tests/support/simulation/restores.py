@@ -6,7 +6,7 @@ Logs and files of the time between are lost, so only runs, verdicts and what is 
 import asyncio
 from collections import Counter
 
-from runferry.targets.interface import job_id_of
+from runferry.model.data.marks import job_id_of
 from tests.support.simulation import allocations, duplicates
 from tests.support.simulation.cluster import Cluster
 from tests.support.simulation.guarantees import require

@@ -10,8 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from random import Random
 
 from runferry.model.config.sections import Config
+from runferry.model.data.marks import make_mark
 from runferry.sandbox.faults import Fault
-from runferry.targets.interface import make_mark
 from tests.support.forks import admit_forks
 from tests.support.simulation import allocations, bad_nodes, children, forks, locks, names, restores, reuse
 from tests.support.simulation.cluster import Cluster

@@ -12,9 +12,9 @@ from runferry.daemon.coordination.ownership import Ownership
 from runferry.daemon.core import transitions
 from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.event_loop import loop_time
+from runferry.model.data.marks import job_id_of, serial_and_place
 from runferry.model.data.state import Attempt, Job, Request, Within
 from runferry.model.rules import allocations
-from runferry.targets.interface import job_id_of, serial_and_place
 
 PATIENCE_SECONDS = 60  # for a target of a list that does not answer, if nothing speaks of a restore
 

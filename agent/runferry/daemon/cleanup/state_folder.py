@@ -14,10 +14,10 @@ from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.errors import DiskError
 from runferry.model.config.sections import HousekeepingConfig
+from runferry.model.data.marks import job_id_of
 from runferry.store import history, queries
 from runferry.store.database import Connection
 from runferry.store.spool import is_request_folder
-from runferry.targets.interface import job_id_of
 
 log = structlog.get_logger()
 

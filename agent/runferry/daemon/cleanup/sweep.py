@@ -10,9 +10,10 @@ from runferry.daemon.core.context import DaemonContext, TargetState
 from runferry.daemon.core.loops import repeat
 from runferry.event_loop import loop_time
 from runferry.model.config.sections import HousekeepingConfig
+from runferry.model.data.marks import job_id_of
 from runferry.store import queries
 from runferry.store.database import Connection
-from runferry.targets.interface import Leftover, Target, job_id_of
+from runferry.targets.interface import Leftover, Target
 
 log = structlog.get_logger()
 

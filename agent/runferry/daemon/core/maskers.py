@@ -18,10 +18,11 @@ from nacl.secret import SecretBox
 
 from runferry.errors import UnavailableError
 from runferry.model.config.sections import Config
+from runferry.model.data.marks import job_id_of
 from runferry.model.data.state import Job, Request
 from runferry.model.rules.progress import has_succeeded
 from runferry.store.record import Record
-from runferry.targets.interface import Launch, LogPiece, LogRead, job_id_of
+from runferry.targets.interface import Launch, LogPiece, LogRead
 from runferry.trust.masking import Masker, take_commands
 from runferry.trust.secrets import known_secrets
 

@@ -10,13 +10,14 @@ A candidate has run nothing, so whatever happens to it, its job may queue again.
 
 from runferry.daemon.core import history
 from runferry.daemon.core.context import DaemonContext
+from runferry.model.data.marks import make_mark
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Attempt, Job, JobStage, Phase, Request
 from runferry.model.rules import allocations, overflow, progress, resets, usage
 from runferry.model.rules.pass_keys import name_key
 from runferry.results.wording import with_error
 from runferry.store import passes
-from runferry.targets.interface import Accepted, Deferred, Observation, Refused, Untraceable, make_mark
+from runferry.targets.interface import Accepted, Deferred, Observation, Refused, Untraceable
 from runferry.targets.kinds import KINDS_WITH_COPIED_WORKSPACES, kind_of
 
 Answer = Accepted | Refused | Deferred | Untraceable

@@ -30,6 +30,7 @@ from runferry.github.api import parse_time
 from runferry.github.budget import Priority
 from runferry.github.transport import RejectedError
 from runferry.model.data.listing import ListEntry, Unadmitted
+from runferry.model.data.marks import job_id_of
 from runferry.model.data.origin import Origin, Repository
 from runferry.model.data.state import Request
 from runferry.model.data.submission import DRAIN_NOTICE
@@ -40,7 +41,6 @@ from runferry.results import markdown
 from runferry.results.check_text import CheckOutput
 from runferry.store import queries, rows
 from runferry.store.control import DRAIN
-from runferry.targets.interface import job_id_of
 from runferry.trust.admission import Admission
 from runferry.trust.policy import Refusal
 

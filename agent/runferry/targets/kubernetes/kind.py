@@ -9,9 +9,10 @@ from ruamel.yaml.representer import SafeRepresenter
 
 from runferry.errors import InputError
 from runferry.model.config.sections import KubernetesConfig
+from runferry.model.data.marks import make_mark
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.state import Demand
-from runferry.targets.interface import Launch, Site, Target, make_mark
+from runferry.targets.interface import Launch, Site, Target
 from runferry.targets.kinds import PolicyKeys
 from runferry.targets.kubernetes.objects import Object, containers_of, dig, each
 from runferry.targets.kubernetes.rendering.render import render
