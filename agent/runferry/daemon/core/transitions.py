@@ -13,12 +13,12 @@ from runferry.daemon.core.context import DaemonContext
 from runferry.model.data.marks import make_mark
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Attempt, Job, JobStage, Phase, Request
-from runferry.model.rules import allocations, overflow, progress, resets, usage
+from runferry.model.rules import allocations, overflow, progress, usage
 from runferry.model.rules.pass_keys import name_key
 from runferry.results.wording import with_error
 from runferry.store import passes
 from runferry.targets.interface import Accepted, Deferred, Observation, Refused, Untraceable
-from runferry.targets.kinds import KINDS_WITH_COPIED_WORKSPACES, kind_of
+from runferry.targets.kinds import kind_of
 
 Answer = Accepted | Refused | Deferred | Untraceable
 
@@ -39,7 +39,7 @@ def _move(job: Job, phase: Phase) -> None:
     """Call this before any other change, so that a bug leaves the job as it was."""
     if phase not in NEXT_PHASES[job.stage]:
         raise RuntimeError(f"Job {job.id} cannot go from {job.stage} to {phase}")
-    job.phase = phase
+    job.phase, job.awaits_reset = phase, False
     for attempt in job.all_attempts:
         if attempt.stage == "ending":
             attempt.stage = "ended"
@@ -286,19 +286,7 @@ def release_attempt(context: DaemonContext, job: Job, attempt: Attempt) -> None:
     (context.record.changed if job.spec.lock or job.awaits_reset else context.record.save)(job)
 
 
-def conclude_attempt(context: DaemonContext, job: Job, outcome: Outcome, retry: bool) -> None:
-    """The log and files of the job's attempt have been read, so the job is done or tries again."""
-    if job.phase == "ending":  # unless it was abandoned meanwhile
-        (_retry if retry else finish_job)(context, job, outcome)
-
-
-def needs_reset(context: DaemonContext, job: Job) -> bool:
-    """Whether another try would meet the files of the last. One that a restore has found is under way already."""
-    is_copied = context.targets[job.target].config.kind in KINDS_WITH_COPIED_WORKSPACES
-    return resets.has_used_folder(job) and not (is_copied or job.found_attempts)
-
-
-def _retry(context: DaemonContext, job: Job, outcome: Outcome) -> None:
+def retry_job(context: DaemonContext, job: Job, outcome: Outcome, after_reset: bool) -> None:
     if job.stop and not progress.is_clusters_fault(job.stop):  # it was cancelled while its log was closed
         finish_job(context, job, job.stop)
         return
@@ -306,16 +294,17 @@ def _retry(context: DaemonContext, job: Job, outcome: Outcome) -> None:
     context.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
     job.attempts[-1].outcome, job.stop = outcome, None
     # A step that never started waits too, or it would enter the folder before the other steps' reset.
-    if needs_reset(context, job) or (job.spec.continues and job.attempts[-1].within):
+    if after_reset or (job.spec.continues and job.attempts[-1].within):
         job.ready_at, job.awaits_reset = None, True
     why = "retry-on asks for it" if outcome.cause == "job" else "the fault was the cluster's"
     context.record.changed(job, f"Trying again, since {why}")
 
 
 def give_up_retry(context: DaemonContext, job: Job, outcome: Outcome) -> None:
-    """Its released attempt ends once more, so that its reports and artifacts are read. `awaits_reset` stays set."""
+    """Its released attempt ends once more, so that its reports and artifacts are read."""
     _move(job, "ending")
     job.attempts[-1].stage, job.attempts[-1].outcome, job.waiting_for = "ending", outcome, ""
+    job.gave_up_retry = True
     context.record.changed(job)
     context.targets[job.target].read_logs_now.set()
 

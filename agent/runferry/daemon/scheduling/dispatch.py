@@ -56,6 +56,7 @@ def _advance(context: DaemonContext, request: Request) -> list[Job]:
 def _release_blocked(context: DaemonContext, request: Request) -> list[Job]:
     wanting_lock = []
     earlier = passes.awaited_request(request, context.record.requests)
+    needs = Needs(request.jobs)
     actions = list(progress.next_actions(request))
     starting = {job.id for job, action in actions if isinstance(action, progress.Start)}
     for job, action in actions:
@@ -66,11 +67,11 @@ def _release_blocked(context: DaemonContext, request: Request) -> list[Job]:
         elif job.spec.awaited:
             continue  # until daemon/scheduling/outputs.py has put in the outputs of its needs
         elif job.spec.continues and not job.workspace_at:
-            _continue_workspace(context, request, job)
+            _continue_workspace(context, needs, job)
         elif earlier and (job.spec.shared_from or job.spec.continues):
             explain_wait(context, job, f"Jobs of request {earlier.id} may still write to its folders")
         elif job.awaits_reset and not job.found_attempts:
-            _reset_folder(context, request, job, starting)
+            _prepare_retry(context, needs, job, starting)
         elif job.spec.lock:
             wanting_lock.append(job)
         else:
@@ -78,9 +79,10 @@ def _release_blocked(context: DaemonContext, request: Request) -> list[Job]:
     return wanting_lock
 
 
-def _continue_workspace(context: DaemonContext, request: Request, job: Job) -> None:
+def _continue_workspace(context: DaemonContext, needs: Needs, job: Job) -> None:
     """Point a job at the folder of the one that it continues, which has ended."""
-    giver = next(each for each in request.jobs if each.spec.name == job.spec.continues)
+    giver = needs.continued(job)
+    assert giver
     if giver.findings.workspace:
         job.continue_in(giver.target, giver.findings.workspace)
         context.record.changed(job)
@@ -90,28 +92,24 @@ def _continue_workspace(context: DaemonContext, request: Request, job: Job) -> N
         finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=reason))
 
 
-def _reset_folder(context: DaemonContext, request: Request, job: Job, starting: set[str]) -> None:
+def _prepare_retry(context: DaemonContext, needs: Needs, job: Job, starting: set[str]) -> None:
     """Once the folder is idle, have the next job that enters it remove what the failed try left."""
-    needs, failed = Needs(request.jobs), job.attempts[-1]
-    sharing, kept = resets.unfinished_in_folder(needs, job), needs.continued(job)
-    assert kept and failed.outcome
-    other = resets.lost_by_retry(needs, kept)
-    # If a reset would remove needed files, jobs that can start go first: they may be the ones that need them.
-    entering = {each.id for each in sharing if other and not each.awaits_reset} & starting
-    if entering or any(each.stage != "blocked" for each in sharing):
-        explain_wait(context, job, "Its workspace is reset for another try once no job works there")
-    elif not resets.has_used_folder(job):
-        job.awaits_reset = False
-        context.record.changed(job)
-    elif not other:
-        for each in sharing:
-            # A job that continues a different one keeps waiting, since it needs a reset to that one's files.
-            each.awaits_reset &= each.spec.continues != job.spec.continues
-            each.start_after_reset(resets.kept_mark(kept), failed.mark)
-            context.record.changed(each)
-    elif failed.stage == "released":
-        why = f"a reset of its workspace would remove the files of {other.spec.name}"
-        give_up_retry(context, job, retries.not_retried(failed.outcome, why))
+    failed = job.attempts[-1]
+    match resets.decide(needs, job, starting):
+        case resets.FolderInUse():
+            explain_wait(context, job, "Its workspace is reset for another try once no job works there")
+        case resets.NothingToRemove():
+            job.awaits_reset = False
+            context.record.changed(job)
+        case resets.Reset(jobs, kept_mark):
+            for each in jobs:
+                # A job that continues a different one keeps waiting, since it needs a reset to that one's files.
+                each.awaits_reset &= each.spec.continues != job.spec.continues
+                each.start_after_reset(kept_mark, failed.mark)
+                context.record.changed(each)
+        case resets.WouldLoseFiles(other) if failed.outcome and failed.stage == "released":
+            why = f"a reset of its workspace would remove the files of {other.spec.name}"
+            give_up_retry(context, job, retries.not_retried(failed.outcome, why))
 
 
 def _give_verdict(context: DaemonContext, request: Request, verdict: Outcome) -> None:

@@ -21,6 +21,7 @@ from runferry.model.data.state import Job, LogState
 from runferry.model.rules import progress, resets, retries
 from runferry.model.rules.needs import Needs
 from runferry.store.spool import Spool, add_lines
+from runferry.targets.kinds import KINDS_WITH_COPIED_WORKSPACES
 from runferry.trust.masking import Masker
 
 COLLECTING_AT_ONCE = 4
@@ -48,42 +49,56 @@ class Finisher:
             return
         context = self._context
         await hangs.note_silence(context, job)
-        outcome = progress.attempt_outcome(job)
         await bad_nodes.avoid_unhealthy(context, job)
-        may_retry = not job.awaits_reset  # it is set only if the retry was given up while it waited
-        if rule := may_retry and await matching_rule(context.spool, job, outcome):
-            outcome = outcome.model_copy(update={"reason": f"{outcome.reason} ({rule})"})
-        is_wanted = may_retry and (rule or retries.should_retry(job, outcome))
-        is_retried = is_wanted and not context.record.request_of(job).stop
-        if is_retried and transitions.needs_reset(context, job) and not await self._can_be_reset(job):
-            why = "files that it found in its workspace have changed"
-            is_retried, outcome = False, retries.not_retried(outcome, why)
-        retrying = f"Attempt {len(job.attempts)} ended: {outcome.reason}. Trying again."
-        remark = retrying if is_retried else why_incomplete if may_retry else outcome.reason
-        last_lines = await context.maskers.release_withheld(job)
-        job.log = await asyncio.to_thread(
-            self._close_log, job, await context.maskers.of(job), last_lines, remark
-        )
-        context.record.log_grew(job)
+        outcome, is_retried = await self._judge_attempt(job)
         if is_retried:
-            bad_nodes.count_failure(context, job, outcome)
-            transitions.conclude_attempt(context, job, outcome, retry=True)
+            await self._close_log(job, f"Attempt {len(job.attempts)} ended: {outcome.reason}. Trying again.")
         else:
+            await self._close_log(job, outcome.reason if job.gave_up_retry else why_incomplete)
             job.log.cut = job.log.cut or why_incomplete
             job.findings = await with_histories(context, job, outcome, await self._findings(job))
-            verdict = retries.with_attempts(job, progress.job_verdict(outcome, job.findings))
-            if verdict.conclusion == "success":
+            outcome = retries.with_attempts(job, progress.job_verdict(outcome, job.findings))
+            if outcome.conclusion == "success":
                 await confirm_images(context, job)
-            if may_retry:  # a retry that was given up has been counted already
-                bad_nodes.count_failure(context, job, verdict)
-            transitions.conclude_attempt(context, job, verdict, retry=False)
+        if not job.gave_up_retry:  # or it has been counted already
+            bad_nodes.count_failure(context, job, outcome)
+        if job.phase != "ending":  # it was abandoned meanwhile
+            return
+        if is_retried:
+            transitions.retry_job(context, job, outcome, after_reset=self._needs_reset(job))
+        else:
+            transitions.finish_job(context, job, outcome)
+
+    async def _judge_attempt(self, job: Job) -> tuple[Outcome, bool]:
+        """How the attempt ended, and whether the job is tried again."""
+        outcome = progress.attempt_outcome(job)
+        if job.gave_up_retry:
+            return outcome, False
+        if rule := await matching_rule(self._context.spool, job, outcome):
+            outcome = outcome.model_copy(update={"reason": f"{outcome.reason} ({rule})"})
+        if not (rule or retries.should_retry(job, outcome)) or self._context.record.request_of(job).stop:
+            return outcome, False
+        if self._needs_reset(job) and not await self._can_be_reset(job):
+            return retries.not_retried(outcome, "files that it found in its workspace have changed"), False
+        return outcome, True
+
+    def _needs_reset(self, job: Job) -> bool:
+        """Whether another try would meet the files of the last. One that a restore has found is under way already."""
+        is_copied = self._context.targets[job.target].config.kind in KINDS_WITH_COPIED_WORKSPACES
+        return resets.has_used_folder(job) and not (is_copied or job.found_attempts)
 
     async def _can_be_reset(self, job: Job) -> bool:
         kept = Needs(self._context.record.request_of(job).jobs).continued(job)
         assert kept
         return await self._context.targets[job.target].backend.is_workspace_whole(resets.kept_mark(kept))
 
-    def _close_log(
+    async def _close_log(self, job: Job, remark: str | None) -> None:
+        maskers = self._context.maskers
+        last_lines = await maskers.release_withheld(job)
+        job.log = await asyncio.to_thread(self._seal_log, job, await maskers.of(job), last_lines, remark)
+        self._context.record.log_grew(job)
+
+    def _seal_log(
         self, job: Job, masker: Masker, last_lines: dict[str, bytes], remark: str | None
     ) -> LogState:
         state = job.log.model_copy(deep=True)

@@ -201,6 +201,7 @@ class Job(BaseModel):
     workspace_at: str | None = None  # the same for the folder in which it continues
     reset: tuple[str, str] | None = None  # `restores` and `restores_after`, which are put into `spec`
     awaits_reset: bool = False  # its retry waits for a reset of its folder. See model/rules/resets.py
+    gave_up_retry: bool = False  # that reset could not be made, so its last attempt stands
     findings: Findings = Findings()
     log: LogState = Field(default_factory=LogState)
     check: Check = Field(default_factory=Check)
@@ -315,9 +316,8 @@ class Request(BaseModel):
     outcome: Outcome | None = None
     ended_at: float | None = None
     followups: dict[str, Followup] = {}
-    inherits_from: list[
-        str
-    ] = []  # earlier requests whose files its jobs use, which are kept as long as its own
+    # The earlier requests whose files its jobs use. They are kept as long as its own.
+    inherits_from: list[str] = []
     name_label: str = ""  # why its checks may not have their plain names. See model/rules/superseding.py
     tree: str = ""  # a digest of all its files, if its jobs have inputs
     notes: list[str] = []  # for the summary check and the client

@@ -12,7 +12,7 @@ from runferry.model.data.plan import AllocationBody, JobSpec
 from runferry.model.data.state import Attempt, Job, Request, Within
 from runferry.model.rules.needs import Needs, place_of
 from runferry.model.rules.progress import ON_CLUSTER
-from runferry.model.rules.resets import unfinished_in_folder
+from runferry.model.rules.resets import is_in_folder
 from runferry.model.rules.retries import may_retry_on
 from runferry.model.runfile.naming import job_id
 
@@ -86,17 +86,15 @@ def is_needed(
         return True
     inside = {job.id for job in steps}
     own_locks = {job.spec.lock for job in steps if job.phase == "ending"}
-    needs, outside = (
-        Needs(request.jobs),
-        set[str](),
-    )  # the ids of the jobs whose end depends on something else
+    needs = Needs(request.jobs)
+    outside: set[str] = set()  # the ids of the jobs whose end depends on something else
     is_behind: dict[object, bool] = {}
     for job in needs.in_order:
         if (place := place_of(job)) not in is_behind:
             is_behind[place] = any(each.id in outside for each in needs.direct(job))
-        awaited = unfinished_in_folder(needs, job) if job.awaits_reset and job.phase == "waiting" else ()
+        awaited = needs.in_same_folder(job) if job.awaits_reset else ()
         # Also if it is done, as reused jobs are early.
-        if is_behind[place] or any(each.stage != "blocked" and each.id not in inside for each in awaited):
+        if is_behind[place] or any(is_in_folder(each) and each.id not in inside for each in awaited):
             outside.add(job.id)
         elif job.phase == "waiting" and job.id in inside:
             if not job.spec.lock or job.spec.lock in own_locks or not waits_for_lock(job):

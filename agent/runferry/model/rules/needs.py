@@ -2,6 +2,7 @@
 
 import graphlib
 from collections.abc import Sequence
+from functools import cached_property
 
 from runferry.model.data.state import Job
 
@@ -41,6 +42,16 @@ class Needs:
         """The id of the job that began the folder in which it runs."""
         continued = self.continued(job)
         return self.folder_owner(continued) if continued else job.id
+
+    def in_same_folder(self, job: Job) -> list[Job]:
+        return self._by_folder[self.folder_owner(job)]
+
+    @cached_property
+    def _by_folder(self) -> dict[str, list[Job]]:
+        folders: dict[str, list[Job]] = {}
+        for job in self.in_order:
+            folders.setdefault(self.folder_owner(job), []).append(job)
+        return folders
 
     def direct(self, job: Job) -> list[Job]:
         return [each for key in job.spec.needs for each in self.under(job, key)]
