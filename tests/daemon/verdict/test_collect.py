@@ -140,6 +140,20 @@ async def test_a_job_beside_others_publishes_only_the_files_that_it_names(scene,
     assert any("'tb/2' is left out" in note for note in findings.notes) == shares_folder
 
 
+async def test_a_masked_file_is_not_published_when_the_target_then_falls_silent(scene):
+    async def falls_silent(*arguments):
+        await Scene.collect(scene, *arguments)
+        raise UnavailableError("The connection was lost")
+
+    scene.collect, scene.files, request = falls_silent, {"model": SECRET.encode()}, a_request([scene.job])
+    settings = plan.Settings(name="n", publish=plan.Publish(files=["*"], to="board", folder="f"))
+    request.intent = request.intent.model_copy(update={"settings": settings})
+    scene.attempt.ended_at -= collect.EXTRAS_PATIENCE_SECONDS
+    findings = await collect.gather_findings(scene, request, scene.job, handle_of(scene.job))
+    assert findings.unpublished == "The connection was lost"
+    assert not (scene.spool.job_folder(scene.job) / "publish/model").exists()
+
+
 async def test_artifacts_that_cannot_be_fetched_do_not_fail_tests_that_passed(scene):
     async def broken(_handle, globs, sink):
         if "*.ckpt" in globs:

@@ -245,6 +245,7 @@ class _FindingsReader:
             if self._waited() < EXTRAS_PATIENCE_SECONDS:
                 raise
             result = FetchResult(self._context.spool.job_folder(self._job) / purpose, gaps=[str(error)])
+            await _remove(result.folder)  # it is not known which of the files that did arrive were masked
         self.notes += (f"{purpose}: {gap}" for gap in result.gaps)
         return result
 
