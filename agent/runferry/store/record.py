@@ -137,8 +137,9 @@ class Record:
 
     def log_grew(self, job: Job) -> None:
         self.save(job)
-        for reader in () if job.spec.is_allocation else self._readers:
-            reader.logs[job.id] = job
+        if job.request_id in self.requests and not job.spec.is_allocation:  # it may have closed meanwhile
+            for reader in self._readers:
+                reader.logs[job.id] = job
 
     def close(self, request: Request) -> None:
         """Take a request that needs nothing more out of memory. From now on it is only in the database."""

@@ -7,9 +7,12 @@ from random import Random
 import pytest
 
 from runferry.daemon.coordination import ownership
+from runferry.daemon.core import transitions
+from runferry.errors import UnavailableError
 from runferry.event_loop import end_tasks
 from runferry.model.data.marks import job_id_of
 from tests.support.simulation import duplicates
+from tests.support.simulation.cluster import SimulatedTarget
 from tests.support.simulation.storm import RATES, github_fault
 from tests.support.simulation.world import simulate, simulated
 from tests.support.stack import Stack
@@ -115,6 +118,53 @@ async def test_a_daemon_that_wakes_from_a_long_stop_asks_github_before_it_writes
     await world.until(lambda: not context.record.requests)
 
     assert posted.answer.state == "error" and posted.summary.conclusion is None
+
+
+async def give_up_and_close(world, posted):
+    context = world.life.context
+    transitions.give_up_request(context, context.record.requests[posted.id], "Another daemon answered first")
+    await world.until(lambda: not context.record.requests)
+
+
+@simulated
+async def test_log_lines_that_are_stored_after_their_request_was_given_up_stop_no_check(world, monkeypatch):
+    is_storing, may_store, to_thread = asyncio.Event(), asyncio.Event(), asyncio.to_thread
+
+    async def slow_disk(work, *arguments, **keywords):
+        if "LogReader._spool" in getattr(work, "__qualname__", ""):
+            is_storing.set()
+            await may_store.wait()
+        return await to_thread(work, *arguments, **keywords)
+
+    monkeypatch.setattr(asyncio, "to_thread", slow_disk)
+    world.start()
+    posted = await world.post({"a": {"SECONDS": 100, "LINES": 100}})
+    await world.until(is_storing.is_set)
+
+    await give_up_and_close(world, posted)
+    may_store.set()
+
+    assert (await world.run({"a": {}})).summary.conclusion == "success"
+
+
+@simulated
+async def test_a_copy_that_fails_after_its_request_was_given_up_does_not_end_the_daemon(world, monkeypatch):
+    async def no_answer(*_):
+        raise UnavailableError("No answer")
+
+    world.cluster.keeps = True
+    monkeypatch.setattr(SimulatedTarget, "collect", no_answer)
+    world.start()
+    build = {"BUILT": "{mark}", "artifacts": "built"}
+    posted = await world.post(
+        {"build": build, "test": {"needs": "build", "download": "build", "SECONDS": 100}}
+    )
+    await world.until(lambda: world.logged("job.finished"))
+
+    await give_up_and_close(world, posted)
+    await asyncio.sleep(60)
+
+    assert (await world.run({"a": {}})).summary.conclusion == "success"
 
 
 @pytest.mark.slow

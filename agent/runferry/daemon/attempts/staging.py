@@ -159,19 +159,16 @@ class Sources:
         context = self._context
         try:
             copy = partial(with_artifacts, context, job, handle_of(job))
-            job.findings = await retry(
-                copy, lambda *_: None, errors=UnavailableError
-            )  # which has its own patience
+            job.findings = await retry(copy, errors=UnavailableError)  # the copy stops raising that in time
         except Exception as error:
-            problem = (
-                f"Its artifacts could not be fetched: {describe_error(error, 'collect', context.log(job))}"
+            if job.request_id not in context.record.requests:  # it was given up, and has closed
+                return
+            reason = describe_error(error, "collect", context.log(job))
+            problem = (await context.maskers.of(job)).mask_text(
+                f"Its artifacts could not be fetched: {reason}"
             )
-            problem = (await context.maskers.of(job)).mask_text(problem)
-            update = {
-                "is_copy_due": False,
-                "handover_problem": problem,
-                "notes": (*job.findings.notes, problem),
-            }
+            notes = (*job.findings.notes, problem)
+            update = {"is_copy_due": False, "handover_problem": problem, "notes": notes}
             job.findings = job.findings.model_copy(update=update)
         context.record.changed(job)
 
