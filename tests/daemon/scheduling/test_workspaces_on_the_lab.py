@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from runferry.daemon.cleanup.state_folder import PACKED_WORKSPACES
 from runferry.store.database import reading
 from runferry.store.rows import load_open
+from runferry.targets.kubernetes.folders import all_workspace_folders
 from tests.support.kubernetes import LAB
 from tests.support.lab import ROOT
 from tests.support.slurm import ssh_settings
@@ -298,7 +298,7 @@ async def test_on_kubernetes(stack, k8s, tmp_path):
 
     head = "defaults: " + json.dumps({"image": (await until(by_digest))[0], "credentials": login})
     await continue_and_rerun(
-        stack, lambda: [shutil.rmtree(path) for path in [*stack.state_dir.glob(PACKED_WORKSPACES)]], head
+        stack, lambda: [shutil.rmtree(path) for path in all_workspace_folders(stack.state_dir)], head
     )
 
 

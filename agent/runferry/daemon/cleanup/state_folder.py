@@ -18,6 +18,7 @@ from runferry.model.data.marks import job_id_of
 from runferry.store import history, queries
 from runferry.store.database import Connection
 from runferry.store.spool import is_request_folder
+from runferry.targets.kubernetes.folders import all_workspace_folders
 
 log = structlog.get_logger()
 
@@ -27,7 +28,6 @@ DISK_SECONDS = 10
 FULL_DISK_SECONDS = 1
 EXPIRY_SECONDS = 600
 BATCH = 50  # requests to a transaction, so that the record is never kept waiting for long
-PACKED_WORKSPACES = "kubernetes/*/workspaces/rf-*"  # each is named by its attempt's mark
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Expiry:
         context = self._context
         paths = await asyncio.to_thread(lambda: list(context.spool.root.glob("*")))
         finished = [path for path in paths if path.name not in context.record.requests]
-        packed = await asyncio.to_thread(lambda: list(context.config.state_dir.glob(PACKED_WORKSPACES)))
+        packed = await asyncio.to_thread(all_workspace_folders, context.config.state_dir)
         workspaces = await context.record.query(partial(_unused_workspaces, packed))
         self._measured = await asyncio.to_thread(
             lambda: {

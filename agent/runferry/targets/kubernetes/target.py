@@ -48,6 +48,7 @@ from runferry.targets.kubernetes.cluster.watches import Watches
 from runferry.targets.kubernetes.files.fetched import FetchedFiles
 from runferry.targets.kubernetes.files.pod_exec import execute
 from runferry.targets.kubernetes.files.workspaces import PackedWorkspace
+from runferry.targets.kubernetes.folders import attempt_folders, target_folder
 from runferry.targets.kubernetes.follower import AttemptFollower
 from runferry.targets.kubernetes.objects import INSTANCE, MARK, Object, dig, labels_of, title_of
 from runferry.targets.kubernetes.rendering.render import render, workload_of
@@ -70,7 +71,7 @@ class KubernetesTarget:
 
     def __init__(self, config: KubernetesConfig, site: Site) -> None:
         self._config, self._site = config, site
-        self._folder = site.state_dir / "kubernetes" / site.name
+        self._folder = target_folder(site.state_dir, site.name)
         self._api = KubernetesApi(config)
         self._tasks = KeyedTasks[object]()  # watches and streams, which calls start and `serve` ends
         self._watches = Watches(self._api, site.instance, self._tasks, self._changed)
@@ -258,11 +259,7 @@ class KubernetesTarget:
             self._watches.known.keys() - self._followed.keys() - {leftover.mark for leftover in found}
         ):
             self._watches.forget_if_gone(mark)
-        # Not `**`, which fails if a job's folder goes while it is walked.
-        patterns = [f"{parent}rf-{self._site.instance}-*" for parent in ("", "workspaces/")]
-        folders = await asyncio.to_thread(
-            lambda: [path for each in patterns for path in self._folder.glob(each)]
-        )
+        folders = await asyncio.to_thread(attempt_folders, self._folder, self._site.instance)
         return [*found, *(Leftover("workspace", f"{FOLDER}/{path.name}", path.name) for path in folders)]
 
     async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:

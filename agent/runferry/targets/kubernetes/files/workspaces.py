@@ -13,6 +13,7 @@ from runferry.errors import InputError
 from runferry.targets.handover import FileMasking
 from runferry.targets.interface import Masking, Traces
 from runferry.targets.kubernetes.files.fetched import MAX_BYTES, NO_ROOM
+from runferry.targets.kubernetes.folders import workspace_folder
 
 Send = Callable[[Callable[[bytes], Awaitable[None]]], Awaitable[object]]
 
@@ -22,7 +23,7 @@ class PackedWorkspace:
 
     def __init__(self, target_folder: Path, mark: str) -> None:
         self._mark = mark
-        self.folder = target_folder / "workspaces" / mark
+        self.folder = workspace_folder(target_folder, mark)
         self.archive = self.folder / "workspace.tar"
 
     async def receive(self, masking: Masking, spare_bytes: Callable[[], int], send: Send) -> None:
