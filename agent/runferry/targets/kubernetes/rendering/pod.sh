@@ -69,7 +69,9 @@ finish() {
         echo '[runferry] $GITHUB_OUTPUT and $GITHUB_STEP_SUMMARY were not read. Name one in `run`; a comment will do.'
     fi
     : >$state/ended
-    sleep 1 # some runtimes drop the last output of a container that exits at once
+    # Some runtimes drop the last output of a container that exits at once, or miss that a child ran out of memory.
+    # The container cannot see when its runtime has caught up, so the pause never ends early.
+    sleep 1
     exit "$1"
 }
 
