@@ -2,7 +2,7 @@ import asyncio
 import os
 import select
 
-from runferry.event_loop import child_process
+from runferry.event_loop import SharedLock, child_process
 
 
 def next_bytes(fifo: int) -> bytes:
@@ -30,3 +30,32 @@ async def test_a_cancel_while_a_process_starts_ends_its_children_too(tmp_path):
     assert task.cancelled()
     assert next_bytes(fifo) == b""  # nobody has it open any more
     os.close(fifo)
+
+
+async def test_a_shared_lock_is_had_alone_only_between_those_who_share_it():
+    lock, holders, tasks = SharedLock(), set(), []
+    leave = {name: asyncio.Event() for name in ("first", "alone", "second", "late")}
+
+    async def hold(name):
+        async with lock.alone() if name == "alone" else lock.shared():
+            holders.add(name)
+            await leave[name].wait()
+            holders.remove(name)
+
+    async def settled():
+        for _ in range(10):
+            await asyncio.sleep(0)
+        return holders
+
+    tasks += [asyncio.create_task(hold(name)) for name in ("first", "alone", "second")]
+    assert await settled() == {"first", "second"}
+    leave["first"].set()
+    assert await settled() == {"second"}
+    leave["second"].set()
+    assert await settled() == {"alone"}
+    tasks.append(asyncio.create_task(hold("late")))
+    assert await settled() == {"alone"}
+    leave["alone"].set()
+    assert await settled() == {"late"}
+    leave["late"].set()
+    await asyncio.gather(*tasks)

@@ -101,6 +101,35 @@ class Turns:
             yield
 
 
+class SharedLock:
+    """Any number of tasks can share it, or one can have it alone. Those who share it go first."""
+
+    def __init__(self) -> None:
+        self._entry = asyncio.Lock()
+        self._sharers = 0
+        self._one_left = asyncio.Event()
+
+    @asynccontextmanager
+    async def shared(self) -> AsyncIterator[None]:
+        async with self._entry:
+            self._sharers += 1
+        try:
+            yield
+        finally:
+            self._sharers -= 1
+            self._one_left.set()
+
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        while True:
+            async with self._entry:
+                if not self._sharers:
+                    yield
+                    return
+                self._one_left.clear()
+            await self._one_left.wait()
+
+
 @asynccontextmanager
 async def child_process(
     words: Sequence[str], unstartable: Callable[[OSError], Exception], **options: Any

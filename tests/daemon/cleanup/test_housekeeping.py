@@ -13,6 +13,8 @@ from runferry.daemon.cleanup.state_folder import DAY, Expiry, SpoolFolder, expir
 from runferry.errors import RecordError
 from runferry.model.config.sections import HousekeepingConfig
 from runferry.targets.kubernetes.files.workspaces import PackedWorkspace
+from tests.daemon.reuse.test_reruns import TOP, ran, rerun
+from tests.support.simulation.cluster import SimulatedTarget
 from tests.support.simulation.world import simulated
 from tests.support.waiting import until
 
@@ -68,6 +70,32 @@ async def test_a_packed_workspace_makes_room_unless_an_open_request_may_need_it(
     await Expiry(context).run_once()
     assert not any(each.folder.exists() for each in packed)
     assert context.spool.request_folder(ended.id).exists()
+
+
+@simulated
+async def test_expiry_leaves_what_a_rerun_is_just_taking(world):
+    world.config["housekeeping"]["max_spool_mb"] = 1
+    jobs = {"build": {"LINES": 1}, "test": {"workspace": "build", "FLAKY": 1, "SECONDS": 100}}
+    first = await world.run(jobs, top=TOP)
+    context = world.life.context
+    await world.until(lambda: not context.record.requests)
+    packed = PackedWorkspace(context.config.state_dir / "kubernetes/eks", ran(world, first)["build"].mark)
+    packed.folder.mkdir(parents=True)
+    packed.archive.write_bytes(bytes(2 << 20))
+    expiries = []
+
+    async def is_whole_as_expiry_begins(_target, _mark):
+        is_whole = packed.archive.exists()
+        expiries.append(asyncio.create_task(Expiry(context).run_once()))
+        await asyncio.sleep(5)
+        return is_whole
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SimulatedTarget, "is_workspace_whole", is_whole_as_expiry_begins)
+        second = await rerun(world, first, jobs)
+    await asyncio.gather(*expiries)
+
+    assert (len(expiries), list(ran(world, second)), packed.archive.exists()) == (1, ["test"], True)
 
 
 @simulated

@@ -116,11 +116,22 @@ class Expiry:
         going = expired(
             list(self._measured.values()), context.config.housekeeping, context.clock(), shortfall
         )
-        for folder in going:
-            await asyncio.to_thread(shutil.rmtree, folder.path, ignore_errors=True)
-        if going:
-            requests = sum(not folder.is_workspace for folder in going)
-            log.info("logs.expired", requests=requests, bytes=sum(folder.size for folder in going))
+        gone = [folder for folder in going if await self._remove_if_unused(folder)]
+        if gone:
+            requests = sum(not folder.is_workspace for folder in gone)
+            log.info("logs.expired", requests=requests, bytes=sum(folder.size for folder in gone))
+
+    async def _remove_if_unused(self, folder: SpoolFolder) -> bool:
+        """A request that was admitted since the folder was chosen may have taken it."""
+        record = self._context.record
+        async with self._context.finished_files.alone():
+            if folder.is_workspace:
+                is_unused = bool(await record.query(partial(_unused_workspaces, [folder.path])))
+            else:
+                is_unused = folder.path.name not in record.requests
+            if is_unused:
+                await asyncio.to_thread(shutil.rmtree, folder.path, ignore_errors=True)
+            return is_unused
 
     async def _expire_records(self) -> None:
         context, keeping = self._context, self._context.config.housekeeping

@@ -13,7 +13,7 @@ from typing import Any
 import structlog
 
 from runferry.daemon.core.maskers import Maskers
-from runferry.event_loop import loop_time
+from runferry.event_loop import SharedLock, loop_time
 from runferry.github.api import Api
 from runferry.github.source.fetcher import SourceFetcher
 from runferry.model.common.base import Clock
@@ -112,6 +112,8 @@ class DaemonContext:
     admission_blockers: dict[str, str] = field(default_factory=dict)  # each one's reason, by its source
     trims_workspaces: bool = True  # `try --keep` leaves even the checkouts of jobs that passed
     config_file: Path | None = None
+    # Admission shares this while it takes the files of finished requests. Expiry has it alone to remove any.
+    finished_files: SharedLock = field(default_factory=SharedLock)
 
     @cached_property
     def name(self) -> DaemonName:

@@ -149,11 +149,10 @@ class Admitter:
 
         Deployments with one request id take turns, since both would write to that id's folder.
         """
-        context = self._context
-        async with self._adding.setdefault(request.id, asyncio.Lock()):
+        context, passes = self._context, PassFinder(self._context, request)
+        async with self._adding.setdefault(request.id, asyncio.Lock()), passes.holding_off_expiry():
             if await context.record.query(partial(queries.has_request, request.id)):
                 return InputError(f"It repeats request {request.id}, which runs only once")
-            passes = PassFinder(context, request)
             try:
                 await passes.apply_to_request()
             except Refusal as refusal:

@@ -9,7 +9,7 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 
 from runferry.daemon.core.context import DaemonContext
@@ -55,6 +55,12 @@ class PassFinder:
         self._taken: list[ReusablePass] = []
         self._shared_owners: dict[str, str] = {}  # by target, the request whose RUNFERRY_SHARED is inherited
         self._turns = asyncio.Semaphore(CALLS_AT_ONCE)
+
+    def holding_off_expiry(self) -> AbstractAsyncContextManager[None]:
+        """Enter this until the request is in the record, which from then on keeps the files that it took."""
+        is_rerun = (self._request.origin.run_attempt or 1) > 1
+        may_take = is_rerun or any(job.spec.reuse for job in self._request.jobs)
+        return self._context.finished_files.shared() if may_take else nullcontext()
 
     async def apply_to_request(self) -> None:
         """Give the jobs their inputs and passes. Raises Refusal."""
