@@ -10,6 +10,7 @@ from runferry.daemon import followup
 from runferry.daemon.attempts import cancel, observe
 from runferry.daemon.attempts.logs import LogReader
 from runferry.daemon.attempts.recovery import Recovery
+from runferry.daemon.attempts.slots import Slots
 from runferry.daemon.attempts.staging import Sources
 from runferry.daemon.attempts.submit import Submitter
 from runferry.daemon.cleanup import sweep
@@ -25,8 +26,7 @@ from runferry.daemon.intake.orders import drained_until
 from runferry.daemon.intake.polling import Intake
 from runferry.daemon.report.statuses import Closer
 from runferry.daemon.report.writer import CheckWriter
-from runferry.daemon.scheduling import dispatch
-from runferry.daemon.scheduling.outputs import OutputResolver
+from runferry.daemon.scheduling import dispatch, outputs
 from runferry.daemon.upload.loop import keep_uploading
 from runferry.errors import RunferryError, UnavailableError
 from runferry.followup.promotion import pin_images
@@ -107,7 +107,8 @@ async def run_daemon(
     try:
         async with asyncio.TaskGroup() as connections:
             for target in context.targets.values():
-                connections.create_task(_keep_connected(context, target))
+                connect = repeat(context, f"connect:{target.name}", target.backend.serve, endless=True)
+                connections.create_task(connect)
             try:
                 await _run_loops(context, on_ready, admission)
             finally:
@@ -123,10 +124,6 @@ async def run_daemon(
     raise first from None  # inside `except*`, Python before 3.11.4 would wrap it in a group again
 
 
-async def _keep_connected(context: DaemonContext, target: TargetState) -> None:
-    await repeat(context, f"connect:{target.name}", target.backend.serve, endless=True)
-
-
 async def _run_loops(
     context: DaemonContext, on_ready: Callable[[], None], admission: Admission | None
 ) -> None:
@@ -139,10 +136,10 @@ async def _run_loops(
     """
     async with asyncio.TaskGroup() as tasks:
         await leases.Leases(context).start(tasks)
-        sources, watcher, wrote_summary = Sources(context, tasks), Watcher(context), asyncio.Event()
+        sources, watcher = Sources(context, tasks), Watcher(context)
         ownership = Ownership(context, tasks)
         recovery = Recovery(context, ownership)
-        writer = CheckWriter(context, ownership, wrote_summary)
+        writer = CheckWriter(context, ownership)
         pin = partial(pin_images, context.config, context.clock)
         admission = admission or Admission(
             context.config, context.api, context.clock, pin, partial(drained_until, context)
@@ -157,22 +154,23 @@ async def _run_loops(
             # Lets a job go when its needs are met, requests allocations, and gives the request its verdict.
             dispatch.run(context),
             # Puts the outputs of its needs into a job, and has the policy judge it again.
-            OutputResolver(context).run(),
+            outputs.run(context),
             # Notices that a request was withdrawn, or that its CI job or pull request has ended.
             watcher.run(),
             # Writes checks until GitHub shows what the record says.
             writer.run(),
             # Posts deployment statuses, and closes requests that need nothing more.
-            Closer(context, ownership, writer, wrote_summary).run(),
+            Closer(context, ownership, writer).run(),
             # Copies logs and artifacts to storage.
             keep_uploading(context),
             # Publishes, promotes, keeps the failure issue and bisects, after the verdict.
             followup.run(context),
         ]
         for target in context.targets.values():
+            slots = Slots(context, target, sources, ownership, recovery)
             loops += [
                 # Shares out the target's free slots, and submits each job exactly once.
-                Submitter(context, target, tasks, sources, ownership, recovery).run(),
+                Submitter(context, target, tasks, slots, sources, recovery).run(),
                 # Asks the scheduler about all live attempts in one query.
                 observe.run(context, target, tasks, recovery),
                 # Spools their output, and gives each ended attempt a retry or a verdict.

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 
 from runferry.daemon.attempts.recovery import Recovery
@@ -23,35 +24,30 @@ BATCH_SIZE = 25
 MAX_BATCHES = 40  # each is chosen by a pass over all jobs, so past 1,000 jobs they grow
 
 
+@dataclass
 class Slots:
     """One target's `max_jobs` slots. Its methods take all jobs that may run on that target."""
 
-    def __init__(
-        self,
-        context: DaemonContext,
-        target: TargetState,
-        sources: Sources,
-        ownership: Ownership,
-        recovery: Recovery,
-    ) -> None:
-        self._context = context
-        self._target = target
-        self._sources = sources
-        self._ownership = ownership
-        self._recovery = recovery
+    context: DaemonContext
+    target: TargetState
+    sources: Sources
+    ownership: Ownership
+    recovery: Recovery
+
+    def __post_init__(self) -> None:
         # These were admitted before the last reload or restart, and so perhaps under another policy.
-        self._unjudged = {job.id for job in context.record.jobs() if job.phase != "done"}
+        self._unjudged = {job.id for job in self.context.record.jobs() if job.phase != "done"}
 
     async def end_hopeless(self, jobs: list[Job]) -> None:
         """End the waiting jobs that can never be submitted."""
-        context = self._context
+        context = self.context
         while due := [job for job in jobs if job.id in self._unjudged and job.phase == "waiting"]:
             pairs = [(context.record.request_of(job), job) for job in due]
             for job, reason in zip(due, await asyncio.to_thread(self._why_forbidden, pairs), strict=True):
                 self._unjudged.discard(job.id)
                 if reason and job.phase == "waiting":
                     transitions.finish_job(context, job, Outcome(conclusion="cancelled", reason=reason))
-        why_closed = cache(partial(context.why_closed_to_untrusted, self._target.name))
+        why_closed = cache(partial(context.why_closed_to_untrusted, self.target.name))
         for job in jobs:
             if job.stage in ("ready", "offered") and (outcome := self._reason_to_end(job, why_closed)):
                 transitions.finish_job(context, job, outcome)
@@ -60,27 +56,27 @@ class Slots:
         reasons: list[str | None] = []
         for request, job in pairs:
             try:
-                check_again(self._context.config, request.origin, job)
+                check_again(self.context.config, request.origin, job)
                 reasons.append(None)
             except InputError as error:
                 reasons.append(f"The operator's policy has changed. {error}")
             except Exception as error:  # one odd job must not stop its target's loop
-                reasons.append(describe_error(error, f"submit:{job.target}", self._context.log(job)))
+                reasons.append(describe_error(error, f"submit:{job.target}", self.context.log(job)))
         return reasons
 
     def _reason_to_end(self, job: Job, why_closed: Callable[[], str | None]) -> Outcome | None:
         """The outcome of a waiting job that can never be submitted."""
-        if (request := self._context.record.request_of(job)).stop:
+        if (request := self.context.record.request_of(job)).stop:
             return None
         if not request.origin.trusted and (reason := why_closed()):
             return Outcome(conclusion="failure", cause="job", reason=reason)
-        if (transfer := self._sources.pending(job, self._target.name)) and transfer.given_up:
+        if (transfer := self.sources.pending(job, self.target.name)) and transfer.given_up:
             return Outcome(conclusion="failure", cause="job", reason=transfer.problem)
-        return overflow.refused_everywhere(job) or progress.queue_timeout(job, self._context.clock())
+        return overflow.refused_everywhere(job) or progress.queue_timeout(job, self.context.clock())
 
     def choose(self, mine: list[Job]) -> list[Job]:
         """Return the next batch of jobs to submit, and tell every job that is left waiting why."""
-        context, limit = self._context, self._target.config.max_jobs
+        context, limit = self.context, self.target.config.max_jobs
         ready: defaultdict[str, list[Job]] = defaultdict(list)
         active: Counter[str] = Counter()
         steps: list[Job] = []  # their allocation has the slot, and counts for the limits
@@ -92,19 +88,20 @@ class Slots:
             elif job.stage in ("ready", "offered") and self._is_due(job):
                 if reason := self._why_held(job, unknown, login_node_room):
                     self._explain(job, reason)
-                elif (transfer := self._sources.pending(job, self._target.name)) is None:
+                elif (transfer := self.sources.pending(job, self.target.name)) is None:
                     (steps if job.spec.allocation else ready[self._repository(job)]).append(job)
                 elif transfer.problem:
                     self._explain(job, self._outage() or transfer.problem)
         slots = max(0, limit - active.total())
-        obstacle = self._obstacle(slots)
+        all_taken = f"All {limit} slots of {self.target.name} are taken (max_jobs)"
+        obstacle = self._outage() if slots else all_taken
         requests: defaultdict[str, list[Request]] = defaultdict(list)
         for request in context.record.requests.values():
             requests[request.origin.repository.name].append(request)
         for name, jobs in ready.items():
             jobs.sort(key=lambda job: job.not_before)  # deferred ones last, so that they hold up no other
             ready[name], limited = apply_limits(
-                context.config.repo_section(name), requests[name], jobs, self._target.name
+                context.config.repo_section(name), requests[name], jobs, self.target.name
             )
             for job in jobs:
                 if reason := limited.get(job.id) or obstacle:
@@ -115,60 +112,54 @@ class Slots:
         return steps[:size] + [job for job in chosen if job.id not in surplus]
 
     def _is_here(self, job: Job) -> bool:
-        return any(each.target == self._target.name and each.is_on_cluster for each in job.all_attempts)
+        return any(each.target == self.target.name and each.is_on_cluster for each in job.all_attempts)
 
     def _is_for_login_node(self, job: Job) -> bool:
-        return self._target.config.is_on_login_node(job.spec)
+        return self.target.config.is_on_login_node(job.spec)
 
     def _login_node_room(self, jobs: list[Job]) -> int:
-        config = self._target.config
+        config = self.target.config
         most = config.max_login_node_jobs if isinstance(config, SlurmConfig) else 0
         return max(0, most - sum(map(self._is_here, filter(self._is_for_login_node, jobs))))
 
     def _why_held(self, job: Job, unknown: str | None, login_node_room: int) -> str | None:
         """`unknown` is a target of trusted jobs that has not yet said whom they run as."""
-        if not self._recovery.may_start(job):
+        if not self.recovery.may_start(job):
             return self._outage() or "The daemon has started, and is asking the targets about it"
-        if unknown and not self._context.record.request_of(job).origin.trusted:
+        if unknown and not self.context.record.request_of(job).origin.trusted:
             return f"It waits until {unknown} has said which Unix user trusted jobs have there"
         if not login_node_room and self._is_for_login_node(job):
-            return f"The login node of {self._target.name} runs as many jobs as max_login_node_jobs allows"
-        return None if job.spec.allocation else self._target.drained  # a step's allocation is held instead
+            return f"The login node of {self.target.name} runs as many jobs as max_login_node_jobs allows"
+        return None if job.spec.allocation else self.target.drained  # a step's allocation is held instead
 
     def _is_due(self, job: Job) -> bool:
         """Whether a waiting job may be submitted to this target now, if there is a slot and its source is there."""
-        request = self._context.record.request_of(job)
-        if request.stop or not self._ownership.may_submit(request):
+        request = self.context.record.request_of(job)
+        if request.stop or not self.ownership.may_submit(request):
             return False
         if job.spec.allocation and not allocations.place_for(request, job):
             return False
-        name, now = self._target.name, self._context.clock()
+        name, now = self.target.name, self.context.clock()
         if job.choices and not overflow.may_queue_on(job, name, now, self._is_usable):
             return False
         return not is_deferred(job.choices[name].not_before if job.choices else job.not_before, now)
 
     def _target_of_unknown_account(self) -> str | None:
-        unprobed = [each for each in self._context.targets.values() if not each.access]
+        unprobed = [each for each in self.context.targets.values() if not each.access]
         unknown = [each.name for each in unprobed if not configured_access(each.config).account]
-        return next((name for name in unknown if name in trusted_targets(self._context.config)), None)
+        return next((name for name in unknown if name in trusted_targets(self.context.config)), None)
 
     def _is_usable(self, name: str) -> bool:
-        return name in self._context.targets and self._context.targets[name].is_usable
-
-    def _obstacle(self, slots: int) -> str | None:
-        target = self._target
-        if slots <= 0:
-            return f"All {target.config.max_jobs} slots of {target.name} are taken (max_jobs)"
-        return self._outage()
+        return name in self.context.targets and self.context.targets[name].is_usable
 
     def _outage(self) -> str | None:
-        target = self._target
-        if target.access and target.access.reaches_daemon and not self._context.config.jobs_share_my_account:
+        target = self.target
+        if target.access and target.access.reaches_daemon and not self.context.config.jobs_share_my_account:
             return target.outage.error
         return target.outage.error and f"{target.name} does not answer: {target.outage.error}"
 
     def _repository(self, job: Job) -> str:
-        return self._context.record.request_of(job).origin.repository.name
+        return self.context.record.request_of(job).origin.repository.name
 
     def _explain(self, job: Job, reason: str) -> None:
-        transitions.explain_wait_on(self._context, job, self._target.name, reason)
+        transitions.explain_wait_on(self.context, job, self.target.name, reason)

@@ -12,7 +12,6 @@ from dataclasses import replace
 from runferry.daemon.attempts.recovery import Recovery
 from runferry.daemon.attempts.slots import BATCH_SIZE, Slots
 from runferry.daemon.attempts.staging import Sources
-from runferry.daemon.coordination.ownership import Ownership
 from runferry.daemon.core import transitions
 from runferry.daemon.core.calls import Calls
 from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
@@ -28,14 +27,7 @@ from runferry.model.rules import progress
 from runferry.model.rules.caches import cache_name
 from runferry.model.rules.slots import deferral_seconds
 from runferry.store.cache_uses import CacheUses
-from runferry.targets.interface import (
-    Accepted,
-    Deferred,
-    Failed,
-    Handle,
-    Launch,
-    Refused,
-)
+from runferry.targets.interface import Accepted, Deferred, Failed, Handle, Launch, Refused
 from runferry.trust.secrets import job_secrets
 
 
@@ -47,15 +39,15 @@ class Submitter:
         context: DaemonContext,
         target: TargetState,
         tasks: asyncio.TaskGroup,
+        slots: Slots,
         sources: Sources,
-        ownership: Ownership,
         recovery: Recovery,
     ) -> None:
         self._context = context
         self._target = target
         self._sources = sources
         self._recovery = recovery
-        self._slots = Slots(context, target, sources, ownership, recovery)
+        self._slots = slots
         self._wake = context.record.wake_on_change()
         self._finds = Calls(context, target, tasks, "find", self._settle, self._take_found, self._give_up)
         self._looked_for: set[str] = set()  # the marks of the last `find`
@@ -106,9 +98,8 @@ class Submitter:
                 avoid = bad_nodes.to_avoid(context.record.request_of(job), job, attempt.target, avoided)
                 launches.append((job, replace(launch, avoid=avoid)))
             else:
-                await self._take(
-                    job, attempt, Deferred("Cancelled") if isinstance(launch, Launch) else launch
-                )
+                refusal = Deferred("Cancelled") if isinstance(launch, Launch) else launch
+                await self._take(job, attempt, refusal)
         await context.record.commit()
         answers = await self._answers(launches) if launches else {}
         if len(answers) >= BATCH_SIZE and all(isinstance(each, Deferred) for each in answers.values()):
@@ -120,13 +111,13 @@ class Submitter:
 
     def _prepare(self, job: Job, attempt: Attempt) -> Launch | Refused | Deferred:
         context, spec = self._context, job.spec
+        request = context.record.request_of(job)
         try:
-            secrets = job_secrets(context.config, context.record.request_of(job), job, attempt.target)
+            secrets = job_secrets(context.config, request, job, attempt.target)
         except InputError as error:
             return Refused(str(error))
-        origin = context.record.request_of(job).origin
-        cache = cache_name(self._target.name, origin)
-        if not CacheUses(context.config.state_dir).note(cache, origin, context.clock()):
+        cache = cache_name(self._target.name, request.origin)
+        if not CacheUses(context.config.state_dir).note(cache, request.origin, context.clock()):
             return Deferred("Its cache is being cleared")
         source = context.spool.source_path(job.request_id, spec.checkout) if spec.checkout else None
         return Launch(
@@ -140,7 +131,7 @@ class Submitter:
             cache=cache,
             may_be_reused=bool(job.pass_key),
             has_known_tags=bool(job.image_ids),
-            attribution=context.record.request_of(job).origin.attribution(),
+            attribution=request.origin.attribution(),
             downloads=[context.spool.handover_path(giver) for giver in self._sources.givers(job)],
         )
 
@@ -149,18 +140,15 @@ class Submitter:
 
         A target catches each launch's own bugs, so a call that still meets one fails all its jobs.
         """
-        backend = self._target.backend
         try:
-            return await backend.submit([launch for _, launch in launches])
+            return await self._target.backend.submit([launch for _, launch in launches])
         except (UnavailableError, OSError):
             raise
         except Exception as error:
             reason = describe_error(error, f"submit:{self._target.name}")
             outcome = Outcome(conclusion="failure", cause="job", reason=reason)
-            for job, _ in launches:
-                transitions.stop_job(
-                    self._context, job, outcome
-                )  # some may be queued, so they are looked for
+            for job, _ in launches:  # some may be queued, so they are looked for and cancelled
+                transitions.stop_job(self._context, job, outcome)
             return {}
 
     async def _find(self, unsettled: list[tuple[Job, Handle]]) -> None:

@@ -79,6 +79,11 @@ class PendingCheck:
         return replace(self, request=request, job=request.jobs[0] if self.job else None)
 
 
+def checks_of(request: Request) -> list[PendingCheck]:
+    """The summary and each job's check."""
+    return [PendingCheck(request), *(PendingCheck(request, job) for job in request.jobs)]
+
+
 @dataclass(frozen=True)
 class Rendered:
     """A check's content. A summary whose reply is too long for it also has the text of further pages."""

@@ -9,7 +9,7 @@ from runferry.daemon.coordination.rate_limits import can_spare_last_status, stor
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.followup import holds_verdict
-from runferry.daemon.report.content import PendingCheck
+from runferry.daemon.report.content import checks_of
 from runferry.daemon.report.refusals import clear_refusals
 from runferry.daemon.report.writer import CheckWriter
 from runferry.errors import UnavailableError
@@ -26,17 +26,14 @@ GIVE_UP_SECONDS = 14 * 24 * 3600  # GitHub has marked the checks stale by then
 class Closer:
     """The loop that posts each request's statuses, and takes it out of memory when all is written."""
 
-    def __init__(
-        self, context: DaemonContext, ownership: Ownership, writer: CheckWriter, wrote_summary: asyncio.Event
-    ) -> None:
+    def __init__(self, context: DaemonContext, ownership: Ownership, writer: CheckWriter) -> None:
         self._ownership = ownership
         self._context = context
         self._writer = writer
-        self._wake = wrote_summary
         self._backoffs: dict[str, Backoff] = {}  # of requests whose last call failed
 
     async def run(self) -> None:
-        await repeat(self._context, "close", self._run_once, self._wake)
+        await repeat(self._context, "close", self._run_once, self._writer.wrote_summary)
 
     async def _run_once(self) -> float:
         context, now = self._context, loop_time()
@@ -68,7 +65,7 @@ class Closer:
             await self._close(request)
             return
         if request.stage == "given_up" and not self._writer.is_writing(request):
-            await self._set_checks_aside(request, request.stop or "")
+            await self._set_checks_aside(request)
             await self._close(request)
         if not self._ownership.may_write(request):
             return
@@ -90,12 +87,10 @@ class Closer:
         if not (deployment and request.check.url and is_due):
             return
         stage: RequestStage = "accepted" if state == "in_progress" else "reported"
+        api, repository = self._context.api, request.origin.repository
         try:
-            repository = request.origin.repository
-            if not await can_spare_last_status(self._context.api, request):
-                await queue.post_status(
-                    self._context.api, repository, deployment.id, state, description, request.check.url
-                )
+            if not await can_spare_last_status(api, request):
+                await queue.post_status(api, repository, deployment.id, state, description, request.check.url)
         except RejectedError as error:
             if not backoff.is_hopeless:
                 raise
@@ -105,14 +100,12 @@ class Closer:
         request.stage = "given_up" if request.stage == "given_up" else stage
         self._context.record.changed(request)  # its jobs have been waiting for the first status
 
-    async def _set_checks_aside(self, request: Request, reason: str) -> None:
-        for pending in (PendingCheck(request), *(PendingCheck(request, job) for job in request.jobs)):
+    async def _set_checks_aside(self, request: Request) -> None:
+        api, repository, reason = self._context.api, request.origin.repository, request.stop or ""
+        for pending in checks_of(request):
             if pending.check.id and not pending.check.closed:
                 with suppress(RejectedError):
-                    repository = request.origin.repository
-                    await checks.set_aside(
-                        self._context.api, repository, pending.check.id, pending.name, reason
-                    )
+                    await checks.set_aside(api, repository, pending.check.id, pending.name, reason)
                 pending.check.stage = "closed"
 
     async def _close_twins(self, request: Request) -> None:

@@ -10,7 +10,7 @@ from runferry.daemon.coordination.rate_limits import store_creations
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import repeat
 from runferry.daemon.report.backlog import Backlog
-from runferry.daemon.report.content import PendingCheck, Rendered, render
+from runferry.daemon.report.content import PendingCheck, Rendered, checks_of, render
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
 from runferry.github import checks
@@ -28,10 +28,10 @@ ABOUT_CONTENT = (400, 413, 422)
 class CheckWriter:
     """The loop that queues each change of the record as a pending check, and writes those in batches."""
 
-    def __init__(self, context: DaemonContext, ownership: Ownership, wrote_summary: asyncio.Event) -> None:
+    def __init__(self, context: DaemonContext, ownership: Ownership) -> None:
+        self.wrote_summary = asyncio.Event()
         self._ownership = ownership
         self._context = context
-        self._wrote_summary = wrote_summary
         self._changes = context.record.follow()
         self._backlogs: dict[int, Backlog] = {}
         self._writing: list[PendingCheck] = []
@@ -42,22 +42,15 @@ class CheckWriter:
         """Whether a write is pending. Without `job_checks`, a job that has no check yet does not count."""
         if request.id in self._changes.requests or self.is_writing(request):
             return True
-        candidates = [
-            PendingCheck(request),
-            *(
-                PendingCheck(request, job)
-                for job in request.jobs
-                if job_checks or job.check.stage != "absent"
-            ),
-        ]
-        return any(pending.external_id in self._backlog(request) for pending in candidates)
+        queued = (each for each in checks_of(request) if each.external_id in self._backlog(request))
+        return any(job_checks or each.job is None or each.check.stage != "absent" for each in queued)
 
     def is_writing(self, request: Request) -> bool:
         return any(pending.request is request for pending in self._writing)
 
     def forget(self, request: Request) -> None:
         pages = (PendingCheck(request, page=number + 2) for number in range(len(request.pages)))
-        for pending in (PendingCheck(request), *pages, *(PendingCheck(request, job) for job in request.jobs)):
+        for pending in (*checks_of(request), *pages):
             self._backlog(request).remove(pending.external_id)
             self._complained.discard(pending.external_id)
 
@@ -92,12 +85,9 @@ class CheckWriter:
             changed.clear()
 
     def _queue(self, pending: PendingCheck, only_log: bool = False) -> None:
-        if (
-            pending.request.intent.deployment
-            and pending.request.closed_at is None
-            and pending.request.stage != "given_up"
-        ):
-            self._backlog(pending.request).add(pending, only_log)
+        request = pending.request
+        if request.intent.deployment and request.closed_at is None and request.stage != "given_up":
+            self._backlog(request).add(pending, only_log)
 
     def _backlog(self, request: Request) -> Backlog:
         installation = request.origin.repository.installation
@@ -112,9 +102,8 @@ class CheckWriter:
             if batch := backlog.batch(now, only_urgent=True):
                 return batch
         for installation, backlog in in_turn:
-            if now >= max(self._next_turn, backlog.next_turn) and (
-                batch := backlog.batch(now, only_urgent=False)
-            ):
+            has_turn = now >= max(self._next_turn, backlog.next_turn)
+            if has_turn and (batch := backlog.batch(now, only_urgent=False)):
                 backlog.next_turn = now + self._context.api.budgets[installation].turn_seconds(now)
                 self._next_turn = now + TURN_SECONDS
                 return batch
@@ -122,21 +111,8 @@ class CheckWriter:
 
     async def _write(self, batch: list[PendingCheck]) -> None:
         context = self._context
-        for pending in batch:
-            self._backlog(pending.request).remove(pending.external_id)
-        held_back = [pending for pending in batch if not self._ownership.may_write(pending.request)]
-        for pending in held_back:
-            self._postpone(pending, TURN_SECONDS)
-        ready = [
-            pending
-            for pending in batch
-            if pending not in held_back and await self._settle_unanswered(pending)
-        ]
-        for pending in [each for each in ready if self._must_wait(each)]:
-            ready.remove(pending)
-            self._postpone(pending, TURN_SECONDS)
         due = []
-        for pending, rendered in await self._render(ready):
+        for pending, rendered in await self._render(await self._take_ready(batch)):
             if _digest(rendered.write) == pending.check.shown:
                 continue
             if self._queue_pages(pending.request, rendered.further_pages):
@@ -157,6 +133,21 @@ class CheckWriter:
         for (pending, write), result in zip(due, results, strict=True):
             self._note_result(pending, write, result)
         await context.record.commit()
+
+    async def _take_ready(self, batch: list[PendingCheck]) -> list[PendingCheck]:
+        """Those that may be written now leave the backlog. The others are queued again."""
+        for pending in batch:
+            self._backlog(pending.request).remove(pending.external_id)
+        ready = []
+        for pending in batch:
+            if not self._ownership.may_write(pending.request):
+                self._postpone(pending, TURN_SECONDS)
+            elif await self._settle_unanswered(pending):
+                ready.append(pending)
+        for pending in [each for each in ready if self._must_wait(each)]:
+            ready.remove(pending)
+            self._postpone(pending, TURN_SECONDS)
+        return ready
 
     async def _render(self, batch: list[PendingCheck]) -> list[tuple[PendingCheck, Rendered]]:
         """Those that cannot be rendered are left out, and tried again."""
@@ -183,10 +174,8 @@ class CheckWriter:
         return rendered
 
     def _must_wait(self, pending: PendingCheck) -> bool:
-        request = pending.request
-        return pending.check is request.check and must_wait_for_namesake(
-            request, self._context.record.requests.values()
-        )
+        request, others = pending.request, self._context.record.requests.values()
+        return pending.check is request.check and must_wait_for_namesake(request, others)
 
     def _queue_pages(self, request: Request, texts: tuple[str, ...]) -> int:
         """Queue the reply's further pages that GitHub does not have yet, and return how many those are."""
@@ -240,7 +229,7 @@ class CheckWriter:
             check.id, check.node_id, check.url = result.id, result.node_id, result.url
             check.shown, check.stage = _digest(write), "closed" if write.conclusion else "open"
             if pending.job is None:
-                self._wrote_summary.set()
+                self.wrote_summary.set()
         else:
             if isinstance(result, RejectedError | LimitedError) and check.stage == "creating":
                 check.stage = "absent"
@@ -251,9 +240,8 @@ class CheckWriter:
     def _retry(self, pending: PendingCheck, error: Exception) -> None:
         context = self._context
         pending.backoff.failed(error)
-        is_logged_elsewhere = (
-            isinstance(error, LimitedError) or context.api.outage.error or context.record.outage.error
-        )
+        is_outage = context.api.outage.error or context.record.outage.error
+        is_logged_elsewhere = is_outage or isinstance(error, LimitedError)
         is_news = not is_logged_elsewhere and pending.external_id not in self._complained
         if is_news and pending.backoff.failures >= PERSISTENT:
             self._complained.add(pending.external_id)

@@ -4,12 +4,14 @@
 """
 
 import asyncio
+from functools import partial
 
 from runferry.daemon.core.context import DaemonContext
 from runferry.daemon.core.loops import for_each_request
 from runferry.daemon.core.transitions import finish_job
 from runferry.errors import InputError, describe_error
 from runferry.model.common.wording import quoted, suggestion
+from runferry.model.config.sections import Config
 from runferry.model.data.late_values import split_lookup, why_left_out, with_outputs
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.plan import JobSpec
@@ -22,61 +24,55 @@ from runferry.model.runfile.syntax.values import IMAGE_NAME
 from runferry.trust.planning import check_with_outputs
 
 
-class OutputResolver:
-    """The loop that completes jobs. Each request has a task, since judging many manifests takes a while."""
+async def run(context: DaemonContext) -> None:
+    """Each request has a task, since judging many manifests takes a while."""
+    await for_each_request(context, "outputs", _due, partial(_complete_all, context))
 
-    def __init__(self, context: DaemonContext) -> None:
-        self._context = context
 
-    async def run(self) -> None:
-        await for_each_request(self._context, "outputs", _due, self._complete_all)
+async def _complete_all(context: DaemonContext, request: Request) -> None:
+    needs = Needs(request.jobs)
+    while jobs := _due(request):
+        for job in jobs:
+            await _complete(context, request, job, needs)
 
-    async def _complete_all(self, request: Request) -> None:
-        needs = Needs(request.jobs)
-        while jobs := _due(request):
-            for job in jobs:
-                await self._complete(request, job, needs)
 
-    async def _complete(self, request: Request, job: Job, needs: Needs) -> None:
-        context = self._context
-        try:
-            values, judged = await asyncio.to_thread(self._judged, request, job, needs)
-        except Exception as error:  # one odd job must not end the daemon
-            reason = describe_error(error, "outputs", context.log(job))
-            if job.phase == "waiting":
-                finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=reason))
-            return
-        if job.phase != "waiting":  # it was cancelled meanwhile
-            return
-        job.needed_outputs, job.spec = values, judged.spec
-        job.demand, job.choices = judged.demand, judged.choices
-        context.record.changed(job)
+async def _complete(context: DaemonContext, request: Request, job: Job, needs: Needs) -> None:
+    try:
+        values, judged = await asyncio.to_thread(_judged, context.config, request, job, needs)
+    except Exception as error:  # one odd job must not end the daemon
+        reason = describe_error(error, "outputs", context.log(job))
+        if job.phase == "waiting":
+            finish_job(context, job, Outcome(conclusion="failure", cause="job", reason=reason))
+        return
+    if job.phase != "waiting":  # it was cancelled meanwhile
+        return
+    job.needed_outputs, job.spec = values, judged.spec
+    job.demand, job.choices = judged.demand, judged.choices
+    context.record.changed(job)
 
-    def _judged(self, request: Request, job: Job, needs: Needs) -> tuple[dict[str, str], Job]:
-        """The values that the job looks up, and the job as the policy allows it with them. Raises InputError."""
-        spec = job.spec
-        if condition := spec.awaited_if:  # a job that is left out needs none of its other outputs
-            values = {condition.name: output_of(needs, job, condition.name)}
-            if why_left_out(spec, values):
-                return values, job.model_copy(update={"spec": with_outputs(spec, values)})
-        values = {lookup: output_of(needs, job, lookup) for lookup in spec.awaited.values()}
-        spec = with_outputs(spec, values)
-        _check_values(spec)
-        return values, check_with_outputs(self._context.config, request.origin, job, spec)
+
+def _judged(config: Config, request: Request, job: Job, needs: Needs) -> tuple[dict[str, str], Job]:
+    """The values that the job looks up, and the job as the policy allows it with them. Raises InputError."""
+    spec = job.spec
+    if condition := spec.awaited_if:  # a job that is left out needs none of its other outputs
+        values = {condition.name: _output_of(needs, job, condition.name)}
+        if why_left_out(spec, values):
+            return values, job.model_copy(update={"spec": with_outputs(spec, values)})
+    values = {lookup: _output_of(needs, job, lookup) for lookup in spec.awaited.values()}
+    spec = with_outputs(spec, values)
+    _check_values(spec)
+    return values, check_with_outputs(config, request.origin, job, spec)
 
 
 def _due(request: Request) -> list[Job]:
     """The jobs that wait for nothing but their outputs."""
     if not any(job.spec.awaited and job.phase == "waiting" for job in request.jobs):
         return []
-    return [
-        job
-        for job, action in progress.next_actions(request)
-        if action == progress.Start() and job.spec.awaited
-    ]
+    actions = progress.next_actions(request)
+    return [job for job, action in actions if action == progress.Start() and job.spec.awaited]
 
 
-def output_of(needs: Needs, job: Job, lookup: str) -> str:
+def _output_of(needs: Needs, job: Job, lookup: str) -> str:
     """Any job of a matrix may write it, but all that do must agree. Raises InputError."""
     key, name = split_lookup(lookup)
     findings = [each.findings for each in needs.under(job, key)]
