@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from runferry.daemon.core.calls import Calls, confirming
 from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
-from runferry.daemon.core.loops import repeat, scan_spacing
+from runferry.daemon.core.loops import scan_spacing
 from runferry.daemon.core.transitions import release_attempt
 from runferry.errors import DiskError
 from runferry.event_loop import loop_time
@@ -53,9 +53,7 @@ async def run_cancels(context: DaemonContext, target: TargetState, tasks: asynci
         await asyncio.sleep(scan_spacing(len(live)))
         return calls.soonest(max(0, poll_at - loop_time()) if asked else None)
 
-    await repeat(
-        context, f"cancel:{target.name}", run_once, context.record.wake_on_change(), target.outage, 0.02
-    )
+    await calls.repeat(run_once, context.record.wake_on_change(), spacing=0.02)
 
 
 async def run_releases(context: DaemonContext, target: TargetState, tasks: asyncio.TaskGroup) -> None:
@@ -84,9 +82,7 @@ async def run_releases(context: DaemonContext, target: TargetState, tasks: async
         await calls.ask(ended)
         return calls.soonest(None)
 
-    await repeat(
-        context, f"release:{target.name}", run_once, context.record.wake_on_change(), target.outage, 0.5
-    )
+    await calls.repeat(run_once, context.record.wake_on_change(), spacing=0.5)
 
 
 async def _end_lock_holders(backend: Target, handles: Sequence[Handle]) -> Mapping[str, Failed]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from runferry.daemon.core.calls import Calls
 from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
-from runferry.daemon.core.loops import repeat, scan_spacing
+from runferry.daemon.core.loops import scan_spacing
 from runferry.daemon.verdict.finish import Finisher
 from runferry.errors import DiskError
 from runferry.event_loop import loop_time, paced
@@ -30,23 +30,12 @@ class LogReader:
         self._context = context
         self._target = target
         self._finisher = Finisher(context, tasks)
-        self._calls = Calls(
-            context,
-            target,
-            tasks,
-            "logs",
-            target.backend.read_logs,
-            self._take,
-            self._give_up,
-            FAILING_SECONDS,
-        )
+        read = target.backend.read_logs
+        self._calls = Calls(context, target, tasks, "logs", read, self._take, self._give_up, FAILING_SECONDS)
         self._silent_since: dict[str, float] = {}  # ended attempts, by mark, in event loop time
 
     async def run(self) -> None:
-        target = self._target
-        await repeat(
-            self._context, f"logs:{target.name}", self._run_once, target.read_logs_now, target.outage
-        )
+        await self._calls.repeat(self._run_once, self._target.read_logs_now)
 
     async def _run_once(self) -> float | None:
         self._give_up_on_silent()

@@ -8,7 +8,7 @@ from runferry.daemon.attempts.recovery import Recovery
 from runferry.daemon.core import transitions
 from runferry.daemon.core.calls import Calls
 from runferry.daemon.core.context import DaemonContext, TargetState, handle_of
-from runferry.daemon.core.loops import repeat, scan_spacing
+from runferry.daemon.core.loops import scan_spacing
 from runferry.event_loop import paced
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Job
@@ -38,7 +38,7 @@ async def run(
         await asyncio.sleep(scan_spacing(len(live)))
         return target.config.poll_seconds * SLACK
 
-    await repeat(context, f"observe:{target.name}", run_once, target.poll_now, target.outage, SPACING_SECONDS)
+    await calls.repeat(run_once, target.poll_now, SPACING_SECONDS)
 
 
 async def _masked(context: DaemonContext, job: Job, seen: Observation) -> Observation:

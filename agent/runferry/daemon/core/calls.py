@@ -14,7 +14,7 @@ import structlog
 
 from runferry.backoff import Backoff
 from runferry.daemon.core.context import DaemonContext, TargetState
-from runferry.daemon.core.loops import report_failure, report_success
+from runferry.daemon.core.loops import Pass, repeat, report_failure, report_success
 from runferry.errors import UnavailableError, describe_error
 from runferry.event_loop import loop_time, paced
 from runferry.model.data.state import Job
@@ -40,6 +40,14 @@ class Calls(Generic[T]):
     _failing: dict[str, Backoff] = field(default_factory=dict)  # by mark
     _retrying: asyncio.Task[None] | None = None
 
+    @property
+    def _loop(self) -> str:
+        return f"{self.name}:{self.target.name}"
+
+    async def repeat(self, run_once: Pass, wake: asyncio.Event, spacing: float = 0) -> None:
+        """Run the loop that makes these calls."""
+        await repeat(self.context, self._loop, run_once, wake, self.target.outage, spacing)
+
     async def ask(self, attempts: Sequence[Asked]) -> None:
         """Pass every attempt that still needs the call, since the back-offs of all others are dropped."""
         failing = [each for each in attempts if each[1].mark in self._failing]
@@ -59,14 +67,13 @@ class Calls(Generic[T]):
         return retry if seconds is None else min(seconds, retry)
 
     async def _retry(self, attempts: Sequence[Asked]) -> None:
-        name = f"{self.name}:{self.target.name}"
         try:
             await self._ask(attempts)
         except Exception as error:  # no fault of these attempts, so the loop's next pass meets it too
-            report_failure(self.context, name, error, self.target.outage)
+            report_failure(self.context, self._loop, error, self.target.outage)
             await asyncio.sleep(self.target.config.poll_seconds)
         else:
-            report_success(self.context, name, self.target.outage)
+            report_success(self.context, self._loop, self.target.outage)
 
     async def _ask(self, attempts: Sequence[Asked]) -> None:
         answers = await self._answers(attempts)
@@ -99,7 +106,7 @@ class Calls(Generic[T]):
             [(job, handle)] = attempts
             # The traceback is logged only the first time.
             log = structlog.ReturnLogger() if handle.mark in self._failing else self.context.log(job)
-            return {handle.mark: Failed(describe_error(error, f"{self.name}:{self.target.name}", log))}
+            return {handle.mark: Failed(describe_error(error, self._loop, log))}
 
     async def _note_failure(self, job: Job, handle: Handle, reason: str) -> None:
         context = self.context
