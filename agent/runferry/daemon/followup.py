@@ -28,6 +28,7 @@ from runferry.model.data.origin import Origin
 from runferry.model.data.outcome import Outcome
 from runferry.model.data.state import Followup, Job, Request
 from runferry.model.data.submission import Submission
+from runferry.model.rules.progress import has_succeeded
 from runferry.store.record import Record
 from runferry.trust.planning import plan_checked
 from runferry.trust.secrets import SecretSource
@@ -92,15 +93,9 @@ class FollowupLoop:
         self.changes = context.record.follow()
         self._context = context
         self._tasks = KeyedTasks[tuple[str, str]](group)
-        plan = partial(_plan_rerun, context.config)
+        plan, holds = partial(_plan_rerun, context.config), context.admission_blockers
         self._followup_context = Context(
-            context.config,
-            context.clock,
-            context.record,
-            context.spool,
-            context.api,
-            plan,
-            context.admission_blockers,
+            context.config, context.clock, context.record, context.spool, context.api, plan, holds
         )
 
     async def run_once(self) -> float | None:
@@ -112,7 +107,7 @@ class FollowupLoop:
         return HOLDS_SECONDS if self._tasks.running else None
 
     def _add_followups(self, request: Request) -> None:
-        passed = request.outcome is not None and request.outcome.conclusion == "success"
+        passed = has_succeeded(request)
         for name, when in due_followups(request).items():
             request.followups[name] = Followup(memo={"passed": passed})
             self._context.record.changed(request)
@@ -123,11 +118,8 @@ class FollowupLoop:
         for name in _pending(request):
             if is_cancelled(request):
                 self._tasks.cancel((request.id, name))
-                self._end(
-                    request,
-                    name,
-                    Ending("failed" if KINDS[name].is_needed else "skipped", f"Cancelled: {request.stop}"),
-                )
+                reason = f"Cancelled: {request.stop}"
+                self._end(request, name, Ending("failed" if KINDS[name].is_needed else "skipped", reason))
             else:
                 self._tasks.start((request.id, name), partial(self._carry_out, request, name))
 
@@ -140,11 +132,10 @@ class FollowupLoop:
             return await kind.work(self._followup_context, request, followup)
 
         def note(error: Exception, _: Backoff) -> None:
-            # Stored, so that a restart counts on.
+            # The count is stored, so that it survives a restart.
             failures = followup.memo["failures"] = _failures(followup) + 1
-            if failures >= kind.tries or (
-                isinstance(error, RejectedError) and error.status in FINAL_STATUSES
-            ):
+            is_final = isinstance(error, RejectedError) and error.status in FINAL_STATUSES
+            if is_final or failures >= kind.tries:
                 raise error
             if failures == 1:
                 request_log.warning("step.delayed", step=name, error=str(error))
@@ -166,8 +157,7 @@ class FollowupLoop:
         followup = request.followups[name]
         followup.status, followup.summary, followup.url = ending.status, ending.summary, ending.url
         stop_child(self._followup_context, followup, f"Its bisection has ended: {ending.summary}")
-        succeeded = request.outcome is not None and request.outcome.conclusion == "success"
-        if ending.status == "failed" and KINDS[name].fails_request and succeeded:
+        if ending.status == "failed" and KINDS[name].fails_request and has_succeeded(request):
             reason = f"The jobs passed, but {name} failed: {ending.summary}"
             request.outcome = Outcome(conclusion="failure", cause="cluster", reason=reason)
         self._context.record.changed(request)

@@ -71,10 +71,9 @@ class Recovery:
         for request in [each for each in context.record.requests.values() if each.id in self._requests]:
             if not request.outcome:
                 self._add_allocations(request, target, marks)
-                if jobs := sum(
-                    self._add_found(job, target, marks[job.id]) for job in request.jobs_and_allocations
-                ):
-                    transitions.note_restore(context, request, jobs)
+                found = [self._add_found(job, target, marks[job.id]) for job in request.jobs_and_allocations]
+                if any(found):
+                    transitions.note_restore(context, request, sum(found))
                 self._end_superseded_allocations(request, target)
                 context.record.changed(request)
         target.is_surveyed = True
@@ -107,12 +106,13 @@ class Recovery:
             # Two targets on one cluster list each other's attempts.
             if serial > self._submits.get(job.id, 0) and (not job.choices or place in (0, own_place)):
                 attempt = Attempt(mark=mark, target=target.name, submitted_at=admitted_at)
-                attempt.role, attempt.stage = (
-                    ("withdrawn", "submitting") if job.choices else ("found", "live")
-                )
+                if job.choices:  # it counts only if its target says that it had the go-ahead
+                    attempt.role = "withdrawn"
+                    self._asked.add(mark)
+                else:
+                    attempt.role, attempt.stage = "found", "live"
                 job.all_attempts.append(attempt)
                 job.submits = max(job.submits, serial)
-                self._asked |= {mark} if job.choices else set()
                 self._context.record.changed(job)
         return len(job.all_attempts) > count
 

@@ -176,13 +176,10 @@ class Sources:
         self._transfers.pop(request.id, {})
         self._groups.pop(request.id, None)
         await self._tasks.stop(lambda key: key[0] == request.id)
-        unpackers = (
-            job for job in request.jobs if job.spec.checkout or job.spec.download or job.spec.gives_workspace
-        )
-        used = {name for job in unpackers for name in job.spec.targets}
-        await asyncio.gather(
-            *(self._trim(request, target) for target in sorted(used & self._context.targets.keys()))
-        )
+        specs = (job.spec for job in request.jobs)
+        unpackers = (spec for spec in specs if spec.checkout or spec.download or spec.gives_workspace)
+        used = {name for spec in unpackers for name in spec.targets} & self._context.targets.keys()
+        await asyncio.gather(*(self._trim(request, target) for target in sorted(used)))
 
     async def _trim(self, request: Request, target: str) -> None:
         context = self._context

@@ -117,16 +117,15 @@ class Ownership:
 
     async def _compare(self, request: Request, acceptance: dict[str, Any], state: str) -> None:
         """Take over from GitHub whatever the record lacks."""
-        context = self._context
+        context, deployment, repository = self._context, request.intent.deployment, request.origin.repository
+        assert deployment
         # With `error`, a daemon has reported the request as lost. That stands even against a stored outcome.
         if state == "error" or (state != "in_progress" and not request.outcome):
             transitions.give_up_request(context, request, "GitHub already has its verdict", keeps_checks=True)
         elif not request.outcome:
-            check = await context.api.get(request.origin.repository, checks.linked_path(acceptance))
+            check = await context.api.get(repository, checks.linked_path(acceptance))
             if check["status"] == "completed":
                 state = "success" if check["conclusion"] == "success" else "failure"
-                repository, deployment = request.origin.repository, request.intent.deployment
-                assert deployment
                 await queue.post_status(
                     context.api, repository, deployment.id, state, RESTORED, check["html_url"]
                 )
@@ -152,16 +151,12 @@ async def _adopt_checks(context: DaemonContext, request: Request) -> None:
 def _take_results(context: DaemonContext, request: Request, reply: Reply) -> None:
     """End the jobs that GitHub's reply shows as done and the record does not, with the results in the reply."""
     shown = {job.slug: job for job in reply.jobs}
-    ahead = [
-        (job, report)
-        for job in request.jobs
-        if (report := shown.get(job.spec.slug))
-        and job.phase != "done"
-        and (
-            report.done
-            or (report.phase in ("queued", "running", "ending") and report.attempts > len(job.attempts))
-        )
-    ]
+    ahead = []
+    for job in request.jobs:
+        if job.phase != "done" and (report := shown.get(job.spec.slug)):
+            is_submitted = report.phase in ("queued", "running", "ending")
+            if report.done or (is_submitted and report.attempts > len(job.attempts)):
+                ahead.append((job, report))
     if ahead:
         transitions.note_restore(context, request, len(ahead))
     for job, report in ahead:

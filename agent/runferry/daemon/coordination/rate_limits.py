@@ -45,13 +45,11 @@ def require_room(context: DaemonContext, request: Request) -> None:
 def _has_room(context: DaemonContext, request: Request) -> bool:
     api, now = context.api, loop_time()
     budget = api.budget_of(request.origin.repository)
-    if not budget.content["creations"].is_enforced(now):
+    limit, others = budget.content["creations"], context.record.requests.values()
+    if not limit.is_enforced(now):
         return True
-    sharing = (
-        each for each in context.record.requests.values() if api.budget_of(each.origin.repository) is budget
-    )
-    owed = sum(map(_creations_owed, (request, *sharing)))
-    return owed <= budget.content["creations"].room_this_hour(Priority.ADMISSION, now)
+    sharing = (each for each in others if api.budget_of(each.origin.repository) is budget)
+    return sum(map(_creations_owed, (request, *sharing))) <= limit.room_this_hour(Priority.ADMISSION, now)
 
 
 def _creations_owed(request: Request) -> int:
@@ -107,9 +105,8 @@ class RateLimits:
         """Return when the request should be looked at again: it is first and fits, or its client has given up."""
         context, backoff = self._context, Backoff.for_github()
         line = self._lines[context.api.installation_of(request.origin.repository)]
-        deadline = loop_time() + min(
-            request.intent.submission.accept_by - context.clock(), LONGEST_WAIT_SECONDS
-        )
+        seconds_left = request.intent.submission.accept_by - context.clock()
+        deadline = loop_time() + min(seconds_left, LONGEST_WAIT_SECONDS)
         line.append(request)
         try:
             while loop_time() < deadline - TELLING_SECONDS:
@@ -126,10 +123,8 @@ class RateLimits:
         """Tell the client why it waits, unless it can read that on an earlier request of its repository."""
         context, repository, deployment = self._context, request.origin.repository, request.intent.deployment
         key = f"limit-notice:{repository.id}"
-        if (
-            deployment is None
-            or deployment.created_at - (context.record.get_value(key) or 0) <= NOTICE_SECONDS
-        ):
+        told_at = context.record.get_value(key) or 0
+        if deployment is None or deployment.created_at - told_at <= NOTICE_SECONDS:
             return
         try:
             await queue.post_status(context.api, repository, deployment.id, "queued", CONTENT_NOTICE)

@@ -86,9 +86,8 @@ class Maskers:
             pieces.append(replace(piece, data=found.output))
             values += found.values
         is_whole = not values or await self._add_within_limits(job, values)
-        return replace(
-            read, pieces=pieces, notes=read.notes if is_whole else [*read.notes, TOO_MANY]
-        ), withheld
+        notes = read.notes if is_whole else [*read.notes, TOO_MANY]
+        return replace(read, pieces=pieces, notes=notes), withheld
 
     async def release_withheld(self, job: Job) -> dict[str, bytes]:
         """The unfinished lines of an attempt that has ended, by stream, with their commands heeded."""

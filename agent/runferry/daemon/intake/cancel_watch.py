@@ -6,6 +6,7 @@ That is its CI job, its pull request or its merge group. Only a clear answer can
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 from urllib.parse import quote
 
@@ -117,9 +118,7 @@ class Watcher:
         for probes in self._probes.values():
             if probes and probes[0].request.outcome:
                 del probes[1:]  # after the verdict, only a withdrawal ends a bisection
-        probe = min(
-            (probe for probes in self._probes.values() for probe in probes), key=lambda s: s.due, default=None
-        )
+        probe = min(chain(*self._probes.values()), key=lambda each: each.due, default=None)
         now = loop_time()
         if probe is None or probe.due > now:
             return probe.due - now if probe else None

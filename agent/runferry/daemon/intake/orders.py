@@ -51,9 +51,8 @@ def drained_until(context: DaemonContext) -> float:
 
 
 def _drains(context: DaemonContext) -> set[str]:
-    return {
-        drain_order(name) for name, each in context.targets.items() if each.drained
-    } | context.admission_blockers.keys()
+    targets = {drain_order(name) for name, each in context.targets.items() if each.drained}
+    return targets | context.admission_blockers.keys()
 
 
 def _drain(context: DaemonContext, wanted: bool) -> None:

@@ -12,6 +12,8 @@ from logging.handlers import QueueHandler, QueueListener, RotatingFileHandler
 from pathlib import Path
 
 import structlog
+from structlog.dev import ConsoleRenderer, plain_traceback
+from structlog.processors import JSONRenderer, TimeStamper, add_log_level, format_exc_info
 from structlog.typing import EventDict, Processor
 
 from runferry.errors import InputError
@@ -25,19 +27,13 @@ def configure_logging(level: int = logging.INFO, file: Path | None = None) -> No
     logging.raiseExceptions = False  # a full disk or a closed pipe must not fail the code that logged
     output = logging.Logger("runferry")
     output.addHandler(_in_a_thread(LogFile(file)) if file else logging.StreamHandler())
-    common: list[Processor] = [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso")]
-    rendering: list[Processor] = (
-        # repr keeps a job's escape sequences from the terminal
-        [
-            structlog.dev.ConsoleRenderer(
-                exception_formatter=structlog.dev.plain_traceback, repr_native_str=True
-            )
-        ]
-        if sys.stderr.isatty() and not file
-        else [structlog.processors.format_exc_info, _headline_first, structlog.processors.JSONRenderer()]
-    )
+    rendering: list[Processor]
+    if sys.stderr.isatty() and not file:  # repr keeps a job's escape sequences from the terminal
+        rendering = [ConsoleRenderer(exception_formatter=plain_traceback, repr_native_str=True)]
+    else:
+        rendering = [format_exc_info, _headline_first, JSONRenderer()]
     structlog.configure(
-        processors=[*common, *rendering],
+        processors=[add_log_level, TimeStamper("iso"), *rendering],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: output,
     )

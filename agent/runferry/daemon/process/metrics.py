@@ -83,13 +83,11 @@ class _Figures(Collector):
             for each in requests
             if each.ended_at and each.intent.deployment and not each.check.closed
         ]
-        yield _gauge("requests_open", "Requests with work left.", "", {(): len(requests)})
+        yield _single("requests_open", "Requests with work left.", len(requests))
         yield _gauge("jobs", "Unfinished jobs.", "target phase", jobs)
         yield _gauge("gpus_running", "GPUs that running jobs asked for.", "target", gpus)
         yield _gauge("longest_wait_seconds", "Of a job that is ready to run.", "target", waits)
-        yield _gauge(
-            "verdict_delay_seconds", "Of the oldest unsent verdict.", "", {(): max(unsent, default=0)}
-        )
+        yield _single("verdict_delay_seconds", "Of the oldest unsent verdict.", max(unsent, default=0))
         yield _counter("jobs_finished", "Finished jobs.", "target conclusion cause", context.status.finished)
         yield _counter("requests_refused", "Refused requests.", "", {(): context.status.refused})
 
@@ -106,15 +104,16 @@ class _Figures(Collector):
         yield _gauge("target_up", "1 while the target answers.", "target", targets)
         drained = {(name,): bool(target.drained) for name, target in context.targets.items()}
         yield _gauge("target_drained", "1 while the operator holds its jobs.", "target", drained)
-        rejected = {(): bool(context.status.rejected_reload)}
-        yield _gauge("config_rejected", "1 if the last reload failed.", "", rejected)
+        yield _single("config_rejected", "1 if the last reload failed.", bool(context.status.rejected_reload))
         yield _gauge("service_up", "1 while the service answers.", "service", services)
         yield _gauge("admission_held", "1 while no request is admitted.", "reason", holds)
         yield _gauge("github_quota_left_ratio", "Of the hourly quota.", "installation resource", left)
-        yield _gauge(
-            "repositories_missing", "Listed, and without the App.", "", {(): len(context.status.missing)}
-        )
-        yield _gauge("loops_stuck", "Loops that make no progress.", "", {(): len(context.status.stuck_loops)})
+        yield _single("repositories_missing", "Listed, and without the App.", len(context.status.missing))
+        yield _single("loops_stuck", "Loops that make no progress.", len(context.status.stuck_loops))
+
+
+def _single(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"runferry_{name}", meaning, value)
 
 
 def _gauge(name: str, meaning: str, labels: str, values: Mapping[Any, float]) -> Metric:

@@ -25,7 +25,7 @@ from runferry.daemon.process import systemd
 from runferry.daemon.process.reload import Reloads, check_change, read_config
 from runferry.daemon.process.status_report import HealthReporter
 from runferry.errors import DiskError, RunferryError
-from runferry.event_loop import end_tasks
+from runferry.event_loop import end_tasks, in_background
 from runferry.model.config.sections import Config
 from runferry.store.control import HEARTBEAT_SECONDS, VERSION, Control, Health
 from runferry.store.lock import LOOK_SECONDS, InUseError, StateLock, lock_file
@@ -168,19 +168,17 @@ class Service:
 
     def _announce(self, context: DaemonContext) -> None:
         config = context.config
-        if self._proven is None:
-            log.info(
-                "daemon.started", version=VERSION, instance=config.instance, queue=config.github.queue,
-                targets=list(config.targets), requests=len(context.record.requests),
-            )  # fmt: skip
-        elif self._proven is not config:
-            log.info("config.reloaded", targets=list(config.targets), repositories=list(config.repos))
-        targets = [
-            name for name, each in context.targets.items() if each.access and each.access.reaches_daemon
-        ]
-        if self._proven is not config and targets:
-            log.warning("keys.exposed", targets=targets, user=own_user(), fix=SAFE_LAYOUTS)
-        if self._proven is not config:
+        if self._proven is not config:  # otherwise it is back at its old config, after a reload has failed
+            if self._proven is None:
+                log.info(
+                    "daemon.started", version=VERSION, instance=config.instance, queue=config.github.queue,
+                    targets=list(config.targets), requests=len(context.record.requests),
+                )  # fmt: skip
+            else:
+                log.info("config.reloaded", targets=list(config.targets), repositories=list(config.repos))
+            targets = context.targets.values()
+            if exposing := [each.name for each in targets if each.access and each.access.reaches_daemon]:
+                log.warning("keys.exposed", targets=exposing, user=own_user(), fix=SAFE_LAYOUTS)
             self.reloads.accept(config)
         self._proven, context.status.reloading = config, False
         self._ready.set()
@@ -212,11 +210,8 @@ async def stand_by(state_dir: Path, locks: ExitStack) -> tuple[StateLock, str | 
         locks.enter_context(await asyncio.to_thread(lock_file, state_dir / f"standby-{socket.gethostname()}"))
     except InUseError:
         return None
-    reporting = asyncio.create_task(_report_standby(state_dir))
-    try:
+    async with in_background(_report_standby(state_dir)):
         return await _take_over(state_dir)
-    finally:
-        await end_tasks(reporting)
 
 
 async def _report_standby(state_dir: Path) -> None:

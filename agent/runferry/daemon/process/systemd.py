@@ -14,13 +14,10 @@ log = structlog.get_logger()
 
 def notify(*assignments: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
-        with (
-            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as channel,
-            suppress(OSError),
-        ):
-            channel.sendto(
-                "\n".join(assignments).encode(), "\0" + address[1:] if address[0] == "@" else address
-            )
+        path = "\0" + address[1:] if address[0] == "@" else address
+        kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+        with socket.socket(socket.AF_UNIX, kind) as channel, suppress(OSError):
+            channel.sendto("\n".join(assignments).encode(), path)
 
 
 async def feed_watchdog(status: Status) -> None:

@@ -29,7 +29,7 @@ def to_avoid(request: Request, job: Job, target: str, avoided: Iterable[str]) ->
         earlier = (each for job in allocations.requested(request, job.spec.key) for each in job.attempts)
         failed = [each for each in earlier if each.unhealthy or (each.outcome and each.outcome.cause)]
         return nodes_to_avoid(avoided, failed)
-    if job.spec.allocation:  # which has kept off the avoided nodes already, if it could
+    if job.spec.allocation:  # a step can use only its allocation's nodes, which were chosen with that list
         avoided = ()
     return nodes_to_avoid(avoided, [attempt for attempt in job.attempts if attempt.target == target])
 

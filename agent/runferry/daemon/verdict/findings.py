@@ -58,9 +58,8 @@ async def gather_findings(context: DaemonContext, request: Request, job: Job, ha
     artifacts = await reader.artifacts(spec.artifacts) if has_artifacts and not is_copy_due else {}
     unpublished = await reader.files_to_publish(publish.files) if publish else []
 
-    is_needed = spec.gives_workspace or (
-        job.pass_key and progress.attempt_outcome(job).conclusion == "success"
-    )
+    may_be_reused = job.pass_key and progress.attempt_outcome(job).conclusion == "success"
+    is_needed = spec.gives_workspace or may_be_reused
     traces = await context.targets[job.target].backend.read_traces(handle) if is_needed else Traces()
 
     failure = await reader.failure(tests)
@@ -196,10 +195,8 @@ class _FindingsReader:
         if not (result.sizes or result.gaps):
             self.notes.append(f"No artifact matches {', '.join(globs)}")
         if spec.gives_artifacts:
-            archive, min_free = (
-                context.spool.handover_path(self._job),
-                context.config.housekeeping.min_free_mb << 20,
-            )
+            archive = context.spool.handover_path(self._job)
+            min_free = context.config.housekeeping.min_free_mb << 20
             problem = await asyncio.to_thread(pack_artifacts, result, spec, archive, min_free)
             self.handover_problem = self.handover_problem or problem
             if self._job.pass_key:
@@ -208,9 +205,8 @@ class _FindingsReader:
                 )
         self.notes += (f"artifacts: {_altered(name)}" for name in sorted(result.masked))
         if context.storage is None and result.sizes:
-            until = datetime.fromtimestamp(context.clock(), UTC) + timedelta(
-                context.config.housekeeping.log_days
-            )
+            days = context.config.housekeeping.log_days
+            until = datetime.fromtimestamp(context.clock(), UTC) + timedelta(days)
             self.notes.insert(
                 0,
                 f"Since no storage is configured, the artifacts are in {result.folder} on the daemon's host. "
@@ -252,11 +248,10 @@ class _FindingsReader:
     async def failure(self, tests: TestReport | None) -> Failure:
         ended = progress.attempt_outcome(self._job).conclusion if self._handle.attempt.outcome else "failure"
         if tests and tests.failures and ended in ("success", "failure"):
-            if not tests.failures[
-                0
-            ].message:  # CTest's report does not say how a test ended, but its log does
+            first = tests.failures[0]
+            if not first.message:  # CTest's report does not say how a test ended, but its log does
                 found = await asyncio.to_thread(self._failure_in_log, hung=False)
-                if found.error.startswith(f"{tests.failures[0].name}: "):
+                if found.error.startswith(f"{first.name}: "):
                     return Failure(found.error)
             return Failure(wording.test_error(tests))
         if ended == "failure":
@@ -265,9 +260,9 @@ class _FindingsReader:
             hang = await read_hang(self._context, self._job)
             in_log = await asyncio.to_thread(self._failure_in_log, hung=True)
             excerpt = "\n\n".join(filter(None, [hang.details, in_log.excerpt]))
-            return (
-                Failure(hang.summary, excerpt=excerpt) if hang.summary else in_log._replace(excerpt=excerpt)
-            )
+            if hang.summary:
+                return Failure(hang.summary, excerpt=excerpt)
+            return in_log._replace(excerpt=excerpt)
         if self.problems:  # these are its reason, though the log may show what led to them
             return Failure(excerpt=(await asyncio.to_thread(self._failure_in_log, hung=False)).excerpt)
         return Failure()
@@ -292,9 +287,8 @@ class _FindingsReader:
     async def _fetch(self, purpose: str, globs: Sequence[str], patient: bool) -> FetchResult:
         context, job = self._context, self._job
         target, folder = context.targets[job.target], context.spool.job_folder(job) / purpose
-        result = await Fetcher(context.config, target, self._handle, self._masker, folder, patient).fetch(
-            globs
-        )
+        fetcher = Fetcher(context.config, target, self._handle, self._masker, folder, patient)
+        result = await fetcher.fetch(globs)
         self.asides += result.notes
         return result
 
@@ -308,10 +302,8 @@ class _FindingsReader:
             self.problems.append(
                 f"Not all tests in the log can be read, since part of it is missing: {log.cut}"
             )
-        path = self._context.spool.log_path(self._job)
-        return (
-            [ReportFile("the job's log", path, log_start=self._handle.attempt.log_start)] if log.size else []
-        )
+        path, start = self._context.spool.log_path(self._job), self._handle.attempt.log_start
+        return [ReportFile("the job's log", path, log_start=start)] if log.size else []
 
     def _sources(self) -> RepositoryFiles:
         """The repository's file names, for annotations.
