@@ -1,5 +1,7 @@
 """Which stacks are grouped, and which one leads. tests/workloads has stacks of real programs."""
 
+import time
+
 import pytest
 
 from runferry.results import stacks
@@ -76,3 +78,11 @@ def test_the_dump_of_an_aborted_python_is_read_from_its_own_stream():
     other = '[rank 0]   File "other.py", line 1 in other\n'
     log = "".join(f"[rank 1] {each}\n{other}" for each in "\n".join(dump).split("\n"))
     assert summary(log, line(2, "", RUNFERRY_RANK=1)) == "python is in `load_batch` (data.py:41)"
+
+
+def test_a_line_that_only_begins_like_a_stack_is_passed_over_at_once():
+    """A search holds Python's global lock, so a slow one stops the whole daemon."""
+    began = time.thread_time()
+    lines = ["runferry: stack of python (" + "a=" * 38 + "\n", line(2, LOADING)]
+    assert summary(*lines) == "python is in `load_batch` (data.py:41)"
+    assert time.thread_time() - began < 1

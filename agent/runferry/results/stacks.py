@@ -16,7 +16,7 @@ NO_STACK = (
     "No stack. Python gives one if PYTHONPATH keeps what it had, or to py-spy. Others need eu-stack or gdb."
 )
 
-_LINE = re.compile(r"runferry: stack of ([^\n]{1,16}?) \(((?:\w+=\S* ?){3,9})\): ([^\r\n]*)")
+_LINE = re.compile(r"runferry: stack of ([^\n]{1,16}?) \((\w+=\S*(?: \w+=\S*){2,8})\): ([^\r\n]*)")
 _SILENCE = re.compile(r"runferry: stopping the job, which has been silent for (\d{1,9}) seconds")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _FRAME = re.compile(r"(.*?) ?\(([^()]*)\)")
