@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
 import pytest
 
 from runferry.github.budget import REMEMBER_SECONDS, Budget, Cost, Priority
-from runferry.github.transport import Quota, Response, proxy_for
+from runferry.github.transport import Quota, Response, call_api, proxy_for
 
 CREATE, UPDATE = Cost("graphql", creations=1), Cost("graphql", updates=1)
 
@@ -111,3 +114,18 @@ def test_the_proxy_is_used_except_where_it_is_ruled_out_and_for_the_sandbox(monk
         monkeypatch.setenv(name, "proxy.invalid:3128")
     monkeypatch.setenv("no_proxy", ".internal.invalid")
     assert proxy_for(url) == proxy
+
+
+@pytest.mark.parametrize(
+    ("location", "is_followed"),
+    [
+        ("https://github.test/repositories/1", True),
+        ("https://github.test.invalid/repositories/1", False),
+        ("/login", False),
+        ("", False),
+    ],
+)
+async def test_a_redirect_is_followed_only_to_a_full_address_on_the_same_host(location, is_followed):
+    send = AsyncMock(side_effect=[Response(307, {"location": location}, b""), Response(200, {}, b"{}")])
+    response = await call_api(SimpleNamespace(send=send), "GET", "https://github.test/repos/a/b", "token")
+    assert response.status == (200 if is_followed else 307)

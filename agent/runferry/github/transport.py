@@ -147,7 +147,7 @@ async def call_api(
     response = await transport.send(method, url, headers, content)
     # A renamed repository redirects. The token goes along only to the same host.
     moved_to = response.headers.get("location", "")
-    if response.status in (301, 307) and URL(moved_to).origin() == URL(url).origin():
+    if response.status in (301, 307) and moved_to.startswith(f"{URL(url).origin()}/"):
         response = await transport.send(method, moved_to, headers, content)
     if response.status >= 500:
         raise UnavailableError(f"GitHub answered {response.status}")
