@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import tarfile
 
 import pytest
 from structlog.testing import capture_logs
@@ -262,3 +263,13 @@ async def test_a_served_folder_has_its_history_and_its_uncommitted_changes(site,
     (folder / "a").write_text("edited")
     work = await site.unpacked(site.origin(add_folder(github, "sandbox/edited", folder)), fetch_depth=2)
     assert ((work / "a").read_text(), git(work, "rev-parse", "HEAD^")) == ("edited", shallow.sha)
+
+
+async def test_a_target_gets_no_lock_that_git_holds_for_another_targets_archives(site, tmp_path):
+    source = await site.source()
+    for name in ("index.lock", "config.lock"):
+        (source.paths.checkout / ".git" / name).touch()
+    await source.make_delta([], tmp_path)
+    with tarfile.open(tmp_path / "metadata.tar.gz") as tar:
+        assert "source/.git/config" in tar.getnames()
+        assert not [name for name in tar.getnames() if name.endswith(".lock")]

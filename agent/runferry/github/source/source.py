@@ -122,7 +122,8 @@ class GitSource:
                 git_folder / "objects/pack",
             )
             for entry in git_folder.iterdir():
-                if entry.name not in _NO_METADATA:
+                # A lock is of a git that is making another target's archives. A copy would stop the job's git.
+                if entry.name not in _NO_METADATA and entry.suffix != ".lock":
                     yield from (entry, *_walk(entry))
 
     def _pack(self, archive: Path, members: Iterable[Path], level: int = 1) -> None:
