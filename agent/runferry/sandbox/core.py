@@ -101,9 +101,8 @@ class Sandbox(WorldWithActions):
             return API.match(request.method, "/graphql")
         path = request.path.removeprefix(prefix)
         in_api = request.path.startswith(prefix) and path != "/graphql"
-        return (API.match(request.method, path) if in_api else None) or SITE.match(
-            request.method, request.path
-        )
+        found = API.match(request.method, path) if in_api else None
+        return found or SITE.match(request.method, request.path)
 
     async def _answer(
         self, request: HttpRequest, route: Route, params: dict[str, str], exchange: Exchange
@@ -144,11 +143,10 @@ class Sandbox(WorldWithActions):
 
     async def _permitted(self, route: Route, call: Call) -> HttpResponse:
         try:
-            if (route.needs == "app") != (call.caller.kind == "app"):
-                wanted_jwt = route.needs == "app"
-                raise ApiError(
-                    401, "A JSON web token could not be decoded" if wanted_jwt else "Bad credentials"
-                )
+            if route.needs == "app" and call.caller.kind != "app":
+                raise ApiError(401, "A JSON web token could not be decoded")
+            if route.needs != "app" and call.caller.kind == "app":
+                raise ApiError(401, "Bad credentials")
             if route.template.startswith("{repo}") and (moved := self._enter_repository(route, call)):
                 return moved
             if route.writes:

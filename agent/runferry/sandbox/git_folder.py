@@ -88,11 +88,7 @@ class GitFolder:
             folder = self._path = self._path or self._create()
         quoted = (re.sub(rb'["\\\n]', lambda found: b"\\%03o" % found[0][0], bytes(path)) for path in paths)
         names = b"".join(b'"%s"\n' % name for name in quoted)
-        shas = (
-            git("hash-object", "-w", "--no-filters", "--stdin-paths", cwd=folder, stdin=names)
-            .decode()
-            .split()
-        )
+        listing = git("hash-object", "-w", "--no-filters", "--stdin-paths", cwd=folder, stdin=names)
         return [
             FileOnDisk(
                 partial(git, "cat-file", "blob", sha, cwd=folder),
@@ -100,7 +96,7 @@ class GitFolder:
                 EXECUTABLE if status.st_mode & 0o100 else PLAIN,
                 status.st_size,
             )
-            for sha, status in zip(shas, map(Path.stat, paths), strict=True)
+            for sha, status in zip(listing.decode().split(), map(Path.stat, paths), strict=True)
         ]
 
     def update(self, commits: Iterable[Commit], refs: Mapping[str, str], default_branch: str) -> Path:

@@ -34,8 +34,8 @@ class Run:
     head_repository: StoredRepository
     actor: Account
     workflow: str  # its path
-    name: str
     created_at: float
+    name: str = "CI"
     pull: PullRequest | None = None
     triggered_by: "Run | None" = None
     comment: Comment | None = None  # the one that started an `issue_comment` run
@@ -101,7 +101,7 @@ class Job:
         self.attempt = attempt
         self.name = name
         self.permissions = permissions
-        self.started_at = world.now()
+        self.created_at = world.now()
         self.completed_at: float | None = None
         self.conclusion: str | None = None
         self.caller = ApiCaller(
@@ -233,7 +233,6 @@ class WorldWithActions(World):
         triggered_by: Run | None = None,
         actor: str | None = None,
         workflow: str = ".github/workflows/ci.yml",
-        workflow_name: str = "CI",
         name: str = "build",
         permissions: Permissions | None = None,
     ) -> Job:
@@ -245,7 +244,9 @@ class WorldWithActions(World):
             ref = f"refs/pull/{on_pull.number}/merge"
         ref = ref or repo.default_branch
         ref = ref if ref.startswith("refs/") else f"refs/heads/{ref}"
-        sha = repo.refs[ref].sha if ref in repo.refs else _create(repo, ref)
+        if ref not in repo.refs:
+            repo.refs[ref] = repo.head
+        sha = repo.refs[ref].sha
         run = Run(
             world=self,
             id=self.next_id(),
@@ -259,7 +260,6 @@ class WorldWithActions(World):
             head_repository=on_pull.head_repository if on_pull else repo,
             actor=self.account(actor or (pull.issue.creator.login if pull else "octocat")),
             workflow=workflow,
-            name=workflow_name,
             created_at=self.now(),
             pull=on_pull or pull,
             triggered_by=triggered_by,
@@ -276,8 +276,3 @@ class WorldWithActions(World):
         )
         job.run.comment = comment
         return job
-
-
-def _create(repo: StoredRepository, ref: str) -> str:
-    repo.refs[ref] = repo.head
-    return repo.sha

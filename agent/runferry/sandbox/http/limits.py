@@ -131,16 +131,15 @@ class Limits:
     def _spend(self, caller: ApiCaller, costs: list[tuple[str, int, float, float]], message: str) -> None:
         """Spends in all of the windows or in none. A cost is: window, its seconds, amount, limit."""
         now = self._world.now()
-        for name, seconds, _, _ in costs:
-            if (caller.budget, name) not in self._windows:
-                self._windows[caller.budget, name] = LimitWindow(seconds)
-        wait = max(
-            self._windows[caller.budget, name].wait(now, cost, limit) for name, _, cost, limit in costs
-        )
+        charges = [
+            (self._windows.setdefault((caller.budget, name), LimitWindow(seconds)), cost, limit)
+            for name, seconds, cost, limit in costs
+        ]
+        wait = max(window.wait(now, cost, limit) for window, cost, limit in charges)
         if wait > 0:
             raise self._refusal(message, wait)
-        for name, _, cost, _ in costs:
-            self._windows[caller.budget, name].spend(now, cost)
+        for window, cost, _ in charges:
+            window.spend(now, cost)
 
     def _refusal(self, message: str, wait: float) -> ApiError:
         self.refusals += 1

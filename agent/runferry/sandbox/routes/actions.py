@@ -14,14 +14,10 @@ def get_run(call: Call) -> HttpResponse:
     return reply(_show_run(call, *_find(call)))
 
 
-@API.add("GET {repo}/actions/runs/{run_id}/jobs", "actions:read")
 @API.add("GET {repo}/actions/runs/{run_id}/attempts/{attempt_number}/jobs", "actions:read")
 def list_jobs(call: Call) -> HttpResponse:
     run, attempt = _find(call)
-    until = call.world.now() - call.world.options.list_lag_seconds
-    lagging = call.world.options.list_lag_seconds > 0
-    jobs = [job for job in run.attempts[attempt - 1] if not lagging or job.started_at <= until]
-    return call.page(jobs, lambda job: _show_job(call, job), "jobs")
+    return call.page(call.listed(run.attempts[attempt - 1]), lambda job: _show_job(call, job), "jobs")
 
 
 @API.add("GET {repo}/actions/jobs/{job_id}", "actions:read")
@@ -72,7 +68,7 @@ def _find(call: Call) -> tuple[Run, int]:
 def _show_run(call: Call, run: Run, attempt: int) -> Json:
     world, conclusion = call.world, run.conclusion(attempt)
     url = f"{repo_url(world, run.repo)}/actions/runs/{run.id}"
-    times = [job.completed_at or job.started_at for job in run.attempts[attempt - 1]]
+    times = [job.completed_at or job.created_at for job in run.attempts[attempt - 1]]
     return {
         **identity("WFR", run.id),
         "name": run.name,
@@ -128,8 +124,8 @@ def _show_job(call: Call, job: Job) -> Json:
         "head_sha": run.head_sha,
         "status": "completed" if job.conclusion else "in_progress",
         "conclusion": job.conclusion,
-        "created_at": timestamp(job.started_at),
-        "started_at": timestamp(job.started_at),
+        "created_at": timestamp(job.created_at),
+        "started_at": timestamp(job.created_at),
         "completed_at": timestamp(job.completed_at),
         "labels": ["ubuntu-latest"],
         "url": f"{url}/actions/jobs/{job.id}",

@@ -101,10 +101,7 @@ def add_check(world: World, caller: ApiCaller, repo: StoredRepository, new: NewC
 
 def change_check(world: World, caller: ApiCaller, check: StoredCheck, change: CheckChange) -> None:
     if check.app is not caller.app:
-        raise ApiError(
-            403,
-            "A check run can only be modified by the GitHub App that created it.",
-        )
+        raise ApiError(403, "A check run can only be modified by the GitHub App that created it.")
     _apply(check, change, world.now())
     _announce(world, check)
 

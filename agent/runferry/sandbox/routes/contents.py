@@ -14,10 +14,9 @@ FOLDER_ENTRIES = 1000
 KINDS = {SYMLINK: "symlink", SUBMODULE: "submodule"}
 
 
-@API.add("GET {repo}/tarball", "contents:read")
 @API.add("GET {repo}/tarball/{ref*}", "contents:read")
 def get_tarball(call: Call) -> HttpResponse:
-    commit = _commit(call, call.params.get("ref"))
+    commit = _commit(call, call.params["ref"])
     return HttpResponse(302, {"location": call.signed_url(f"/_codeload/{call.repo.id}/{commit.sha}")}, b"")
 
 

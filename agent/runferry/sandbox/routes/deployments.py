@@ -84,11 +84,6 @@ def list_deployments(call: Call) -> HttpResponse:
     )
 
 
-@API.add("GET {repo}/deployments/{deployment_id}", "deployments:read")
-def get_deployment(call: Call) -> HttpResponse:
-    return reply(_show(call, call.lookup(call.repo.deployments, "deployment_id")))
-
-
 @API.add("POST {repo}/deployments/{deployment_id}/statuses", "deployments:write", writes="check")
 def create_status(call: Call) -> HttpResponse:
     deployment, new = call.lookup(call.repo.deployments, "deployment_id"), call.body(NewStatus)
@@ -143,12 +138,11 @@ def _as_text(payload: Json | str) -> str:
 def _show(call: Call, deployment: StoredDeployment) -> Json:
     repository = repo_url(call.world, call.repo)
     url = f"{repository}/deployments/{deployment.id}"
+    payload = _as_text(deployment.payload) if call.world.options.payload_as_string else deployment.payload
     return {
         **identity("DE", deployment.id),
         **{name: getattr(deployment, name) for name in FILTERS},
-        "payload": _as_text(deployment.payload)
-        if call.world.options.payload_as_string
-        else deployment.payload,
+        "payload": payload,
         "description": deployment.description,
         "creator": show_account(call.world, deployment.creator),
         "created_at": timestamp(deployment.created_at),

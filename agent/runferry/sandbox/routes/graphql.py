@@ -83,7 +83,7 @@ class _Root:
         try:
             if id.startswith("R_"):
                 repo = self._repository(id, "metadata", "read")
-                return _show_repository(repo) | {"deployments": partial(self._deployments, repo)}
+                return {"__typename": "Repository", "id": id, "deployments": partial(self._deployments, repo)}
             check = self._world.checks_by_id.get(_number("CR", id))
             repo = self._repository(f"R_{check.repository_id if check else 0}", "checks", "read")
             return self._show(checks.find_check(self._world, repo, _number("CR", id)))
@@ -101,8 +101,7 @@ class _Root:
         repo = self._repository(input["repositoryId"], "checks", "write")
         new = parse_body(checks.NewCheck, json.dumps(_as_rest(input)))
         self._pay_for_write("check")
-        check = checks.add_check(self._world, self._call.caller, repo, new)
-        return {"checkRun": self._show(check), "clientMutationId": input.get("clientMutationId")}
+        return {"checkRun": self._show(checks.add_check(self._world, self._call.caller, repo, new))}
 
     def updateCheckRun(self, _info: object, input: Json) -> Json:
         repo = self._repository(input["repositoryId"], "checks", "write")
@@ -110,7 +109,7 @@ class _Root:
         change = parse_body(checks.CheckChange, json.dumps(_as_rest(input)))
         self._pay_for_write("update")
         checks.change_check(self._world, self._call.caller, check, change)
-        return {"checkRun": self._show(check), "clientMutationId": input.get("clientMutationId")}
+        return {"checkRun": self._show(check)}
 
     def _deployments(
         self,
@@ -169,11 +168,6 @@ def _as_rest(value: Any, key: str = "") -> Any:
         flat = value | value.get("location", {})
         return {_snake(name): _as_rest(item, name) for name, item in flat.items() if item is not None}
     return value.lower() if key in ("status", "conclusion", "annotationLevel") else value
-
-
-def _show_repository(repo: StoredRepository) -> Json:
-    node = {"__typename": "Repository", "id": f"R_{repo.id}", "databaseId": repo.id}
-    return node | {"nameWithOwner": repo.full_name, "isPrivate": repo.private}
 
 
 def _show_error(error: gql.GraphQLError) -> Json:

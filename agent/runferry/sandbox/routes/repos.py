@@ -22,8 +22,6 @@ def get_commit(call: Call) -> HttpResponse:
     commit = call.repo.resolve(call.params["ref"])
     if commit is None:
         raise ApiError(422, f"No commit found for SHA: {call.params['ref']}")
-    if call.request.headers.get("accept", "").endswith(".sha"):
-        return HttpResponse(200, {"content-type": "application/vnd.github.sha"}, commit.sha.encode())
     base = repo_url(call.world, call.repo)
     author = AUTHOR | {"date": timestamp(commit.time)}
     return reply(
