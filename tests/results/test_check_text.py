@@ -94,7 +94,7 @@ def test_a_failed_job_leads_with_its_cause_and_annotates_its_lines():
         < output.summary.index("4711")
     )
     assert "the end" in output.text
-    assert [(each.path, each.start_line) for each in output.annotations] == [("tests/a.py", 7)] * 50
+    assert [(each.path, each.line) for each in output.annotations] == [("tests/a.py", 7)] * 50
 
 
 def test_a_waiting_job_says_why():

@@ -44,6 +44,7 @@ RENEW_NARROW_EARLY_SECONDS = 2400  # git may need its token for a long time
 # A new token takes seconds to reach all of GitHub's servers. GitHub advises retries over about this long.
 YOUNG_SECONDS = 45
 LAGGING_STATUSES = (401, 403, 404)
+MAX_PAGES = 20
 READ = Cost()
 
 Params = Mapping[str, str | int]
@@ -65,12 +66,6 @@ def load_app_key(path: Path) -> RSAPrivateKey:
 def derive_key(key: RSAPrivateKey) -> bytes:
     """32 bytes that only the holder of the App's key can know, for what the daemon stores encrypted."""
     return hashlib.sha256(f"runferry record {key.private_numbers().d:x}".encode()).digest()
-
-
-def app_token(app_id: int, key: RSAPrivateKey, now: float) -> str:
-    """Dated a minute back, and expiring well within GitHub's ten minutes, in case the clocks differ."""
-    claims = {"iss": str(app_id), "iat": int(now) - 60, "exp": int(now) + 480}
-    return jwt.encode(claims, key, algorithm="RS256")
 
 
 def parse_time(text: str) -> float:
@@ -131,11 +126,9 @@ class Api:
             self.installation_of(repository), "GET", address, etag=etag, priority=priority
         )
 
-    async def pages(
-        self, repository: Repository, path: str, params: Params | None = None, most: int = 20
-    ) -> AsyncIterator[Any]:
-        for page in range(1, most + 1):
-            response = await self.read(repository, path, {**(params or {}), "per_page": 100, "page": page})
+    async def pages(self, repository: Repository, path: str, params: Params) -> AsyncIterator[Any]:
+        for page in range(1, MAX_PAGES + 1):
+            response = await self.read(repository, path, {**params, "per_page": 100, "page": page})
             yield response.json()
             if not response.has_next_page:
                 return
@@ -216,7 +209,7 @@ class Api:
     async def _with_token(
         self, installation: int, use: Callable[[str], Awaitable[T]], cost: Cost, scope: object = None
     ) -> T:
-        """A refusal counts only once the token has grown up. Until then it is tried again, with the same token."""
+        """GitHub may not know a young token yet, so a call that it refuses is tried again with the same token."""
         backoff, has_renewed = Backoff(longest=8), False
         with self._credentials_of(installation):
             while True:
@@ -253,30 +246,31 @@ class Api:
         log.warning("github.limited", installation=installation, seconds=round(seconds), error=message)
 
     def _app_token(self) -> str:
-        return app_token(self.config.app_id, self._key, self._clock())
+        """Dated a minute back, and expiring well within GitHub's ten minutes, in case the clocks differ."""
+        now = int(self._clock())
+        claims = {"iss": str(self.config.app_id), "iat": now - 60, "exp": now + 480}
+        return jwt.encode(claims, self._key, algorithm="RS256")
 
     async def _token(self, installation: int, cost: Cost, scope: object) -> Token:
         """Tokens are renewed early, and the old one serves on while the new one is young."""
-        key, early = (
-            _token_key(installation, scope),
-            RENEW_NARROW_EARLY_SECONDS if scope else RENEW_EARLY_SECONDS,
-        )
+        key = _token_key(installation, scope)
+        early = RENEW_NARROW_EARLY_SECONDS if scope else RENEW_EARLY_SECONDS
         async with self._renewing[key]:
             tokens = self._tokens.get(key, [])
             if not tokens or self._clock() > tokens[-1].expires_at - early:
-                reply = await self._new_token(installation, scope, cost)
-                made = Token(reply["token"], parse_time(reply["expires_at"]), loop_time())
+                made = await self._new_token(installation, cost, scope)
                 tokens = self._tokens[key] = [*tokens[-1:], made]
         old, new = tokens[0], tokens[-1]
         return old if new.is_young and self._clock() < old.expires_at - early / 2 else new
 
-    async def _new_token(self, installation: int, scope: object = None, cost: Cost = READ) -> Any:
+    async def _new_token(self, installation: int, cost: Cost, scope: object) -> Token:
         """A limit on getting the token pauses calls like the one that needs it, which has that `cost`."""
         address = f"/app/installations/{installation}/access_tokens"
         response = await self._send("POST", address, self._app_token(), scope)
         if response.is_limited:
             self._push_back(installation, response, cost, response.message)
-        return response.checked().json()
+        reply = response.checked().json()
+        return Token(reply["token"], parse_time(reply["expires_at"]), loop_time())
 
     async def _send(
         self, method: str, address: str, token: str, body: object, etag: str | None = None

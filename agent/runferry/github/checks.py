@@ -110,8 +110,8 @@ def _input(write: CheckWrite) -> dict[str, Any]:
 def _annotation(annotation: Annotation) -> dict[str, Any]:
     return {
         "path": annotation.path,
-        "location": {"startLine": annotation.start_line, "endLine": annotation.end_line},
-        "annotationLevel": annotation.annotation_level.upper(),
+        "location": {"startLine": annotation.line, "endLine": annotation.line},
+        "annotationLevel": "FAILURE",
         "title": annotation.title,
         "message": annotation.message,
     }

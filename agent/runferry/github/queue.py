@@ -54,14 +54,10 @@ class DeploymentQueue:
     async def poll(self, floor: int) -> list[Deployment] | None:
         """Everything newer than `floor`, and some that is not. None if nothing has changed."""
         listed: list[Deployment] = []
+        query: Params = {"environment": self._api.config.queue, "task": TASK, "per_page": PAGE_SIZE}
         front, front_etag = self._front, None
         for page in range(self._front, self._front + MAX_PAGES):
-            params: Params = {
-                "environment": self._api.config.queue,
-                "task": TASK,
-                "per_page": PAGE_SIZE,
-                "page": page,
-            }
+            params = {**query, "page": page}
             etag = self._etag if page == self._front else None
             response = await self._api.read(self.repository, "/deployments", params, etag, Priority.POLL)
             if response.status == 304:
@@ -132,15 +128,8 @@ async def post_status(
 ) -> None:
     # GitHub refuses 4-byte characters.
     line = "".join(c for c in " ".join(description.split()) if ord(c) <= 0xFFFF)
-    body = {
-        "state": state,
-        "description": line if len(line) <= 140 else line[:139] + "…",
-        "auto_inactive": False,
-    }
-    await api.write(
-        repository,
-        "POST",
-        statuses_path(deployment_id),
-        body | ({"log_url": log_url} if log_url else {}),
-        priority,
-    )
+    line = line if len(line) <= 140 else line[:139] + "…"
+    body = {"state": state, "description": line, "auto_inactive": False}
+    if log_url:
+        body["log_url"] = log_url
+    await api.write(repository, "POST", statuses_path(deployment_id), body, priority)

@@ -22,14 +22,12 @@ _FOLLOWUP_ICONS = {"pending": "⏳", "done": "✅", "failed": "❌", "skipped": 
 
 @dataclass(frozen=True)
 class Annotation:
-    """A failed test or an error, shown at its line of the repository. The fields are those of GitHub's REST API."""
+    """A failed test or an error, shown at its line of the repository."""
 
     path: str
-    start_line: int
-    end_line: int
+    line: int
     title: str
     message: str
-    annotation_level: str = "failure"
 
 
 @dataclass(frozen=True)
@@ -136,13 +134,12 @@ def _earlier_attempts(job: Job) -> Iterator[str]:
 
 def _annotations(job: Job) -> Iterator[Annotation]:
     if job.outcome and (place := job.findings.error_place):
-        file, line = place
-        yield Annotation(file, line, line, markdown.one_line(job.spec.name, 255), job.findings.error)
+        yield Annotation(*place, markdown.one_line(job.spec.name, 255), job.findings.error)
     failures = job.findings.tests.failures if job.outcome and job.findings.tests else ()
-    for case in (case for case in failures if case.file):
-        line = case.line or 1
-        message = markdown.cut(case.message or case.details or "The test failed.", 2000)
-        yield Annotation(case.file or "", line, line, markdown.one_line(case.name, 255), message)
+    for case in failures:
+        if case.file:
+            message = markdown.cut(case.message or case.details or "The test failed.", 2000)
+            yield Annotation(case.file, case.line or 1, markdown.one_line(case.name, 255), message)
 
 
 def summary_output(request: Request, now: float) -> CheckOutput:

@@ -53,8 +53,12 @@ class Group(NamedTuple):
     names: list[int | str]  # each is a rank, or a program where there are no ranks
 
     @property
+    def ranks(self) -> list[int]:
+        return sorted({name for name in self.names if isinstance(name, int)})
+
+    @property
     def size(self) -> int:
-        return len({name for name in self.names if isinstance(name, int)}) or len(self.names)
+        return len(self.ranks) or len(self.names)
 
 
 class Hang(NamedTuple):
@@ -90,11 +94,8 @@ def read_hang(log: str) -> Hang:
 def _process(line: re.Match[str]) -> Process:
     facts = dict(word.split("=", 1) for word in line[2].split())
     matches = filter(None, map(_FRAME.fullmatch, line[3].split(" <- ")))
-    return Process(
-        line[1],
-        facts,
-        tuple(Frame(m[1].partition("@")[0] or "?", m[2]) for m in matches) or _dump_after(line),
-    )
+    frames = tuple(Frame(m[1].partition("@")[0] or "?", m[2]) for m in matches)
+    return Process(line[1], facts, frames or _dump_after(line))
 
 
 def _dump_after(line: re.Match[str]) -> tuple[Frame, ...]:
@@ -151,8 +152,8 @@ def _oddity(group: Group) -> tuple[bool, int, bool, bool]:
     return not _runs_own_code(group.frames), group.size, is_waiting, not _runs_own_code(group.frames[:1])
 
 
-def _who(names: Sequence[int | str]) -> str:
-    ranks = sorted({name for name in names if isinstance(name, int)})
+def _who(group: Group) -> str:
+    names, ranks = group.names, group.ranks
     if not ranks:
         return str(names[0]) if len(names) == 1 else f"{len(names)} processes"
     if len(ranks) > MAX_NAMED:
@@ -164,21 +165,21 @@ def _who(names: Sequence[int | str]) -> str:
 def _leading_phrase(group: Group) -> str:
     own = next(frame for frame in group.frames if frame.is_own)
     verb = "is" if group.size == 1 else "are"
-    return f"{_who(group.names)} {verb} in `{own.function}` ({PurePosixPath(own.place).name})"
+    return f"{_who(group)} {verb} in `{own.function}` ({PurePosixPath(own.place).name})"
 
 
 def _other_phrase(group: Group) -> str:
     if not group.frames:
-        return f"{_who(group.names)} gave no stack"
+        return f"{_who(group)} gave no stack"
     if group.frames[0].is_own:
         return _leading_phrase(group)
-    return f"{_who(group.names)} wait{'s' * (group.size == 1)} in `{group.frames[0].function}`"
+    return f"{_who(group)} wait{'s' * (group.size == 1)} in `{group.frames[0].function}`"
 
 
 def _details(group: Group) -> str:
     """Frames of the job's own are shown even where libraries fill the first of the list."""
-    ranks = sorted({name for name in group.names if isinstance(name, int)})
+    ranks = group.ranks
     listed = f" ({', '.join(map(str, ranks[:32]))}{', …' * (len(ranks) > 32)})" * (len(ranks) > MAX_NAMED)
     shown = [frame for index, frame in enumerate(group.frames) if index < MAX_FRAMES // 3 or frame.is_own]
     lines = [f"  {frame.function} ({frame.place})" for frame in shown[:MAX_FRAMES]]
-    return "\n".join([f"{_who(group.names)}{listed}:", *(lines or [f"  {NO_STACK}"])])
+    return "\n".join([f"{_who(group)}{listed}:", *(lines or [f"  {NO_STACK}"])])

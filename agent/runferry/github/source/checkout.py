@@ -84,9 +84,8 @@ def _fill(git_folder: Path, mirror: Path, origin: Origin, refs: dict[str, str]) 
     )
     lines = (f"{sha} {name}\n" for name, sha in sorted(refs.items()))
     (git_folder / "packed-refs").write_bytes(os.fsencode("".join(lines)))
-    (git_folder / "HEAD").write_bytes(
-        os.fsencode(f"ref: {origin.ref}\n" if origin.branch else f"{origin.sha}\n")
-    )
+    head = f"ref: {origin.ref}" if origin.branch else origin.sha
+    (git_folder / "HEAD").write_bytes(os.fsencode(f"{head}\n"))
     ends = words_in(mirror / "shallow")
     _write_shallow(git_folder, set(ends))
     return ends
@@ -134,18 +133,11 @@ async def _submodules(git: Git, folder: Path, server: URL, depth: int, rewrites:
 
 async def git_folders(git: Git, folder: Path, checkout: Checkout) -> dict[str, Path]:
     """Each repository's git folder, by the repository's path: "." and each submodule's."""
-    each = (
-        "submodule",
-        "--quiet",
-        "foreach",
-        "--recursive",
-        r'printf "%s\0%s\0" "$displaypath" "$(cat .git)"',
-    )
-    words = os.fsdecode(await git.run(folder, *each)).split("\0") if checkout.submodules else []
-    return (
-        {".": folder / ".git"}
-        | {
-            path: Path(os.path.normpath(folder / path / link.removeprefix("gitdir: ")))  # noqa: ASYNC240
-            for path, link in zip(words[::2], words[1::2], strict=False)
-        }
-    )
+    folders = {".": folder / ".git"}
+    if checkout.submodules:
+        command = r'printf "%s\0%s\0" "$displaypath" "$(cat .git)"'
+        listing = await git.run(folder, "submodule", "--quiet", "foreach", "--recursive", command)
+        words = os.fsdecode(listing).split("\0")
+        for path, link in zip(words[::2], words[1::2], strict=False):
+            folders[path] = Path(os.path.normpath(folder / path / link.removeprefix("gitdir: ")))  # noqa: ASYNC240
+    return folders

@@ -96,14 +96,9 @@ class Git:
         }
         if not await asyncio.to_thread(shutil.which, "git"):
             raise InputError(f"the daemon's host has no git. It needs {OLDEST_GIT} or later")
-        options = {
-            "cwd": folder,
-            "env": environment,
-            "umask": 0o022,
-            "stdout": into or asyncio.subprocess.PIPE,
-        }
+        options = {"cwd": folder, "env": environment, "stdout": into or asyncio.subprocess.PIPE}
         async with (
-            child_process(["git", *arguments], lambda error: error, **options) as process,
+            child_process(["git", *arguments], lambda error: error, umask=0o022, **options) as process,
             in_background(process.communicate(stdin)) as talking,
         ):
             try:
@@ -114,9 +109,8 @@ class Git:
                 raise UnavailableError(f"git {arguments[0]} timed out") from None
         output, complaint = talking.result()
         if process.returncode not in (0, also_ok):
-            raise _error(
-                f"git {arguments[0]}: {' '.join(complaint[-1000:].decode(errors='replace').split())}"
-            )
+            words = complaint[-1000:].decode(errors="replace").split()
+            raise _error(f"git {arguments[0]}: {' '.join(words)}")
         return output
 
     def require_room(self, folder: Path, more_bytes: int = 0) -> None:

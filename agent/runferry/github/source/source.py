@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 from runferry.github.source.checkout import link_or_copy
@@ -49,18 +50,15 @@ class GitSource:
     discard_mirror: Callable[[str], Awaitable[None]]
 
     async def make_delta(self, had: Collection[str], folder: Path) -> None:
-        async with self._mending():
+        async with self._discarding_if_damaged():
             for number, path in enumerate(self.git_folders):
                 await self._make_thin_pack(path, had, folder / f"{number}.pack")
             large = []
             for path in self.git_folders if self.has_lfs else ():
-                names = await self.git.run(self.paths.checkout / path, "lfs", "ls-files", "--name-only")
-                large += [
-                    self.paths.checkout / path / name for name in os.fsdecode(names).split("\n") if name
-                ]
-            await asyncio.to_thread(
-                lambda: self._pack(folder / "metadata.tar.gz", [*self._metadata(), *large])
-            )
+                top = self.paths.checkout / path
+                names = await self.git.run(top, "lfs", "ls-files", "--name-only")
+                large += [top / name for name in os.fsdecode(names).split("\n") if name]
+            await asyncio.to_thread(self._pack, folder / "metadata.tar.gz", chain(self._metadata(), large))
 
     async def _make_thin_pack(self, path: str, had: Collection[str], pack: Path) -> None:
         """Of a shallow repository, the store has each commit's files but maybe not its parents."""
@@ -79,8 +77,8 @@ class GitSource:
     async def make_archives(self) -> None:
         """Requests of one commit share them, as hard links."""
         archived = _archived(self.paths.archive.parents[1], self.key)
-        async with archived.lock, self._mending():
-            if archived.paths:
+        async with archived.lock, self._discarding_if_damaged():
+            if archived.paths and not await asyncio.to_thread(self.paths.archive.exists):
                 await asyncio.to_thread(self._link_archives, archived.paths)
             if not await asyncio.to_thread(self.paths.archive.exists):
                 await self._make_archives()
@@ -88,7 +86,7 @@ class GitSource:
 
     def _link_archives(self, other: SourcePaths) -> None:
         with suppress(FileNotFoundError):  # that request has ended
-            for name in ("files", "indexes", "archive") if not self.paths.archive.exists() else ():
+            for name in ("files", "indexes", "archive"):
                 with replacing(getattr(self.paths, name)) as draft:
                     link_or_copy(getattr(other, name), draft)
 
@@ -116,11 +114,8 @@ class GitSource:
     def _metadata(self) -> Iterator[Path]:
         """What is under .git, but for what grows with the files. A submodule's own .git is a file."""
         for path, git_folder in self.git_folders.items():
-            yield from (
-                self.paths.checkout / path / ".git",
-                git_folder / "objects",
-                git_folder / "objects/pack",
-            )
+            yield self.paths.checkout / path / ".git"
+            yield from (git_folder / "objects", git_folder / "objects/pack")
             for entry in git_folder.iterdir():
                 # A lock is of a git that is making another target's archives. A copy would stop the job's git.
                 if entry.name not in _NO_METADATA and entry.suffix != ".lock":
@@ -142,7 +137,7 @@ class GitSource:
                 tar.add(path, name, recursive=False, filter=prepared)
 
     @asynccontextmanager
-    async def _mending(self) -> AsyncIterator[None]:
+    async def _discarding_if_damaged(self) -> AsyncIterator[None]:
         """Damage to the mirror's packs shows only when they are read. The next try then fetches afresh."""
         try:
             yield
