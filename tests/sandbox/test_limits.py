@@ -70,6 +70,10 @@ async def test_cpu_time_is_limited(api, sandbox):
 
 
 async def test_at_most_100_requests_run_at_once(api, sandbox):
-    sandbox.options.latency_seconds = 0.4
-    answers = await asyncio.gather(*(api.app("GET ~/deployments") for _ in range(101)))
+    async def after_all_have_begun(work):
+        await asyncio.sleep(0)
+        return work()
+
+    sandbox.offload = after_all_have_begun
+    answers = await asyncio.gather(*(api.app("GET ~/contents") for _ in range(101)))
     assert sorted(answer.status for answer in answers) == [200] * 100 + [403]
