@@ -72,7 +72,7 @@ class Output:
         self._printed = lines
         self._lines = [margin.sub(r"\1", line).rstrip() for line in lines]
         self._box_starts = self._indent_boxes()
-        self._searched: list[Tool] = []  # for a failed test
+        self._searched: list[Tool] = []  # the test runners whose failed tests were looked for already
 
     def final_error(self, patience: int = HANDLED_AFTER_LINES) -> ErrorLine | None:
         """`patience` is the most ordinary lines that may follow the error."""

@@ -28,7 +28,7 @@ class Tool(ConfigSection):
     failed_test: re.Pattern[str] | None = None  # has the group `test`, and perhaps `how` or `message`
     test_output: re.Pattern[str] | None = None  # begins the output of the group `test`, and ends any other's
     test_message: re.Pattern[str] | None = None  # an error only in a failed test's output
-    words: dict[str, str] = {}  # plainer ones for a `how`
+    words: dict[str, str] = {}  # a plainer word for each value of `failed_test`'s group `how`
 
     aborts: Patterns = ()  # the crashes that a victim's line can explain, since the program chose to end
     headings: Patterns = ()  # a line, LF and the next line, if the next one says what the error is

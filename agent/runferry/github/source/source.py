@@ -61,7 +61,7 @@ class GitSource:
             await asyncio.to_thread(self._pack, folder / "metadata.tar.gz", chain(self._metadata(), large))
 
     async def _make_thin_pack(self, path: str, had: Collection[str], pack: Path) -> None:
-        """Of a shallow repository, the store has each commit's files but maybe not its parents."""
+        """Pack what the store lacks. Of a shallow repository, it may have a commit without its parents."""
         folder, asked = self.paths.checkout / path, "".join(f"{sha}\n" for sha in had).encode()
         rows = (await self.git.run(folder, "cat-file", "--batch-check", stdin=asked)).decode().splitlines()
         is_shallow = await asyncio.to_thread((self.git_folders[path] / "shallow").exists)
@@ -75,7 +75,7 @@ class GitSource:
                 await asyncio.to_thread(pack.unlink)
 
     async def make_archives(self) -> None:
-        """Requests of one commit share them, as hard links."""
+        """Make the archives, or link to those that another request made of the same checkout."""
         archived = _archived(self.paths.archive.parents[1], self.key)
         async with archived.lock, self._discarding_if_damaged():
             if archived.paths and not await asyncio.to_thread(self.paths.archive.exists):
@@ -91,7 +91,7 @@ class GitSource:
                     link_or_copy(getattr(other, name), draft)
 
     async def _make_archives(self) -> None:
-        """The checkout's own packs are the mirror's, and hold other commits too."""
+        """Write out the files and pack the objects anew, since the mirror's packs hold other commits too."""
         for path, git_folder in self.git_folders.items():
             folder = self.paths.checkout / path
             missing = await self.git.run(folder, "ls-files", "-z", "--deleted")

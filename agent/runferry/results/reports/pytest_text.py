@@ -189,8 +189,8 @@ class Sessions:
     """
 
     def __init__(self) -> None:
-        self._open = 0  # of those with a banner
-        self._marks = 0  # of those without, less the tests that their last lines account for
+        self._open = 0  # sessions that began with a banner and have not ended
+        self._marks = 0  # marks in sessions without a banner, which no totals have accounted for yet
         self._ended = False
         self._interrupted = False
         self._no_start = ""
