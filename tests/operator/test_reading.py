@@ -1,5 +1,7 @@
 """Which job a word means, and what `status` makes of the record."""
 
+import sqlite3
+from contextlib import closing
 from itertools import product
 
 import pytest
@@ -13,7 +15,9 @@ from runferry.model.data.state import Demand, LogState
 from runferry.model.rules.usage import current_demand
 from runferry.operator import reading, status, status_view
 from runferry.operator.reading import open_reader
+from runferry.store import database
 from runferry.store.spool import Spool
+from tests.support.lab import ROOT
 from tests.support.replies import a_job
 from tests.support.simulation.world import simulated
 
@@ -127,6 +131,20 @@ def test_a_tail_starts_at_a_line_wherever_the_reads_end(tmp_path, monkeypatch, l
         monkeypatch.setattr(reading, "CHUNK_BYTES", chunk)
         expected = log.splitlines(keepends=True)[-lines:] if lines else []
         assert b"".join(reading.read_log(None, spool, job, False, lines)) == b"".join(expected)
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_command_that_waits_sees_news_and_reopens_only_an_older_daemons_record(tmp_path, is_older):
+    with closing(sqlite3.connect(tmp_path / database.FILE_NAME)) as daemon:
+        daemon.executescript((ROOT / "tests/store/releases/0.1.0.sql").read_text())
+        if not is_older:
+            database.connect(tmp_path).close()
+        with open_reader(tmp_path) as reader:
+            assert reader.unfinished_jobs() == 2
+            daemon.executescript("DELETE FROM jobs WHERE id LIKE 'running%'")
+
+            assert reader.ask_again(reading.Reader.unfinished_jobs) == 1
+            assert reader.ask_again(lambda latest: latest is not reader) == is_older
 
 
 @simulated

@@ -11,7 +11,7 @@ from runferry.errors import InputError, UnavailableError
 from runferry.model.common.wording import quoted
 from runferry.operator.ordering import give, wait_for
 from runferry.operator.places import load_config_in_use
-from runferry.operator.reading import open_reader, read_anew
+from runferry.operator.reading import open_reader
 from runferry.results.tail import printable
 from runferry.store.control import Control, cancel_order
 
@@ -61,8 +61,8 @@ def command(
             )
         for each in chosen:
             print(printable(f"Cancelling {each}"), flush=True)
-    if wait:
-        have_ended = partial(read_anew, settings.state_dir, lambda reader: all(map(reader.has_ended, chosen)))
-        if not wait_for(control, have_ended, math.inf):
-            raise UnavailableError("The daemon stopped before the cluster confirmed it.")
-        print("Done: nothing of it runs any more.")
+        if wait:
+            have_ended = partial(reader.ask_again, lambda latest: all(map(latest.has_ended, chosen)))
+            if not wait_for(control, have_ended, math.inf):
+                raise UnavailableError("The daemon stopped before the cluster confirmed it.")
+            print("Done: nothing of it runs any more.")

@@ -1,7 +1,6 @@
 """`runferry drain`."""
 
 import math
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,7 +9,7 @@ from runferry.cli.options import OperatorConfig, check_target
 from runferry.errors import InputError, UnavailableError
 from runferry.operator.ordering import give, wait_for, wait_until_taken
 from runferry.operator.places import load_config_in_use
-from runferry.operator.reading import Reader, open_reader, read_anew
+from runferry.operator.reading import Reader, open_reader
 from runferry.results.wording import plural
 from runferry.store.control import DRAIN, REASON_CHARACTERS, Control, drain_order
 
@@ -62,7 +61,8 @@ def command(
     if undo:
         _say_lifted(control, target or "the daemon", was_drained)
         return
-    _follow(control, settings.state_dir, target, wait)
+    with open_reader(settings.state_dir) as reader:
+        _follow(control, reader, target, wait)
 
 
 def _say_lifted(control: Control, subject: str, was_drained: bool) -> None:
@@ -73,19 +73,16 @@ def _say_lifted(control: Control, subject: str, was_drained: bool) -> None:
         print(f"{name} stays drained, until: runferry drain --target {name} --undo")
 
 
-def _follow(control: Control, state_dir: Path, target: str | None, wait: bool) -> None:
-    def is_drained(reader: Reader) -> bool:
-        return not (reader.count_jobs_on(target) if target else reader.has_work_left())
+def _follow(control: Control, reader: Reader, target: str | None, wait: bool) -> None:
+    def is_drained(latest: Reader) -> bool:
+        return not (latest.count_jobs_on(target) if target else latest.has_work_left())
 
-    with open_reader(state_dir) as reader:
-        left = plural(reader.count_jobs_on(target) if target else reader.unfinished_jobs(), "job")
-    undo = (
-        f"submit jobs again: runferry drain --target {target}"
-        if target
-        else "take requests again: runferry drain"
-    )
-    print(f"Draining, with {left} left. To {undo} --undo", flush=True)
+    if target:
+        left, undo = reader.count_jobs_on(target), f"submit jobs again: runferry drain --target {target}"
+    else:
+        left, undo = reader.unfinished_jobs(), "take requests again: runferry drain"
+    print(f"Draining, with {plural(left, 'job')} left. To {undo} --undo", flush=True)
     if wait:
-        if not wait_for(control, lambda: read_anew(state_dir, is_drained), math.inf):
+        if not wait_for(control, lambda: reader.ask_again(is_drained), math.inf):
             raise UnavailableError("Work is left, and the daemon is not running.")
         print("Drained: no job is left.")

@@ -1,7 +1,6 @@
 """`runferry logs`."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,7 +8,7 @@ import typer
 from runferry.cli.options import OperatorConfig
 from runferry.model.data.state import Job
 from runferry.operator.places import load_config_in_use
-from runferry.operator.reading import Selection, failed_jobs, job_of, open_reader, read_log
+from runferry.operator.reading import Reader, Selection, failed_jobs, job_of, open_reader, read_log
 from runferry.results.tail import LineBuffer, readable
 from runferry.store.spool import Spool
 
@@ -44,13 +43,13 @@ def command(
         for job in jobs:
             if failed:
                 typer.echo("\n" * (job is not jobs[0]) + f"==> {Selection(found.request, job)} <==")
-            _print_log(settings.state_dir, spool, job, follow, tail)
+            _print_log(reader, spool, job, follow, tail)
 
 
-def _print_log(state_dir: Path, spool: Spool, job: Job, follow: bool, tail: int | None) -> None:
+def _print_log(reader: Reader, spool: Spool, job: Job, follow: bool, tail: int | None) -> None:
     if not job.log.size and not follow:
         typer.echo(f"runferry: {job.id} has written nothing. See: runferry status {job.id}", err=True)
     lines = LineBuffer()
-    for chunk in read_log(state_dir, spool, job, follow, tail):
+    for chunk in read_log(reader, spool, job, follow, tail):
         typer.echo(readable(lines.feed(chunk)) if sys.stdout.isatty() else chunk, nl=False)
     typer.echo(readable(lines.flush()), nl=False)

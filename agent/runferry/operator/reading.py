@@ -54,13 +54,7 @@ class NotAdmittedError(InputError):
 @contextmanager
 def open_reader(state_dir: Path) -> Iterator["Reader"]:
     with database.reading(state_dir) as connection:
-        yield Reader(connection)
-
-
-def read_anew(state_dir: Path, question: Callable[["Reader"], Answer]) -> Answer:
-    """For a command that waits. An older daemon's record is read from a copy, which an open reader would keep."""
-    with open_reader(state_dir) as reader:
-        return question(reader)
+        yield Reader(state_dir, connection)
 
 
 def require_record(state_dir: Path) -> None:
@@ -72,8 +66,16 @@ def require_record(state_dir: Path) -> None:
 class Reader:
     """What the operator's commands ask of the record."""
 
-    def __init__(self, connection: database.Connection) -> None:
+    def __init__(self, state_dir: Path, connection: database.Connection) -> None:
         self.connection = connection
+        self._state_dir = state_dir
+
+    def ask_again(self, question: Callable[["Reader"], Answer]) -> Answer:
+        """For a command that waits. An older daemon's record is read from a copy, so that one is opened anew."""
+        if database.path_of(self.connection).name:  # a copy has none
+            return question(self)
+        with open_reader(self._state_dir) as reader:
+            return question(reader)
 
     def open_requests(self) -> list[Request]:
         return rows.load_open(self.connection)
@@ -224,9 +226,7 @@ def failed_jobs(found: Selection) -> list[Job]:
     return list(filter(is_red, [found.job] if found.job else found.request.jobs))
 
 
-def read_log(
-    state_dir: Path, spool: Spool, job: Job, follow: bool, tail: int | None = None
-) -> Iterator[bytes]:
+def read_log(reader: Reader, spool: Spool, job: Job, follow: bool, tail: int | None) -> Iterator[bytes]:
     """Only as far as the record vouches for it: what lies beyond may be written again after a crash."""
     offset = 0 if tail is None else _start_of_tail(spool, job, tail)
     while True:
@@ -237,7 +237,7 @@ def read_log(
         if job.phase == "done" or not follow:
             return
         time.sleep(FOLLOW_SECONDS)
-        job = read_anew(state_dir, partial(Reader.refresh, job=job))
+        job = reader.ask_again(partial(Reader.refresh, job=job))
 
 
 def _start_of_tail(spool: Spool, job: Job, lines: int) -> int:
