@@ -11,6 +11,7 @@ from runferry.model.protocol.sealing import PrivateKey, open_contents, open_secr
 from runferry.sandbox.faults import Fault
 from runferry.sandbox.records import App
 from runferry.sandbox.world import ApiCaller
+from tests.support.forks import open_fork_pull
 from tests.support.played import now, played
 from tests.support.replies import a_job, noise
 
@@ -139,6 +140,28 @@ async def test_a_success_from_anyone_else_does_not_count(play, writer):
     await other.end("success")
     with pytest.raises(UnavailableError, match="no daemon took"):
         await submit
+
+
+@played
+async def test_a_forks_job_passes_only_by_a_check_of_the_named_app(play):
+    github = play.github
+    submit = play.client().submit()
+    daemon = await play.accept()
+    await daemon.end("success")
+    assert await submit == 0
+    pull = open_fork_pull(github)
+    ci_job, event = github.start_job(pull=pull), play.folder / "event.json"
+    event.write_text(json.dumps(ci_job.event))
+    env = ci_job.env | {"RUNFERRY_APP_ID": str(github.app_id), "GITHUB_EVENT_PATH": str(event)}
+
+    daemon.fixed_token = token_of_another_app(github)
+    await daemon.create_check(head_sha=pull.head_sha, conclusion="success")
+    with pytest.raises(InputError, match="only after approval"):
+        await play.client(env).submit()
+
+    daemon.fixed_token = None
+    await daemon.create_check(head_sha=pull.head_sha, conclusion="success")
+    assert await play.client(env).submit() == 0
 
 
 @pytest.mark.parametrize("writer", ["a person", "a deployment bot"])

@@ -10,6 +10,7 @@ from pathlib import Path
 from yarl import URL
 
 from runferry.errors import InputError
+from runferry.model.common.base import Json
 
 Environment = Mapping[str, str]
 
@@ -24,7 +25,11 @@ class Caller:
     api_url: str
     repository: str
     token: str = field(repr=False)
-    app_id: int | None = None  # when set, only this App's word counts
+    app_id: int | None = None
+
+    def heeds(self, app: Json) -> bool:
+        """Whether this App's word counts. If the caller has named one, no other's does."""
+        return self.app_id in (None, app["id"])
 
 
 @dataclass(frozen=True)

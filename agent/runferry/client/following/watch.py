@@ -135,7 +135,7 @@ class RequestWatch:
         creator = status["creator"] or {}
         app = status.get("performed_via_github_app")
         is_an_app = creator.get("type") == "Bot" and creator["login"] != ACTIONS_BOT
-        is_another = app and self._api.caller.app_id not in (None, app["id"])
+        is_another = app and not self._api.caller.heeds(app)
         return is_an_app and not is_another and status["id"] not in self._strangers
 
     async def _accept(self, status: Json) -> None:
@@ -156,7 +156,7 @@ class RequestWatch:
         return f"{reason} (says {refusal['creator']['login']})"  # it may be a deployment bot
 
     def _is_the_apps(self, status: Json, check: Json) -> bool:
-        return _wrote(status, check) and self._api.caller.app_id in (None, check["app"]["id"])
+        return _wrote(status, check) and self._api.caller.heeds(check["app"])
 
     async def _linked_check(self, status: Json) -> Json | None:
         found = re.search(r"/runs/(\d+)(\?|$)", status.get("log_url") or "")

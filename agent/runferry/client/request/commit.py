@@ -96,7 +96,9 @@ async def passed_request(api: CallerApi, sha: str, check_name: str) -> str:
     except RejectedError:  # the way on is the same
         listed = None
     for check in listed["check_runs"] if listed else ():
-        if check["conclusion"] == "success" and (check["app"] or {}).get("slug") != "github-actions":
+        app = check["app"]
+        could_be_the_daemons = app and app["slug"] != "github-actions" and api.caller.heeds(app)
+        if could_be_the_daemons and check["conclusion"] == "success":
             return str(check["external_id"])
     raise InputError(
         "a pull request from a fork runs only after approval. A maintainer who has read this commit can comment:\n\n"
