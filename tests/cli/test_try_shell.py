@@ -155,7 +155,7 @@ async def test_the_shell_has_what_the_job_has_and_leaving_it_ends_the_job(window
     await window.type("stty size\r", "30 100")
     termios.tcsetwinsize(window.screen, (40, 120))
     await window.type("until stty size | grep ^40; do sleep 0.1; done\r", "40 120")
-    await window.type("sh -c 'echo $((6 * 7)); exec sleep 600'\r", "42")
+    await window.type("sh -c 'echo answer=$((6 * 7)); exec sleep 600'\r", "answer=42")
     await window.type(CONTROL_C, re.escape(PROMPT))
 
     await window.start_stray()
@@ -174,7 +174,7 @@ async def test_losing_the_terminal_ends_the_job(window):
 
 @pytest.mark.parametrize("kind", [KINDS[0], KINDS[3]])
 async def test_the_jobs_time_limit_holds(window):
-    await window.open({"jobs": {"train": {"run": "true", "timeout-minutes": 0.2}}})
+    await window.open({"jobs": {"train": {"run": "true", "timeout-minutes": 0.5}}})
     await window.start_stray()
     await window.expect("train: timed out")
     assert await window.ended() == 1
