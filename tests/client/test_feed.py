@@ -84,7 +84,7 @@ class Scene:
 
     async def follow(self, condition):
         async def holds():
-            async for piece in self.feed.follow(self.request.link):
+            async for piece in self.feed.follow(self.request.link, must_wait=lambda slug: False):
                 assert piece.first_line == len(self.lines)
                 self.lines += piece.lines
             return condition()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runferry.client.caller import Environment, find_root
-from runferry.client.launch import choose_view, launch, open_session
+from runferry.client.launch import launch, open_session
 from runferry.client.output import step
 from runferry.client.output.out import OutFolder
 from runferry.client.request.compose import ACCEPT_SECONDS, QUEUE, Order, path_in
@@ -101,7 +101,7 @@ def workflow_job_name(job: str, matrix: object) -> str:
 
 
 def main() -> None:
-    launch(_flow, None, choose_view())
+    launch(_flow, None)
 
 
 async def _flow(around: Surroundings) -> int:

@@ -7,7 +7,7 @@ import typer
 
 from runferry.cli.options import Only, Out, Queue, Repo, Secrets, Vars, parse_vars
 from runferry.client.caller import find_root
-from runferry.client.launch import choose_view, launch, open_session
+from runferry.client.launch import launch, open_session
 from runferry.client.request.compose import ACCEPT_SECONDS, QUEUE, Order, path_in, read_secrets
 from runferry.client.session import Surroundings
 
@@ -62,4 +62,4 @@ def command(
         async with open_session(around, repo) as session:
             return await session.submit(order)
 
-    launch(flow, out, choose_view())
+    launch(flow, out)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from runferry.cli.options import DefaultTarget, Only, Out, Queue, Secrets, TargetsConfig, Vars, parse_vars
-from runferry.client.launch import choose_view, launch
+from runferry.client.launch import launch
 from runferry.client.request.compose import QUEUE, Order, path_in, read_secrets
 from runferry.client.session import Surroundings
 from runferry.model.config.load import load_config
@@ -44,14 +44,14 @@ def command(
 
         base = load_config(config, only_targets=True) if config else None
         root = Path.cwd() if file else EXAMPLE.parent
-        first_target = (
-            {"TARGET": target or next(iter(base.targets))} if base and base.targets and not file else {}
-        )
+        variables = parse_vars(var)
+        if not file and base and base.targets:  # the example takes its target from a var
+            variables.setdefault("TARGET", target or next(iter(base.targets)))
         order = Order(
             file=path_in(root, file or EXAMPLE),
             root=root,
             queue=queue,
-            vars=first_target | parse_vars(var),
+            vars=variables,
             only=tuple(only or ()),
             detach=detach,
         )
@@ -60,4 +60,4 @@ def command(
         secrets = read_secrets(secret or (), around.env)
         return await run_trial(Trial(order, secrets, base, web, keep, target, shell), around)
 
-    launch(flow, out, choose_view())
+    launch(flow, out)

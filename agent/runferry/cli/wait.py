@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from runferry.cli.options import Out, Queue, Repo
-from runferry.client.launch import choose_view, launch, open_session
+from runferry.client.launch import launch, open_session
 from runferry.client.request.compose import QUEUE
 from runferry.client.session import Surroundings
 
@@ -27,4 +27,4 @@ def command(
         async with open_session(around, repo) as session:
             return await session.wait(request.strip(), queue)
 
-    launch(flow, out, choose_view())
+    launch(flow, out)

@@ -12,14 +12,7 @@ from runferry.backoff import backoff_seconds
 from runferry.client.caller import Caller, Issuer
 from runferry.errors import UnavailableError
 from runferry.event_loop import loop_time
-from runferry.github.transport import (
-    LimitedError,
-    Quota,
-    RejectedError,
-    Response,
-    Transport,
-    call_api,
-)
+from runferry.github.transport import LimitedError, Quota, RejectedError, Response, Transport, call_api
 from runferry.model.common.base import Clock
 from runferry.results.wording import duration
 
@@ -45,13 +38,12 @@ class CallerApi:
     async def get(
         self, path: str, params: Mapping[str, str | int] | None = None, until: float = math.inf
     ) -> Any:
-        """Read an address, and return None for a 404, which GitHub may also say of what was made a moment
-        ago.
+        """Returns None for a 404, which GitHub may also say of what was made a moment ago.
 
         Unchanged content comes back as the same object. An outage that lasts past `until` is an error.
         """
         address = path + (f"?{urlencode(params)}" if params else "")
-        failures = doubts = 0
+        failures = stray_401s = 0
         while True:
             await self.wait_out_limit()
             try:
@@ -63,10 +55,10 @@ class CallerApi:
                     return None
                 if error.status != 401 or not self._known:
                     raise
-                doubts += 1
-                if doubts > MAX_STRAY_401S:
+                stray_401s += 1
+                if stray_401s > MAX_STRAY_401S:
                     raise UnavailableError(f"{error}. The token has expired, or was revoked") from error
-                await asyncio.sleep(doubts)
+                await asyncio.sleep(stray_401s)
             except UnavailableError as error:
                 failures += 1
                 await self.pause_after(error, failures, until)

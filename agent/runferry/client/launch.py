@@ -26,7 +26,7 @@ Flow = Callable[[Surroundings], Coroutine[Any, Any, int]]
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def choose_view() -> View:
+def _choose_view() -> View:
     if in_workflow(os.environ):
         return ActionsView()
     if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
@@ -36,12 +36,12 @@ def choose_view() -> View:
     return View()
 
 
-def launch(flow: Flow, out: Path | None, view: View) -> NoReturn:
+def launch(flow: Flow, out: Path | None) -> NoReturn:
     """Run a command's flow and exit with its code. Errors go through the view, since they can quote others' text."""
+    view = _choose_view()
     try:
-        code = asyncio.run(
-            _with_signals(flow, Surroundings(os.environ, view, OutFolder(out) if out else None))
-        )
+        around = Surroundings(os.environ, view, OutFolder(out) if out else None)
+        code = asyncio.run(_with_signals(flow, around))
     except RunferryError as error:
         view.fail(str(error))
         code = error.exit_code
@@ -61,10 +61,7 @@ async def _with_signals(flow: Flow, around: Surroundings) -> int:
 
 
 def _hang_up(terminals: list[int], signalled: asyncio.Event) -> None:
-    """Cancel as for Ctrl-C when the terminal has gone.
-
-    Output to it is discarded, since a failed write would end that.
-    """
+    """The terminal has gone: cancel as for Ctrl-C. Output is discarded, since a failed write would cut that short."""
     with Path(os.devnull).open("wb") as nowhere:
         for terminal in terminals:
             os.dup2(nowhere.fileno(), terminal)

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,7 +21,7 @@ from runferry.client.output.view import View
 from runferry.errors import InputError, UnavailableError
 from runferry.model.common.base import Value
 from runferry.model.common.files import inside
-from runferry.model.protocol.feed import HEARTBEAT_SECONDS, VERSION, ArtifactListing, Block, Index
+from runferry.model.protocol.feed import HEARTBEAT_SECONDS, VERSION, Artifact, ArtifactListing, Block, Index
 from runferry.model.protocol.sealing import PrivateKey
 from runferry.results.tail import LineBuffer, readable
 
@@ -31,10 +31,10 @@ _CHUNK_BYTES = 1 << 20
 _ROUND_BYTES = 64 << 20  # of one job in one round, so that a flood does not hide the others or the verdict
 _TRIES = 3
 _DOWNLOADS_AT_ONCE = 8
+MAX_FAILED_ROUNDS = 3  # in a row. Then the reply's tails take over,
+RETRY_SECONDS = 15  # and storage is tried only this often
 
 Model = TypeVar("Model", bound=Value)
-RETRY_SECONDS = 15
-PATIENCE = 3  # rounds that may fail in a row before the tails take over
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class _Position:
         self.line = 0
         self.buffer = LineBuffer()
 
+    def numbered(self, slug: str, whole_lines: bytes) -> Lines:
+        first_line, lines = self.line, readable(whole_lines, keep_colour=True).split("\n")[:-1]
+        self.line += len(lines)
+        return Lines(slug, first_line, lines)
+
 
 class Feed:
     """Reads one request's index in storage, and the logs and artifacts that it links to."""
@@ -68,16 +73,14 @@ class Feed:
         self._index = Index(written_at=0)
         self._etag = ""
         self._positions: dict[str, _Position] = {}
-        self._heard_at = time.monotonic() - PATIENCE_SECONDS + HEARTBEAT_SECONDS  # less, for a first word
+        self._alive_until = time.monotonic() + HEARTBEAT_SECONDS  # less patience, until the first index
 
     @property
     def alive(self) -> bool:
         """Whether the daemon is still uploading, so that waiting for `complete` makes sense."""
-        return time.monotonic() - self._heard_at < PATIENCE_SECONDS
+        return time.monotonic() < self._alive_until
 
-    async def follow(
-        self, link: str, must_wait: Callable[[str], bool] = lambda _: False
-    ) -> AsyncIterator[Lines]:
+    async def follow(self, link: str, must_wait: Callable[[str], bool]) -> AsyncIterator[Lines]:
         """One round: the whole lines that are new. After an UnavailableError the next round resumes.
 
         The lines of a job whose slug `must_wait` are left for a later round.
@@ -96,14 +99,12 @@ class Feed:
             position = self._positions.setdefault(slug, _Position())
             async for chunk in self._read(job.blocks, position.offset, position.offset + _ROUND_BYTES):
                 position.offset += len(chunk)
-                self._heard_at = time.monotonic()
-                for lines in _numbered(slug, position, position.buffer.feed(chunk)):
-                    yield lines
+                self._alive_until = time.monotonic() + PATIENCE_SECONDS
+                yield position.numbered(slug, position.buffer.feed(chunk))
             if position.offset < job.size:
                 caught_up = False
-            elif job.complete:
-                for lines in _numbered(slug, position, position.buffer.flush()):
-                    yield lines
+            elif job.complete and (last_line := position.buffer.flush()):
+                yield position.numbered(slug, last_line)
         self.complete = self._index.complete and caught_up
 
     async def download(self, link: str, out: Path) -> list[str]:
@@ -115,8 +116,7 @@ class Feed:
             if not job.complete:
                 notes.append(f"{slug}: its log and artifacts are not all in storage yet")
             files[f"{slug}/log.txt"] = job.blocks
-            listing = await self._load(job.artifacts, ArtifactListing) if job.artifacts else ArtifactListing()
-            for file in listing.files:
+            for file in await self._list_artifacts(job.artifacts) if job.artifacts else ():
                 files[f"{slug}/artifacts/{file.path}"] = [Block(start=0, end=file.size, url=file.url)]
         left = iter(files.items())
 
@@ -135,12 +135,12 @@ class Feed:
         if index.version != VERSION:
             raise UnavailableError(f"the logs in storage have version {index.version}: upgrade this client")
         if index.written_at != self._index.written_at:
-            self._heard_at = time.monotonic()
+            self._alive_until = time.monotonic() + PATIENCE_SECONDS
         self._index, self._etag = index, response.headers.get("ETag", "")
 
-    async def _load(self, url: str, model: type[Model]) -> Model:
+    async def _list_artifacts(self, url: str) -> Sequence[Artifact]:
         async with self._get(url, {}) as response:
-            return _parse(await response.read(), model)
+            return _parse(await response.read(), ArtifactListing).files
 
     async def _read(self, blocks: Sequence[Block], offset: int, limit: int) -> AsyncIterator[bytes]:
         for block in blocks:
@@ -200,13 +200,6 @@ class Feed:
             raise UnavailableError(f"storage cannot be reached ({type(error).__name__})") from None
 
 
-def _numbered(slug: str, position: _Position, whole_lines: bytes) -> Iterator[Lines]:
-    if whole_lines:
-        lines = readable(whole_lines, keep_colour=True).split("\n")[:-1]
-        position.line += len(lines)
-        yield Lines(slug, position.line - len(lines), lines)
-
-
 def _parse(data: bytes, model: type[Model]) -> Model:
     try:
         return model.model_validate_json(data)
@@ -233,7 +226,7 @@ class StorageReader:
 
     @property
     def usable(self) -> bool:
-        return self._link is not None and self._failures < PATIENCE and self._feed.alive
+        return self._link is not None and self._failures < MAX_FAILED_ROUNDS and self._feed.alive
 
     def take_link(self, sealed: str | None) -> None:
         if sealed is None or sealed == self._sealed:
@@ -262,7 +255,7 @@ class StorageReader:
                 await asyncio.sleep(seconds)
                 continue
             with suppress(TimeoutError):
-                async with asyncio.timeout(RETRY_SECONDS if self._failures >= PATIENCE else seconds):
+                async with asyncio.timeout(RETRY_SECONDS if self._failures >= MAX_FAILED_ROUNDS else seconds):
                     await self._ended.wait()
 
     async def download(self, folder: Path) -> list[str]:
@@ -270,7 +263,7 @@ class StorageReader:
         if self._link is None:
             return []
         try:
-            return list(await self._feed.download(self._link, folder))
+            return await self._feed.download(self._link, folder)
         except UnavailableError as error:
             return [f"whole logs and artifacts could not be fetched from storage: {error}"]
 
@@ -280,7 +273,7 @@ class StorageReader:
                 relay.take_lines(piece.slug, piece.first_line, piece.lines)
         except UnavailableError as error:
             self._failures += 1
-            if self._failures == PATIENCE:
+            if self._failures == MAX_FAILED_ROUNDS:
                 self._view.say(f"{error}; showing the ends of logs instead")
         else:
             self._failures = 0

@@ -22,7 +22,6 @@ class ActionsView(View):
         super().__init__()
         self._folder = tempfile.TemporaryDirectory(prefix="runferry-")
         self._held: dict[str, tuple[JobReport, Path]] = {}
-        self._files = 0
         self._live: str | None = None  # the slug of the job whose group is open
         self._token = ""
         self._ended: set[str] = set()
@@ -43,8 +42,7 @@ class ActionsView(View):
             self.write("\n".join(lines))
             return
         if job.slug not in self._held:
-            self._files += 1
-            self._held[job.slug] = job, Path(self._folder.name, str(self._files))
+            self._held[job.slug] = job, Path(self._folder.name, secrets.token_hex(8))
         with self._held[job.slug][1].open("a", encoding="utf-8") as file:
             file.writelines(f"{line}\n" for line in lines)
 

@@ -92,11 +92,11 @@ class Posting:
                 await asyncio.sleep(0.5)
         known = sorted(self._made)
         for deployment in known:
-            await withdraw(self._api, deployment, reason)
+            await _make_inactive(self._api, deployment, reason)
         if self._unanswered:  # it may have a twin
             await self._look_once(until=math.inf)
             for deployment in self._made.keys() - known:
-                await withdraw(self._api, deployment, reason)
+                await _make_inactive(self._api, deployment, reason)
         return bool(self._made)
 
     async def close(self) -> None:
@@ -147,7 +147,7 @@ class Posting:
         self._made |= {posted.deployment: posted for posted in found}
 
 
-async def withdraw(api: CallerApi, deployment: int, reason: str) -> None:
+async def _make_inactive(api: CallerApi, deployment: int, reason: str) -> None:
     status = {"state": "inactive", "description": reason, "auto_inactive": False}
     while True:
         try:
