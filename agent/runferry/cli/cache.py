@@ -1,16 +1,13 @@
 """`runferry cache`."""
 
 import asyncio
-import logging
 from typing import Annotated
 
 import typer
 
 from runferry.cli.options import OperatorConfig
-from runferry.daemon.process.logging import configure_logging
 from runferry.errors import InputError, RunferryError
 from runferry.operator.places import load_own_config
-from runferry.results.tail import printable
 
 
 def command(
@@ -29,7 +26,5 @@ def command(
 
     if clear and not which:
         raise InputError("--clear needs a repository or a cache's name. `runferry cache` lists them.")
-    configure_logging(logging.ERROR)
-    caches = Caches(load_own_config(config), which or [], clear, lambda line: typer.echo(printable(line)))
-    if not asyncio.run(caches.run()):
+    if not asyncio.run(Caches(load_own_config(config), which or [], clear).run()):
         raise typer.Exit(RunferryError.exit_code)

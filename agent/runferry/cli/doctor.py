@@ -35,8 +35,7 @@ def command(
 
     Example: GH_TOKEN=$(gh auth token) runferry doctor --live
     """
-    from runferry.client.output.view import View  # all too slow for --help
-    from runferry.operator.doctor import examination
+    from runferry.operator.doctor import examination  # both too slow for --help
     from runferry.operator.doctor import live as round_trip
 
     configure_logging(logging.ERROR)
@@ -49,9 +48,8 @@ def command(
             typer.echo("The round trip waits until these are fixed.", err=True)
         elif person:
             configure_logging(logging.WARNING)
-            trip = round_trip.RoundTrip(settings, person, image, View())
             with redirect_stdout(sys.stderr if as_json else sys.stdout):
-                asyncio.run(report.follow("live", round_trip.diagnose(trip)))
+                asyncio.run(report.follow("live", round_trip.diagnose(settings, person, image)))
     data = {"version": 1, "findings": report.findings}
     typer.echo(json.dumps(data, indent=2) if as_json else f"\n{report.summary()}")
     if report.count("failure") or (strict and report.count("warning")):

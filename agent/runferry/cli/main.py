@@ -6,7 +6,6 @@ import os
 import sys
 from importlib.metadata import version
 from keyword import iskeyword
-from typing import NoReturn
 
 from runferry.cli.workflow_commands import disable_workflow_commands
 from runferry.errors import InputError, RunferryError
@@ -70,12 +69,6 @@ def _run(names: list[str]) -> None:
     modules = {name: importlib.import_module(f"runferry.cli.{COMMANDS[name]}") for name in names}
     try:
         command_line({name: module.command for name, module in modules.items()})(prog_name="runferry")
-    except RunferryError as error:
-        _fail(error, error.exit_code)
-    except OSError as error:  # a full disk, a stale mount
-        _fail(error, RunferryError.exit_code)
-
-
-def _fail(error: Exception, code: int) -> NoReturn:
-    print(disable_workflow_commands(printable(f"runferry: {error}")), file=sys.stderr)
-    sys.exit(code)
+    except (RunferryError, OSError) as error:  # the latter for a full disk or a stale mount
+        print(disable_workflow_commands(printable(f"runferry: {error}")), file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, RunferryError) else RunferryError.exit_code)

@@ -1,16 +1,13 @@
 """`runferry sweep`."""
 
 import asyncio
-import logging
 from typing import Annotated
 
 import typer
 
 from runferry.cli.options import OperatorConfig
-from runferry.daemon.process.logging import configure_logging
 from runferry.errors import RunferryError
 from runferry.operator.places import load_own_config
-from runferry.results.tail import printable
 
 
 def command(
@@ -25,6 +22,5 @@ def command(
     """
     from runferry.operator.cleanup import sweep  # the whole daemon: too slow for --help
 
-    configure_logging(logging.ERROR)
-    if not asyncio.run(sweep(load_own_config(config), dry_run, lambda line: typer.echo(printable(line)))):
+    if not asyncio.run(sweep(load_own_config(config), dry_run)):
         raise typer.Exit(RunferryError.exit_code)

@@ -4,29 +4,38 @@ The sweep needs the lease, a grace time and a second look. A cache is never clea
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
+
+import typer
 
 from runferry.daemon.cleanup.caches import remove_unless_used
 from runferry.daemon.cleanup.sweep import orphans, removable
 from runferry.daemon.coordination import leases
+from runferry.daemon.process.logging import configure_logging
 from runferry.errors import InputError, RunferryError
 from runferry.model.config.sections import Config
 from runferry.model.rules.caches import caches_in_use, target_of
 from runferry.operator.reading import open_reader, require_record
 from runferry.operator.targets import connected
+from runferry.results.tail import printable
 from runferry.results.wording import duration, plural
 from runferry.store.cache_uses import CacheUses
 from runferry.store.control import Control
 from runferry.targets.caches import CacheFolder
 from runferry.targets.interface import LeaseHeldError, Leftover, Target
 
-Say = Callable[[str], None]
+
+def _say(subject: str, text: str) -> None:
+    typer.echo(printable(f"{subject}: {text}"))
 
 
-async def _on_each_target(config: Config, work: Callable[[Target, str], Awaitable[None]], say: Say) -> bool:
+async def _on_each_target(config: Config, work: Callable[[Target, str], Awaitable[None]]) -> bool:
     """Whether the work, which gets a target and its name, was done on all. One that fails does not stop the others."""
+    configure_logging(logging.ERROR)
     require_record(config.state_dir)
 
     async def visit(name: str) -> bool:
@@ -34,9 +43,9 @@ async def _on_each_target(config: Config, work: Callable[[Target, str], Awaitabl
             async with connected(config, name) as target:
                 await work(target, name)
         except LeaseHeldError as error:
-            say(f"{name}: not swept, since another daemon of this App and queue holds it: {error}")
+            _say(name, f"not swept, since another daemon of this App and queue holds it: {error}")
         except (RunferryError, OSError) as error:
-            say(f"{name}: {error}")
+            _say(name, str(error))
         else:
             return True
         return False
@@ -44,43 +53,38 @@ async def _on_each_target(config: Config, work: Callable[[Target, str], Awaitabl
     return all(await asyncio.gather(*map(visit, config.targets)))
 
 
-async def sweep(config: Config, dry_run: bool, say: Say) -> bool:
+async def sweep(config: Config, dry_run: bool) -> bool:
     """Whether every target could be swept."""
-    return await _on_each_target(
-        config, lambda target, name: _sweep(config, target, dry_run, lambda line: say(f"{name}: {line}")), say
-    )
+    return await _on_each_target(config, partial(_sweep, config, dry_run))
 
 
-async def _sweep(config: Config, target: Target, dry_run: bool, say: Say) -> None:
+async def _sweep(config: Config, dry_run: bool, target: Target, name: str) -> None:
     first = await _orphans(config, target)
     if not first:
-        say("nothing to remove")
+        _say(name, "nothing to remove")
     elif dry_run:
         async with _leased(config, target):  # or another daemon's live jobs would be listed
             for each in first:
-                say(f"would remove {each.kind} {each.name}")
+                _say(name, f"would remove {each.kind} {each.name}")
     else:
         grace = config.housekeeping.orphan_grace_seconds
-        say(
-            f"found {plural(len(first), 'leftover')}; looking again in {duration(grace)} (orphan_grace_seconds)"
-        )
+        found = plural(len(first), "leftover")
+        _say(name, f"found {found}; looking again in {duration(grace)} (orphan_grace_seconds)")
         await asyncio.sleep(grace)
         async with _leased(config, target):
-            await _remove(target, set(first), await _orphans(config, target), say)
+            await _remove(target, name, set(first), await _orphans(config, target))
 
 
-async def _remove(target: Target, first: set[Leftover], second: list[Leftover], say: Say) -> None:
+async def _remove(target: Target, name: str, first: set[Leftover], second: list[Leftover]) -> None:
     due = removable(second, first)
     if any(each.kind == "job" for each in second):
-        say("files stay until these jobs have gone, so run it again for those")
+        _say(name, "files stay until these jobs have gone, so run it again for those")
     failures = await target.remove(due) if due else {}
     for each in due:
-        failure = failures.get(each.name)
-        say(
-            f"could not remove {each.name}: {failure.reason}"
-            if failure
-            else f"removed {each.kind} {each.name}"
-        )
+        if failure := failures.get(each.name):
+            _say(name, f"could not remove {each.name}: {failure.reason}")
+        else:
+            _say(name, f"removed {each.kind} {each.name}")
 
 
 async def _orphans(config: Config, target: Target) -> list[Leftover]:
@@ -109,8 +113,8 @@ async def _leased(config: Config, target: Target) -> AsyncIterator[None]:
 class Caches:
     """Goes through the caches that the words name, or all of them if there is no word."""
 
-    def __init__(self, config: Config, words: Sequence[str], clear: bool, say: Say) -> None:
-        self._config, self._clear, self._say = config, clear, say
+    def __init__(self, config: Config, words: Sequence[str], clear: bool) -> None:
+        self._config, self._clear = config, clear
         self._words = {word.lower() for word in words}
         self._unmatched = set(self._words)
         self._uses = CacheUses(config.state_dir)
@@ -118,7 +122,7 @@ class Caches:
 
     async def run(self) -> bool:
         """Whether all of it could be done."""
-        is_complete = await _on_each_target(self._config, self._visit, self._say) and self._are_all_cleared
+        is_complete = await _on_each_target(self._config, self._visit) and self._are_all_cleared
         if self._unmatched and is_complete:
             raise InputError(f"There is no cache of {min(self._unmatched)}. `runferry cache` lists them.")
         return is_complete
@@ -127,7 +131,7 @@ class Caches:
         async with backend.open_caches() as folder:
             names = [name for name in await folder.names() if target_of(name) == target] if folder else []
             if not (names or self._words):
-                self._say(f"{target}: no caches")
+                _say(target, "no caches")
             if folder:
                 for name in names:
                     await self._treat(folder, name)
@@ -144,14 +148,12 @@ class Caches:
         title = f"{name} ({use.repository}, {use.scope})" if use.repository else name
         if not self._clear:
             when = "in use" if name in self._in_use() else f"last used {duration(max(0, now - use.at))} ago"
-            self._say(f"{title}: {await folder.size(name) >> 20:,} MB, {when}")
+            _say(title, f"{await folder.size(name) >> 20:,} MB, {when}")
         elif await remove_unless_used(folder, self._uses, name, self._in_use):
-            self._say(f"{title}: cleared")
+            _say(title, "cleared")
         else:
             self._are_all_cleared = False
-            self._say(
-                f"{title}: not cleared, since a job is using it. Wait for it, or `runferry drain` first"
-            )
+            _say(title, "not cleared, since a job is using it. Wait for it, or `runferry drain` first")
 
     def _in_use(self) -> set[str]:
         with open_reader(self._config.state_dir) as reader:

@@ -163,15 +163,11 @@ class Reader:
         live = [
             each for each in _everything(self.open_requests()) if each.job is None or each.job.phase != "done"
         ]
-        rules: list[Callable[[Selection], bool]] = [
-            lambda each: each.id == word,
-            lambda each: word in _names(each),
-        ]
-        for rule in rules:
-            if fitting := list(filter(rule, live)):
-                # A request whose only job has its name is one thing.
-                is_one = [each.id for each in fitting[1:]] == [job.id for job in fitting[0].request.jobs]
-                return _only(fitting[:1] if is_one else fitting, word)
+        with_that_id = [each for each in live if each.id == word]
+        if fitting := with_that_id or [each for each in live if word in _names(each)]:
+            # A request whose only job has its name is one thing.
+            is_one = [each.id for each in fitting[1:]] == [job.id for job in fitting[0].request.jobs]
+            return _only(fitting[:1] if is_one else fitting, word)
         found = self.find(word)  # so that an ended job's number is not taken for the start of a live id
         if all(each.id != found.id for each in live):
             raise InputError(f"The {found} has already ended.")
@@ -204,11 +200,11 @@ def _only(fitting: list[Selection], word: str) -> Selection:
     if not fitting:
         raise InputError(f"No request or job is called {quoted(word)}. `runferry list` shows the requests.")
     if len(fitting) > 1:
-        raise InputError(f"{quoted(word)} fits more than one. Give the id of:{listing(fitting)}")
+        raise InputError(f"{quoted(word)} fits more than one. Give the id of:{_listing(fitting)}")
     return fitting[0]
 
 
-def listing(several: list[Selection]) -> str:
+def _listing(several: list[Selection]) -> str:
     more = [f"and {len(several) - LISTED} more"] if len(several) > LISTED else []
     return "".join(f"\n  {each}" for each in (*several[:LISTED], *more))
 
@@ -216,9 +212,8 @@ def listing(several: list[Selection]) -> str:
 def job_of(found: Selection) -> Job:
     jobs = [found.job] if found.job else found.request.jobs
     if len(jobs) != 1:
-        raise InputError(
-            f"The {found} has several jobs:{listing([Selection(found.request, job) for job in jobs])}"
-        )
+        several = [Selection(found.request, job) for job in jobs]
+        raise InputError(f"The {found} has several jobs:{_listing(several)}")
     return jobs[0]
 
 

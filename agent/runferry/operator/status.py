@@ -96,9 +96,8 @@ def usage(requests: Iterable[Request], since: float, now: float, by: Grouping | 
     for request in requests:
         names = {Grouping.REPOSITORY: request.origin.repository.name, Grouping.ACTOR: request.origin.actor}
         for job in request.jobs_and_allocations:
-            seconds = (
-                0 if job.spec.allocation else own_seconds(job, now, since)
-            )  # its allocation counts for it
+            # The time of a job in an allocation is counted with that allocation.
+            seconds = 0 if job.spec.allocation else own_seconds(job, now, since)
             of_children = children_node_seconds(job, now, since)
             saved = saved_gpu_hours(job) if (job.ended_at or 0) >= since else 0
             if seconds or saved or of_children:
@@ -106,9 +105,8 @@ def usage(requests: Iterable[Request], since: float, now: float, by: Grouping | 
                 total["jobs"] += bool(seconds)
                 total["saved_gpu_hours"] += saved
                 total["node_hours"] += ((job.demand.nodes or 0) * seconds + of_children) / 3600
-                total["gpu_hours"] += (
-                    (job.demand.gpus or 0) * seconds + children_gpu_seconds(job, now, since)
-                ) / 3600
+                gpu_seconds = (job.demand.gpus or 0) * seconds + children_gpu_seconds(job, now, since)
+                total["gpu_hours"] += gpu_seconds / 3600
                 total["uncounted_jobs"] += job.demand.nodes is None or job.demand.gpus is None
     lines: list[Json] = [dict(zip(columns, key, strict=True), **total) for key, total in totals.items()]
     lines.sort(key=lambda line: (-line["gpu_hours"], -line["node_hours"]))
@@ -195,7 +193,7 @@ def _note(request: Request) -> str:
 
 def _job(job: Job, now: float) -> Json:
     attempt, outcome = job.attempts[-1] if job.attempts else None, job.outcome
-    cancelling = job.stop and f"Cancelling: {job.stop.reason}"
+    waiting_for = f"Cancelling: {job.stop.reason}" if job.stop else job.waiting_for
     return {
         "id": job.id,
         "name": job.spec.name,
@@ -203,9 +201,7 @@ def _job(job: Job, now: float) -> Json:
         "phase": job.phase,
         "conclusion": outcome and outcome.conclusion,
         "cause": outcome and outcome.cause,
-        "reason": with_error(outcome.reason, job.findings.error)
-        if outcome
-        else cancelling or job.waiting_for,
+        "reason": with_error(outcome.reason, job.findings.error) if outcome else waiting_for,
         "native_id": attempt and attempt.native_id,
         "state": attempt and attempt.state,
         "location": attempt and attempt.location,
@@ -227,7 +223,7 @@ def as_csv(usage: Json) -> str:
     writer.writerow([*usage["by"], *FIGURES])
     for line in usage["usage"]:
         names = (_as_text(line[column]) for column in usage["by"])
-        writer.writerow([*names, *(round(line.get(column, 0), 4) for column in FIGURES)])
+        writer.writerow([*names, *(round(line[column], 4) for column in FIGURES)])
     return text.getvalue()
 
 

@@ -25,15 +25,8 @@ COLOURS = {
     **dict.fromkeys(("waiting", "queued", "unknown", "held"), "yellow"),
     **dict.fromkeys(("running", "open"), "cyan"),
 }
-ORDER = (
-    "running",
-    "ending",
-    "queued",
-    "submitting",
-    "failure",
-    "timed_out",
-    "waiting",
-)  # the overview's jobs
+# The overview lists the jobs in these states, in this order.
+ORDER = ("running", "ending", "queued", "submitting", "failure", "timed_out", "waiting")
 JOB_HEADERS = ("JOB", "STATE", "TARGET", "ID", "GPUS", "NODES", "TIME")
 
 View = Iterator[RenderableType]
@@ -59,11 +52,11 @@ def fitted_overview(data: Json, console: Console, to_screen: bool) -> View:
     """With `to_screen`, the jobs get the lines of the terminal that the rest leaves them."""
     is_wide, most = console.width >= WHY_COLUMNS or not console.is_terminal, JOBS_SHOWN
     if to_screen and console.is_terminal:
-        most = 1 + max(0, console.height - len(console.render_lines(Group(*overview(data, 1, is_wide)))))
-    return overview(data, most, is_wide)
+        most = 1 + max(0, console.height - len(console.render_lines(Group(*_overview(data, 1, is_wide)))))
+    return _overview(data, most, is_wide)
 
 
-def overview(data: Json, most_jobs: int = JOBS_SHOWN, is_wide: bool = True) -> View:
+def _overview(data: Json, most_jobs: int, is_wide: bool) -> View:
     yield _daemon(data)
     yield from (_text(f"A standby waits on {each['host']}") for each in data["daemon"]["standbys"])
     yield from (_text(f"! {line}", "bold red") for line in _troubles(data))
@@ -191,9 +184,8 @@ def _troubles(data: Json) -> Iterator[str]:
         yield f"The reload at {_date(rejected['at'])} was rejected, so the old config stays: {rejected['error']}"
     for each in data["targets"]:
         if each["drained"] is not None:
-            yield f"{each['name']} is drained, so its jobs wait" + (
-                each["drained"] and f": {each['drained']}"
-            )
+            why = f": {each['drained']}" if each["drained"] else ""
+            yield f"{each['name']} is drained, so its jobs wait{why}"
     for each in data["outages"]:
         name = f"{each['service']} {each['name']}".strip()
         yield f"{name} has been failing for {duration(data['time'] - each['since'])}: {each['error']}"
@@ -312,10 +304,9 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]], cut: Sequen
     for header in headers:
         table.add_column(_text(header, is_cut=bool(cut)), no_wrap=bool(cut) and header not in cut)
     for row in rows:
-        styles = (
-            COLOURS.get(str(cell), "") * (name == "STATE") for name, cell in zip(headers, row, strict=True)
-        )
-        table.add_row(
-            *(_text(cell, style, is_cut=bool(cut)) for cell, style in zip(row, styles, strict=True))
-        )
+        cells = []
+        for header, value in zip(headers, row, strict=True):
+            colour = COLOURS.get(str(value), "") if header == "STATE" else ""
+            cells.append(_text(value, colour, is_cut=bool(cut)))
+        table.add_row(*cells)
     return table

@@ -55,13 +55,9 @@ def remember(folder: Path, config: Config, keep: bool) -> None:
     write_private(folder / CONFIG, config.model_dump_json())
 
 
-def keeps_workspaces(folder: Path) -> bool:
-    return (folder / KEEP).exists()
-
-
 async def clear(folder: Path, say: Say) -> int:
     """Remove a trial's jobs, its folder and any workspace that it does not keep. Counts the jobs still there."""
-    jobs, keep = 0, keeps_workspaces(folder)
+    jobs, keep = 0, (folder / KEEP).exists()
     try:
         if (folder / CONFIG).exists():
             config = Config.model_validate_json((folder / CONFIG).read_bytes())

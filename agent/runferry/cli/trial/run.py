@@ -69,9 +69,8 @@ async def run_trial(trial: Trial, around: Surroundings) -> int:
             config, public_key = trial_config(sandbox, folder, trial.base, plan, order.queue)
             folders.remember(folder, config, trial.keep)
             order = replace(order, secrets=trial.secrets, public_key=public_key)
-            code = await _beside_daemon(
-                config, plan, folder, replace(trial, order=order), _as_a_workflow_job(around, sandbox, folder)
-            )
+            workflow_job = _as_a_workflow_job(around, sandbox, folder)
+            code = await _beside_daemon(config, plan, folder, replace(trial, order=order), workflow_job)
         if trial.web and not around.signalled.is_set():
             view.say(f"the checks stay at {sandbox.page_url} until you press Ctrl-C")
             await around.signalled.wait()
@@ -100,7 +99,7 @@ async def _beside_daemon(config: Config, plan: Plan, folder: Path, trial: Trial,
         if config.storage is None:
             storage = await stack.enter_async_context(open_folder_storage(folder / "storage"))
         context = await stack.enter_async_context(open_context(config, storage=storage))
-        context.trims_workspaces = not folders.keeps_workspaces(folder)
+        context.trims_workspaces = not trial.keep
         admission = TrialAdmission(config, context.api, context.clock)
         admission.default_target = trial.target
         if isinstance(view := around.view, ShellView):
@@ -111,7 +110,7 @@ async def _beside_daemon(config: Config, plan: Plan, folder: Path, trial: Trial,
         guard = await stack.enter_async_context(in_background(_require_targets(context, plan)))
         tasks: list[asyncio.Future[Any]] = [daemon, client, guard]
         (first, *_), _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        await first  # the other two end only with an error
+        await first  # the daemon and the guard end only with an error
         return await client
 
 
@@ -138,9 +137,8 @@ def _log_only_trouble(say: folders.Say) -> None:
     def show(_logger: object, _level: str, event: EventDict) -> NoReturn:
         name, traceback = event.pop("event"), event.pop("exception", "")
         if name not in TOLD_BY_THE_CLIENT:
-            say(
-                " ".join([f"the daemon reports {name}:", *(f"{key}={value}" for key, value in event.items())])
-            )
+            fields = (f"{key}={value}" for key, value in event.items())
+            say(" ".join([f"the daemon reports {name}:", *fields]))
             for line in traceback.splitlines():
                 say(line)
         raise structlog.DropEvent

@@ -161,15 +161,11 @@ async def _other_daemon(config: Config, api: Api, repository: Repository) -> Dia
     created_at = await asyncio.to_thread(_record_created_at, config)
     params: dict[str, str | int] = {"environment": config.github.queue, "task": TASK, "per_page": 3}
     for deployment in await api.get(repository, "/deployments", params):
-        for status in queue.answers_by(
-            await api.login(), await api.get(repository, queue.statuses_path(deployment["id"]))
-        ):
+        statuses = await api.get(repository, queue.statuses_path(deployment["id"]))
+        for status in queue.answers_by(await api.login(), statuses):
             name, at = DaemonName.in_status(status["description"]), parse_time(status["created_at"])
-            if (
-                name
-                and name.record_created_ms != int(created_at * 1000)
-                and at > max(created_at, time.time() - 86400)
-            ):
+            is_another = name and name.record_created_ms != int(created_at * 1000)
+            if is_another and at > max(created_at, time.time() - 86400):
                 detail = f"Daemon {name} has accepted requests of {repository.name} with this App and queue"
                 return Diagnosis("other daemon", "warning", detail, "Stop one, or give each its own `queue`.")
     return None

@@ -12,7 +12,6 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
 
 import aiohttp
 
@@ -40,7 +39,6 @@ QUEUE_MINUTES = 10
 WAIT_SECONDS = 120  # for anything but a wait in a cluster's queue
 POLL_SECONDS = 0.25
 RUN_FILE = "doctor.yml"
-ON_TARGET = ("queued", "running")
 GREETING = "runferry doctor was here"
 FIX = "If the cause is not clear from this, report it with these lines. They hold no secret."
 SHOWN = 4
@@ -52,16 +50,6 @@ class RoundTripError(RunferryError):
     """The round trip did not go as it should."""
 
 
-@dataclass(frozen=True)
-class RoundTrip:
-    """What `doctor --live` needs: the config, the person who posts the requests, and the view that shows them."""
-
-    config: Config
-    caller: Caller
-    image: str  # for Kubernetes targets without a `default_image`
-    view: View
-
-
 def find_person(config: Config, env: Mapping[str, str], repository: str | None) -> Caller:
     repository = repository or next((name for name in config.repos if "*" not in name), None)
     if not repository or not config.repo_section(repository):
@@ -71,36 +59,39 @@ def find_person(config: Config, env: Mapping[str, str], repository: str | None) 
     return find_caller(tokens | ours, repository)
 
 
-async def diagnose(trip: RoundTrip) -> AsyncIterator[Diagnosis]:
-    async with open_transport(trip.config.github.ca_file) as transport:
+async def diagnose(config: Config, person: Caller, image: str) -> AsyncIterator[Diagnosis]:
+    """`image` is for Kubernetes targets without a `default_image`."""
+    async with open_transport(config.github.ca_file) as transport:
         recorder = Recorder(transport)
         try:
-            async for diagnosis in _round_trip(trip, recorder):
+            async for diagnosis in _round_trip(config, person, image, recorder):
                 yield diagnosis
         except RunferryError as error:
             yield Diagnosis("round trip", "failure", f"{error}\n{recorder.transcript()}", FIX)
 
 
-async def _round_trip(trip: RoundTrip, transport: Transport) -> AsyncIterator[Diagnosis]:
-    login = (await _get(trip.caller, transport, "/user"))["login"]
-    branch = (await _get(trip.caller, transport, f"/repos/{trip.caller.repository}"))["default_branch"]
-    config = _own_config(trip, login)
+async def _round_trip(
+    base: Config, person: Caller, image: str, transport: Transport
+) -> AsyncIterator[Diagnosis]:
+    login = (await _get(person, transport, "/user"))["login"]
+    branch = (await _get(person, transport, f"/repos/{person.repository}"))["default_branch"]
+    config, view = _own_config(base, person.repository, login), View()
     sent: list[Session] = []
     async with (
         _daemon(config, transport, sent) as (context, daemon),
         aiohttp.ClientSession() as unused_storage,
     ):
-        api = CallerApi(trip.caller, transport, time.time, trip.view.say)
+        api = CallerApi(person, transport, time.time, view.say)
 
         async def send(name: str, command: str, cancel: bool) -> Request:
-            around = Surroundings({}, trip.view, confirm_seconds=WAIT_SECONDS)
+            around = Surroundings({}, view, confirm_seconds=WAIT_SECONDS)
             session = Session(api, unused_storage, around)
             sent.append(session)
             order = Order(
                 file=RUN_FILE,
                 root=config.state_dir,
                 queue=config.github.queue,
-                text=_run_file(trip, name, command),
+                text=_run_file(config, image, name, command),
                 ref=branch,
                 accept_seconds=WAIT_SECONDS,
             )
@@ -129,25 +120,24 @@ async def _get(caller: Caller, transport: Transport, address: str) -> dict[str, 
     return dict(response.json())
 
 
-def _own_config(trip: RoundTrip, login: str) -> Config:
-    config = trip.config
+def _own_config(config: Config, repository: str, login: str) -> Config:
     policy = RepoConfig(targets=tuple(config.targets), events=(MANUAL,), actors=(login,))
     return config.model_copy(
         update={
             "state_dir": config.state_dir / "doctor",
             "github": config.github.model_copy(update={"queue": f"{config.github.queue[:33]}-doctor"}),
-            "repos": {trip.caller.repository: policy},
+            "repos": {repository: policy},
             "storage": None,
         }
     )
 
 
-def _run_file(trip: RoundTrip, name: str, command: str) -> str:
+def _run_file(config: Config, image: str, name: str, command: str) -> str:
     jobs = {}
-    for number, (target, section) in enumerate(trip.config.targets.items(), start=1):
+    for number, (target, section) in enumerate(config.targets.items(), start=1):
         job = {"target": target, "run": command, "timeout-minutes": 5, "queue-timeout-minutes": QUEUE_MINUTES}
         if isinstance(section, KubernetesConfig) and not section.default_image:
-            job["image"] = trip.image
+            job["image"] = image
         jobs[f"target-{number}"] = job
     return json.dumps({"name": name, "jobs": jobs})
 
@@ -215,12 +205,7 @@ async def _follow(
 
     def has_ended() -> bool:
         request = context.record.requests.get(session.request)
-        if (
-            cancel
-            and request
-            and request.stage != "admitted"
-            and all(job.phase in ON_TARGET for job in request.jobs)
-        ):
+        if cancel and request and _is_on_the_targets(request):
             cancel.set()
         return client.done() or daemon.done()
 
@@ -231,6 +216,10 @@ async def _follow(
         await _until(lambda: request.check.closed, "the verdict to reach GitHub")
         return request
     raise RoundTripError(f"The request {session.request} was never admitted")
+
+
+def _is_on_the_targets(request: Request) -> bool:
+    return request.stage != "admitted" and all(job.phase in ("queued", "running") for job in request.jobs)
 
 
 async def _check(subject: str, context: DaemonContext, request: Request, expected: str) -> Diagnosis:

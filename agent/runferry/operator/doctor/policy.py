@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Literal
 
 from runferry.errors import InputError
 from runferry.model.config.policy import NEVER_FOR_UNTRUSTED, RepoConfig
@@ -68,9 +67,7 @@ def _idle_grants(name: str, section: RepoConfig) -> Iterator[Diagnosis]:
 
 def _untrusted_targets(config: Config) -> Iterator[Diagnosis]:
     """A rule that only takes rights away, as those of `init` do, is no warning: it is never worse than none."""
-    is_chosen: dict[
-        str, bool
-    ] = {}  # by target: whether the operator sends untrusted requests there on purpose
+    is_chosen: dict[str, bool] = {}  # by target: whether untrusted requests are sent there on purpose
     for section in config.repos.values():
         for rule in (None, *section.rules):
             policy = section.policy_under(rule)
@@ -79,9 +76,9 @@ def _untrusted_targets(config: Config) -> Iterator[Diagnosis]:
             for name in policy.targets if not policy.trusted or (policy.forks and not has_fork_rule) else ():
                 is_chosen[name] = is_chosen.get(name) or on_purpose
     for name, on_purpose in sorted(is_chosen.items()):
-        if reason := why_closed_to_untrusted(config, name, {}):
+        reason = why_closed_to_untrusted(config, name, {})
+        if reason and on_purpose:
             fix = "Give the untrusted rule a target of its own, with another Unix user or namespace."
-            status: Literal["ok", "warning"] = "warning" if on_purpose else "ok"
-            yield Diagnosis(
-                "untrusted jobs", status, f"They are refused: {reason}", fix if on_purpose else ""
-            )
+            yield Diagnosis("untrusted jobs", "warning", f"They are refused: {reason}", fix)
+        elif reason:
+            yield Diagnosis("untrusted jobs", "ok", f"They are refused: {reason}")

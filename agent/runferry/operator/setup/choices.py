@@ -72,19 +72,15 @@ def settle(choices: Choices, default_workspace: Path | None) -> None:
             raise InputError(f"Nothing was written. {SAFE_LAYOUTS}")
     if asking and choices.app_id is None:
         _ask_for_app(choices)
-    if choices.app_key:
-        load_app_key(choices.app_key)
 
 
 def _settle_slurm(choices: Choices, asking: bool, default_workspace: Path | None) -> None:
-    if choices.ssh or choices.workspace:
-        default_workspace = None if choices.ssh else default_workspace
-    elif sbatch := shutil.which("sbatch"):
+    if not (choices.ssh or choices.workspace):
+        if not (sbatch := shutil.which("sbatch")):
+            return
         typer.echo(f"Found {sbatch}")
-    else:
-        return
-    default = str(default_workspace) if default_workspace else None
     if not choices.workspace:
+        default = str(default_workspace) if default_workspace and not choices.ssh else None
         question = "A folder for jobs that the compute nodes can see"
         choices.workspace = typer.prompt(question, default=default) if asking else default
     if not choices.workspace:

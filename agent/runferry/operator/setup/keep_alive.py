@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import tempfile
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
@@ -56,11 +57,9 @@ def schedule(keeper: Keeper, script: Path, config: Config) -> bool:
 
 def scheduled_by(script: Path) -> Keeper | None:
     for keeper in (Keeper.CRON, Keeper.SCRONTAB):
-        try:
+        with suppress(InputError):  # the host lacks this program
             if _runs(keeper, _read_table(keeper), script):
                 return keeper
-        except InputError:
-            continue
     return None
 
 
