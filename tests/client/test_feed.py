@@ -244,6 +244,22 @@ async def test_a_slow_write_of_an_older_badge_does_not_land_on_a_newer_one(scene
     assert landed == ["brightgreen", "red"]
 
 
+async def test_a_log_that_storage_has_only_in_part_does_not_replace_the_relayed_one(scene, tmp_path):
+    await scene.admit()
+    scene.write(b"start\n")
+    await scene.follow(lambda: scene.lines)
+    scene.break_storage()
+    scene.write(b"the cause\n")
+    scene.end("failure")
+    relayed = tmp_path / "out" / scene.job.spec.slug / "log.txt"
+    relayed.parent.mkdir(parents=True)
+    relayed.write_text("start\nthe cause\n")  # its end came in the reply's tail
+
+    [note] = await scene.feed.download(scene.request.link, tmp_path / "out")
+
+    assert "not all in storage" in note and relayed.read_text() == "start\nthe cause\n"
+
+
 async def test_no_name_leads_out_of_the_folder(scene, tmp_path):
     async def stored(key, data):
         await scene.storage.put(key, data)

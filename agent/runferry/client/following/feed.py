@@ -113,8 +113,9 @@ class Feed:
         notes = []
         files: dict[str, Sequence[Block]] = {}
         for slug, job in self._index.jobs.items():
-            if not job.complete:
+            if not job.complete:  # the log that was relayed stays, since only that has the job's end
                 notes.append(f"{slug}: its log and artifacts are not all in storage yet")
+                continue
             files[f"{slug}/log.txt"] = job.blocks
             for file in await self._list_artifacts(job.artifacts) if job.artifacts else ():
                 files[f"{slug}/artifacts/{file.path}"] = [Block(start=0, end=file.size, url=file.url)]
