@@ -11,7 +11,7 @@ EVENT = re.compile(r"[a-z_]+\.[a-z_]+")
 BOUND = {  # the fields that come with a logger, by how it was got
     r"\.log\((\w+\.)*_?job\)$": {"(job)"},
     r"\.log\((\w+\.)*(_?request|row)\)$|^request_log$": {"(request)"},
-    r"\._log\(repository, deployment\)$|^deployment_log$": {"repository", "deployment"},
+    r"^(self|posted)\.log$|^deployment_log$": {"repository", "deployment"},
     r"^bound_log or ": {"(job)", "(request)", "repository", "deployment"},
     r"^(log|structlog\.get_logger\(\))$": set(),
 }

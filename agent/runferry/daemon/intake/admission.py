@@ -44,8 +44,6 @@ from runferry.store.control import DRAIN
 from runferry.trust.admission import Admission
 from runferry.trust.policy import Refusal
 
-log = structlog.get_logger()
-
 HISTORY_SECONDS = 14 * 24 * 3600  # GitHub itself gives up on a check this old
 RECENT_SECONDS = 300  # a status as young as this shows that its daemon is alive
 UNANSWERED_SECONDS = 3600  # nobody is waiting for the refusal of anything older
@@ -54,6 +52,95 @@ WITHDRAWN = "Its client gave up before it was admitted"
 LOST_STATE = (
     "The daemon lost its state folder while this request ran. Its jobs are being removed: run it again."
 )
+
+
+class NewDeployment:
+    """A deployment that the record lacks, and the answers that it can get if it is not admitted."""
+
+    def __init__(self, context: DaemonContext, repository: Repository, fields: queue.Deployment) -> None:
+        self.repository, self.fields = repository, fields
+        self.id, self.created_at = fields["id"], parse_time(fields["created_at"])
+        self.log = structlog.get_logger().bind(repository=repository.name, deployment=self.id)
+        self._context, self._api = context, context.api
+
+    @property
+    def age_seconds(self) -> float:
+        return self._context.clock() - self.created_at
+
+    @property
+    def why_held(self) -> str:
+        """For the client. The hold's own text is not used, since it names paths of this host."""
+        return DRAIN_NOTICE if DRAIN in self._context.admission_blockers else NO_ROOM
+
+    async def statuses(self) -> Any:
+        return await self._api.get(self.repository, queue.statuses_path(self.id), {"per_page": 100})
+
+    async def say_held(self) -> None:
+        with suppress(RejectedError):
+            await self._post("queued", self.why_held, Priority.FAILURE)
+
+    async def end_lost(self, request: Request | InputError, sha: str, request_id: str) -> None:
+        output = CheckOutput("Lost: the daemon's state is gone", LOST_STATE)
+        await checks.close_open_checks(self._api, self.repository, sha, request_id, "failure", output)
+        await self._post("error", LOST_STATE, Priority.VERDICT)
+        await self.keep_trace(request, "lost", LOST_STATE)
+        self.log.warning("request.lost", request=request_id)
+
+    async def refuse(self, refusal: InputError) -> None:
+        if self.age_seconds > UNANSWERED_SECONDS:
+            return
+        reason, link = str(refusal), None
+        origin = refusal.origin if isinstance(refusal, Refusal) else None
+        if origin and isinstance(refusal, Refusal) and refusal.leaves_check:
+            with suppress(RejectedError):
+                link = await self._explain(origin, refusal)
+        await self._post("error", reason, Priority.ADMISSION, link)
+        entry = await self.keep_trace(refusal, "refused", reason)
+        self.log.warning("request.refused", request=entry.id, reason=reason, **_who(origin))
+        self._context.status.refused += 1
+
+    async def keep_trace(self, request: Request | InputError, state: Unadmitted, reason: str) -> ListEntry:
+        """Store what `list` and `status` show of a request that is not admitted."""
+        request_id, name = await asyncio.to_thread(_claimed_id_and_file, self.fields)
+        entry = ListEntry(
+            id=request_id,
+            deployment=self.id,
+            at=self.created_at,
+            repository=self.repository.name,
+            name=request.intent.settings.name if isinstance(request, Request) else name,
+            sha=self.fields.get("sha"),
+            state=state,
+            reason=reason[: rows.MAX_NOTE_LENGTH],
+        )
+        if isinstance(request, Request | Refusal) and request.origin:
+            entry = entry.with_origin(request.origin)
+        self._context.record.write([rows.insert_entry(entry)])
+        with suppress(DiskError):  # it is stored once there is room
+            await self._context.record.commit()
+        return entry
+
+    async def _post(self, state: str, description: str, priority: Priority, link: str | None = None) -> None:
+        await queue.post_status(self._api, self.repository, self.id, state, description, link, priority)
+
+    async def _explain(self, origin: Origin, refusal: Refusal) -> str:
+        """Write the whole reason into a check, since a status holds only 140 characters.
+
+        Returns the check's address.
+        """
+        api, external_id = self._api, f"deployment-{self.id}"
+        name = markdown.one_line(f"{api.config.queue} (refused): {refusal.file}", 200)
+        listed = await checks.list_checks(api, origin.repository, origin.head_sha, check_name=name)
+        check = next((each for each in listed if each["external_id"] == external_id), None)
+        if check is None:
+            output = {
+                "title": markdown.one_line(f"Refused: {refusal}", 200),
+                "summary": markdown.block(str(refusal), 8000),
+            }
+            body = {"name": name, "head_sha": origin.head_sha, "external_id": external_id, "output": output}
+            body |= {"status": "completed", "conclusion": "failure"}
+            check = await api.write(origin.repository, "POST", "/check-runs", body, Priority.ADMISSION)
+        remember_refusal(self._context.record, origin, refusal.file, self.id, check["id"])
+        return str(check["html_url"])
 
 
 class Admitter:
@@ -67,26 +154,25 @@ class Admitter:
 
     async def handle(self, repository: Repository, deployment: queue.Deployment) -> None:
         """Decide on one deployment, unless it is old or in the record. Raises UnavailableError to be called again."""
-        context = self._context
-        if context.clock() - parse_time(deployment["created_at"]) > HISTORY_SECONDS:
+        posted = NewDeployment(self._context, repository, deployment)
+        if posted.age_seconds > HISTORY_SECONDS:
             return
         try:
-            if await context.record.query(partial(queries.has_deployment, deployment["id"])):
+            if await self._context.record.query(partial(queries.has_deployment, posted.id)):
                 return
         except DiskError:
-            if not await context.api.get(repository, queue.statuses_path(deployment["id"])):
-                await self._say_held(repository, deployment)
+            if not await posted.statuses():
+                await posted.say_held()
             raise
-        await self._decide(repository, deployment)
+        await self._decide(posted)
 
-    async def _decide(self, repository: Repository, deployment: queue.Deployment) -> None:
+    async def _decide(self, posted: NewDeployment) -> None:
         """Read the deployment's statuses and verify its request at the same time, then take the first case
         that applies.
         """
         context = self._context
-        asked = context.api.get(repository, queue.statuses_path(deployment["id"]), {"per_page": 100})
         answers = await asyncio.gather(
-            asked, context.api.login(), self._check(repository, deployment), return_exceptions=True
+            posted.statuses(), context.api.login(), self._check(posted), return_exceptions=True
         )
         for answer in answers:
             if isinstance(answer, BaseException) and not isinstance(answer, InputError):
@@ -94,43 +180,30 @@ class Admitter:
         statuses, login, request = answers  # type: Any, Any, Any
         ours = [status for status in statuses if (status["creator"] or {}).get("login") == login]
         if replies := queue.answers_by(login, statuses):
-            await self._note_answered(repository, deployment, replies, request)
+            await self._note_answered(posted, replies, request)
         elif queue.withdrawn_by(statuses):
-            entry = await self._list(repository, deployment, request, "withdrawn", WITHDRAWN)
-            self._log(repository, deployment).info("request.withdrawn", request=entry.id)
-        elif self._leaves_head_start(repository, deployment):
+            entry = await posted.keep_trace(request, "withdrawn", WITHDRAWN)
+            posted.log.info("request.withdrawn", request=entry.id)
+        elif self._leaves_head_start(posted):
             raise UnavailableError("Another daemon may take it")
         elif isinstance(request, InputError):
-            await self._refuse(repository, deployment, request)
+            await posted.refuse(request)
         elif context.admission_blockers:
             if not ours:
-                await self._list(repository, deployment, request, "held", self._why_held())
-                await self._say_held(repository, deployment)
+                await posted.keep_trace(request, "held", posted.why_held)
+                await posted.say_held()
             raise UnavailableError("Not admitting")
-        elif any(context.targets[name].other_holder for job in request.jobs for name in job.spec.targets):
+        elif any(context.targets[name].other_holder for name in _targets_of(request)):
             raise UnavailableError("Another daemon holds one of its targets, and may take it")
-        elif parse_time(deployment["created_at"]) <= context.record.created_at and await self._has_run(
-            request
-        ):
-            await self._end_lost(repository, deployment, request, request.origin.head_sha, request.id)
+        elif posted.created_at <= context.record.created_at and await self._has_run(request):
+            await posted.end_lost(request, request.origin.head_sha, request.id)
         elif refusal := await self._add(request):
-            await self._refuse(repository, deployment, refusal)
+            await posted.refuse(refusal)
 
-    def _why_held(self) -> str:
-        """For the client. The hold's own text is not used, since it names paths of this host."""
-        return DRAIN_NOTICE if DRAIN in self._context.admission_blockers else NO_ROOM
-
-    async def _say_held(self, repository: Repository, deployment: queue.Deployment) -> None:
-        reason = self._why_held()
-        with suppress(RejectedError):
-            await queue.post_status(
-                self._context.api, repository, deployment["id"], "queued", reason, priority=Priority.FAILURE
-            )
-
-    async def _check(self, repository: Repository, deployment: queue.Deployment) -> Request:
+    async def _check(self, posted: NewDeployment) -> Request:
         """Verify and plan the request. Any failure but an outage becomes an InputError, and so a refusal."""
         try:
-            request = await self._admission.admit(repository, deployment)
+            request = await self._admission.admit(posted.repository, posted.fields)
             targets = {name for job in request.jobs if not job.spec.left_out for name in job.spec.targets}
             for target in () if request.origin.trusted else sorted(targets):
                 if reason := self._context.why_closed_to_untrusted(target):
@@ -141,7 +214,7 @@ class Admitter:
         except (InputError, UnavailableError):
             raise
         except Exception as error:
-            self._log(repository, deployment).exception("loop.failed", loop="admit")
+            posted.log.exception("loop.failed", loop="admit")
             raise InputError(f"The daemon failed on this request: {type(error).__name__}") from None
 
     async def _add(self, request: Request) -> InputError | None:
@@ -183,133 +256,47 @@ class Admitter:
         await record.commit()
         return None
 
-    def _leaves_head_start(self, repository: Repository, deployment: queue.Deployment) -> bool:
+    def _leaves_head_start(self, posted: NewDeployment) -> bool:
         """Whether this daemon still leaves the deployment to another one. After that time, the other is forgotten."""
-        seconds = ownership.head_start_seconds(self._context, repository)
-        if seconds and self._context.clock() - parse_time(deployment["created_at"]) < seconds:
+        seconds = ownership.head_start_seconds(self._context, posted.repository)
+        if seconds and posted.age_seconds < seconds:
             return True
-        ownership.forget_other_daemon(self._context.status, repository)
+        ownership.forget_other_daemon(self._context.status, posted.repository)
         return False
 
     async def _has_run(self, request: Request) -> bool:
         """Whether one of its targets has a job or workspace of this request, which means that its record was lost."""
         job_ids = {job.id for job in request.jobs}
-        for name in {name for job in request.jobs for name in job.spec.targets}:
+        for name in _targets_of(request):
             for each in await self._context.targets[name].backend.leftovers():
                 if each.request_id == request.id or (each.mark and job_id_of(each.mark) in job_ids):
                     return True
         return False
 
     async def _note_answered(
-        self,
-        repository: Repository,
-        deployment: queue.Deployment,
-        answers: list[dict[str, Any]],
-        request: Request | InputError,
+        self, posted: NewDeployment, answers: list[dict[str, Any]], request: Request | InputError
     ) -> None:
         """The App has answered a request that the record lacks: it is another daemon's, or it is lost."""
         context, name = self._context, DaemonName.in_status(answers[0]["description"])
         is_open = all(status["state"] == "in_progress" for status in answers)
-        if (
-            name
-            and name.record_created_ms != context.name.record_created_ms
-            and name.place != context.name.place
-        ):
+        own = context.name
+        if name and name.record_created_ms != own.record_created_ms and name.place != own.place:
             if context.clock() - parse_time(answers[-1]["created_at"]) < RECENT_SECONDS:
-                ownership.note_other_daemon(context.status, repository, name)
+                ownership.note_other_daemon(context.status, posted.repository, name)
             if not (is_open and isinstance(request, Request) and await self._has_taken_over(request)):
                 return
         if is_open:
-            check = await context.api.get(repository, checks.linked_path(answers[0]))
-            await self._end_lost(repository, deployment, request, check["head_sha"], check["external_id"])
+            check = await context.api.get(posted.repository, checks.linked_path(answers[0]))
+            await posted.end_lost(request, check["head_sha"], check["external_id"])
 
     async def _has_taken_over(self, request: Request) -> bool:
         """Whether its jobs are on targets that this daemon holds, so that their own daemon must be gone."""
-        names = {name for job in request.jobs for name in job.spec.targets}
-        return all(self._context.targets[name].leased for name in names) and await self._has_run(request)
+        is_leased = all(self._context.targets[name].leased for name in _targets_of(request))
+        return is_leased and await self._has_run(request)
 
-    async def _end_lost(
-        self,
-        repository: Repository,
-        deployment: queue.Deployment,
-        request: Request | InputError,
-        sha: str,
-        request_id: str,
-    ) -> None:
-        api, output = self._context.api, CheckOutput("Lost: the daemon's state is gone", LOST_STATE)
-        await checks.close_open_checks(api, repository, sha, request_id, "failure", output)
-        await queue.post_status(api, repository, deployment["id"], "error", LOST_STATE)
-        await self._list(repository, deployment, request, "lost", LOST_STATE)
-        self._log(repository, deployment).warning("request.lost", request=request_id)
 
-    async def _refuse(
-        self, repository: Repository, deployment: queue.Deployment, refusal: InputError
-    ) -> None:
-        api, reason, link = self._context.api, str(refusal), None
-        if self._context.clock() - parse_time(deployment["created_at"]) > UNANSWERED_SECONDS:
-            return
-        origin = refusal.origin if isinstance(refusal, Refusal) else None
-        if origin and isinstance(refusal, Refusal) and refusal.leaves_check:
-            with suppress(RejectedError):
-                link = await self._explain(origin, deployment, refusal)
-        await queue.post_status(api, repository, deployment["id"], "error", reason, link, Priority.ADMISSION)
-        entry = await self._list(repository, deployment, refusal, "refused", reason)
-        self._log(repository, deployment).warning(
-            "request.refused", request=entry.id, reason=reason, **_who(origin)
-        )
-        self._context.status.refused += 1
-
-    async def _list(
-        self,
-        repository: Repository,
-        deployment: queue.Deployment,
-        request: Request | InputError,
-        state: Unadmitted,
-        reason: str,
-    ) -> ListEntry:
-        """Keep a trace of a request that is not admitted, for `list` and `status`."""
-        request_id, name = await asyncio.to_thread(_claimed_id_and_file, deployment)
-        entry = ListEntry(
-            id=request_id,
-            deployment=deployment["id"],
-            at=parse_time(deployment["created_at"]),
-            repository=repository.name,
-            name=request.intent.settings.name if isinstance(request, Request) else name,
-            sha=deployment.get("sha"),
-            state=state,
-            reason=reason[: rows.MAX_NOTE_LENGTH],
-        )
-        if isinstance(request, Request | Refusal) and request.origin:
-            entry = entry.with_origin(request.origin)
-        self._context.record.write([rows.insert_entry(entry)])
-        with suppress(DiskError):  # it is stored once there is room
-            await self._context.record.commit()
-        return entry
-
-    async def _explain(self, origin: Origin, deployment: queue.Deployment, refusal: Refusal) -> str:
-        """Write the whole reason into a check, since a status holds only 140 characters.
-
-        Returns the check's address.
-        """
-        api = self._context.api
-        name = markdown.one_line(f"{api.config.queue} (refused): {refusal.file}", 200)
-        external_id = f"deployment-{deployment['id']}"
-        for check in await checks.list_checks(api, origin.repository, origin.head_sha, check_name=name):
-            if check["external_id"] == external_id:
-                remember_refusal(self._context.record, origin, refusal.file, deployment["id"], check["id"])
-                return str(check["html_url"])
-        output = {
-            "title": markdown.one_line(f"Refused: {refusal}", 200),
-            "summary": markdown.block(str(refusal), 8000),
-        }
-        body = {"name": name, "head_sha": origin.head_sha, "external_id": external_id, "output": output}
-        body |= {"status": "completed", "conclusion": "failure"}
-        check = await api.write(origin.repository, "POST", "/check-runs", body, Priority.ADMISSION)
-        remember_refusal(self._context.record, origin, refusal.file, deployment["id"], check["id"])
-        return str(check["html_url"])
-
-    def _log(self, repository: Repository, deployment: queue.Deployment) -> Any:
-        return log.bind(repository=repository.name, deployment=deployment["id"])
+def _targets_of(request: Request) -> set[str]:
+    return {name for job in request.jobs for name in job.spec.targets}
 
 
 def _claimed_id_and_file(deployment: queue.Deployment) -> tuple[str | None, str | None]:
