@@ -94,9 +94,8 @@ class PassFinder:
         for each in self._taken:
             self._context.log(each.job).info("job.carried", reused_from=each.source.request_id)
             assert each.passed.outcome
-            finish_job(
-                self._context, each.job, each.passed.outcome.model_copy(update={"reason": each.reason})
-            )
+            outcome = each.passed.outcome.model_copy(update={"reason": each.reason})
+            finish_job(self._context, each.job, outcome)
 
     async def _last_attempt(self) -> Request | None:
         """Only the latest counts: an older pass may rest on files that a later attempt has overwritten."""
@@ -115,10 +114,8 @@ class PassFinder:
         request = self._request
         for job, passed in self._passes_in(last):
             self._found[job.id] = ReusablePass(job, passed, last, request, is_rerun=True)
-        if (last.origin.sha, last.intent.submission.files) != (
-            request.origin.sha,
-            request.intent.submission.files,
-        ):
+        has_same_files = last.intent.submission.files == request.intent.submission.files
+        if last.origin.sha != request.origin.sha or not has_same_files:
             self._drop("the commit or a sent file has changed", lambda each: True)
 
     async def _find_stored(self) -> list[str]:
@@ -156,9 +153,8 @@ class PassFinder:
         self._found = {}
         for job in self._request.jobs:
             if job.why_not_reused:
-                await asyncio.to_thread(
-                    shutil.rmtree, self._context.spool.job_folder(job), ignore_errors=True
-                )
+                folder = self._context.spool.job_folder(job)
+                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
     def _drop(self, why: str, applies: Callable[[ReusablePass], bool]) -> None:
         self._drop_each({id_: why for id_, each in self._found.items() if applies(each)})
@@ -166,21 +162,20 @@ class PassFinder:
     def _drop_each(self, reasons: dict[str, str]) -> None:
         for id_ in reasons.keys() & self._found.keys():
             each = self._found.pop(id_)
-            what = (
-                f"carried over from attempt {each.earlier.origin.run_attempt}" if each.is_rerun else "reused"
-            )
+            attempt = each.earlier.origin.run_attempt
+            what = f"carried over from attempt {attempt}" if each.is_rerun else "reused"
             each.job.why_not_reused = each.job.why_not_reused or f"Not {what}, since {reasons[id_]}"
 
     def _explain(self, unused_attempt: Request | None) -> None:
         names = defaultdict(list)
         for job in self._request.jobs:
-            names[job.why_not_reused].append(job.spec.name)
+            if job.why_not_reused:
+                names[job.why_not_reused].append(job.spec.name)
         for why, each in names.items():
             more = f" and {len(each) - 3:,} more" if len(each) > 3 else ""
-            self._request.notes += [f"{why}: {', '.join(each[:3])}{more}"] if why else []
-        if unused_attempt and (
-            count := sum(not job.reused_from for job, _ in self._passes_in(unused_attempt))
-        ):
+            self._request.notes.append(f"{why}: {', '.join(each[:3])}{more}")
+        pairs = self._passes_in(unused_attempt) if unused_attempt else []
+        if unused_attempt and (count := sum(not job.reused_from for job, _ in pairs)):
             self._request.notes.append(
                 f"{plural(count, 'job')} passed in attempt {unused_attempt.origin.run_attempt} and ran again. "
                 "With `rerun: failed` in the run file, a re-run skips jobs that passed."
@@ -200,9 +195,8 @@ class PassFinder:
         wanted: dict[tuple[str, str], list[Login] | None] = dict.fromkeys(users.keys() - known.keys())
         for pair in wanted if request.origin.trusted else ():  # no stranger makes a login node call out
             with suppress(InputError):
-                wanted[pair] = (
-                    await asyncio.to_thread(job_secrets, config, request, users[pair], pair[0])
-                ).logins
+                secrets = await asyncio.to_thread(job_secrets, config, request, users[pair], pair[0])
+                wanted[pair] = secrets.logins
         return {**known, **await image_ids(self._context, wanted)}
 
     def _cannot_link(self, each: ReusablePass) -> bool:
@@ -240,10 +234,9 @@ class PassFinder:
 
     async def _look_at_workspaces(self) -> None:
         async def look(each: ReusablePass) -> None:
+            backend = self._context.targets[each.passed.target].backend
             async with self._turns:
-                each.is_whole = await self._context.targets[each.passed.target].backend.is_workspace_whole(
-                    each.source.mark
-                )
+                each.is_whole = await backend.is_workspace_whole(each.source.mark)
 
         wanted = [
             each for each in self._found.values() if each.may_need_workspace and self._is_kept(each.earlier)
