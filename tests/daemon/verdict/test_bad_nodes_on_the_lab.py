@@ -194,8 +194,9 @@ async def test_what_is_and_is_not_the_machine_on_kubernetes(k8s, stack):
 
 @pytest.mark.slow
 async def test_a_check_that_hangs_has_failed(stack):
-    stack.use(here={"kind": "local", "health_check": ["echo asking", "sleep 600"], "health_check_seconds": 1})
+    """The limit leaves a loaded machine time to print the first line."""
+    stack.use(here={"kind": "local", "health_check": ["echo asking", "sleep 600"], "health_check_seconds": 5})
     client = await stack.run("jobs: {a: {run: echo it ran, retries: 0}}")
     assert verdicts(client) == {"a": ("failure", "cluster", 1)}
-    assert f"failed on {socket.gethostname()}: asking (no result within 1 s)" in client.jobs["a"]["reason"]
+    assert f"failed on {socket.gethostname()}: asking (no result within 5 s)" in client.jobs["a"]["reason"]
     assert "it ran" not in client.log("a")
