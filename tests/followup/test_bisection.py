@@ -1,9 +1,16 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runferry.followup.bisect.reruns import compare_sources
+from runferry.followup.bisect.reruns import compare_sources, inspection
 from runferry.followup.bisect.search import Finding, ImageTrial, next_move, runs
+from runferry.model.config.sections import Config
+from runferry.model.data.origin import Origin, Repository
+from runferry.model.runfile.files import draft_submission
+from runferry.trust.planning import plan_checked
+from runferry.trust.secrets import SecretSource
 
 
 def search(count, result_of, max_runs=10):
@@ -86,3 +93,42 @@ def test_a_compare_link_needs_a_remote_on_the_web(remote, home):
     unread, source = compare_sources(["/opt/none", "/opt/pax"], *logs)
     assert (unread.good, unread.bad, source.good, source.bad) == (None, None, old, new)
     assert source.compare_url == (home and f"{home}/compare/{old}...{new}")
+
+
+def inspect_after(folder, failed_job, script="", **policy):
+    """Admit a job, then the one that reads its sources. Returns the second, and the registries of its logins."""
+    (folder / "password").write_text("hunter2")
+    config = Config(
+        state_dir=folder,
+        github={"app_id": 1, "private_key_file": "app.pem"},
+        targets={"dgx": {"kind": "slurm", "workspace": "/ci"}},
+        secrets={"PASSWORD": {"file": folder / "password"}},
+        repos={"a/b": {"targets": ["dgx"], "secrets": ["PASSWORD"], **policy}},
+    )
+    repository = Repository(id=1, name="a/b", installation=1)
+    origin = Origin(repository=repository, sha="1", head_sha="1", ref="r", event="push", actor="a")
+
+    def admit(job):
+        files = {"ci.yml": json.dumps({"jobs": {"a": job}}), "job.sub": f"#!/bin/bash\n{script}\n"}
+        submission = draft_submission("ci.yml", files, {}, ())
+        [job] = plan_checked(config, submission, origin).jobs
+        logins = SecretSource(config, submission, origin).logins(job.spec, job.demand.images)
+        return job, [login.registry for login in logins]
+
+    return admit(inspection(admit(failed_job)[0], "docker.io/acme/pax:nightly-1", ["/opt/pax"]))
+
+
+def test_sources_are_read_in_the_place_that_the_script_named(tmp_path):
+    script = "#SBATCH --partition=batch --account=ml --qos=high"
+    allowed = {"partitions": ["batch"], "accounts": ["ml"], "qos": ["high"]}
+    job, _ = inspect_after(tmp_path, {"script": "job.sub"}, script, **allowed)
+    assert (job.demand.partitions, job.demand.accounts, job.demand.qos) == (("batch",), ("ml",), ("high",))
+
+
+@pytest.mark.parametrize(
+    ("named", "script"), [({"registry": "nvcr.io"}, ""), ({}, "#SBATCH --container-image=nvcr.io/acme/tools")]
+)
+def test_reading_the_sources_sends_a_password_only_to_its_own_registry(tmp_path, named, script):
+    credentials = {"username": "ci", "password-secret": "PASSWORD", **named}
+    _, registries = inspect_after(tmp_path, {"script": "job.sub", "credentials": credentials}, script)
+    assert registries == ["nvcr.io"]

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from runferry.errors import InputError
 from runferry.model.common.credentials import credentials_in
-from runferry.model.common.images import DOCKER_HUB, registry_of
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin
-from runferry.model.data.plan import Credentials, JobSpec
+from runferry.model.data.plan import JobSpec
 from runferry.model.data.state import Job, Request
 from runferry.model.data.submission import Submission, refuse_workflow_token
 from runferry.model.protocol.sealing import PrivateKey, open_contents, open_secrets
@@ -88,7 +87,7 @@ class SecretSource:
                 password = _read_secret(registry.password_file, f"the password for {host}")
                 logins[host] = Login(host, registry.username, password)
         if credentials := spec.credentials:
-            host = _registry_for(credentials, spec, images)
+            host = credentials.registry_for(spec, images)
             logins[host] = Login(host, credentials.username, self._value(credentials.password_secret, spec))
         return list(logins.values())
 
@@ -139,14 +138,3 @@ def _read_secret(path: Path, what: str) -> str:
         raise InputError(f"The operator's file for {what} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"The operator's file for {what} is not UTF-8 text") from None
-
-
-def _registry_for(credentials: Credentials, spec: JobSpec, images: tuple[str, ...]) -> str:
-    if credentials.registry:
-        return credentials.registry
-    hosts = {registry_of(image) for image in ([spec.image] if spec.image else images)}
-    if len(hosts) > 1:
-        hosts.discard(DOCKER_HUB)  # a public helper image beside the private one
-    if len(hosts) != 1:
-        raise InputError(f"{spec.where}: add `registry` to `credentials`, to say which registry they are for")
-    return hosts.pop()

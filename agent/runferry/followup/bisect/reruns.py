@@ -88,7 +88,7 @@ async def read_sources(
 ) -> list[SourceCommits]:
     """`images` are the last good one and the first bad one."""
     jobs = {
-        name: _inspection(job, image, folders) for name, image in zip(("good", "bad"), images, strict=True)
+        name: inspection(job, image, folders) for name, image in zip(("good", "bad"), images, strict=True)
     }
     files = {RUN_FILE: json.dumps({"jobs": jobs}, ensure_ascii=False, indent=1)}
     submission = child_submission(request, "sources", file=RUN_FILE, files=files, vars={}, only=())
@@ -98,14 +98,15 @@ async def read_sources(
     return compare_sources(folders, good_log, bad_log)
 
 
-def _inspection(job: Job, image: str, folders: Sequence[str]) -> dict[str, JsonValue]:
+def inspection(job: Job, image: str, folders: Sequence[str]) -> dict[str, JsonValue]:
     """A job that prints the folders' commits in an image.
 
     It has the failed job's target, placement and registry login.
     """
     spec, demand = job.spec, job.demand
     slurm: dict[str, JsonValue] = {name: spec.slurm[name] for name in PLACEMENT_OPTIONS if name in spec.slurm}
-    for option, names in (("partition", demand.partitions), ("account", demand.accounts)):
+    placement = {"partition": demand.partitions, "account": demand.accounts, "qos": demand.qos}
+    for option, names in placement.items():
         if names:
             slurm.setdefault(option, names[0])
     definition: dict[str, JsonValue] = {
@@ -119,7 +120,11 @@ def _inspection(job: Job, image: str, folders: Sequence[str]) -> dict[str, JsonV
         "run": SCRIPT,
     }
     if login := spec.credentials:
-        definition["credentials"] = {"username": login.username, "password-secret": login.password_secret}
+        definition["credentials"] = {
+            "username": login.username,
+            "password-secret": login.password_secret,
+            "registry": login.registry_for(spec, demand.images),
+        }
     return definition
 
 

@@ -4,7 +4,9 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
+from runferry.errors import InputError
 from runferry.model.common.base import Value
+from runferry.model.common.images import DOCKER_HUB, registry_of
 from runferry.model.common.wording import quoted
 
 Condition = Literal["success", "failure", "always"]
@@ -57,6 +59,19 @@ class Credentials(Value):
     username: str
     password_secret: str
     registry: str | None = None  # default: the registry of the job's image
+
+    def registry_for(self, spec: "JobSpec", images: tuple[str, ...]) -> str:
+        """The only host that may get the password. `images` are all that the job uses. Raises InputError."""
+        if self.registry:
+            return self.registry
+        hosts = {registry_of(image) for image in ([spec.image] if spec.image else images)}
+        if len(hosts) > 1:
+            hosts.discard(DOCKER_HUB)  # a public helper image beside the private one
+        if len(hosts) != 1:
+            raise InputError(
+                f"{spec.where}: add `registry` to `credentials`, to say which registry they are for"
+            )
+        return hosts.pop()
 
 
 class TextFile(Value):
