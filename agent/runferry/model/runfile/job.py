@@ -13,16 +13,7 @@ from runferry.model.runfile.keys import matrix
 from runferry.model.runfile.keys.defaults import with_defaults
 from runferry.model.runfile.keys.environment import refuse_clashes
 from runferry.model.runfile.keys.handover import Placeholders
-from runferry.model.runfile.keys.job import (
-    BODIES,
-    COMPANIONS,
-    JOB,
-    NOT_ON_LOGIN_NODE,
-    OUTSIDE_A_MANIFEST,
-    SET_BY_ALLOCATION,
-    SET_BY_WORKSPACE,
-    lacks_companion,
-)
+from runferry.model.runfile.keys.job import BODIES, JOB, why_no_effect
 from runferry.model.runfile.outline import Outline
 from runferry.model.runfile.syntax.scope import VALUE_SIZE, Scope
 from runferry.model.runfile.syntax.shapes import BadValueError
@@ -81,18 +72,9 @@ def _check_combination(table: Table, at: Scalar) -> None:
             f"a job needs exactly one of 'run', 'script' and 'manifest'; {quoted(at.text)} has {found}."
         )
     problems = Problems()
-    for name in (name for name in keys if lacks_companion(name, keys)):
-        if bodies == ["manifest"] and name in OUTSIDE_A_MANIFEST:
-            where = "on a manifest, which runs as it is. 'set' can edit it"
-        elif name in NOT_ON_LOGIN_NODE and "login-node" in keys and bodies == ["run"]:
-            where = "beside 'login-node', which runs the job as one plain process"
-        elif name in SET_BY_WORKSPACE and "workspace" in keys:
-            where = "beside 'workspace', whose files the job gets as they are. Move it to the job that begins there"
-        elif name in SET_BY_ALLOCATION and bodies == ["run"]:
-            where = "beside 'allocation', which decides where the job runs"
-        else:
-            where = f"in a job without {' or '.join(map(quoted, COMPANIONS[name]))}"
-        problems.add(keys[name].error(f"'{name}' has no effect {where}."))
+    for name, key in keys.items():
+        if why := why_no_effect(name, keys):
+            problems.add(key.error(f"'{name}' has no effect {why}."))
     problems.raise_any()
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from runferry.model.common.globs import is_s3
 from runferry.model.common.yaml import Items, Node, Scalar, Table
-from runferry.model.runfile.keys.job import BODIES, JOB, lacks_companion
+from runferry.model.runfile.keys.job import BODIES, JOB, why_no_effect
 from runferry.model.runfile.syntax.scope import Scope
 from runferry.model.runfile.syntax.shapes import BOOLEAN, Section, listed_or_lines, only_keys
 
@@ -31,7 +31,7 @@ def with_defaults(job: Table, defaults: Table | None, scope: Scope) -> Table:
     if "workspace" in names and "target" in names and "target" not in job.entries:
         names.remove("target")  # it runs where the job that it continues does
     # Dropping one can leave another without effect: `entrypoint` needs `image`, which a manifest does not get.
-    while unused := [name for name in names if name not in job.entries and lacks_companion(name, names)]:
+    while unused := [name for name in names if name not in job.entries and why_no_effect(name, names)]:
         names = [name for name in names if name not in unused]
     return only_keys(table, names)
 

@@ -7,6 +7,7 @@ from pydantic import JsonValue
 
 from runferry.model.common.expressions import EXPRESSION, NAME, OPENING
 from runferry.model.common.from_actions import advice, advice_for_lookup
+from runferry.model.common.wording import quoted
 from runferry.model.common.yaml import Located, Node, to_data
 from runferry.model.data.late_values import flag_or_text
 from runferry.model.data.plan import Allocation, Checkout, Credentials, RetryOn, Reuse, TextFile
@@ -289,13 +290,18 @@ COMPANIONS: dict[str, tuple[str, ...]] = {  # a key, and those of which it needs
 }
 
 
-def lacks_companion(name: str, keys: Collection[str]) -> bool:
-    """Whether this key could have no effect in a job with these keys."""
+def why_no_effect(name: str, keys: Collection[str]) -> str | None:
+    """None if this key has an effect in a job with these keys. Otherwise the words that follow "has no effect"."""
     if "login-node" in keys and "run" in keys:
         if name in NOT_ON_LOGIN_NODE:
-            return True
+            return "beside 'login-node', which runs the job as one plain process"
     elif name in SET_BY_ALLOCATION and "allocation" in keys and "run" in keys:
-        return True
+        return "beside 'allocation', which decides where the job runs"
+    lacks_companion = name in COMPANIONS and not any(companion in keys for companion in COMPANIONS[name])
+    if lacks_companion and "manifest" in keys and name in OUTSIDE_A_MANIFEST:
+        return "on a manifest, which runs as it is. 'set' can edit it"
     if name in SET_BY_WORKSPACE and "workspace" in keys:
-        return True
-    return name in COMPANIONS and not any(companion in keys for companion in COMPANIONS[name])
+        return (
+            "beside 'workspace', whose files the job gets as they are. Move it to the job that begins there"
+        )
+    return f"in a job without {' or '.join(map(quoted, COMPANIONS[name]))}" if lacks_companion else None
