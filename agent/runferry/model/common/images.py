@@ -22,7 +22,7 @@ def is_file(image: str) -> bool:
 
 
 def pinned_digest(image: str) -> str | None:
-    named = re.search(r"@(sha256:[0-9a-f]{64})$", image)
+    named = re.search(f"@({DIGEST})$", image)
     return named[1] if named and not is_file(image) else None
 
 

@@ -46,6 +46,10 @@ class Located:
     def error(self, message: str) -> InputError:
         return InputError(f"{self.where}: {message}")
 
+    def within(self, text: str, offset: int) -> "Located":
+        """The place of one character of a text that starts here."""
+        return Located(self.file, self.line + text.count("\n", 0, offset))
+
 
 @dataclass(frozen=True, slots=True)
 class Scalar(Located):

@@ -17,9 +17,9 @@ from runferry.model.runfile.keys.conditions import strip_left_out
 from runferry.model.runfile.keys.defaults import DEFAULTS
 from runferry.model.runfile.keys.environment import env_value, passed_name, request_environment
 from runferry.model.runfile.keys.handover import flag_givers
-from runferry.model.runfile.keys.request import ANCHOR_KEY, MAX_NAME, RUN_FILE, VARS
+from runferry.model.runfile.keys.request import ANCHOR_KEY, RUN_FILE, VARS
 from runferry.model.runfile.keys.workspaces import join_workspaces
-from runferry.model.runfile.naming import shortened, with_suffix
+from runferry.model.runfile.naming import MAX_NAME, shortened, with_suffix
 from runferry.model.runfile.outline import Outline, outline_jobs, select
 from runferry.model.runfile.syntax.scope import ExpansionLimit, FileReader, Scope
 from runferry.model.runfile.syntax.shapes import CONTROL_CHARACTER, BadValueError, only_keys, table_node

@@ -38,10 +38,12 @@ from runferry.model.runfile.syntax.shapes import (
     read_elsewhere,
     scalar_node,
     section,
+    switch_or_section,
+    up_to,
     whole_number,
 )
 from runferry.model.runfile.syntax.shell_text import refuse_invisible_faults, refuse_sbatch_lines
-from runferry.model.runfile.syntax.values import DECIMAL, GLOB, glob_list
+from runferry.model.runfile.syntax.values import DECIMAL, GLOB, GLOB_OR_PREFIX, glob_list
 
 MAX_PATTERNS = 20  # each is a pass over the whole log
 MAX_AGE_HOURS = 720  # of a pass that is reused
@@ -50,8 +52,7 @@ MAX_AGE_HOURS = 720  # of a pass that is reused
 def _read_run(node: Node, scope: Scope, key: str) -> str:
     scalar = scalar_node(node, key)
     if OPENING in scalar.text:
-        line = scalar.line + scalar.text.count("\n", 0, scalar.text.index(OPENING))
-        raise Located(scalar.file, line).error(
+        raise scalar.within(scalar.text, scalar.text.index(OPENING)).error(
             "nothing is substituted into 'run', so ${{ }} cannot be used there. "
             + _instead_of(EXPRESSION.findall(scalar.text)[0][0].strip(), scope)
         )
@@ -114,20 +115,15 @@ def _hours(text: str) -> float:
     return float(text)
 
 
-_REUSE = mapping_or(
-    converted(BOOLEAN, lambda wanted: Reuse() if wanted else None),
-    section(
-        Reuse,
-        {
-            "paths": Key(
-                glob_list(GLOB, may_be_empty=False), "Globs of the files that count. Default: the whole tree."
-            ),
-            "max-age-hours": Key(one_line(_hours), "How old the pass may be. Default: 24."),
-        },
-    ),
+_REUSE = switch_or_section(
+    Reuse,
+    {
+        "paths": Key(
+            glob_list(GLOB, may_be_empty=False), "Globs of the files that count. Default: the whole tree."
+        ),
+        "max-age-hours": Key(one_line(_hours), "How old the pass may be. Default: 24."),
+    },
 )
-
-
 _DATA = Shape(_read_data, {})
 _SECRET = one_line(passed_name)
 _REPLACEMENT = mapping_or(
@@ -136,25 +132,23 @@ _REPLACEMENT = mapping_or(
         lambda file: file.text, {"file": Key(values.FILE, "A file whose text is put in.", required=True)}
     ),
 )
-_SUBMODULES = Shape(
-    converted(
-        matching("(?i:true|false|recursive)", "true, false or recursive"),
-        lambda word: word.lower() != "false",
-    ).read,
-    {"anyOf": [BOOLEAN.schema, {"const": "recursive"}]},
-)
-_CHECKOUT = mapping_or(
-    converted(BOOLEAN, lambda wanted: Checkout() if wanted else None),
-    section(
-        Checkout,
-        {
-            "submodules": Key(_SUBMODULES, "Include submodules, and theirs."),
-            "lfs": Key(BOOLEAN, "Include Git LFS files."),
-            "fetch-depth": Key(
-                whole_number(0, 10**6), "Commits of history, or 0 for all with branches and tags."
-            ),
-        },
+_SUBMODULES = converted(
+    matching(
+        "(?i:true|false|recursive)",
+        "true, false or recursive",
+        {"anyOf": [BOOLEAN.schema, {"const": "recursive"}]},
     ),
+    lambda word: word.lower() != "false",
+)
+_CHECKOUT = switch_or_section(
+    Checkout,
+    {
+        "submodules": Key(_SUBMODULES, "Include submodules, and theirs."),
+        "lfs": Key(BOOLEAN, "Include Git LFS files."),
+        "fetch-depth": Key(
+            whole_number(0, 10**6), "Commits of history, or 0 for all with branches and tags."
+        ),
+    },
 )
 _CREDENTIALS = section(
     Credentials,
@@ -207,10 +201,7 @@ JOB = Section(
         ),
         "download": Key(many(LINE), "Keys under 'needs', whose artifacts it gets in its workspace."),
         "if": Key(CONDITION, "After which outcome of its needs it runs, or a lookup that must be true."),
-        "lock": Key(
-            matching(".{1,100}", "at most 100 characters long"),
-            "The repository's jobs with this lock run one at a time.",
-        ),
+        "lock": Key(up_to(100), "The repository's jobs with this lock run one at a time."),
         "reuse": Key(_REUSE, "Do not run it if the same job has passed on the same files."),
         "continue-on-error": Key(BOOLEAN, "Its failure does not fail the request."),
         "matrix": Key(read_elsewhere(MATRIX_SCHEMA), "One job for each combination, as in Actions."),
@@ -243,11 +234,9 @@ JOB = Section(
         ),
         "secrets": Key(many(_SECRET), "Secrets that it gets as environment variables."),
         "checkout": Key(_CHECKOUT, "What it gets of the repository, or false for nothing."),
-        "logs": Key(values.glob_list(values.GLOB), "Globs of files to follow live, beside its own output."),
+        "logs": Key(glob_list(GLOB), "Globs of files to follow live, beside its own output."),
         "tests": Key(TESTS, "Test reports, which must show a pass and no failure."),
-        "artifacts": Key(
-            values.glob_list(values.GLOB_OR_PREFIX), "Globs or s3:// prefixes of files to keep."
-        ),
+        "artifacts": Key(glob_list(GLOB_OR_PREFIX), "Globs or s3:// prefixes of files to keep."),
         "metrics": Key(METRICS, "Metrics to hold to a baseline."),
     },
     hints={

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from runferry.model.common.expressions import DATE, OPENING
 from runferry.model.common.from_actions import advice
+from runferry.model.common.images import TAG
 from runferry.model.common.wording import quoted, suggestion
 from runferry.model.common.yaml import Node
 from runferry.model.data.plan import Badge, Bisect, FailureIssue, Promote, Publish, When
@@ -12,6 +13,7 @@ from runferry.model.runfile.keys.allocations import ALLOCATION
 from runferry.model.runfile.keys.defaults import DEFAULTS
 from runferry.model.runfile.keys.environment import env_value, passed_name
 from runferry.model.runfile.keys.job import JOB
+from runferry.model.runfile.naming import MAX_NAME
 from runferry.model.runfile.syntax.scope import Scope
 from runferry.model.runfile.syntax.shapes import (
     BOOLEAN,
@@ -31,16 +33,13 @@ from runferry.model.runfile.syntax.shapes import (
     read_elsewhere,
     scalar_node,
     section,
+    switch_or_section,
+    up_to,
     whole_number,
 )
 from runferry.model.runfile.syntax.values import GLOB_OR_PREFIX, glob_list, inner_path
 
-MAX_NAME = 100
 ANCHOR_KEY = re.compile(r"^(\.|x-)")  # such top-level keys are a place for YAML anchors, and are not read
-
-
-def _up_to(characters: int) -> Shape[str]:
-    return matching(f".{{1,{characters}}}", f"at most {characters} characters long")
 
 
 def _read_var_name(node: Node, scope: Scope, key: str) -> str:
@@ -70,7 +69,7 @@ def _dated(check: Callable[[str], object]) -> Shape[str]:
 
 
 def _tag(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]{0,127}", text, re.ASCII):
+    if not re.fullmatch(TAG, text):
         raise BadValueError("must be an image tag (letters, digits, _, . and -)")
     return text
 
@@ -104,18 +103,17 @@ _WHEN = Key(
 _IMAGE_VAR = Key(_VAR_NAME, "The name of the var that holds the image.", required=True)
 
 _CONCURRENCY = mapping_or(
-    _up_to(255),
+    up_to(255),
     section(
         _group,
         {
-            "group": Key(_up_to(255), "The group's name.", required=True),
+            "group": Key(up_to(255), "The group's name.", required=True),
             "cancel-in-progress": Key(BOOLEAN, "Always true."),
         },
     ),
 )
-_BADGE = mapping_or(
-    converted(BOOLEAN, lambda wanted: _badge() if wanted else None),
-    section(_badge, {"label": Key(_up_to(MAX_NAME), "Default: the request's name."), "when": _WHEN}),
+_BADGE = switch_or_section(
+    _badge, {"label": Key(up_to(MAX_NAME), "Default: the request's name."), "when": _WHEN}
 )
 _PUBLISH = section(
     Publish,
@@ -147,8 +145,8 @@ _PROMOTE = section(
 _ISSUE = section(
     FailureIssue,
     {
-        "title": Key(_up_to(200), "The issue's title.", required=True),
-        "label": Key(_up_to(50), "The issue's label."),
+        "title": Key(up_to(200), "The issue's title.", required=True),
+        "label": Key(up_to(50), "The issue's label."),
         "when": _WHEN,
     },
 )
@@ -165,7 +163,6 @@ _BISECT = section(
 )
 
 VARS = named(converted(TEXT, env_value), passed_name)
-NAME = _up_to(MAX_NAME)
 _AS_DEFAULT_OR_NULL = {  # null takes a default back
     name: {
         "description": key.description,
@@ -178,7 +175,7 @@ _JOBS_SCHEMA = {"type": "object", "minProperties": 1, "additionalProperties": _J
 
 RUN_FILE = Section(
     {
-        "name": Key(NAME, "Names the summary check. Default: the file's name without its ending."),
+        "name": Key(up_to(MAX_NAME), "Names the summary check. Default: the file's name without its ending."),
         "vars": Key(read_elsewhere(VARS.schema), "Defaults, which --var overrides."),
         "concurrency": Key(_CONCURRENCY, "A newer request cancels older ones of this group."),
         "rerun": Key(

@@ -89,7 +89,7 @@ def one_line(parse: Callable[[str], U], schema: Schema = ANY_SCALAR) -> Shape[U]
     return Shape(read, schema)
 
 
-def matching(pattern: str, expected: str) -> Shape[str]:
+def matching(pattern: str, expected: str, schema: Schema = ANY_SCALAR) -> Shape[str]:
     compiled = re.compile(pattern, re.ASCII)
 
     def parse(text: str) -> str:
@@ -97,7 +97,11 @@ def matching(pattern: str, expected: str) -> Shape[str]:
             raise BadValueError(f"must be {expected}")
         return text
 
-    return one_line(parse)
+    return one_line(parse, schema)
+
+
+def up_to(characters: int) -> Shape[str]:
+    return matching(f".{{1,{characters}}}", f"at most {characters} characters long")
 
 
 def or_expression(schema: Schema) -> Schema:
@@ -105,8 +109,8 @@ def or_expression(schema: Schema) -> Schema:
 
 
 def choice(*words: str) -> Shape[str]:
-    shape = matching("|".join(words), f"{', '.join(words[:-1])} or {words[-1]}")
-    return Shape(shape.read, or_expression({"enum": list(words)}))
+    expected = f"{', '.join(words[:-1])} or {words[-1]}"
+    return matching("|".join(words), expected, or_expression({"enum": list(words)}))
 
 
 def whole_number(least: int, most: int = 1_000_000) -> Shape[int]:
@@ -259,3 +263,8 @@ def section(build: Callable[..., U], keys: Mapping[str, Key]) -> Shape[U]:
     """A mapping with known keys, which become the arguments of `build`."""
     known = Section(keys)
     return converted(Shape(known.read, known.schema), lambda fields: build(**fields))
+
+
+def switch_or_section(build: Callable[..., U], keys: Mapping[str, Key]) -> Shape[U | None]:
+    """A section that may also be `true`, for all its defaults, or `false`, for None."""
+    return mapping_or(converted(BOOLEAN, lambda wanted: build() if wanted else None), section(build, keys))

@@ -21,21 +21,18 @@ _KEYS_OF_OPTIONS = {
 
 
 def refuse_invisible_faults(text: str, start: Located) -> None:
-    def line_of(match: re.Match[str]) -> Located:
-        return Located(start.file, start.line + text.count("\n", 0, match.start()))
-
     if "\r" in text and "\n" not in text:
         raise start.error("its lines end in CR alone, which the shell reads as one line. Save it with LF.")
     if not any(ending in text + "\n" for ending in (" \n", "\t\n")):
         return
     if match := _BLANKS_AFTER_BACKSLASH.search(text):
-        raise line_of(match).error(
+        raise start.within(text, match.start()).error(
             "spaces follow the \\ at the end of this line, so it does not continue. Remove them."
         )
     end_words = set(_HERE_DOCUMENT.findall(text))
     for match in _WORD_AND_BLANKS.finditer(text):
         if match[1] in end_words:  # the commands after it would never run, and the job could pass
-            raise line_of(match).error(
+            raise start.within(text, match.start()).error(
                 "spaces follow this word, so it does not end its here-document. Remove them."
             )
 
@@ -48,7 +45,7 @@ def refuse_sbatch_lines(text: str, start: Located) -> None:
     options = [long or short for long, short in _OPTION.findall(" ".join(_DIRECTIVE.findall(text)))]
     known = {option: key for key, names in _KEYS_OF_OPTIONS.items() for option in names}
     keys = dict.fromkeys(f"'{known.get(option, 'slurm')}'" for option in options)
-    raise Located(start.file, start.line + text.count("\n", 0, first.start())).error(
+    raise start.within(text, first.start()).error(
         f"#SBATCH lines have no effect in 'run'. Write them as the job's keys {', '.join(keys)}, "
         "or move the text to a file and name it with 'script'."
     )

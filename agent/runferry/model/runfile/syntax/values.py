@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from dataclasses import replace
 
 from runferry.model.common.globs import NOT, is_s3
 from runferry.model.common.yaml import Node
@@ -126,7 +125,8 @@ SIZE = one_line(_size, {"type": "string"})
 MINUTES = one_line(_minutes, or_expression({"type": "number", "exclusiveMinimum": 0, "maximum": MAX_MINUTES}))
 MOUNT = one_line(_mount, {"type": "string"})
 IMAGE_NAME = re.compile(r"[\w/.][\w/.:@#+~=-]{0,511}", re.ASCII)
-IMAGE = replace(
-    matching(IMAGE_NAME.pattern, "an image such as ghcr.io/acme/jax:latest, or an image file's path"),
-    schema={"type": "string"},
+IMAGE = matching(
+    IMAGE_NAME.pattern,
+    "an image such as ghcr.io/acme/jax:latest, or an image file's path",
+    {"type": "string"},
 )
