@@ -17,7 +17,7 @@ from runferry.model.common.files import read_text
 from runferry.model.common.wording import quoted, suggestion
 from runferry.model.config.sections import Config, DestinationConfig, LocalConfig, TargetConfig
 from runferry.model.config.toml_lines import KeyPath, dotted, line_of, position
-from runferry.model.config.validation import Problem, find_problems
+from runferry.model.config.validation import Problem, check_config
 
 MAX_BYTES = 1024 * 1024
 _FOR_TARGETS = ("targets", "storage", "registries", "destinations", "time_zone")
@@ -44,8 +44,7 @@ def load_config(path: Path, only_targets: bool = False) -> Config:
         data |= {"state_dir": os.devnull, "github": {"app_id": 1, "private_key_file": os.devnull}}
     try:
         config = _validate(_Preparer(folder).section(data, Config, ()))
-        for problem in find_problems(config):
-            raise problem
+        check_config(config)
     except Problem as problem:
         raise InputError(f"{path}:{line_of(problem.key, text)}: {problem.message}") from None
     return config
