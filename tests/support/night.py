@@ -108,7 +108,7 @@ class Night:
         usual = {"ref": "refs/heads/main", "event": "schedule", "run_id": serial, "run_attempt": 1}
         origin = Origin(repository=repository, sha=repo.sha, head_sha=repo.sha, actor="ada", **usual | origin)
         checked = plan_checked(config, submission, origin)
-        pinned = await pin_images(config, time.time, submission, checked.plan, origin)
+        pinned = await pin_images(config, time.time, submission, checked.settings, origin)
         checked = plan_checked(config, submission, origin, pinned, pinned.values())
         intent = Intent(
             submission=submission,

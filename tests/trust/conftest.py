@@ -26,7 +26,7 @@ class Gate:
             state_dir=self.folder, github=github, repos=repos, **{"targets": targets} | self.sections
         )
 
-    async def pin(self, submission, plan, origin):
+    async def pin(self, submission, settings, origin):
         return self.pinned
 
     async def admit(self, deployment):

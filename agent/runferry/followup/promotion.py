@@ -9,23 +9,21 @@ from runferry.model.common.base import Clock
 from runferry.model.common.images import Reference, registry_of
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import Origin
-from runferry.model.data.plan import Bisect, Plan, Promote, Settings
+from runferry.model.data.plan import Bisect, Promote, Settings
 from runferry.model.data.state import Followup, Job, Request
-from runferry.model.data.submission import Submission
+from runferry.model.data.submission import LAST_TRY_SECONDS, Submission
 from runferry.registry.client import open_registry
 from runferry.results.wording import standing
 
-LAST_TRY_SECONDS = 60  # before the client gives up, so that it hears the cause
-
 
 async def pin_images(
-    config: Config, clock: Clock, submission: Submission, plan: Plan, origin: Origin
+    config: Config, clock: Clock, submission: Submission, settings: Settings, origin: Origin
 ) -> dict[str, str]:
     """The vars that `promote` and `bisect` name, as `repository@digest`. InputError is a refusal.
 
     A followup that its `when` rules out asks for no grant, so the same run file can try any image.
     """
-    settings, pinned = plan.settings, {}
+    pinned = {}
     followups: list[Promote | Bisect | None] = [settings.promote, settings.bisect]
     for followup in filter(None, followups):
         is_due = why_unmet(followup.when, origin, settings) is None

@@ -96,21 +96,16 @@ async def _read(config: Config, destination: DestinationConfig, names: Iterable[
         found = [
             key for key in keys async for each in storage.list(key) if each.key == key and each.size < 100
         ]
-        return b"".join([chunk for key in found async for chunk in storage.read(key)]).decode(
-            errors="replace"
-        )
+        chunks = [chunk for key in found async for chunk in storage.read(key)]
+    return b"".join(chunks).decode(errors="replace")
 
 
 async def _copy(
     config: Config, destination: DestinationConfig, files: Mapping[str, Path], request_id: str
 ) -> None:
-    if destination.path.startswith(S3):
-        await _copy_to_bucket(config, destination, files)
-    else:
+    if not destination.path.startswith(S3):
         await _copy_to_host(destination, files, request_id)
-
-
-async def _copy_to_bucket(config: Config, destination: DestinationConfig, files: Mapping[str, Path]) -> None:
+        return
     bucket, _, prefix = destination.path.removeprefix(S3).partition("/")
     async with open_storage(bucket_config(bucket, config.storage)) as storage:
         for name, path in files.items():

@@ -9,7 +9,7 @@ from runferry.github.api import Api, parse_time
 from runferry.model.common.base import Clock
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import MANUAL, Origin, Repository
-from runferry.model.data.plan import Plan
+from runferry.model.data.plan import Settings
 from runferry.model.data.state import Deployment, Intent, Request
 from runferry.model.data.submission import LONGEST_WAIT_SECONDS, Submission, check_name
 from runferry.model.protocol.payload import read_payload
@@ -22,7 +22,7 @@ from runferry.trust.secrets import SecretSource, with_contents
 
 CLOCK_SKEW_SECONDS = 60  # between the client's clock and this one
 
-PinImages = Callable[[Submission, Plan, Origin], Awaitable[Mapping[str, str]]]
+PinImages = Callable[[Submission, Settings, Origin], Awaitable[Mapping[str, str]]]
 
 
 class Admission:
@@ -53,7 +53,7 @@ class Admission:
             section = listed_section(config, repository.name)
             envelope = await asyncio.to_thread(read_payload, deployment.get("payload"))
             submission, file = self._after_drain(envelope.submission, posted), envelope.submission.file
-            self._check_address_and_time(config, submission, posted)
+            self._check_address_and_time(submission, posted)
             identity = await self._authenticator.identify(repository, deployment, envelope, section)
             origin = identity.origin
             submission = await asyncio.to_thread(with_contents, config, submission, repository.name)
@@ -93,16 +93,17 @@ class Admission:
         delay = max(0, self._drained_until() - posted.created_at)
         return submission.model_copy(update={"accept_by": submission.accept_by + delay})
 
-    def _check_address_and_time(self, config: Config, submission: Submission, posted: Deployment) -> None:
-        if submission.queue.lower() != config.github.queue.lower():  # a token for one queue opens no other
-            raise InputError(f"queue: the request was made for another queue than {config.github.queue}")
+    def _check_address_and_time(self, submission: Submission, posted: Deployment) -> None:
+        queue = self._config.github.queue
+        if submission.queue.lower() != queue.lower():  # a token for one queue opens no other
+            raise InputError(f"queue: the request was made for another queue than {queue}")
         late = self._clock() - min(submission.accept_by, posted.created_at + LONGEST_WAIT_SECONDS)
         if late > CLOCK_SKEW_SECONDS:
             raise InputError(f"accept-by: the daemon saw the request {late:.0f} s too late. Submit it again")
 
     async def _plan(self, config: Config, submission: Submission, origin: Origin) -> Checked:
         checked = await asyncio.to_thread(plan_checked, config, submission, origin)
-        if self._pin_images and (pinned := await self._pin_images(submission, checked.plan, origin)):
+        if self._pin_images and (pinned := await self._pin_images(submission, checked.settings, origin)):
             return await asyncio.to_thread(plan_checked, config, submission, origin, pinned, pinned.values())
         return checked
 

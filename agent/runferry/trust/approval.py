@@ -14,13 +14,12 @@ from runferry.github.api import Api
 from runferry.model.common.base import Json
 from runferry.model.common.files import SAVE_AS_UTF8, clean_text
 from runferry.model.data.origin import Origin, Repository
-from runferry.model.data.submission import Submission
+from runferry.model.data.submission import LAST_TRY_SECONDS, Submission
 from runferry.model.protocol.texts import COMMAND, approved_sha
 from runferry.model.runfile.plan import make_plan
 from runferry.trust.identity import can_write, look_up
 
 ISSUE_COMMENT = "issue_comment"
-LAST_TRY_SECONDS = 60  # before the client gives up, so that it hears the cause
 UNTESTED = "default branch's files"  # the label of a request that does not test all of a fork's changes
 
 
@@ -53,9 +52,8 @@ async def approved_origin(
     merge, base = await _merge_of(api, repository, pull, seconds_left)
     of_the_pull = {"sha": merge, "head_sha": sha, "ref": f"refs/pull/{number}/merge", "pull_request": number}
     of_the_pull |= {"base_ref": pull["base"]["ref"], "head_ref": pull["head"]["ref"]}
-    return caller.model_copy(
-        update=of_the_pull | {"fork": True, "trusted": False, "approval": comment_id}
-    ), base
+    of_the_pull |= {"fork": True, "trusted": False, "approval": comment_id}
+    return caller.model_copy(update=of_the_pull), base
 
 
 def _commit_approved_by(comment: Json, actor: str) -> str:
@@ -113,9 +111,8 @@ async def with_approved_scripts(
             files[name] = script
             continue
         original = await _read(api, repository, path, default_sha)
-        is_changed = await _version(api, repository, path, base_sha) != await _version(
-            api, repository, path, origin.sha
-        )
+        in_base = await _version(api, repository, path, base_sha)
+        is_changed = in_base != await _version(api, repository, path, origin.sha)
         is_generated = original is None and not is_changed
         if not is_generated and original != clean_text(sent, path):
             raise InputError(

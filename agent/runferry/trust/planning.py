@@ -8,7 +8,7 @@ from runferry.errors import InputError
 from runferry.model.config.policy import Policy, RepoConfig
 from runferry.model.config.sections import Config
 from runferry.model.data.origin import MANUAL, Origin
-from runferry.model.data.plan import Allocation, JobSpec, Plan, Settings
+from runferry.model.data.plan import Allocation, JobSpec, Settings
 from runferry.model.data.state import Choice, Demand, Followup, Job
 from runferry.model.data.submission import Submission
 from runferry.model.rules import allocations
@@ -44,10 +44,6 @@ class Checked:
     settings: Settings
     jobs: list[Job]
     followups: dict[str, Followup]  # those that are settled already
-
-    @property
-    def plan(self) -> Plan:
-        return Plan(settings=self.settings, jobs=tuple(job.spec for job in self.jobs))
 
 
 def plan_checked(

@@ -41,15 +41,13 @@ def known_secrets(config: Config, request: Request) -> tuple[list[str], dict[Pat
     Returns those that it sent, and the operator's by their files. An unreadable one is empty.
     """
     policy = config.policy(request.origin)
-    targets = [
-        config.targets[name]
-        for name in {name for job in request.jobs for name in job.spec.targets} & config.targets.keys()
-    ]
-    used = {name for job in request.jobs for name in secret_names(job.spec)}
+    target_names = {name for job in request.jobs for name in job.spec.targets} & config.targets.keys()
+    used = {name for job in request.jobs for name in job.spec.secrets}
+    used |= {job.spec.credentials.password_secret for job in request.jobs if job.spec.credentials}
     names = used.union(policy.secrets if policy else ()) & config.secrets.keys()
-    hosts = {host for target in targets for host in target.registries} & config.registries.keys()
+    hosts = {host for name in target_names for host in config.targets[name].registries}
     files = [config.secrets[name].file for name in names]
-    files += filter(None, (config.registries[host].password_file for host in hosts))
+    files += filter(None, (login.password_file for host, login in config.registries.items() if host in hosts))
     submission = request.intent.submission
     # A token in a var or in the run file was sealed on its way, and must not show in a log either.
     sent = credentials_in("\n".join([*submission.vars.values(), submission.files.get(submission.file, "")]))
@@ -60,10 +58,6 @@ def known_secrets(config: Config, request: Request) -> tuple[list[str], dict[Pat
         with suppress(InputError):
             by_file[file] = _read_secret(file, "a secret")
     return sent, by_file
-
-
-def secret_names(spec: JobSpec) -> list[str]:
-    return [*spec.secrets, *([spec.credentials.password_secret] if spec.credentials else [])]
 
 
 class SecretSource:

@@ -3,7 +3,6 @@ import re
 import pytest
 
 from runferry.errors import InputError
-from runferry.model.data.origin import Origin, Repository, github_context
 from runferry.model.data.plan import Badge, Bisect, FailureIssue, Plan, Promote, Publish, Settings, When
 from runferry.model.runfile.plan import assign_targets
 from tests.support.run_files import plan_of, refusal, with_job
@@ -234,9 +233,3 @@ def test_a_target_that_cannot_be_settled_is_refused(keys, allowed, cause):
     with pytest.raises(InputError, match=r"^ci/run.yml:2: ") as caught:
         assign_targets(plan_of(with_job(f"run: x\n{keys}")), allowed)
     assert cause in str(caught.value)
-
-
-def test_placeholders_cover_what_the_daemon_knows():
-    repository = Repository(id=1, name="a/b", installation=1)
-    origin = Origin(repository=repository, sha="1", head_sha="1", ref="r", event="push", actor="a")
-    assert github_context({}).keys() == origin.context().keys()

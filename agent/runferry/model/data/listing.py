@@ -24,9 +24,8 @@ class ListEntry(Value):
     head_sha: str | None = None
     run: int | None = None
     pull: int | None = None
-    state: str | None = (
-        None  # stored only if it is `Unadmitted`. Readers get the conclusion or "open" otherwise
-    )
+    # Stored only if it is `Unadmitted`. Readers get the conclusion or "open" otherwise.
+    state: str | None = None
     reason: str | None = None
 
     def with_origin(self, origin: Origin) -> "ListEntry":

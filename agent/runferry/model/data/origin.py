@@ -8,24 +8,6 @@ MANUAL = "manual"
 ACTIONS_BOT = "github-actions[bot]"  # who GITHUB_TOKEN writes as
 TRUSTED_SCOPE = "trusted"
 DEFAULT_BRANCH_SCOPE = "default-branch"
-PLACEHOLDERS = {
-    "repository": "owner/repo",
-    "repository_id": "1",
-    "repository_owner": "owner",
-    "server_url": "https://github.com",
-    "sha": "0" * 40,
-    "ref": "refs/heads/main",
-    "ref_name": "main",
-    "ref_type": "branch",
-    "base_ref": "",
-    "head_ref": "",
-    "event_name": "push",
-    "actor": "actor",
-    "run_id": "1",
-    "run_attempt": "1",
-    "run_number": "1",
-    "workflow": "workflow",
-}
 
 
 class Repository(Value):
@@ -128,6 +110,21 @@ class Origin(Value):
             "run_number": str(self.run_number or ""),
             "workflow": self.workflow,
         }
+
+
+# What `${{ github.X }}` is where no workflow run says, as in `runferry check`.
+PLACEHOLDERS = Origin(
+    repository=Repository(id=1, name="owner/repo", installation=1, html_url="https://github.com/owner/repo"),
+    sha="0" * 40,
+    head_sha="0" * 40,
+    ref="refs/heads/main",
+    event="push",
+    actor="actor",
+    run_id=1,
+    run_attempt=1,
+    run_number=1,
+    workflow="workflow",
+).context()
 
 
 def github_context(environ: Mapping[str, str]) -> dict[str, str]:

@@ -91,9 +91,7 @@ class Findings(Value):
     image_id: str | None = None  # what the name of its image stood for, if the job found that out
     workspace: str | None = None  # its folder, in its target's words, if that outlasts the job
     why_no_workspace: str | None = None
-    holds_own_path: bool = (
-        False  # the artifacts that it hands over name a job's folder, as a CMake build does
-    )
+    holds_own_path: bool = False  # its artifacts name a job's folder, as a CMake build does
     used_shared: bool = False  # RUNFERRY_SHARED was not empty when it ended
     handover_problem: str | None = None  # why jobs that need its artifacts or outputs cannot have them all
     kept_on: str | None = None  # the target whose jobs download its artifacts without the daemon's copy

@@ -127,9 +127,8 @@ class Allocation(Value):
     memory_bytes: int | None = None
     timeout_minutes: float | None = None
     slurm: dict[str, str | bool] = {}
-    side_by_side: dict[
-        int, int
-    ] = {}  # by a step's CPUs on a node, how many such steps should run there at once
+    # By a step's CPUs on a node, how many such steps should run there at once.
+    side_by_side: dict[int, int] = {}
 
 
 class RetryOn(Value):

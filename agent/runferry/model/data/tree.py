@@ -10,9 +10,8 @@ from runferry.model.common.globs import NOT, Globs, fixed_start
 
 LINK, SUBMODULE = "120000", "160000"
 _SHAPE_THE_CHECKOUT = (".gitattributes", ".gitmodules", ".lfsconfig")
-_UP_AGAIN = re.compile(
-    r"[^./][^/]*/\.\.(/|$)"
-)  # where that leads depends on whether the folder is a link too
+# A path like `folder/..`. Where it leads depends on whether the folder is a link too.
+_UP_AGAIN = re.compile(r"[^./][^/]*/\.\.(/|$)")
 
 
 class TreeEntry(NamedTuple):
@@ -29,9 +28,8 @@ class Tree:
 
     entries: Sequence[TreeEntry]
     links: Mapping[str, str] = field(default_factory=dict)  # by path, the text of each link
-    variables: Mapping[str, Collection[str]] = field(
-        default_factory=dict
-    )  # by path, the GITHUB_* that it names
+    # By path, the GITHUB_* variables that a file names.
+    variables: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     def matching(self, globs: Sequence[str]) -> list[TreeEntry]:
         taken = Globs(globs)
@@ -49,9 +47,8 @@ class Tree:
         if not globs:
             return list(self.entries)
         taken = Globs(globs)
-        paths = {entry.path for entry in self.matching(globs)} | set(
-            filter(taken.may_match_under, self.links)
-        )
+        paths = {entry.path for entry in self.matching(globs)}
+        paths.update(filter(taken.may_match_under, self.links))
         followed: set[str] = set()
         while links := (paths & self.links.keys()) - followed:
             followed |= links

@@ -6,7 +6,7 @@ Records that take too much of it are thinned while the request runs, and move to
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -19,10 +19,6 @@ from runferry.model.data.state import Job, Request
 from runferry.model.protocol import sealing
 from runferry.model.protocol.payload import pack, unpack
 
-DUPLICATE = "(duplicate) "  # starts the name of a check whose daemon has left the request to another
-SMALLEST_SHARE = 500  # characters; less would show nothing useful
-__all__ = ["JobReport", "Reply", "Tail", "decode_reply", "encode_reply", "join_pages", "page_name"]
-
 VERSION = 1
 PAGE_ROOM = 65_000  # of the 65,535 bytes that GitHub allows
 RECORDS_ROOM = 48_000  # the rest of the first page is kept for log tails
@@ -30,6 +26,8 @@ SUMMARIES_ROOM = 100_000  # characters, which the jobs that wrote a summary shar
 MAX_PAGES = 20
 MAX_NODES = 256  # of one job
 MAX_INFLATED_BYTES = 64_000_000
+SMALLEST_SHARE = 500  # characters of a log's tail; less would show nothing useful
+DUPLICATE = "(duplicate) "  # starts the name of a check whose daemon has left the request to another
 CAPTION = "This section holds data for `runferry submit`."
 
 
@@ -303,14 +301,11 @@ def _further_pages(request: Request, packed: str, now: float) -> list[str]:
     if len(packed) > (MAX_PAGES - 1) * PAGE_ROOM:
         note = {"notes": ["The reply had no room for details: see the checks."]}
         packed = _pack([_record(job, now) | note for job in request.jobs])
+    pieces = (packed[start : start + PAGE_ROOM] for start in range(0, len(packed), PAGE_ROOM))
     return [
         f"{CAPTION}\n\n<!-- runferry-page {request.id} {number} {piece} -->"
-        for number, piece in enumerate(_pieces(packed), start=2)
+        for number, piece in enumerate(pieces, start=2)
     ]
-
-
-def _pieces(packed: str) -> Iterator[str]:
-    return (packed[start : start + PAGE_ROOM] for start in range(0, len(packed), PAGE_ROOM))
 
 
 def _fill_with_tails(head: Json, room: int, jobs: Sequence[Job], tails: Mapping[str, Tail]) -> str:

@@ -11,6 +11,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -43,29 +44,21 @@ class PrivateKey:
     @classmethod
     def derive(cls, secret: str, request_id: str) -> Self:
         """The same key wherever the secret is known, and another for each request."""
-        return cls(
-            nacl.public.PrivateKey(
-                hmac.digest(secret.encode(errors="replace"), request_id.encode(), "sha256")
-            )
-        )
-
-    @classmethod
-    def from_text(cls, text: str, source: str = "The key") -> Self:
-        line = text.strip()
-        problem = f"{source} is not a private sealing key: it should be one line that starts {PRIVATE_PREFIX}"
-        if not line.startswith(PRIVATE_PREFIX):
-            raise InputError(problem)
-        try:
-            return cls(nacl.public.PrivateKey(line.removeprefix(PRIVATE_PREFIX).encode(), Base64))
-        except (ValueError, CryptoError):
-            raise InputError(problem) from None
+        key = hmac.digest(secret.encode(errors="replace"), request_id.encode(), "sha256")
+        return cls(nacl.public.PrivateKey(key))
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            return cls.from_text(path.read_text("utf-8-sig", errors="replace"), str(path))
+            line = path.read_text("utf-8-sig", errors="replace").strip()
         except OSError as error:
             raise InputError(f"Cannot read the sealing key {path}: {error.strerror}") from None
+        if line.startswith(PRIVATE_PREFIX):
+            with suppress(ValueError, CryptoError):
+                return cls(nacl.public.PrivateKey(line.removeprefix(PRIVATE_PREFIX).encode(), Base64))
+        raise InputError(
+            f"{path} is not a private sealing key: it should be one line that starts {PRIVATE_PREFIX}"
+        )
 
     def to_text(self) -> str:
         return PRIVATE_PREFIX + self._key.encode(Base64).decode()

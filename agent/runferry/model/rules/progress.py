@@ -54,10 +54,8 @@ def stops(request: Request) -> Iterator[tuple[Job, Outcome]]:
         if request.stop:
             yield job, Outcome(conclusion="cancelled", reason=request.stop)
         elif sibling := failed.get(job.spec.key):
-            yield (
-                job,
-                Outcome(conclusion="cancelled", reason=f"{sibling.spec.name} failed, and fail-fast is on"),
-            )
+            reason = f"{sibling.spec.name} failed, and fail-fast is on"
+            yield job, Outcome(conclusion="cancelled", reason=reason)
 
 
 def next_actions(request: Request) -> Iterator[tuple[Job, Action]]:
@@ -83,9 +81,8 @@ def next_actions(request: Request) -> Iterator[tuple[Job, Action]]:
 
 def _by_condition(job: Job, needs: Needs) -> Action:
     """As in Actions, `if` looks at everything upstream, and not only at the job's own `needs`."""
-    if pending := [
-        key for key in job.spec.needs if any(each.phase != "done" for each in needs.under(job, key))
-    ]:
+    pending = [key for key in job.spec.needs if any(each.phase != "done" for each in needs.under(job, key))]
+    if pending:
         return Wait(f"Needs {', '.join(pending)}")
     upstream = needs.upstream(job)
     if unfinished_ancestor := next((each for each in upstream if each.phase != "done"), None):
