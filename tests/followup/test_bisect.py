@@ -57,6 +57,7 @@ def fault_at(number):
 
 async def test_a_restart_during_every_run_repeats_none(night, images, digests):
     request, reruns = await failed_night(night, bisecting(images)), []
+    await until(lambda: not holds_verdict(request))  # a restart that cuts off the write costs 45 s
     for end in (PASSED, PASSED, FAILED, PASSED, FAILED):
         reruns.append((await until(lambda: live_rerun(night))).id)
         await night.record.commit()
