@@ -58,7 +58,7 @@ def image_in(settings: Settings, var: str) -> Reference:
 
 
 def jobs_given(request: Request, image: Reference) -> list[Job]:
-    """Jobs that name no image may start it themselves, from the environment: a script's `srun`, say."""
+    """The jobs that run this image. If none names it, those without an image count, since a script may start it."""
     named = [(job, name) for job in request.jobs for name in job.demand.images if image.path in name]
     if named:
         return [job for job, name in named if image.version in name]

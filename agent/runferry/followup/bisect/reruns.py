@@ -27,7 +27,7 @@ _REMOTE = re.compile(r"(?:https://|ssh://(?:git@)?|git@)([\w.-]+)[:/]([\w./-]+?)
 
 
 def child_submission(parent: Request, name: str, **changes: object) -> Submission:
-    """Its id follows from the parent's and the name, so that after a crash it is found, not run again."""
+    """A copy of the parent's submission. Its id is the same each time, so a crash does not make it run twice."""
     digest = hashlib.sha256(f"{parent.id} {parent.intent.admitted_at} {name}".encode()).hexdigest()
     own = {"id": f"bisect-{digest[:20]}", "detach": True, "reply_key": None, "sealed_secrets": None}
     return parent.intent.submission.model_copy(update=own | changes)

@@ -20,6 +20,7 @@ class Streak(Value):
         return self.order[:2] > order_of(request)[:2]
 
     def after(self, request: Request, passed: bool, time_zone: str) -> "Streak":
+        """The streak with this request's result. A pass ends it only once the file's other names have passed too."""
         name, order = request.intent.check_name, order_of(request)
         siblings, before = (
             (self.passed, self.passed_before) if order[:2] == self.order[:2] else ({}, self.passed)

@@ -83,7 +83,7 @@ def _explanation(job: Job, errors: NodeErrors, limit: int) -> str:
 
 
 def node_errors(spool: Spool, job: Job) -> NodeErrors:
-    """Blocks."""
+    """Each node's error in the log of the job's last attempt. It reads the spool, so call it in a thread."""
     if len(job.log.streams) < 2 or not job.attempts:
         return {}
     with suppress(FileNotFoundError), spool.log_path(job).open("rb") as log:

@@ -13,7 +13,7 @@ def advice(table: str) -> dict[str, str]:
 
 
 def advice_for_lookup(name: str) -> str | None:
-    """That of the longest start of the name that has any."""
+    """The advice for a lookup such as `github.event.number`, else for `github.event`, else for `github`."""
     known, parts = advice("contexts"), re.sub(r"^needs\.[^.]+", "needs.KEY", name).split(".")[:3]
     starts = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
     return next((known[start] for start in starts if start in known), None)

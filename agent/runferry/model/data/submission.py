@@ -46,7 +46,7 @@ def runner_limit_hint(waited_seconds: float) -> str:
 
 
 def refuse_workflow_token(secrets: Mapping[str, str]) -> None:
-    """For a detached request."""
+    """Call it for a detached request, whose jobs outlive the workflow and its token."""
     for name, value in secrets.items():
         if value.startswith("ghs_"):
             raise InputError(

@@ -65,7 +65,7 @@ def history_key(target: str) -> str:
 
 
 def nodes_to_avoid(avoided: Iterable[str], earlier: Sequence[Attempt]) -> list[tuple[str, ...]]:
-    """For `Launch.avoid`. A job that needs some of the nodes of its earlier attempts can still shun the bad ones."""
+    """The lists for `Launch.avoid`, longest first. A job that cannot do without the nodes of one tries the next."""
     unhealthy = {node for attempt in earlier for node in attempt.unhealthy}
     bad = unhealthy.union(avoided)
     choices = (bad.union(*(attempt.nodes for attempt in earlier)), bad, unhealthy)

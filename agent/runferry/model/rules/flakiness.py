@@ -67,7 +67,7 @@ class PastResults:
             )
 
     def history_of(self, name: str, now: JobResult, branch: str) -> FailureHistory:
-        """For a failure in `now`, which is not among the results. What fails for good is no longer flaky."""
+        """For a failure in `now`, which is not among the results. A test that now always fails is not flaky."""
         latest = self.latest(name)
         if latest and name in latest.failed and not self.is_flake(name, latest):
             return FailureHistory(kind="also_failing", branch=branch, since=latest.failed[name])

@@ -116,7 +116,10 @@ def _difference(job: Job, then: Job | None, image_ids: ImageIds) -> str | None:
 
 
 def conflicts(needs: Needs, found: Mapping[str, ReusablePass]) -> Iterator[tuple[str, str]]:
-    """By job id, why a pass cannot be taken while the jobs without one run. Each that goes may cost others."""
+    """By job id, why a pass cannot be taken while the jobs without one run.
+
+    A job that loses its pass runs too, which can rule out further passes.
+    """
     yield from _needed_by_running_jobs(needs, found)
     sources = {job.id: found[job.id].source if job.id in found else job.reused_from for job in needs.in_order}
     takes = {job.id: _keys_taken_from(job, needs) for job in needs.in_order}

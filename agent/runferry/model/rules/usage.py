@@ -39,7 +39,7 @@ def children_node_seconds(job: Job, now: float, since: float) -> float:
 
 
 def _children(job: Job, now: float, since: float) -> list[tuple[Child, float]]:
-    """Those of a lost attempt may never be seen to end."""
+    """Each child with its run time. That stops when its attempt ends, since a lost one's may never be seen to end."""
     return [
         (child, child.run_seconds(each.ended_at or now, since))
         for each in job.attempts
