@@ -54,7 +54,7 @@ LOST_STATE = (
 )
 
 
-class NewDeployment:
+class PostedDeployment:
     """A deployment that the record lacks, and the answers that it can get if it is not admitted."""
 
     def __init__(self, context: DaemonContext, repository: Repository, fields: queue.Deployment) -> None:
@@ -154,7 +154,7 @@ class Admitter:
 
     async def handle(self, repository: Repository, deployment: queue.Deployment) -> None:
         """Decide on one deployment, unless it is old or in the record. Raises UnavailableError to be called again."""
-        posted = NewDeployment(self._context, repository, deployment)
+        posted = PostedDeployment(self._context, repository, deployment)
         if posted.age_seconds > HISTORY_SECONDS:
             return
         try:
@@ -166,7 +166,7 @@ class Admitter:
             raise
         await self._decide(posted)
 
-    async def _decide(self, posted: NewDeployment) -> None:
+    async def _decide(self, posted: PostedDeployment) -> None:
         """Read the deployment's statuses and verify its request at the same time, then take the first case
         that applies.
         """
@@ -200,7 +200,7 @@ class Admitter:
         elif refusal := await self._add(request):
             await posted.refuse(refusal)
 
-    async def _check(self, posted: NewDeployment) -> Request:
+    async def _check(self, posted: PostedDeployment) -> Request:
         """Verify and plan the request. Any failure but an outage becomes an InputError, and so a refusal."""
         try:
             request = await self._admission.admit(posted.repository, posted.fields)
@@ -256,7 +256,7 @@ class Admitter:
         await record.commit()
         return None
 
-    def _leaves_head_start(self, posted: NewDeployment) -> bool:
+    def _leaves_head_start(self, posted: PostedDeployment) -> bool:
         """Whether this daemon still leaves the deployment to another one. After that time, the other is forgotten."""
         seconds = ownership.head_start_seconds(self._context, posted.repository)
         if seconds and posted.age_seconds < seconds:
@@ -274,7 +274,7 @@ class Admitter:
         return False
 
     async def _note_answered(
-        self, posted: NewDeployment, answers: list[dict[str, Any]], request: Request | InputError
+        self, posted: PostedDeployment, answers: list[dict[str, Any]], request: Request | InputError
     ) -> None:
         """The App has answered a request that the record lacks: it is another daemon's, or it is lost."""
         context, name = self._context, DaemonName.in_status(answers[0]["description"])
