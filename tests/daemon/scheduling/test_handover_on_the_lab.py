@@ -82,6 +82,19 @@ async def test_on_a_local_target(stack):
     await hand_over(stack, ("local", "local"))
 
 
+@pytest.mark.slow
+async def test_a_job_that_continues_in_a_folder_does_not_change_what_is_downloaded_from_it(stack):
+    run_file = """
+    jobs:
+      build: {run: echo built >app, artifacts: app}
+      strip: {workspace: build, run: echo stripped | tee -a app >symbols, artifacts: symbols}
+      sign: {workspace: strip, run: echo signed | tee -a app >>symbols}
+      test: {needs: [build, strip, sign], download: [build, strip], run: cat app symbols}
+    """
+    client = await stack.run(run_file)
+    assert client.log("test") == "built\nstripped\n", client.output
+
+
 @pytest.mark.kubernetes
 @pytest.mark.slurm
 async def test_from_slurm_to_kubernetes_and_back(k8s, cluster_folder, stack):
