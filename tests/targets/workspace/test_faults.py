@@ -1,6 +1,7 @@
 """A folder that hangs, fails, is huge, full or gone costs only its own job, and says what is wrong."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,15 @@ async def test_too_many_files_give_those_within_the_limits_and_a_note(any_target
     files, [omission] = await any_target.collect(many, "results/*")
     assert len(files) in (50, 51)
     assert (omission.path, "over 50 files" in omission.why) == (None, True)
+
+
+async def test_a_path_that_is_too_long_to_open_costs_no_other_file(any_target):
+    deep, other = [await played(any_target, logs=["**/*.log"]) for _ in range(2)]
+    nest = "for _ in {1..17}; do mkdir $0 && cd $0; done; echo text >a.log"
+    subprocess.run(["bash", "-ec", nest, "d" * 250], cwd=deep.folder / "work", check=True)
+    (other.folder / "work/a.log").write_text("text\n")
+    await read_until(any_target, lambda _: deep.log and len(other.streams) == 2, deep, other)
+    assert (deep.log, other.streams["a.log"]) == ("line\n", b"text\n")
 
 
 async def test_a_folder_that_was_deleted_is_named_as_the_cause(any_target):

@@ -12,7 +12,8 @@ from runferry.targets.hosts.interface import Span, Unreadable
 OPEN_FILES = 400  # sftp-server may commonly hold 1,024
 PARALLEL_READS = 32
 
-_UNREADABLE = (asyncssh.SFTPNoSuchFile, asyncssh.SFTPPermissionDenied)
+# OpenSSH answers "bad message" for a path that is too long.
+_ABSENT = (asyncssh.SFTPNoSuchFile, asyncssh.SFTPPermissionDenied, asyncssh.SFTPBadMessage)
 
 
 class Sftp:
@@ -37,19 +38,20 @@ class Sftp:
             if file is None:
                 return None
             data: bytes = await file.read(span.length, span.offset)
-        except _UNREADABLE:
-            return None
-        except asyncssh.SFTPFailure as error:  # such as a stale NFS handle; the next read opens it anew
+        except (asyncssh.SFTPConnectionLost, asyncssh.SFTPNoConnection):
+            raise
+        except asyncssh.SFTPError as error:  # any other concerns this file alone, such as a stale NFS handle
             if file:
-                with suppress(asyncssh.SFTPFailure):
-                    await file.close()
-            return None if span.inode is not None else Unreadable(f"Could not read {span.path}: {error}")
+                await _close(file)
+            if isinstance(error, _ABSENT) or span.inode is not None:  # the latter will be read again
+                return None
+            return Unreadable(f"Could not read {span.path}: {error}")
         if span.inode is None or span.path in self._kept:
-            await file.close()
+            await _close(file)
         else:
             self._kept[span.path] = (span.inode, file)
         if len(self._kept) > OPEN_FILES:
-            await self._kept.pop(next(iter(self._kept)))[1].close()
+            await _close(self._kept.pop(next(iter(self._kept)))[1])
         return data
 
     async def _open(self, span: Span) -> asyncssh.SFTPClientFile | None:
@@ -57,9 +59,14 @@ class Sftp:
             inode, file = kept
             if inode == span.inode:
                 return file
-            await file.close()
+            await _close(file)
         path = os.fsencode(span.path)
         real, status = await asyncio.gather(self.client.realpath(path), self.client.lstat(path))
         if real != path or status.type != asyncssh.FILEXFER_TYPE_REGULAR:
             return None
         return await self.client.open(path, "rb")
+
+
+async def _close(file: asyncssh.SFTPClientFile) -> None:
+    with suppress(asyncssh.SFTPError):  # it was only read, so nothing is lost
+        await file.close()
