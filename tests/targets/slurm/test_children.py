@@ -74,14 +74,15 @@ async def test_a_child_that_fails_later_fails_the_job_and_ends_the_rest(slurm_he
 
 
 async def test_how_the_script_and_its_children_end_together(slurm_here):
+    outlive = "until [ -e ../ended ]; do sleep 0.1; done; sleep 1"  # times are whole seconds
     scripts = {
         "sbatch --wait --wrap 'exit 1' || sbatch --wait --wrap true": ("success", ["FAILED", "COMPLETED"]),
         "scancel $(sbatch --parsable --hold --wrap true)": ("success", ["CANCELLED"]),
         "sbatch --hold --wrap true; exit 5": ("failure", ["CANCELLED"]),
         "srun false || true": ("success", ["FAILED"]),
         "sbatch --wrap 'exit 1'": ("failure", ["FAILED"]),
-        "sbatch --wrap 'sleep 2; exit 1'": ("failure", ["FAILED"]),
-        "sbatch -d afternotok:$(sbatch --parsable --wrap true) --wrap true": (
+        f"sbatch --wrap '{outlive}; exit 1'": ("failure", ["FAILED"]),
+        f"sbatch -d afternotok:$(sbatch --parsable --wrap '{outlive}') --wrap true": (
             "failure",
             ["COMPLETED", "CANCELLED"],
         ),
@@ -172,7 +173,10 @@ async def test_a_job_in_a_shared_workspace_does_not_end_a_child_that_may_be_anot
 
 async def test_an_sbatch_that_a_build_has_noted_serves_the_job_that_calls_it(slurm_here):
     build = await slurm_here.run("type -P sbatch >submit")
-    test = await slurm_here.run(f'"$(cat "{build.folder}/work/submit")" --wrap "sleep 2; exit 3"')
+    test = await slurm_here.start(f'"$(cat "{build.folder}/work/submit")" child.sh 3', files=FILES)
+    await until_script_ended(slurm_here, test)
+    (test.folder / "work/go").touch()
+    await slurm_here.finish(test)
     assert (test.outcome.conclusion, states(test)) == ("failure", ["FAILED"])
 
 
