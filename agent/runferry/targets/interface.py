@@ -133,9 +133,7 @@ class Launch:
     attribution: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # see `Origin.attribution`
     within: Within | None = None  # for a step, which ends when and as that allocation does
     cache: str = "TARGET.REPOSITORY.SCOPE"  # from `cache_name`; the default is for previews
-    downloads: Sequence[
-        Path
-    ] = ()  # each a .tar.gz with one top folder, unpacked over the source in this order
+    downloads: Sequence[Path] = ()  # .tar.gz files with one top folder, unpacked in order over the source
     may_be_reused: bool = False  # a later request may take its pass
     has_known_tags: bool = False  # that pass would stand for the images that its tags name now
 

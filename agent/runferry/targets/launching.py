@@ -13,22 +13,13 @@ _LAUNCHER = re.compile(r"^[^#\n]*?(?<![\w.-])(srun|mpirun|mpiexec) (?!.*--overla
 _TOO_FEW_TASKS = re.compile(r"not enough slots available|the number of tasks per node configured in SLURM")
 
 
-def launcher_variables(spec: JobSpec) -> dict[str, str]:
-    """A task that crashes ends the others of the job's own srun, as it does when runferry starts them."""
-    return {"SLURM_KILL_BAD_EXIT": "1"} if spec.launches_once else {}
-
-
 def failure_notes(spec: JobSpec, error: str) -> tuple[str, ...]:
     """Which key to set, where Open MPI or Lightning has refused to start more processes than the job has tasks."""
     is_refusal = spec.run and _TOO_FEW_TASKS.search(error)
     return ("Set `tasks-per-node` to the number of processes on each node.",) if is_refusal else ()
 
 
-def has_several_tasks(spec: JobSpec) -> bool:
-    """Whether its keys ask for `run` to be started more than once."""
-    return not spec.launches_once and (spec.nodes or 1) * (spec.tasks_per_node or 1) > 1
-
-
 def launch_notes(spec: JobSpec) -> tuple[str, ...]:
     """Only a note, since the call may be in a branch that is never taken."""
-    return (HINT,) if has_several_tasks(spec) and spec.run and _LAUNCHER.search(spec.run.text) else ()
+    has_several_tasks = not spec.launches_once and (spec.nodes or 1) * (spec.tasks_per_node or 1) > 1
+    return (HINT,) if has_several_tasks and spec.run and _LAUNCHER.search(spec.run.text) else ()

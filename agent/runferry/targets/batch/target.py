@@ -47,7 +47,7 @@ from runferry.targets.interface import (
     Untraceable,
     WorkspaceLink,
 )
-from runferry.targets.workspace.files import collect, keep_artifacts, last_work_folder, read_step_files
+from runferry.targets.workspace.files import collect, keep_artifacts, own_workspace, read_step_files
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import REVOKED, Bundle
 from runferry.targets.workspace.logs import LogFollower
@@ -118,9 +118,9 @@ class BatchTarget:
         unstaged = await self._write_scripts(bundles)
         answers |= unstaged
         staged = [each.launch for each in bundles if each.launch.mark not in unstaged]
-        replies = (
-            await self.scheduler.commands.submit([commands[each.mark] for each in staged]) if staged else []
-        )
+        if not staged:
+            return
+        replies = await self.scheduler.commands.submit([commands[each.mark] for each in staged])
         slow = Deferred(f"{self.scheduler.name} is slow to answer")
         failed: dict[str, Answer] = {each.mark: slow for each in staged[len(replies) :]}
         for launch, reply in zip(staged, replies, strict=False):
@@ -163,13 +163,11 @@ class BatchTarget:
         marks = [handle.mark for handle in handles]
         claims = await self.folder.claims(marks, revoke=[mark for mark in marks if mark not in listed])
         found: dict[str, FindAnswer] = {}
-        for handle in handles:
+        for mark, handle in zip(marks, handles, strict=True):
             try:
-                found[handle.mark] = self._by_claim(
-                    handle, claims.get(handle.mark) or listed.get(handle.mark)
-                )
+                found[mark] = self._by_claim(handle, claims.get(mark) or listed.get(mark))
             except Exception as error:  # the target's settings may have changed since the submit
-                found[handle.mark] = Failed(describe_error(error, f"find:{handle.mark}"))
+                found[mark] = Failed(describe_error(error, f"find:{mark}"))
         candidates = [each.mark for each in handles if each.is_candidate]
         for mark, link in (await self.folder.read_each("read_go_ahead", candidates)).items():
             if isinstance(answer := found[mark], Accepted):
@@ -207,10 +205,8 @@ class BatchTarget:
     async def observe(self, handles: Sequence[Handle]) -> Seen:
         """A failure is the cluster's if the attempt left a report of an unhealthy node."""
         on_record = {handle.mark: script for handle in handles if (script := script_seen(handle))}
-        seen = await Steps(self.folder, [h for h in handles if h.mark not in on_record]).observe(
-            self._ask_scheduler
-        )
-        seen |= on_record
+        steps = Steps(self.folder, [h for h in handles if h.mark not in on_record])
+        seen = await steps.observe(self._ask_scheduler) | on_record
         if scripts := [(h, each) for h in handles if isinstance(each := seen.get(h.mark), Observation)]:
             seen |= await self.scheduler.with_children(scripts)
         failed = {
@@ -284,13 +280,10 @@ class BatchTarget:
         markers = self._logs.final_markers(handle.mark)
         if not (markers and markers.all_ended):
             markers = await self.folder.markers_of(handle.mark)
-        image_id = (
-            min(markers.image_ids) if len(markers.image_ids) == 1 else None
-        )  # an array's tasks may differ
-        workspace = handle.spec.workspace_at or f"{handle.mark}/{last_work_folder(handle, markers)}"
-        return Traces(
-            image_id, markers.used_shared or not markers.all_ended or bool(handle.attempt.children), workspace
-        )
+        # An array's tasks may have got different images.
+        image_id = min(markers.image_ids) if len(markers.image_ids) == 1 else None
+        used_shared = markers.used_shared or not markers.all_ended or bool(handle.attempt.children)
+        return Traces(image_id, used_shared, handle.spec.workspace_at or own_workspace(handle, markers))
 
     async def is_workspace_whole(self, mark: str) -> bool:
         return await self.folder.is_whole(mark)
@@ -310,9 +303,8 @@ class BatchTarget:
 
     async def trim(self, request_id: str, passed: Sequence[Handle]) -> None:
         if failed := await self.folder.trim(request_id, [handle.mark for handle in passed]):
-            raise UnavailableError(
-                "; ".join(f"{name}: {each.reason}" for name, each in failed.items())[:1000]
-            )
+            reasons = "; ".join(f"{name}: {each.reason}" for name, each in failed.items())
+            raise UnavailableError(reasons[:1000])
 
     async def find_shared(self, request_id: str) -> bool | None:
         result = await self.folder.host.run(f"[ ! -d {quote(self.layout.shared(request_id))} ] || echo found")

@@ -8,18 +8,16 @@ and the work starts again without it. Work that is only slow goes on.
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
 from shlex import join
 from typing import NamedTuple, TypeVar
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import in_background, loop_time
 from runferry.targets.hosts.interface import COMMAND_SECONDS, Host, Span, Unreadable, is_process_running
+from runferry.targets.shell import SCRIPTS
 
 SUSPECT_SECONDS = 2.0  # the pause before the first probe. Each later one is twice as long
 PROBE_SECONDS = 2.0
-
-_FUNCTIONS = Path(__file__).with_name("hangs.sh").read_text()
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -94,7 +92,7 @@ class HangGuard:
             commands[folder].append(command)
         folders = [*commands]
         lines = [f"probe {PROBE_SECONDS} {key} {join(commands[each])} &" for key, each in enumerate(folders)]
-        result = await self._host.run("\n".join([_FUNCTIONS, *lines, "wait"]))
+        result = await self._host.run("\n".join([SCRIPTS["hosts/hangs.sh"], *lines, "wait"]))
         found = map(str.split, result.checked("look for files that hang").splitlines())
         return {folders[int(key)]: int(pid) for key, pid in found}
 

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from runferry.errors import UnavailableError
 from runferry.event_loop import child_process
@@ -33,6 +33,7 @@ from runferry.targets.hosts.streaming import READ_SCRIPT, Sink, stream_through
 
 INHERITED = ("PATH", "HOME", "LANG", "TMPDIR", "SLURM_CONF", "SLURM_CONF_SERVER")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO)
+_KINDS: dict[int, Literal["file", "link", "special"]] = {stat.S_IFREG: "file", stat.S_IFLNK: "link"}
 
 T = TypeVar("T")
 
@@ -174,16 +175,8 @@ class _Walk:
 
 
 def _entry(path: str, status: os.stat_result) -> Entry:
-    facts = (
-        status.st_size,
-        status.st_ino,
-        status.st_mtime_ns,
-        stat.S_IMODE(status.st_mode),
-        status.st_ctime_ns,
-    )
-    if stat.S_ISREG(status.st_mode):
-        return Entry(path, "file", *facts)
-    return Entry(path, "link" if stat.S_ISLNK(status.st_mode) else "special", *facts)
+    kind, mode = _KINDS.get(stat.S_IFMT(status.st_mode), "special"), stat.S_IMODE(status.st_mode)
+    return Entry(path, kind, status.st_size, status.st_ino, status.st_mtime_ns, mode, status.st_ctime_ns)
 
 
 def _read(span: Span) -> bytes | Unreadable | None:

@@ -11,13 +11,17 @@ import asyncssh
 
 from runferry.targets.hosts.interface import BASH, Result
 
-# One line in single quotes, with no exclamation mark: tcsh and fish then read it as sh does.
 _LOOP = (
     "export LC_ALL=C; "
     'while read -r size token && read -r -N "$size" script; do '
     '(eval "$script") </dev/null; printf "%s%03d" "$token" "$?"; printf "%s000" "$token" >&2; done'
 )
 _CODE_DIGITS = 3
+
+
+async def start_bash(connection: asyncssh.SSHClientConnection, line: str) -> asyncssh.SSHClientProcess[bytes]:
+    """The line must have no single quote or exclamation mark: tcsh and fish then pass it on as sh does."""
+    return await connection.create_process(f"exec {' '.join(BASH)} '{line}'", encoding=None)
 
 
 class Shell:
@@ -28,7 +32,7 @@ class Shell:
 
     @classmethod
     async def open(cls, connection: asyncssh.SSHClientConnection) -> "Shell":
-        shell = cls(await connection.create_process(f"exec {' '.join(BASH)} '{_LOOP}'", encoding=None))
+        shell = cls(await start_bash(connection, _LOOP))
         try:
             await shell.run(":")  # takes away what the start-up files printed
         except BaseException:

@@ -18,7 +18,6 @@ from runferry.model.config.sections import SshConfig
 from runferry.targets.hosts.find import find_script, read_rows
 from runferry.targets.hosts.hangs import HangGuard, probe_links, probe_span
 from runferry.targets.hosts.interface import (
-    BASH,
     COMMAND_SECONDS,
     HostError,
     HostKeyError,
@@ -30,7 +29,7 @@ from runferry.targets.hosts.interface import (
     is_process_running,
 )
 from runferry.targets.hosts.sftp import Sftp
-from runferry.targets.hosts.shell import Shell
+from runferry.targets.hosts.shell import Shell, start_bash
 from runferry.targets.hosts.streaming import READ_SCRIPT, Sink, stream_through
 
 SHELLS = 4  # with SFTP, 5 channels: sshd allows 10, and refuses some well below that
@@ -45,9 +44,7 @@ _STUCK = (TimeoutError, asyncssh.ChannelOpenError, asyncssh.SFTPConnectionLost, 
 
 CONNECT_SECONDS = 20
 KEEPALIVE_SECONDS = 10
-WINDOW_BYTES = (
-    8 << 20
-)  # what a channel may have on its way to us. The default would take four round trips for that
+WINDOW_BYTES = 8 << 20  # in flight to us on one channel. The default would take four round trips for that
 
 
 class SshSession:
@@ -112,9 +109,7 @@ class SshHost:
         """On a connection of its own, which no other call's trouble drops."""
         with as_unavailable(self._config.ssh):
             async with await connect(self._config) as connection:
-                process = await connection.create_process(
-                    f"exec {' '.join(BASH)} '{READ_SCRIPT}'", encoding=None
-                )
+                process = await start_bash(connection, READ_SCRIPT)
                 stderr = await stream_through(process, script, stdin, stdout)
                 code = (await process.wait()).returncode
             return Result(code or 0, b"", stderr)
@@ -202,16 +197,13 @@ class SshHost:
 
     async def _sftp(self, session: SshSession) -> Sftp:
         async with self._opening:
-            session.sftp = session.sftp or await self._start_sftp(session)
+            try:
+                session.sftp = session.sftp or Sftp(await session.connection.start_sftp_client())
+            except (asyncssh.SFTPError, asyncssh.ChannelOpenError) as error:
+                session.drop()
+                fix = "sshd must offer it, and the account's shell start-up files must print nothing."
+                raise HostError(f"SFTP did not start on {self._config.ssh}: {error}", fix) from error
             return session.sftp
-
-    async def _start_sftp(self, session: SshSession) -> Sftp:
-        try:
-            return Sftp(await session.connection.start_sftp_client())
-        except (asyncssh.SFTPError, asyncssh.ChannelOpenError) as error:
-            session.drop()
-            fix = "sshd must offer it, and the account's shell start-up files must print nothing."
-            raise HostError(f"SFTP did not start on {self._config.ssh}: {error}", fix) from error
 
 
 async def connect(config: SshConfig) -> asyncssh.SSHClientConnection:

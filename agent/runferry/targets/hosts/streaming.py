@@ -7,7 +7,7 @@ from typing import Any
 
 from runferry.event_loop import in_background
 
-# The script comes first on stdin, since it may hold secrets. As one line, tcsh and fish read this as sh does.
+# The script comes first on stdin, since it may hold secrets.
 READ_SCRIPT = 'read -r size && LC_ALL=C read -r -N "$size" script && eval "$script"'
 
 Sink = Callable[[bytes], Awaitable[None]]

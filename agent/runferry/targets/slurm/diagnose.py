@@ -47,9 +47,8 @@ async def _controller(commands: SlurmCommands) -> Diagnosis:
     try:
         await commands.squeue()
     except UnavailableError as error:
-        return Diagnosis(
-            "Slurm", "failure", str(error), "Check `scontrol ping`, and ask the cluster's admins."
-        )
+        fix = "Check `scontrol ping`, and ask the cluster's admins."
+        return Diagnosis("Slurm", "failure", str(error), fix)
     return Diagnosis("Slurm", "ok", f"{version.text.strip()} answers")
 
 
@@ -62,13 +61,12 @@ async def _accounting(commands: SlurmCommands) -> Diagnosis:
     except UnavailableError as error:
         return Diagnosis("accounting", "failure", str(error), "Ask the cluster's admins to check slurmdbd.")
     if await commands.stores_comments():
-        return Diagnosis(
-            "accounting", "ok", "sacct answers, and stores the comment that says who ran each job"
+        detail = "sacct answers, and stores the comment that says who ran each job"
+    else:
+        detail = (
+            "sacct answers, but does not store the comment that says who ran each job. "
+            "That needs AccountingStoreFlags=job_comment in slurm.conf"
         )
-    detail = (
-        "sacct answers, but does not store the comment that says who ran each job. "
-        "That needs AccountingStoreFlags=job_comment in slurm.conf"
-    )
     return Diagnosis("accounting", "ok", detail)
 
 
@@ -81,17 +79,11 @@ async def _compute_node(config: SlurmConfig, commands: SlurmCommands, folder: Fo
     probe = f"{folder.layout.root}/probe-{uuid4().hex}"
     script = with_values("slurm/probe.sh", probe=probe, setup="\n".join(config.setup))
     options = as_arguments({name: value for name, value in defaults.items() if name in _PLACING and value})
-    srun = [
-        "srun",
-        f"--immediate={NODE_WAIT_SECONDS}",
-        "--time=2",
-        "--ntasks=1",
-        f"--job-name={config.job_name_prefix}runferry-doctor",
-    ]
+    options += [f"--immediate={NODE_WAIT_SECONDS}", f"--job-name={config.job_name_prefix}runferry-doctor"]
     # Like a job, the probe has none of what only Slurm's commands get.
     as_a_job = [f"--unset={name}" for name in (*DEFAULT_VARIABLES, *FOR_COMMANDS, *config.command_env)]
-    command = f'{join([*srun, "--chdir=/", *options, "env", *as_a_job])} "${{job_environment[@]}}"'
-    command += f" bash -l -c {quote(script)}"
+    srun = join(["srun", "--time=2", "--ntasks=1", "--chdir=/", *options, "env", *as_a_job])
+    command = f'{srun} "${{job_environment[@]}}" bash -l -c {quote(script)}'
     result = await commands.run(f": >{quote(probe)}; within 45 {command}; rm -f {quote(probe)}")
     return _read_probe(config, result)
 

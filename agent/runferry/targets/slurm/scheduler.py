@@ -76,15 +76,9 @@ class Slurm(Scheduler):
     def on_node(self, job_id: str, node: str) -> list[str]:
         if not job_id.isdigit():  # it runs on the login node
             return []
+        place = [*self.commands.cluster, f"--jobid={job_id}", f"--nodelist={node}"]
         one_task = ["--nodes=1", "--ntasks=1", "--overlap", "--gres=none", "--mpi=none", "--chdir=/"]
-        return [
-            "srun",
-            *self.commands.cluster,
-            f"--jobid={job_id}",
-            f"--nodelist={node}",
-            *one_task,
-            "--unbuffered",
-        ]
+        return ["srun", *place, *one_task, "--unbuffered"]
 
     async def prepare(self, launch: Launch) -> BatchSubmission:
         if launch.spec.login_node:

@@ -5,6 +5,7 @@ batch script on its first node, and only the srun at the script's end takes CPUs
 """
 
 import math
+from collections.abc import Iterator
 
 from runferry.model.data.plan import JobSpec
 from runferry.targets.interface import Launch
@@ -16,7 +17,7 @@ IDLE_SECONDS = 300  # after which an allocation that gets no step ends by itself
 LAUNCH_PATIENCE_SECONDS = 300  # for slurmctld or a slurmd to come back, when no task could be started
 
 
-def pieces(launch: Launch, options: Options) -> list[Piece]:
+def pieces(launch: Launch, options: Options) -> Iterator[Piece]:
     spec = launch.spec
     is_alone = options.get("nodes") == options.get("ntasks-per-node") == "1" and "ntasks" not in options
     values: Values = {
@@ -26,17 +27,21 @@ def pieces(launch: Launch, options: Options) -> list[Piece]:
         "launch_hint": HINT,
         "launch_patience": LAUNCH_PATIENCE_SECONDS,
     }
-    common = Piece(["slurm/srun.sh", "slurm/launch.sh"], values)
+    yield Piece(["slurm/srun.sh", "slurm/launch.sh"], values)
     if spec.is_allocation:
-        return [common, Piece(["slurm/allocation.sh"], {"idle_seconds": IDLE_SECONDS, **_size(spec)})]
-    return [common, _step(spec, launch)] if spec.allocation else [common]
+        yield Piece(["slurm/allocation.sh"], {"idle_seconds": IDLE_SECONDS, **_size(spec)})
+    elif spec.allocation:
+        yield _step(launch)
+    if spec.run and is_alone:
+        yield Piece(task_scripts=["slurm/one_task.sh"])
 
 
 def _size(spec: JobSpec) -> Values:
     return {"gpus": spec.gpus_per_node or 0, "megabytes": math.ceil((spec.memory_bytes or 0) / 2**20)}
 
 
-def _step(spec: JobSpec, launch: Launch) -> Piece:
+def _step(launch: Launch) -> Piece:
+    spec = launch.spec
     assert spec.allocation is not None
     per_node, minutes = spec.tasks_per_node or 1, spec.timeout_minutes
     tasks = 1 if spec.launches_once else per_node

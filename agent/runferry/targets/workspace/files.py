@@ -117,15 +117,12 @@ async def _read_as_tar(host: Host, base: str, files: Mapping[str, Entry]) -> dic
 
     def unpack() -> dict[str, bytes]:
         with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
-            found = {
-                (member.name, member.size, int(member.mtime)): data[
-                    member.offset_data : member.offset_data + member.size
-                ]
-                for member in tar
-                if member.isreg()
-            }
-        keys = {name: (entry.path, entry.size, entry.modified) for name, entry in files.items()}
-        return {name: found[key] for name, key in keys.items() if key in found}
+            starts = {(m.name, m.size, int(m.mtime)): m.offset_data for m in tar if m.isreg()}
+        return {
+            name: data[start : start + entry.size]
+            for name, entry in files.items()
+            if (start := starts.get((entry.path, entry.size, entry.modified)))
+        }
 
     return await asyncio.to_thread(unpack) if data.endswith(b"\0ok") else {}
 
@@ -155,21 +152,21 @@ async def keep_artifacts(folder: Folder, handle: Handle, archive: Path) -> dict[
 
 async def read_step_files(folder: Folder, handle: Handle) -> list[bytes]:
     """The beginnings of $GITHUB_OUTPUT and $GITHUB_STEP_SUMMARY. A job of 0.1.0 has neither."""
-    suffix = (await _last_work_folder(folder, handle)).removeprefix(work_folder(0))
+    suffix = _last_work_folder(handle, await folder.markers_of(handle.mark)).removeprefix(work_folder(0))
     job = f"{await folder.attempts()}/{handle.mark}/job"
     spans = [Span(f"{job}/{name}{suffix}", 0, READ_BYTES) for name in ("output", "summary")]
     return [content or b"" for content in await _read(folder.host, spans)]
 
 
 async def _workspace(folder: Folder, handle: Handle) -> str:
-    return handle.spec.workspace_at or f"{handle.mark}/{await _last_work_folder(folder, handle)}"
+    return handle.spec.workspace_at or own_workspace(handle, await folder.markers_of(handle.mark))
 
 
-async def _last_work_folder(folder: Folder, handle: Handle) -> str:
-    return last_work_folder(handle, await folder.markers_of(handle.mark))
+def own_workspace(handle: Handle, markers: Markers) -> str:
+    return f"{handle.mark}/{_last_work_folder(handle, markers)}"
 
 
-def last_work_folder(handle: Handle, markers: Markers) -> str:
+def _last_work_folder(handle: Handle, markers: Markers) -> str:
     """A requeued `run` job starts in a new folder. A script, or a task of an array, resumes in the one that it had."""
     memo = handle.attempt.memo
     resumes = memo.get("resumes") or memo.get("array")

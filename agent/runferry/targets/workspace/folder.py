@@ -91,10 +91,8 @@ class Folder:
         destination = self.layout.archive(request_id, archive)
         async with self._uploads.setdefault(destination, asyncio.Lock()):
             folder = quote(self.layout.request(request_id))
-            if (
-                destination.rpartition("/")[2]
-                in (await self.write(f"mkdir -p {folder} && ls {folder}")).split()
-            ):
+            present = (await self.write(f"mkdir -p {folder} && ls {folder}")).split()
+            if destination.rpartition("/")[2] in present:
                 return
             partial = f"{destination}.{uuid4().hex[:8]}"
             await self.put(archive, partial)
@@ -116,12 +114,9 @@ class Folder:
         return result.checked(f"write to {self.layout.root}")
 
     def full_error(self, result: Result) -> HostError | None:
-        cause = _FULL.search(result.complaint) if result.code else None
-        return (
-            HostError(f"The workspace {self.layout.workspace} is full: {cause[0]}", _MAKE_ROOM)
-            if cause
-            else None
-        )
+        if result.code and (cause := _FULL.search(result.complaint)):
+            return HostError(f"The workspace {self.layout.workspace} is full: {cause[0]}", _MAKE_ROOM)
+        return None
 
     async def diagnose(self) -> Diagnosis:
         """Make a link and write some data, as jobs do."""
@@ -135,8 +130,7 @@ class Folder:
 
     async def claims(self, marks: Iterable[str], revoke: Collection[str] = ()) -> dict[str, str | Failed]:
         """The id of the job that holds each attempt. One that is revoked before a job claims it can never run."""
-        commands = {mark: _on_attempt("read_claim", mark) for mark in marks}
-        commands |= {mark: _on_attempt("revoke_claim", mark) for mark in revoke}
+        commands = _on_each("read_claim", marks) | _on_each("revoke_claim", revoke)
         claims = await self._commands.run(self.host, commands)
         return {
             mark: text if isinstance(text, Failed) else text.strip() for mark, text in claims.items() if text
@@ -144,9 +138,7 @@ class Folder:
 
     async def give_go_ahead(self, marks: Iterable[str]) -> dict[str, bool | Failed]:
         """Whether each attempt got it. One that has given up waiting can never run."""
-        said = await self._commands.run(
-            self.host, {mark: _on_attempt("give_go_ahead", mark) for mark in marks}
-        )
+        said = await self._commands.run(self.host, _on_each("give_go_ahead", marks))
         return {
             mark: text if isinstance(text, Failed) else text.strip() != "late" for mark, text in said.items()
         }
@@ -156,9 +148,7 @@ class Folder:
 
     async def markers(self, marks: Sequence[str]) -> dict[str, Markers | Failed]:
         try:
-            found = (
-                await self.lister.list_each({mark: [output_root(mark)] for mark in marks}) if marks else {}
-            )
+            found = await self.lister.list_each({mark: [output_root(mark)] for mark in marks})
         except UnavailableError as error:
             return dict.fromkeys(marks, Failed(str(error)))
         slow = Failed("Its folder is slow to list")
@@ -171,7 +161,7 @@ class Folder:
     async def read_each(self, function: str, marks: Collection[str]) -> Mapping[str, str | Failed]:
         """What one of folder.sh's functions prints for each attempt."""
         try:
-            return await self._commands.run(self.host, {mark: _on_attempt(function, mark) for mark in marks})
+            return await self._commands.run(self.host, _on_each(function, marks))
         except UnavailableError as error:
             return dict.fromkeys(marks, Failed(str(error)))
 
@@ -181,13 +171,12 @@ class Folder:
         return _failures(await self._commands.run(self.host, commands))
 
     async def forget_secrets(self, marks: Iterable[str]) -> dict[str, Failed]:
-        commands = {mark: _on_attempt("forget_secrets", mark) for mark in marks}
-        return _failures(await self._commands.run(self.host, commands))
+        return _failures(await self._commands.run(self.host, _on_each("forget_secrets", marks)))
 
     async def trim(self, request_id: str, marks: Iterable[str]) -> dict[str, Failed]:
         """Remove the request's archives, and what is unchanged of these attempts' copies of the repository."""
         commands = {request_id: join(["delete_archives", f"requests/{request_id}"])}
-        return await self._remove(commands | {mark: _on_attempt("trim", mark) for mark in marks})
+        return await self._remove(commands | _on_each("trim", marks))
 
     async def is_whole(self, mark: str) -> bool:
         return (await self.host.bulk.run(self.enter + _FUNCTIONS + _on_attempt("is_whole", mark))).code == 0
@@ -220,7 +209,7 @@ class Folder:
         (await self.host.run(script, REMOVE_ROOT_SECONDS)).checked("remove files")
 
     async def _remove(self, commands: Mapping[str, str]) -> dict[str, Failed]:
-        if not commands:
+        if not commands:  # spares the wait for other removals
             return {}
         async with self._removing:
             return _failures(await self._commands.run(self.host.bulk, commands, REMOVE_SECONDS))
@@ -234,6 +223,10 @@ def output_root(mark: str) -> Root:
 def _on_attempt(function: str, *marks: str) -> str:
     """A call of one of folder.sh's functions."""
     return join([function, *(f"attempts/{mark}" for mark in marks)])
+
+
+def _on_each(function: str, marks: Iterable[str]) -> dict[str, str]:
+    return {mark: _on_attempt(function, mark) for mark in marks}
 
 
 def _failures(results: Mapping[str, str | Failed]) -> dict[str, Failed]:

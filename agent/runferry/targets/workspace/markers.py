@@ -37,9 +37,7 @@ class Markers:
     wrote_step_files: bool = False  # a part that ended found something in $GITHUB_OUTPUT or the summary
     used_shared: bool = False  # or in RUNFERRY_SHARED
     image_ids: set[str] = field(default_factory=set)  # the digests that its parts learned
-    faults: dict[tuple[int, int], str] = field(
-        default_factory=dict
-    )  # by part and run: what cut that run short
+    faults: dict[tuple[int, int], str] = field(default_factory=dict)  # what cut it short, by part and run
     is_timed: bool = False  # a step that keeps its own time limit, and leaves the fault "timeout" there
 
     @property
@@ -57,9 +55,8 @@ class Markers:
     @property
     def fault(self) -> str | None:
         """Of any part's latest run."""
-        return next(
-            filter(None, (self.faults.get((index, part.run)) for index, part in self.parts.items())), None
-        )
+        latest = ((index, part.run) for index, part in self.parts.items())
+        return next((self.faults[run] for run in latest if run in self.faults), None)
 
     @property
     def run(self) -> int:

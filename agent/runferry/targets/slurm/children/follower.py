@@ -37,7 +37,7 @@ class Family:
     children: dict[str, Child] = field(default_factory=dict)  # by id
 
     def rows_among(self, listed: Mapping[str, Sequence[ChildRow]]) -> list[Row]:
-        """In a workspace that it continues, it gets those that name no parent and came after its start."""
+        """Its children's rows. In a workspace that it continues, later jobs that name no parent count too."""
         continued = listed.get((self.handle.spec.workspace_at or "").partition("/")[0], ())
         started_at = self.script.started_at or self.now + 1
         rows = [each.row for each in continued if not each.is_named and each.submitted_at >= started_at]
@@ -46,24 +46,25 @@ class Family:
 
     def take_queue(self, rows: Sequence[Row]) -> None:
         listed = {child.id: child for child in (as_child(row, self.now) for row in rows)}
-        known = (child for child in self.handle.attempt.children if child.id not in listed)
-        self.children = {
-            child.id: child if child.ended_at else self._unknown(child) for child in known
-        } | listed
+        gone = (child for child in self.handle.attempt.children if child.id not in listed)
+        self.children = {child.id: self._as_ended(child) for child in gone} | listed
 
     def take_history(self, rows: Sequence[Row], asked: Collection[str]) -> None:
         for child in (as_child(row, self.now) for row in rows):
             if child.id not in self.children or (self.children[child.id].state == UNKNOWN and child.ended_at):
-                self.children[child.id] = child if child.ended_at else self._unknown(child)
+                self.children[child.id] = self._as_ended(child)
         # Accounting has one row for all tasks of an array that were cancelled before they started.
         ranges = {row.job for row in rows if row.part.startswith("_[")}
         for child in [each for each in self.children.values() if each.state == UNKNOWN]:
             if _job_of(child) in ranges and not child.started_at:
                 del self.children[child.id]
         for job in set(asked) - set(map(_job_of, self.children.values())) if self.is_late else ():
-            self.children[job] = self._unknown(Child(id=job, state=UNKNOWN))
+            self.children[job] = self._as_ended(Child(id=job, state=UNKNOWN))
 
-    def _unknown(self, child: Child) -> Child:
+    def _as_ended(self, child: Child) -> Child:
+        """For a child that squeue no longer lists. If its end is unknown, it is lost."""
+        if child.ended_at:
+            return child
         return child.model_copy(update={"state": UNKNOWN, "ended_at": self.now, "outcome": _LOST})
 
     def missing_ids(self, noted: str) -> set[str]:

@@ -17,7 +17,6 @@ from runferry.targets.batch.scripts import BatchSubmission
 from runferry.targets.interface import Failed, Handle, Launch, Observation
 from runferry.targets.shell import Piece, with_values
 from runferry.targets.slurm.children import follower
-from runferry.targets.watchdog import files as watchdog
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import Layout
 
@@ -35,22 +34,21 @@ def minutes_of(spec: JobSpec) -> float:
 
 
 def make_submission(config: SlurmConfig, layout: Layout, launch: Launch) -> BatchSubmission:
-    folder, minutes = layout.attempt(launch.mark), minutes_of(launch.spec)
+    folder = layout.attempt(launch.mark)
     supervisor = with_values(
         "slurm/login_node/supervisor.sh",
         dir=folder,
         alive=f"{layout.login_node}/{launch.mark}",
         wanted=f"{layout.login_node}/{launch.mark}.wanted",
         is_over_ssh=bool(config.ssh),
-        limit_seconds=math.ceil(minutes * 60),
+        limit_seconds=math.ceil(minutes_of(launch.spec) * 60),
         beat_seconds=BEAT_SECONDS,
         silent_seconds=SILENT_MINUTES * 60,
         kill_wait_seconds=KILL_WAIT_SECONDS,
     )
-    own = Piece(["slurm/login_node/job.sh"], watchdog.limit(minutes), files={"supervisor.sh": supervisor})
-    return BatchSubmission(
-        launch, join(["start_on_login_node", f"{folder}/job/supervisor.sh"]), [own, follower.PIECE]
-    )
+    own = Piece(["slurm/login_node/job.sh"], files={"supervisor.sh": supervisor})
+    command = join(["start_on_login_node", f"{folder}/job/supervisor.sh"])
+    return BatchSubmission(launch, command, [own, follower.PIECE])
 
 
 class LoginNode:

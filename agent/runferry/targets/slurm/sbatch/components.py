@@ -1,6 +1,7 @@
 """The options that a job is submitted with: the target's defaults, under its script's, under its own keys."""
 
 import math
+import operator
 import re
 from collections.abc import Mapping
 
@@ -119,10 +120,10 @@ def whole(value: object) -> int | None:
     return int(value) if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value) else None
 
 
-def array_ranges(options: Options, where: str) -> list[range]:
-    """Empty for a job that is no array."""
+def array_size(options: Options, where: str) -> int:
+    """0 for a job that is no array."""
     if "array" not in options:
-        return []
+        return 0
     ranges = []
     for item in str(options["array"]).partition("%")[0].strip("[]").split(","):
         match = re.fullmatch(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?", item)
@@ -132,11 +133,6 @@ def array_ranges(options: Options, where: str) -> list[range]:
         ranges.append(indices)
     if sum(map(len, ranges)) > MAX_ARRAY_TASKS:
         raise InputError(f"{where}: --array has more than {MAX_ARRAY_TASKS:,} tasks")
-    return ranges
-
-
-def array_size(options: Options, where: str) -> int:
-    ranges = array_ranges(options, where)
     return len(ranges[0]) if len(ranges) == 1 else len(set().union(*ranges))
 
 
@@ -147,7 +143,5 @@ def minutes_in(time: str) -> float | None:
         return None
     numbers = [int(number) for number in match[2].split(":")]
     seconds_each = (3600, 60, 1) if match[1] or len(numbers) == 3 else (60, 1)
-    seconds = int(match[1] or 0) * 86400 + sum(
-        n * each for n, each in zip(numbers, seconds_each, strict=False)
-    )
+    seconds = int(match[1] or 0) * 86400 + sum(map(operator.mul, numbers, seconds_each))
     return math.ceil(seconds / 60) or None

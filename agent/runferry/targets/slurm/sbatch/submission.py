@@ -15,7 +15,6 @@ from runferry.targets.batch import containers, steps
 from runferry.targets.batch.commands import DEFAULT_VARIABLES, JOB_PATH, JOB_VARIABLES
 from runferry.targets.batch.scripts import BatchSubmission
 from runferry.targets.interface import Launch
-from runferry.targets.launching import launcher_variables
 from runferry.targets.shell import Piece, Values
 from runferry.targets.slurm import pyxis, srun
 from runferry.targets.slurm.children import follower
@@ -45,8 +44,6 @@ def make_submission(
     logins = pyxis.logins(layout, launch, is_pyxis)
     own = _job(config, spec, [first, *components[1:]], bool(in_image))
     pieces = [own, logins, follower.PIECE, as_submitted.piece(spec, first), *srun.pieces(launch, first)]
-    if spec.run and first.get("nodes") == first.get("ntasks-per-node") == "1" and "ntasks" not in first:
-        pieces.append(Piece(task_scripts=["slurm/one_task.sh"]))
     if spec.allocation:
         command = steps.submit_command(layout, launch)
     else:
@@ -92,12 +89,10 @@ def _command(config: SlurmConfig, folder: str, launch: Launch, components: list[
     avoided = " ".join(",".join(nodes) for nodes in launch.avoid)
     program = join(["sbatch_avoiding", f"{folder}/out/{MAIN_LOG}", avoided]) if avoided else "sbatch"
     if "container-image" in components[0] and launch.logins and config.container_runtime == "pyxis":
-        program = (
-            f"ENROOT_CONFIG_PATH={quote(f'{folder}/job/private')} {program}"  # pyxis pulls before the script
-        )
-    return " &&\n".join(
-        [*paths.commands, " \\\n    ".join([program, *map(quote, [*arguments, paths.script])])]
-    )
+        # pyxis pulls the image before the script starts.
+        program = f"ENROOT_CONFIG_PATH={quote(f'{folder}/job/private')} {program}"
+    sbatch = " \\\n    ".join([program, *map(quote, [*arguments, paths.script])])
+    return " &&\n".join([*paths.commands, sbatch])
 
 
 def _comment(own: str, attribution: Mapping[str, str]) -> str:
@@ -112,5 +107,7 @@ def _comment(own: str, attribution: Mapping[str, str]) -> str:
 def _with_exports(launch: Launch, options: Options) -> Launch:
     """--export=A=1,B=2 sets variables. ALL and NONE change nothing: a job starts from a login either way."""
     given = _EXPORTED.findall(str(options.get("export", "")))
-    env = launcher_variables(launch.spec) | launch.spec.env | dict(given)
+    # A task that crashes ends the others of the job's own srun, as it does when runferry starts them.
+    env = {"SLURM_KILL_BAD_EXIT": "1"} if launch.spec.launches_once else {}
+    env |= launch.spec.env | dict(given)
     return replace(launch, spec=launch.spec.model_copy(update={"env": env}))

@@ -105,11 +105,10 @@ def _matches(text: str, pattern: re.Pattern[str], command: str) -> tuple[list[re
         raise UnavailableError(f"{command} printed no list of jobs")
     matches, unreadable = [], []
     for line in lines:
-        if match := pattern.fullmatch(line, endpos=len(line.partition(SEPARATOR)[0])):
+        head = line.partition(SEPARATOR)[0]
+        if match := pattern.fullmatch(line, endpos=len(head)):
             matches.append(match)
-        elif own := _OWN_ROW.match(
-            line.partition(SEPARATOR)[0]
-        ):  # to pass over it would be to call a live job lost
+        elif own := _OWN_ROW.match(head):  # if it were skipped, a live job would count as lost
             reason = f"{command} printed a line that runferry cannot read: {line[:300]}"
             unreadable.append(Row(own[1], "", own[2], UNREADABLE, reason=reason))
     return matches, unreadable

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from runferry.model.data.outcome import Cause, Conclusion, Outcome
-from runferry.targets.batch.endings import FAULT_CODE, FAULTS, exit_reason, timed_out
+from runferry.targets.batch.endings import FAULT_CODE, FAULTS, by_exit_code, exit_reason, timed_out
 from runferry.targets.interface import Observation
 from runferry.targets.slurm.states.output import Row
 from runferry.targets.workspace.markers import Markers
@@ -109,7 +109,7 @@ def outcome_of(rows: Sequence[Row], minutes: float | None, canceller: str | None
         (row for row in rows if not is_success(row)), key=lambda row: list(ENDED).index(row.state)
     )
     if not failed:
-        return Outcome(conclusion="success", state="COMPLETED", exitcode=0)
+        return by_exit_code(0)
     row = failed[0]
     if row.state == "CANCELLED" and (dead_end := _dead_end(row)):  # a site may have Slurm cancel these
         return dead_end
