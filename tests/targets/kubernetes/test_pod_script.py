@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 from importlib.resources import files
 
 import pytest
@@ -212,7 +213,10 @@ async def test_source_in_and_written_files_out(pod, tmp_path):
 
 def test_tasks_end_at_their_limit_without_the_daemon(pod):
     pod.set_script("exec sleep 600")
-    assert pod.call("run_tasks", 1, 0.1)[1] == 143
+    with pod.start("run_tasks", 1, 0.1) as process:
+        assert process.wait() == 143
+    with suppress(ProcessLookupError):  # as a container's end would, for a task that started after the signal
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def test_a_file_counts_as_written_by_its_time_whatever_its_content_or_mode(pod, tmp_path):
@@ -225,7 +229,7 @@ def test_a_file_counts_as_written_by_its_time_whatever_its_content_or_mode(pod, 
         abs((workspace / "committed.xml").stat().st_mtime - (pod.folder / "state/fed").stat().st_mtime) < 60
     )
     (workspace / "chmod.xml").chmod(0o700)
-    next_second = (workspace / "rewritten.xml").stat().st_mtime + 1  # `await_source` waits for it
+    next_second = (pod.folder / "state/fed").stat().st_mtime + 1  # `await_source` waits for it
     os.utime(workspace / "rewritten.xml", (next_second, next_second))
     listing = pod.call("list_written", ".")[0]
     assert choose_files([listing], spec_of(run="true", tests="*.xml"), ROOM) == (["rewritten.xml"], {})
