@@ -1,6 +1,9 @@
 """What the daemon is told of the files that a pod did not hand over."""
 
 import gzip
+import io
+import threading
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +17,7 @@ from runferry.targets.kubernetes.files.fetched import (
     choose_files,
     receive,
 )
+from runferry.targets.kubernetes.files.workspaces import PackedWorkspace
 from runferry.trust.masking import Masker
 from tests.support.kubernetes import spec_of
 from tests.support.slurm import pack
@@ -83,3 +87,25 @@ async def test_what_the_release_stored_and_what_its_pods_list_are_still_read(tmp
         found[name] = b"".join([chunk async for chunk in content])
 
     assert (await FetchedFiles(tmp_path).collect(1, ["*"], sink), found) == ([], {"a": b"text"})
+
+
+async def test_a_packed_workspace_is_written_and_closed_off_the_event_loop(tmp_path, monkeypatch):
+    """On NFS, closing a file waits until all of it is on the server."""
+    threads = set()
+
+    class File(io.FileIO):
+        def write(self, data):
+            threads.add(threading.current_thread())
+            return super().write(data)
+
+        def close(self):
+            if not self.closed:
+                threads.add(threading.current_thread())
+            super().close()
+
+    packed = PackedWorkspace(tmp_path, "rf-0123abcd-a-1")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", lambda path, mode: File(path, mode))
+        await packed.receive(Masker(["secret"]), lambda: 1 << 40, lambda write: write(b"ends in sec"))
+    assert packed.archive.read_bytes() == b"ends in sec"
+    assert threads and threading.current_thread() not in threads

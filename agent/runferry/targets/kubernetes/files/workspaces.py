@@ -7,6 +7,7 @@ Once its request has ended, daemon/cleanup/state_folder.py may remove it sooner,
 import asyncio
 import shutil
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 from runferry.errors import InputError
@@ -32,21 +33,24 @@ class PackedWorkspace:
 
         def append(data: bytes) -> None:
             file.write(check.feed(data))
-            if file.tell() > MAX_BYTES or spare_bytes() < len(data):
-                raise InputError(
-                    NO_ROOM if file.tell() <= MAX_BYTES else f"it has over {MAX_BYTES >> 30} GiB"
-                )
+            if file.tell() > MAX_BYTES:
+                raise InputError(f"it has over {MAX_BYTES >> 30} GiB")
+            if spare_bytes() < len(data):
+                raise InputError(NO_ROOM)
 
         await asyncio.to_thread(self.remove)  # what an earlier pod left
         await asyncio.to_thread(self.folder.mkdir, parents=True, exist_ok=True)
+        file = await asyncio.to_thread(partial.open, "wb")
         try:
-            with await asyncio.to_thread(partial.open, "wb") as file:
-                await send(lambda data: asyncio.to_thread(append, data))
-                file.write(check.flush())
+            await send(lambda data: asyncio.to_thread(append, data))
+            await asyncio.to_thread(file.write, check.flush())
+            await asyncio.to_thread(file.close)  # on NFS this waits until the server has it all
             if not check.is_intact:
                 raise InputError("a file in it holds a secret, and masking would corrupt it")
             await asyncio.to_thread(partial.replace, self.archive)
         finally:
+            with suppress(OSError):  # it is open only after an error, which says more
+                await asyncio.to_thread(file.close)
             await asyncio.to_thread(partial.unlink, missing_ok=True)
 
     def remove(self) -> None:
