@@ -123,11 +123,8 @@ class Registry:
         if answer.status == HTTPStatus.NOT_FOUND:
             raise InputError(f"The registry no longer has {image}")
         stated = [headers.get(DIGEST_HEADER, "") for headers in (answer.redirect or {}, answer.headers)]
-        digest = (
-            image.version
-            if ":" in image.version
-            else next((text for text in stated if text.startswith("sha256:")), "")
-        )
+        stated_digest = next((text for text in stated if text.startswith("sha256:")), "")
+        digest = image.version if ":" in image.version else stated_digest
         if digest and _digest(answer.body) != digest:
             raise InputError(f"What the registry sent for {image.at(digest)} does not have that digest")
         self._parse(Manifest, answer)  # a redirect to a login page must not give an image its digest

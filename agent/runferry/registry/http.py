@@ -21,6 +21,7 @@ from runferry.model.config.sections import RegistryConfig
 MAX_ANSWER_BYTES = 8 * 2**20
 MAX_REDIRECTS = 5
 REDIRECTS = (301, 302, 303, 307, 308)
+BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=10)
 
 
@@ -106,10 +107,7 @@ class RegistryHttp:
             message += ", at the address that it redirects to"
         if answer.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             raise InputError(f'{message}. The operator should check the login in [registries."{self.host}"]')
-        if (
-            answer.status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-            or answer.status >= 500
-        ):
+        if answer.status in BUSY or answer.status >= 500:
             raise UnavailableError(message)
         if answer.status >= 300:
             raise InputError(message)

@@ -8,7 +8,6 @@ import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
@@ -21,14 +20,6 @@ from runferry.store.storage import BINARY, Link, Stored
 _LINK_SECONDS = 7 * 86400
 
 
-@dataclass(frozen=True)
-class _Entry:
-    """What is known of one stored object."""
-
-    stored: Stored
-    content_type: str
-
-
 class FolderStorage:
     """A `Storage` that lasts as long as its process.
 
@@ -38,7 +29,8 @@ class FolderStorage:
     def __init__(self, folder: Path) -> None:
         self.base_url = ""
         self._folder = folder
-        self._entries: dict[str, _Entry] = {}
+        self._stored: dict[str, Stored] = {}
+        self._content_types: dict[str, str] = {}
         self._secret = secrets.token_bytes(32)  # a login node has other users, who can reach loopback too
 
     async def put(self, key: str, data: bytes, content_type: str = BINARY) -> None:
@@ -57,7 +49,8 @@ class FolderStorage:
             size = await asyncio.to_thread(write)
         except OSError as error:
             raise UnavailableError(f"Cannot store {key} in {self._folder}: {error.strerror}") from error
-        self._entries[key] = _Entry(Stored(key, size, time.time()), content_type)
+        self._stored[key] = Stored(key, size, time.time())
+        self._content_types[key] = content_type
 
     async def link(self, key: str) -> Link:
         return Link(f"{self.address(key)}?signature={self._sign(key)}", _LINK_SECONDS)
@@ -66,26 +59,26 @@ class FolderStorage:
         return f"{self.base_url}/{quote(key)}"
 
     async def list(self, prefix: str) -> AsyncIterator[Stored]:
-        for stored in [
-            entry.stored for key, entry in sorted(self._entries.items()) if key.startswith(prefix)
-        ]:
-            yield stored
+        for key, stored in sorted(self._stored.items()):
+            if key.startswith(prefix):
+                yield stored
 
     def read(self, key: str) -> AsyncIterator[bytes]:
         return read_chunks(self._path(key))
 
     async def delete(self, keys: Sequence[str]) -> None:
         for key in keys:
-            self._entries.pop(key, None)
+            self._stored.pop(key, None)
+            self._content_types.pop(key, None)
             await asyncio.to_thread(self._path(key).unlink, missing_ok=True)
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
         key = request.match_info["key"]
         if not hmac.compare_digest(request.query.get("signature", "").encode(), self._sign(key).encode()):
             raise web.HTTPForbidden
-        if key not in self._entries:
+        if key not in self._stored:
             raise web.HTTPNotFound
-        return web.FileResponse(self._path(key), headers={"Content-Type": self._entries[key].content_type})
+        return web.FileResponse(self._path(key), headers={"Content-Type": self._content_types[key]})
 
     def _path(self, key: str) -> Path:
         return self._folder / hashlib.sha256(key.encode()).hexdigest()

@@ -100,9 +100,8 @@ class Spool:
         """How many more bytes this log may take, and the limit that says so."""
         room = max(0, self._max_log_bytes - state.size)
         if state.size + wanted > BEGINNING_BYTES and self.shortfall() + wanted > 0:
-            return min(
-                room, max(0, BEGINNING_BYTES - state.size)
-            ), "the daemon's disk is nearly full (min_free_mb)"
+            room = min(room, max(0, BEGINNING_BYTES - state.size))
+            return room, "the daemon's disk is nearly full (min_free_mb)"
         return room, f"a stored log is capped at {self._max_log_bytes >> 20} MiB"
 
     def seal(self, job: Job, state: LogState) -> None:
