@@ -27,9 +27,6 @@ class AttemptTasks:
         self._tasks: dict[str, asyncio.Task[Any]] = {}
         self._wake = wake
 
-    def __contains__(self, mark: str) -> bool:
-        return mark in self._tasks
-
     async def run(
         self, items: Mapping[str, Item], work: Callable[[Item], Awaitable[Result]]
     ) -> dict[str, Result | Failed]:
@@ -62,9 +59,8 @@ class AttemptTasks:
 
     async def stop(self, mark: str | None = None) -> None:
         """End and forget the work for one mark, or for all."""
-        await end_tasks(
-            *(self._tasks.pop(key) for key in ([mark] if mark else list(self._tasks)) if key in self)
-        )
+        marks = self._tasks.keys() & {mark} if mark else list(self._tasks)
+        await end_tasks(*map(self._tasks.pop, marks))
 
 
 async def _guarded(

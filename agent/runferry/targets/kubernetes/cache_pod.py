@@ -11,7 +11,7 @@ from runferry.model.config.sections import KubernetesConfig
 from runferry.targets.caches import SLOW_SECONDS, CacheFolder, RunScript
 from runferry.targets.kubernetes.cluster.api import KubernetesApi, KubernetesError
 from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, execute
-from runferry.targets.kubernetes.objects import LABEL_PREFIX, Object, dig, name_of
+from runferry.targets.kubernetes.objects import LABEL_PREFIX, Object, dig, is_finished, name_of
 from runferry.targets.kubernetes.rendering.cache import VOLUME, caches_folder, claim_volume
 from runferry.targets.kubernetes.rendering.run_job import NOBODY, SMALL
 from runferry.targets.kubernetes.workloads import POD
@@ -20,7 +20,6 @@ from runferry.targets.shell import SCRIPTS
 LABEL = LABEL_PREFIX + "caches-of"  # not the instance's own label, for which the sweep would remove the pod
 CONTAINER, MOUNT = "caches", "/claim"
 START_SECONDS, LIFE_SECONDS = 300, 3 * 3600
-ENDED = ("Succeeded", "Failed")
 MAX_OWNERS = 10  # in one pass
 RESTRICTED = {  # what the Pod Security level of that name asks for
     "runAsNonRoot": True,
@@ -41,7 +40,7 @@ async def open_caches(
         yield None
         return
     for earlier in (await api.list(POD, labelSelector=f"{LABEL}={instance}"))[0]:
-        if dig(earlier, "status.phase") in ENDED:  # a daemon that was killed left it
+        if is_finished(earlier):  # a daemon that was killed left it
             await api.delete(earlier)
     open_shell = partial(_open_shell, api, partial(_pod, config, config.cache_claim, instance))
     async with open_shell(None) as shell:
@@ -115,11 +114,10 @@ def _pod(config: KubernetesConfig, claim: str, instance: str, user: int | None) 
 async def _until_running(api: KubernetesApi, pod: Object) -> None:
     for _ in range(START_SECONDS):
         found, _ = await api.list(POD, fieldSelector=f"metadata.name={name_of(pod)}")
-        phase = dig(found[0], "status.phase") if found else "Failed"
-        if phase == "Running":
-            return
-        if phase in ENDED:
+        if not found or is_finished(found[0]):
             break
+        if dig(found[0], "status.phase") == "Running":
+            return
         await asyncio.sleep(1)
     raise UnavailableError("The pod that mounts `cache_claim` did not start. See the namespace's events")
 

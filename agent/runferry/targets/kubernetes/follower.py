@@ -60,11 +60,8 @@ class AttemptFollower:
             self.start_due_work()
 
     async def observe(self, handle: Handle, warnings: Warnings, queue: dict[str, Object]) -> Observation:
-        notes, seen, watches = (
-            AttemptMemo.model_validate(handle.attempt.memo),
-            self._seen,
-            self._cluster.watches,
-        )
+        notes = AttemptMemo.model_validate(handle.attempt.memo)
+        seen, watches = self._seen, self._cluster.watches
         await self._catch_up(notes)
         if handle.spec.other_targets and not handle.is_candidate:  # it got the go-ahead before a restart
             self._open_gates()

@@ -64,6 +64,10 @@ def labels_of(item: Object) -> dict[str, str]:
     return dig(item, "metadata.labels") or {}
 
 
+def annotation_of(item: Object, key: str) -> str:
+    return str((dig(item, "metadata.annotations") or {}).get(key) or "")
+
+
 def is_deleting(item: Object) -> bool:
     return bool(dig(item, "metadata.deletionTimestamp"))
 
@@ -91,6 +95,11 @@ def statuses_of(pod: Object) -> dict[str, Object]:
     """Container statuses by name, init containers first."""
     statuses = [*each(pod, "status.initContainerStatuses.*"), *each(pod, "status.containerStatuses.*")]
     return {status["name"]: status for status in statuses}
+
+
+def state_of(pod: Object, container: str, path: str) -> Any:
+    """What a container's state holds at a path that starts with `waiting`, `running` or `terminated`."""
+    return dig(statuses_of(pod).get(container), f"state.{path}")
 
 
 def seconds_of(timestamp: str | None) -> float | None:

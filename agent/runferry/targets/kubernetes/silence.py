@@ -6,7 +6,7 @@ from contextlib import suppress
 from runferry.errors import RunferryError
 from runferry.targets.kubernetes.cluster.api import KubernetesApi
 from runferry.targets.kubernetes.files.pod_exec import run_in
-from runferry.targets.kubernetes.objects import Object, dig, statuses_of
+from runferry.targets.kubernetes.objects import Object, state_of
 from runferry.targets.kubernetes.rendering.run_job import MAIN
 from runferry.targets.kubernetes.status.known import KnownObjects
 
@@ -24,8 +24,8 @@ async def end_when_silent(api: KubernetesApi, seen: KnownObjects, nodes: int, li
 
 async def _end_if_silent(api: KubernetesApi, seen: KnownObjects, nodes: int, limit: int) -> int:
     """For how long the job has been silent."""
-    pods = [pod for pod in seen.present_pods if dig(statuses_of(pod).get(MAIN), "state.running")]
-    ended = [pod for pod in seen.present_pods if dig(statuses_of(pod).get(MAIN), "state.terminated")]
+    pods = [pod for pod in seen.present_pods if state_of(pod, MAIN, "running")]
+    ended = [pod for pod in seen.present_pods if state_of(pod, MAIN, "terminated")]
     if not pods or len(pods) + len(ended) < nodes:
         return 0
     seconds = min(await asyncio.gather(*(_seconds_silent(api, pod) for pod in pods)))

@@ -251,27 +251,20 @@ class KubernetesTarget:
         return await self._failures("release", _by_mark(handles), release)
 
     async def leftovers(self) -> Sequence[Leftover]:
-        found = [
-            Leftover("job", title_of(item), labels_of(item).get(MARK))
-            for item in await self._marked(f"{INSTANCE}={self._site.instance}")
-        ]
-        for mark in (
-            self._watches.known.keys() - self._followed.keys() - {leftover.mark for leftover in found}
-        ):
+        found = await self._own_objects()
+        for mark in self._watches.known.keys() - self._followed.keys() - {each.mark for each in found}:
             self._watches.forget_if_gone(mark)
         folders = await asyncio.to_thread(attempt_folders, self._folder, self._site.instance)
         return [*found, *(Leftover("workspace", f"{FOLDER}/{path.name}", path.name) for path in folders)]
 
     async def remove(self, leftovers: Sequence[Leftover]) -> Mapping[str, Failed]:
-        objects = await self._marked(f"{INSTANCE}={self._site.instance}")
-        named = {(title_of(item), labels_of(item).get(MARK)): item for item in objects}
+        objects = await self._own_objects()
         groups: dict[str, list[Leftover]] = defaultdict(list)  # an attempt's objects are deleted in order
         for leftover in leftovers:
             groups[leftover.mark or leftover.name].append(leftover)
 
         async def remove(group: list[Leftover]) -> None:
-            keys = [(leftover.name, leftover.mark) for leftover in group]
-            await self._submitter.delete_all([named[key] for key in keys if key in named])
+            await self._submitter.delete_all([objects[each] for each in group if each in objects])
             for leftover in group:
                 if leftover.mark and leftover.kind == "workspace":
                     await self._forget(leftover.mark)
@@ -294,9 +287,8 @@ class KubernetesTarget:
         self, method: str, items: Mapping[str, Item], work: Callable[[Item], Awaitable[None]]
     ) -> dict[str, Failed]:
         """For the methods where no result means success, so that unfinished work must count as failed."""
-        results = dict.fromkeys(items, Failed("Kubernetes has not answered yet")) | await self._each(
-            method, items, work
-        )
+        unanswered = dict.fromkeys(items, Failed("Kubernetes has not answered yet"))
+        results = unanswered | await self._each(method, items, work)
         return {key: failure for key, failure in results.items() if failure}
 
     async def _submit(self, launch: Launch) -> Accepted | Refused | Deferred:
@@ -334,12 +326,13 @@ class KubernetesTarget:
             followed.logs.close()
         await asyncio.to_thread(fetched.remove)
 
-    async def _marked(self, selector: str) -> list[Object]:
+    async def _own_objects(self) -> dict[Leftover, Object]:
+        """All on the cluster that have this instance's label."""
         objects = []
         for resource in RESOURCES.values():
             with ignoring(*((403,) if resource.is_custom else ())):
-                objects += await self._submitter.marked(selector, [resource])
-        return objects
+                objects += await self._submitter.marked(f"{INSTANCE}={self._site.instance}", [resource])
+        return {Leftover("job", title_of(item), labels_of(item).get(MARK)): item for item in objects}
 
 
 def _by_mark(items: Sequence[Marked]) -> dict[str, Marked]:

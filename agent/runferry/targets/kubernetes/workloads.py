@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from runferry.targets.kubernetes.objects import RUN_SECONDS, Object, dig, each, name_of
+from runferry.targets.kubernetes.objects import RUN_SECONDS, Object, annotation_of, dig, each, name_of
 
 
 @dataclass(frozen=True)
@@ -176,4 +176,4 @@ def deadline_of(workload: Object) -> int | None:
 
 def run_seconds_of(workload: Object) -> int:
     """Its limit on run time. Without the annotation, as from earlier releases, that is its deadline."""
-    return int((dig(workload, "metadata.annotations") or {}).get(RUN_SECONDS) or deadline_of(workload) or 0)
+    return int(annotation_of(workload, RUN_SECONDS) or deadline_of(workload) or 0)

@@ -28,6 +28,7 @@ CALL_SECONDS = 30  # the server is told so too, and gives up on the call by then
 RENEW_SECONDS = 60
 STARTING_SECONDS = 60  # a server that has just started forbids everything, until it has read its roles
 METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+_NO_ANSWER = (aiohttp.ClientError, TimeoutError, ConnectionError, json.JSONDecodeError)
 
 
 class KubernetesError(UnavailableError):
@@ -184,19 +185,11 @@ class KubernetesApi:
     def _as_unavailable(self) -> Iterator[None]:
         try:
             yield
-        except (
-            KubernetesError,
-            aiohttp.ClientError,
-            TimeoutError,
-            ConnectionError,
-            json.JSONDecodeError,
-        ) as error:
+        except (KubernetesError, *_NO_ANSWER) as error:
             if isinstance(error, aiohttp.ClientConnectorError):
                 self._unreachable_at = loop_time()
-            if (
-                getattr(error, "status", None) == 403
-                and loop_time() - self._unreachable_at < STARTING_SECONDS
-            ):
+            may_be_starting = loop_time() - self._unreachable_at < STARTING_SECONDS
+            if may_be_starting and getattr(error, "status", None) == 403:
                 raise UnavailableError(f"The API server may still be starting. {error}") from None
             if isinstance(error, KubernetesError):
                 raise

@@ -76,14 +76,12 @@ async def _may(api: KubernetesApi, namespace: str, resource: Resource, verb: str
 
 
 async def _namespace(api: KubernetesApi, config: KubernetesConfig) -> Diagnosis:
+    trial = {"metadata": {"generateName": "runferry-"}}
     try:
-        await api.call(
-            "POST", api.path(CONFIG_MAP), {"metadata": {"generateName": "runferry-"}}, dryRun="All"
-        )
+        await api.call("POST", api.path(CONFIG_MAP), trial, dryRun="All")
     except KubernetesError as error:
-        return Diagnosis(
-            "namespace", "failure", str(error), f"Create it: kubectl create namespace {config.namespace}"
-        )
+        fix = f"Create it: kubectl create namespace {config.namespace}"
+        return Diagnosis("namespace", "failure", str(error), fix)
     return Diagnosis("namespace", "ok", f"{config.namespace} takes new objects")
 
 

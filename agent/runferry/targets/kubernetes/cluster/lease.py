@@ -20,21 +20,18 @@ async def hold_lease(
     for _ in range(3):
         lease, now = await api.get(LEASE, name), site.clock()
         other = dig(lease, "spec.holderIdentity")
-        ends_at = (seconds_of(dig(lease, "spec.renewTime")) or 0) + (
-            dig(lease, "spec.leaseDurationSeconds") or 0
-        )
         if other and other != holder:
             seen = dig(lease, "metadata.resourceVersion")
             since = first_seen.get(seen, now)
             first_seen.clear()
             first_seen[seen] = since
-            ends_at = min(ends_at, since + LONGEST_SECONDS)
-        if other and other != holder and now < ends_at:
-            if not seconds:
-                return
-            raise LeaseHeldError(
-                f"Target {site.name} is held by {other}, for {math.ceil(ends_at - now)} s more."
-            )
+            renewed_at = seconds_of(dig(lease, "spec.renewTime")) or 0
+            stated_end = renewed_at + (dig(lease, "spec.leaseDurationSeconds") or 0)
+            seconds_left = math.ceil(min(stated_end, since + LONGEST_SECONDS) - now)
+            if seconds_left > 0:
+                if not seconds:
+                    return
+                raise LeaseHeldError(f"Target {site.name} is held by {other}, for {seconds_left} s more.")
         version = {"resourceVersion": lease["metadata"]["resourceVersion"]} if lease else {}
         spec = {
             "holderIdentity": holder,

@@ -25,7 +25,7 @@ from runferry.targets.kubernetes.objects import (
     each,
     labels_of,
     name_of,
-    statuses_of,
+    state_of,
     title_of,
     uid_of,
 )
@@ -84,7 +84,7 @@ class ObjectSubmitter:
 
     async def _has_passed_gate(self, handle: Handle) -> bool:
         pods, _ = await self._api.list(POD, labelSelector=f"{MARK}={handle.mark}")
-        return any(dig(statuses_of(pod).get(GATE), "state.terminated.exitCode") == 0 for pod in pods)
+        return any(state_of(pod, GATE, "terminated.exitCode") == 0 for pod in pods)
 
     async def marked(self, selector: str, resources: Iterable[Resource]) -> list[Object]:
         return [item for kind in resources for item in await self._list(kind, labelSelector=selector)]
@@ -102,9 +102,8 @@ class ObjectSubmitter:
         pod = dig(workload, "spec.template.spec")
         containers = {entry.get("name"): entry for entry in each(pod, "containers.*")}
         helper, main = containers.get(FILES), containers.get(MAIN)
-        if not (helper and main and helper.get("resources")) or helper["resources"] != resources_like(
-            main, ZERO
-        ):
+        asked = dig(helper, "resources")
+        if not (helper and main and asked) or asked != resources_like(main, ZERO):
             return
         trial = {"metadata": {"name": name_of(workload)}, "spec": pod}
         for larger in (resources_like(main, SMALL), resources_like(main)):

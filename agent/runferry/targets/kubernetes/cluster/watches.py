@@ -91,11 +91,8 @@ class Watches:
                     backoff.worked()
             except UnavailableError as error:
                 self._set_error(resource, error)
-                if (
-                    resource in KUEUE_WORKLOADS
-                    and isinstance(error, KubernetesError)
-                    and error.status in (403, 404)
-                ):
+                is_refused = isinstance(error, KubernetesError) and error.status in (403, 404)
+                if is_refused and resource in KUEUE_WORKLOADS:
                     await asyncio.sleep(NOT_OFFERED_SECONDS)
             await asyncio.sleep(backoff.failed())
 

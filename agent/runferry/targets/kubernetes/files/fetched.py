@@ -23,6 +23,7 @@ from runferry.model.data.plan import JobSpec
 from runferry.model.data.source_paths import SourcePaths
 from runferry.model.data.step_files import StepFiles, combine
 from runferry.targets.handover import FileMasking, ways_to
+from runferry.targets.hosts.streaming import Sink
 from runferry.targets.interface import FileFacts, FileSink, Masking, Omission, WorkspaceLink
 from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs
 
@@ -33,6 +34,8 @@ PAST_THE_LIMIT = f"a node's files are past the limit of {MAX_FILES:,} files and 
 NO_ROOM = "the daemon's disk is nearly full"
 _LISTED = re.compile(r"([0-9a-f]{4}) (\d{1,18}) -?\d+ \./(.+)")
 _LINK = re.compile(r"^(checkout-)?link \d+ -?\d+ \./(.+?)//(.+)$", re.MULTILINE)
+
+Send = Callable[[Sink], Awaitable[object]]  # sends a tar stream into the function that it gets
 
 
 @dataclass
@@ -226,11 +229,11 @@ async def receive(
     receipt: Receipt,
     masking: Masking,
     spare_bytes: Callable[[], int],
-    send: Callable[[Callable[[bytes], Awaitable[None]]], Awaitable[None]],
+    send: Send,
 ) -> None:
     """Take in a tar stream: each file's bytes are masked, appended to `path`, and entered in the receipt.
 
-    Nothing is unpacked, so no name in the stream can lead anywhere. `send` gets the function that takes it.
+    Nothing is unpacked, so no name in the stream can lead anywhere.
     """
 
     def store() -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +13,19 @@ from runferry.model.common.globs import top_folders
 from runferry.model.data.plan import JobSpec
 from runferry.model.data.source_paths import SourcePaths
 from runferry.model.data.step_files import READ_BYTES, StepFiles, parse_step_files
+from runferry.targets.hosts.streaming import Sink
 from runferry.targets.kubernetes.cluster.context import Cluster, spare_bytes
 from runferry.targets.kubernetes.files.fetched import FetchedFiles, Receipt, choose_files, links_in, receive
 from runferry.targets.kubernetes.files.indexes import dated_indexes
 from runferry.targets.kubernetes.files.pod_exec import ExecFailedError, run_in
 from runferry.targets.kubernetes.files.workspaces import PackedWorkspace
-from runferry.targets.kubernetes.objects import Object, dig, is_deleting, name_of, statuses_of, uid_of
+from runferry.targets.kubernetes.objects import (
+    Object,
+    is_deleting,
+    name_of,
+    state_of,
+    uid_of,
+)
 from runferry.targets.kubernetes.rendering.run_job import (
     FILES,
     GATE,
@@ -48,6 +54,7 @@ class Transfers:
         self.has_go_ahead = False  # once it has, so does every pod that takes the place of another
         self._cluster, self._api, self._fetched = cluster, cluster.api, fetched
         self._mark, self._spec, self._seen = mark, spec, seen
+        self._room = partial(spare_bytes, cluster.site)
         self._begun: set[tuple[str, str]] = set()
         self._fetches: Counter[str] = Counter()
 
@@ -59,7 +66,7 @@ class Transfers:
                 self._begin(pod, GATE)
             if _is_running(pod, SOURCE) and len(ready) >= (self._spec.nodes or 1):
                 self._begin(pod, SOURCE)
-            main_is_over = dig(statuses_of(pod).get(MAIN), "state.terminated") or is_deleting(pod)
+            main_is_over = state_of(pod, MAIN, "terminated") or is_deleting(pod)
             if _is_running(pod, FILES) and main_is_over:
                 self._begin(pod, FILES)
 
@@ -69,9 +76,7 @@ class Transfers:
 
     def has_passed_gate(self) -> bool | None:
         """False if every pod gave up waiting, and None while some still wait. Pods that are gone may have run."""
-        ends = [
-            dig(statuses_of(pod).get(GATE), "state.terminated.exitCode") for pod in self._seen.pods.values()
-        ]
+        ends = [state_of(pod, GATE, "terminated.exitCode") for pod in self._seen.pods.values()]
         if 0 not in ends and any(_is_running(pod, GATE) for pod in self._seen.active_pods):
             return None
         return not ends or any(code != 1 for code in ends)
@@ -134,7 +139,7 @@ class Transfers:
         return await run_in(self._api, pod, SOURCE, function, str(size), *options, stdin=read_chunks(archive))
 
     async def _fetch_and_release(self, pod: Object) -> None:
-        is_over = dig(statuses_of(pod).get(MAIN), "state.terminated")
+        is_over = state_of(pod, MAIN, "terminated")
         await self._fetch_step_files(pod, 0 if is_over else STOP_SECONDS)
         is_fetched = await asyncio.to_thread(self._fetched.has, node_of(pod), uid_of(pod))
         if kept_globs(self._spec).patterns and not is_fetched:
@@ -155,13 +160,11 @@ class Transfers:
     async def _fetch_workspace(self, pod: Object) -> None:
         packed, site = PackedWorkspace(self._cluster.folder, self._mark), self._cluster.site
 
-        def pack(write: Callable[[bytes], Awaitable[None]]) -> Awaitable[bytes]:
-            return run_in(self._api, pod, FILES, "pack_workspace", stdout=write)
+        async def pack(write: Sink) -> None:
+            await run_in(self._api, pod, FILES, "pack_workspace", stdout=write)
 
         try:
-            receive_once = partial(
-                packed.receive, await site.masking(self._mark), partial(spare_bytes, site), pack
-            )
+            receive_once = partial(packed.receive, await site.masking(self._mark), self._room, pack)
             await retry(receive_once, backoff=Backoff(LONGEST_PAUSE_SECONDS, max_failures=MAX_FETCHES))
         except Exception as error:
             await asyncio.to_thread(packed.note_problem, describe_error(error, f"collect:{self._mark}"))
@@ -179,30 +182,29 @@ class Transfers:
 
     async def _fetch(self, pod: Object) -> None:
         archive = await asyncio.to_thread(self._fetched.begin, node_of(pod))
-        receipt, room = Receipt(uid_of(pod)), partial(spare_bytes, self._cluster.site)
+        receipt = Receipt(uid_of(pod))
         # Reports are listed apart, so that no number of artifacts can crowd them out.
         first = top_folders(deciding_globs(self._spec))
         others = [root for root in top_folders(kept_globs(self._spec)) if root not in first]
-        listings = [(roots, await self._list(pod, roots)) for roots in (first, others) if roots]
-        whole = [roots for roots, listing in listings if not listing.endswith(b"\ncut\n")]
+        listed = [(roots, await self._list(pod, roots)) for roots in (first, others) if roots]
+        listings = [listing for _, listing in listed]
+        whole = [roots for roots, listing in listed if not listing.endswith(b"\ncut\n")]
         if len(whole) < len(listings):
             receipt.whole_roots = [root for roots in whole for root in roots]
         paths, receipt.passed_over = await asyncio.to_thread(
-            lambda: choose_files([listing for _, listing in listings], self._spec, room())
+            lambda: choose_files(listings, self._spec, self._room())
         )
-        receipt.links = await asyncio.to_thread(
-            links_in, [listing for _, listing in listings], only_written=True
-        )
+        receipt.links = await asyncio.to_thread(links_in, listings, only_written=True)
         names = "".join(f"./{path}\0" for path in paths).encode(errors="surrogateescape")
 
-        async def pack(write: Callable[[bytes], Awaitable[None]]) -> None:
+        async def pack(write: Sink) -> None:
             await run_in(
                 self._api, pod, FILES, "pack_files", str(len(names)), stdin=one_chunk(names), stdout=write
             )
 
         masking = await self._cluster.site.masking(self._mark)
         if paths:
-            await receive(archive, receipt, masking, room, pack)
+            await receive(archive, receipt, masking, self._room, pack)
         receipt.files = {path: receipt.files[path] for path in paths if path in receipt.files}
         for path in set(paths) - receipt.files.keys():
             receipt.passed_over.setdefault(path, "it cannot be read")
@@ -216,8 +218,8 @@ class Transfers:
 
 
 def _is_running(pod: Object, container: str) -> bool:
-    return "running" in statuses_of(pod).get(container, {}).get("state", {})
+    return state_of(pod, container, "running") is not None
 
 
 def _has_started(pod: Object, container: str) -> bool:
-    return bool(statuses_of(pod).get(container, {}).get("state", {}).keys() - {"waiting"})
+    return _is_running(pod, container) or state_of(pod, container, "terminated") is not None

@@ -6,17 +6,15 @@ Once its request has ended, daemon/cleanup/state_folder.py may remove it sooner,
 
 import asyncio
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from runferry.errors import InputError
 from runferry.targets.handover import FileMasking
 from runferry.targets.interface import Masking, Traces
-from runferry.targets.kubernetes.files.fetched import MAX_BYTES, NO_ROOM
+from runferry.targets.kubernetes.files.fetched import MAX_BYTES, NO_ROOM, Send
 from runferry.targets.kubernetes.folders import workspace_folder
-
-Send = Callable[[Callable[[bytes], Awaitable[None]]], Awaitable[object]]
 
 
 class PackedWorkspace:
@@ -28,7 +26,7 @@ class PackedWorkspace:
         self.archive = self.folder / "workspace.tar"
 
     async def receive(self, masking: Masking, spare_bytes: Callable[[], int], send: Send) -> None:
-        """`send` gets the function that takes the bytes. Raises InputError if trying again would not help."""
+        """Raises InputError if trying again would not help."""
         partial, check = self.archive.with_suffix(".partial"), FileMasking(masking)
 
         def append(data: bytes) -> None:

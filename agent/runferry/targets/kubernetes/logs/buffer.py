@@ -122,11 +122,9 @@ class LogBuffer:
     def _after_gap(self, entry: _Stretch, data: bytes) -> LogPiece:
         del self._last_dropped[entry.key]
         skipped = self._skipped.pop(entry.key)
-        return (
-            LogPiece(entry.stream, data, skipped)
-            if self._only_end
-            else LogPiece(entry.stream, OVERFLOW + data)
-        )
+        if self._only_end:
+            return LogPiece(entry.stream, data, skipped)
+        return LogPiece(entry.stream, OVERFLOW + data)
 
     def _drop_down_to(self, size: int) -> None:
         while self._entries and (

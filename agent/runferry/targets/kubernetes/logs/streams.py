@@ -16,11 +16,13 @@ from runferry.targets.kubernetes.logs.buffer import LogBuffer, LogCursor
 from runferry.targets.kubernetes.objects import (
     WORKLOAD_NAME,
     Object,
+    annotation_of,
     dig,
     each,
     is_finished,
     name_of,
     sidecars_of,
+    state_of,
     statuses_of,
 )
 from runferry.targets.kubernetes.rendering.run_job import FILES, GATE, MAIN, SOURCE, node_of
@@ -89,10 +91,9 @@ class LogStreams:
             query = lines.rewind(RESTARTED if may_restart else GAP)
             query |= {"container": container, "follow": str(not over).lower()}
             path = self._api.path(POD, name_of(pod), "log")
+            quiet_seconds = LAST_QUIET_SECONDS if over else QUIET_SECONDS
             try:
-                async with self._api.stream(
-                    path, query, LAST_QUIET_SECONDS if over else QUIET_SECONDS
-                ) as content:
+                async with self._api.stream(path, query, quiet_seconds) as content:
                     whole = False
                     async for chunk in content.iter_chunked(CHUNK_BYTES):
                         await keep(lines.feed(chunk))
@@ -115,7 +116,7 @@ class LogStreams:
     def _is_over(self, uid: str, container: str) -> bool:
         """Whether the container has ended, and will not be restarted."""
         pod = self._seen.pods[uid]
-        terminated = dig(statuses_of(pod).get(container), "state.terminated")
+        terminated = state_of(pod, container, "terminated")
         if is_finished(pod) or not terminated:
             return is_finished(pod)
         if container in sidecars_of(pod):
@@ -133,7 +134,7 @@ class LogStreams:
 
     def _stream_name(self, pod: Object, container: str) -> str:
         if self._spec.manifest:
-            workload = (dig(pod, "metadata.annotations") or {}).get(WORKLOAD_NAME, "")
+            workload = annotation_of(pod, WORKLOAD_NAME)
             parts = [name_of(pod).removeprefix(workload).lstrip("-"), container]
         else:
             parts = [

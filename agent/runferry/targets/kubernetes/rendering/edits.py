@@ -38,11 +38,7 @@ def patch(base: Any, changes: Any) -> Any:
     """Mappings merge, and null removes. Lists of mappings merge by `mountPath` or `name`, and else grow."""
     if isinstance(base, dict) and isinstance(changes, dict):
         return base | {key: patch(base.get(key), value) for key, value in changes.items()}
-    if not (
-        isinstance(base, list)
-        and isinstance(changes, list)
-        and all(isinstance(x, dict) for x in base + changes)
-    ):
+    if not (_is_list_of_mappings(base) and _is_list_of_mappings(changes)):
         return changes
     items = list(base)
     for item in changes:
@@ -54,6 +50,10 @@ def patch(base: Any, changes: Any) -> Any:
         else:
             items.append(item)
     return items
+
+
+def _is_list_of_mappings(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def _parse(key: str) -> tuple[str, str | None, list[PathPart]]:
@@ -75,13 +75,9 @@ def _put(parent: Any, parts: list[PathPart], value: Any) -> None:
     part, *rest = parts
     places: Sequence[Any] = [part]
     if isinstance(part, slice):
-        places = (
-            list(parent)
-            if isinstance(parent, dict)
-            else range(len(parent) if isinstance(parent, list) else 0)
-        )
-        if not places:
+        if not (parent and isinstance(parent, dict | list)):
             raise LookupError("there are no items at [*].")
+        places = list(parent) if isinstance(parent, dict) else range(len(parent))
     elif isinstance(part, int) and not (isinstance(parent, list) and part < len(parent)):
         raise LookupError(f"there is no item [{part}].")
     elif isinstance(part, str) and not (isinstance(parent, dict) and (part in parent or not rest)):
@@ -146,7 +142,7 @@ def settle(value: Any, path: str, key: str = "") -> Any:
     """A copy without nulls, with inserted text as the type that its field wants. Raises InputError."""
     if key in _MAPPINGS and not isinstance(value, dict):
         raise InputError(f"{path} must be a mapping")
-    if key in _LISTS and not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
+    if key in _LISTS and not _is_list_of_mappings(value):
         raise InputError(f"{path} must be a list of mappings")
     if key in _FREE_MAPS or (key == "selector" and "matchLabels" not in value):
         return {name: _plain(item) for name, item in value.items()}

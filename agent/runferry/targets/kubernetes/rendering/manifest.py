@@ -94,11 +94,9 @@ class _Values:
         def value_of(match: re.Match[str]) -> str:
             if word := match["word"]:
                 self.replaced.add(word)
-            value = (
-                self._manifest.replace[word]
-                if word
-                else substitute(match[0], self._manifest.lookups, scalar.where)
-            )
+                value = self._manifest.replace[word]
+            else:
+                value = substitute(match[0], self._manifest.lookups, scalar.where)
             self._added += len(value)
             if self._added > MAX_EXPANDED_CHARACTERS:
                 raise scalar.error(

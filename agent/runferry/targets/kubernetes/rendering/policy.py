@@ -8,6 +8,7 @@ from runferry.targets.kubernetes.objects import (
     LABEL_PREFIX,
     QUEUE,
     Object,
+    annotation_of,
     containers_of,
     dig,
     each,
@@ -115,16 +116,15 @@ def missing_allowances(objects: Sequence[Object], allow: Sequence[str]) -> list[
 def never_allowed(objects: Sequence[Object]) -> Iterator[str]:
     """What no allowance unlocks."""
     for item in objects:
+        found: list[str] = []
         for metadata in _metadata_in(item):
             keys = [*metadata.get("labels", {}), *metadata.get("annotations", {})]
-            found = [key for key in keys if key.startswith(LABEL_PREFIX)]
+            found += [key for key in keys if key.startswith(LABEL_PREFIX)]
             found += [f"metadata.{key}" for key in _NEVER_IN_METADATA if metadata.get(key)]
-            yield from (f"{title_of(item)} may not set {key}" for key in found)
         if resource_of(item) in WORKLOADS:
             for spec in (item["spec"], *each(item, shape_of(item).limits)):
-                yield from (
-                    f"{title_of(item)} may not set {key}" for key in _NEVER_IN_LIMITS if spec.get(key)
-                )
+                found += filter(spec.get, _NEVER_IN_LIMITS)
+        yield from (f"{title_of(item)} may not set {key}" for key in found)
 
 
 def _needs(item: Object) -> Iterator[str]:
@@ -139,8 +139,7 @@ def _needs(item: Object) -> Iterator[str]:
         yield from _by_table(item, _SERVICE)
         yield f"service-type:{dig(item, 'spec.type') or 'ClusterIP'}"
     elif item.get("type") == "kubernetes.io/service-account-token":
-        annotations = dig(item, "metadata.annotations") or {}
-        yield f"service-account:{annotations.get('kubernetes.io/service-account.name') or 'default'}"
+        yield f"service-account:{annotation_of(item, 'kubernetes.io/service-account.name') or 'default'}"
 
 
 def _pod_needs(template: Object) -> Iterator[str]:

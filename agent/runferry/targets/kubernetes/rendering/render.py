@@ -101,8 +101,7 @@ def render(config: KubernetesConfig, launch: Launch) -> ObjectBundle:
     _enqueue(bundle, config)
     _give_variables(bundle, with_cache_path(launch))
     _give_logins(bundle, launch)
-    _mark(bundle, launch.mark)
-    _attribute(bundle, launch)
+    _mark(bundle, launch)
     return bundle
 
 
@@ -258,9 +257,8 @@ def _give_variables(bundle: ObjectBundle, launch: Launch) -> None:
         secret = _secret(f"{launch.mark}-env", "Opaque", dict(launch.secrets))
         bundle.companions.append(secret)
         for name in launch.secrets:
-            variables.append(
-                {"name": name, "valueFrom": {"secretKeyRef": {"name": name_of(secret), "key": name}}}
-            )
+            source = {"secretKeyRef": {"name": name_of(secret), "key": name}}
+            variables.append({"name": name, "valueFrom": source})
     for template in templates_of(bundle.workload):
         for container in containers_of(template):
             own = container.get("env", [])
@@ -294,22 +292,18 @@ def _base64(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
-def _attribute(bundle: ObjectBundle, launch: Launch) -> None:
-    for item in (*bundle.objects, *templates_of(bundle.workload)):
-        for name, value in launch.attribution.items():
-            ensure(item, "metadata.annotations")[LABEL_PREFIX + name] = value
-
-
-def _mark(bundle: ObjectBundle, mark: str) -> None:
+def _mark(bundle: ObjectBundle, launch: Launch) -> None:
+    mark = launch.mark
     for item in (*bundle.objects, *templates_of(bundle.workload)):
         ensure(item, "metadata.labels").update({INSTANCE: instance_of(mark), MARK: mark})
+        for name, value in launch.attribution.items():
+            ensure(item, "metadata.annotations")[LABEL_PREFIX + name] = value
     bundle.workload["metadata"]["labels"][WORKLOAD] = "true"
     for template in templates_of(bundle.workload):
         own = " ".join(map(str, each(template, "spec.containers.*.name")))
         ensure(template, "metadata.annotations").update(
             {WORKLOAD_NAME: name_of(bundle.workload), CONTAINERS: own}
         )
-    for selector in each(
-        [item for item in bundle.companions if item["kind"] == "Service"], "*.spec.selector"
-    ):
+    services = [item for item in bundle.companions if item["kind"] == "Service"]
+    for selector in each(services, "*.spec.selector"):
         selector[MARK] = mark  # so that it reaches no other job's pods

@@ -7,7 +7,6 @@ fed it the repository. FILES prints the `logs` files, and keeps the pod until th
 import math
 import posixpath
 import zlib
-from typing import Any
 
 from runferry.errors import InputError
 from runferry.model.common.globs import Globs, as_expressions, in_workspace, top_folders
@@ -17,7 +16,8 @@ from runferry.model.data.plan import DEFAULT_TIMEOUT_MINUTES, JobSpec, Mount
 from runferry.model.data.step_files import VARIABLES
 from runferry.targets import shell
 from runferry.targets.interface import GO_AHEAD_SECONDS, Launch
-from runferry.targets.kubernetes.objects import MARK, Object, containers_of, dig, shorten
+from runferry.targets.kubernetes.objects import MARK, Object, annotation_of, containers_of, dig, shorten
+from runferry.targets.kubernetes.workloads import CONFIG_MAP, JOB, SERVICE, Resource
 from runferry.targets.watchdog import files as watchdog
 
 MAIN, SOURCE, FILES = "job", "runferry-source", "runferry-files"
@@ -47,12 +47,9 @@ def run_objects(config: KubernetesConfig, launch: Launch) -> list[Object]:
     job_spec = {**job, "template": {"spec": _pod_spec(config, spec, name)}}
     scripts = {"run": spec.run.text, "pod.sh": pod_script(spec), "on_error.sh": shell.SCRIPTS["on_error.sh"]}
     unread = {} if has_files_helper(spec) else {"unread": ""}  # pod.sh then says so if the job writes outputs
-    objects = [
-        _object("v1", "ConfigMap", name, data=scripts | watchdog.FILES | unread),
-        _object("batch/v1", "Job", name, spec=job_spec),
-    ]
+    config_map = _object(CONFIG_MAP, name, data=scripts | watchdog.FILES | unread)
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {MARK: launch.mark}}
-    return [_object("v1", "Service", name, spec=headless), *objects]
+    return [_object(SERVICE, name, spec=headless), config_map, _object(JOB, name, spec=job_spec)]
 
 
 def pod_script(spec: JobSpec) -> str:
@@ -98,15 +95,10 @@ def fit_helpers(pod: Object, config: KubernetesConfig) -> None:
     user = pod["spec"].get("securityContext", {}) | security
     if config.helper_image and user.get("runAsNonRoot") and "runAsUser" not in user:
         security["runAsUser"] = NOBODY  # the kubelet would refuse a helper image whose own user is root
-    for name, amounts in (
-        (GATE, None),
-        (SOURCE, None),
-        (FILES, ZERO),
-        (CHECK_BEFORE, None),
-        (CHECK_AFTER, ZERO),
-    ):
+    for name in HELPERS:
         if helper := containers.get(name):
-            helper.setdefault("resources", resources_like(main, amounts))
+            runs_beside = name in (FILES, CHECK_AFTER)
+            helper.setdefault("resources", resources_like(main, ZERO if runs_beside else None))
             if security:
                 helper.setdefault("securityContext", dict(security))
             if "imagePullPolicy" in main and helper.get("image") == main.get("image"):
@@ -127,8 +119,8 @@ def literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _object(api_version: str, kind: str, name: str, **content: Any) -> Object:
-    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **content}
+def _object(resource: Resource, name: str, **content: object) -> Object:
+    return {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": {"name": name}, **content}
 
 
 def _pod_spec(config: KubernetesConfig, spec: JobSpec, name: str) -> Object:
@@ -193,15 +185,14 @@ def _main_container(config: KubernetesConfig, spec: JobSpec, name: str, image: s
         "RUNFERRY_PORT": str(20000 + zlib.crc32(name.encode()) % 9000),  # pods may share their node's network
     }
     tasks = 1 if spec.launches_once else spec.tasks_per_node or 1
+    command = pod_command("run_tasks", str(tasks), str(run_seconds(spec)))
     rank = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}
     requests = {"cpu": spec.cpus_per_node, "memory": spec.memory_bytes}
     limits = {config.gpu_resource: spec.gpus_per_node, "memory": spec.memory_bytes}
     return {
         "name": MAIN,
         "image": image,
-        "args" if spec.entrypoint else "command": pod_command(
-            "run_tasks", str(tasks), str(run_seconds(spec))
-        ),
+        "args" if spec.entrypoint else "command": command,
         "workingDir": posixpath.normpath(posixpath.join(WORKSPACE, spec.working_directory or "")),
         "env": [
             *({"name": key, "value": value} for key, value in variables.items()),
@@ -242,4 +233,4 @@ def pod_command(*arguments: str) -> list[str]:
 
 
 def node_of(pod: Object) -> int:
-    return int((dig(pod, "metadata.annotations") or {}).get(INDEX, 0))
+    return int(annotation_of(pod, INDEX) or 0)

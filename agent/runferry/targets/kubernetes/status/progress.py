@@ -24,6 +24,7 @@ from runferry.targets.kubernetes.objects import (
     name_of,
     seconds_of,
     sidecars_of,
+    state_of,
     statuses_of,
     uid_of,
 )
@@ -32,7 +33,6 @@ from runferry.targets.kubernetes.status import verdict
 from runferry.targets.kubernetes.status.describe import explanation
 from runferry.targets.kubernetes.status.known import KnownObjects
 from runferry.targets.kubernetes.status.stalls import NO_ROOM, Stall, stalls_of
-from runferry.targets.kubernetes.status.verdict import unhealthy_nodes
 from runferry.targets.kubernetes.workloads import (
     RESOURCES,
     Resource,
@@ -95,9 +95,8 @@ def observe(config: KubernetesConfig, handle: Handle, facts: Facts) -> Observati
     if not (notes.verdict or notes.given_up):
         notes = notes.model_copy(update={"verdict": _verdict(handle, notes, facts)})
     if (notes.verdict or seen.deleted) and not remaining_pods(seen, handle):
-        return blame_nodes(
-            _ended(handle, notes, facts), {} if handle.spec.manifest else unhealthy_nodes(seen)
-        )
+        unhealthy = {} if handle.spec.manifest else verdict.unhealthy_nodes(seen)
+        return blame_nodes(_ended(handle, notes, facts), unhealthy)
     waiting_for = ""
     if seen.workload and not (notes.verdict or notes.given_up or seen.deleted):
         notes, waiting_for = _check_stalls_and_deadline(config, handle, notes, facts, seen.workload)
@@ -150,11 +149,10 @@ def _longest_run(handle: Handle, seen: KnownObjects) -> float:
     """The most seconds that one of the job's own containers ran before it ended."""
     seconds = [0.0]
     for pod in seen.pods.values():
-        for name, status in statuses_of(pod).items():
-            start, end = (
-                seconds_of(dig(status, f"state.terminated.{key}At")) for key in ("started", "finished")
-            )
-            if start and end and (name not in sidecars_of(pod) if handle.spec.manifest else name == MAIN):
+        for name in statuses_of(pod).keys() - sidecars_of(pod) if handle.spec.manifest else [MAIN]:
+            start = seconds_of(state_of(pod, name, "terminated.startedAt"))
+            end = seconds_of(state_of(pod, name, "terminated.finishedAt"))
+            if start and end:
                 seconds.append(end - start)
     return max(seconds)
 
@@ -162,10 +160,9 @@ def _longest_run(handle: Handle, seen: KnownObjects) -> float:
 def _task_endings(handle: Handle, seen: KnownObjects) -> set[str]:
     """How the tasks of a `run` job ended, once they have on every node. Otherwise empty."""
     pods = [] if handle.spec.manifest else sorted(seen.pods.values(), key=born_at)
-    reasons = {node_of(pod): dig(statuses_of(pod).get(MAIN), "state.terminated.reason") for pod in pods}
-    return (
-        set(reasons.values()) if len(reasons) == (handle.spec.nodes or 1) and all(reasons.values()) else set()
-    )
+    reasons = {node_of(pod): state_of(pod, MAIN, "terminated.reason") for pod in pods}
+    have_all_ended = len(reasons) == (handle.spec.nodes or 1) and all(reasons.values())
+    return set(reasons.values()) if have_all_ended else set()
 
 
 def _why_it_never_ran(handle: Handle, notes: AttemptMemo, facts: Facts, workload: Object) -> str | None:
@@ -215,16 +212,12 @@ def _check_stalls_and_deadline(
     stalls = [*stalls_of(config, handle.spec, seen, events, now), *filter(None, [facts.source_stall])]
     since = {stall.key: notes.stalls.get(stall.key, now) for stall in stalls}
     running_since, limit = _running_since(notes, facts, workload), run_seconds_of(workload)
+    seconds_late = now - running_since - limit if running_since and limit else 0
     given_up = None
     overdue = (stall for stall in stalls if now - since[stall.key] >= stall.grace_seconds)
     if late := next(overdue, None):
         given_up = verdict.failure(seen, events, late.cause, late.reason, late.state, late.pod, late.exitcode)
-    elif (
-        running_since
-        and limit
-        and now > running_since + limit
-        and _is_working(handle, seen, now - running_since - limit)
-    ):
+    elif seconds_late > 0 and _is_working(handle, seen, seconds_late):
         given_up = verdict.out_of_time(seen, events)
     notes = notes.model_copy(update={"running_since": running_since, "stalls": since, "given_up": given_up})
     return notes, stalls[0].reason if stalls else ""

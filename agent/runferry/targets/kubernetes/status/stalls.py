@@ -9,6 +9,7 @@ from runferry.model.data.plan import JobSpec
 from runferry.targets.kubernetes.objects import (
     CONTAINERS,
     Object,
+    annotation_of,
     born_at,
     conditions_of,
     dig,
@@ -106,7 +107,7 @@ def _not_set_up(config: KubernetesConfig, pod: Object, events: list[Object], now
 def _kept_alive(config: KubernetesConfig, spec: JobSpec, pod: Object) -> Iterator[Stall]:
     """The pod's work is over, but another container goes on. A webhook may have put that one first."""
     names = list(each(pod, "spec.containers.*.name"))
-    own = (dig(pod, "metadata.annotations") or {}).get(CONTAINERS, "").split() or names
+    own = annotation_of(pod, CONTAINERS).split() or names
     ends = {name: dig(status, "state.terminated") or {} for name, status in statuses_of(pod).items()}
     left = [name for name in names if not ends.get(name)]
     if not left or FILES in left:
@@ -127,10 +128,9 @@ def _kept_alive(config: KubernetesConfig, spec: JobSpec, pod: Object) -> Iterato
 
 
 def is_creation_failure(event: Object) -> bool:
-    is_about_pod = event["involvedObject"].get("kind") == "Pod"
-    return not is_about_pod and (
-        str(event.get("reason")).startswith("FailedCreate") or _is_about_child(event)
-    )
+    if event["involvedObject"].get("kind") == "Pod":
+        return False
+    return str(event.get("reason")).startswith("FailedCreate") or _is_about_child(event)
 
 
 def _is_about_child(event: Object) -> bool:
@@ -143,9 +143,8 @@ def _not_created(config: KubernetesConfig, seen: KnownObjects, events: list[Obje
     if not event or not seen.workload:
         return
     message, state = event.get("message", ""), event["reason"]
-    reason = (
-        f"{'What it needs' if _is_about_child(event) else 'A pod'} cannot be created: {explanation(event)}"
-    )
+    what = "What it needs" if _is_about_child(event) else "A pod"
+    reason = f"{what} cannot be created: {explanation(event)}"
     is_hopeless = _is_about_child(event) and not is_passing(message)
     is_invalid = is_hopeless and (state == "ValidationError" or " is invalid: " in message)
     is_overcome = any(born_at(pod) > last_seen(event) for pod in seen.pods.values())

@@ -16,6 +16,7 @@ from runferry.targets.kubernetes.objects import (
     name_of,
     seconds_of,
     sidecars_of,
+    state_of,
     statuses_of,
     uid_of,
 )
@@ -89,10 +90,10 @@ def have_tasks_passed(seen: KnownObjects, nodes: int) -> bool:
     """Whether a `run` job has plainly passed on every node. Its pods and its Job each take a second more to say so."""
 
     def has_passed(pod: Object) -> bool:
-        names = {each["name"] for each in containers_of(pod)} - (
-            {FILES} if uid_of(pod) in seen.emptied else set()
-        )
-        ends = (dig(statuses_of(pod).get(name), "state.terminated.reason") for name in names)
+        names = {each["name"] for each in containers_of(pod)}
+        if uid_of(pod) in seen.emptied:
+            names.discard(FILES)
+        ends = (state_of(pod, name, "terminated.reason") for name in names)
         is_stopped = is_deleting(pod) or _disruptor(pod) or dig(pod, "status.phase") == "Failed"
         return not is_stopped and all(end == "Completed" for end in ends)
 
@@ -136,7 +137,7 @@ def unhealthy_nodes(seen: KnownObjects) -> dict[str, str]:
         pod["spec"]["nodeName"]: end.get("message", "")
         for pod in seen.pods.values()
         for name in (CHECK_BEFORE, CHECK_AFTER)
-        if (end := dig(statuses_of(pod).get(name), "state.terminated")) and end["exitCode"] == UNHEALTHY_CODE
+        if (end := state_of(pod, name, "terminated")) and end["exitCode"] == UNHEALTHY_CODE
     }
 
 
