@@ -245,6 +245,9 @@ FileSink = Callable[[str, AsyncIterator[bytes], FileFacts], Awaitable[None]]
 """Takes one file: its path relative to the workspace, its content, and its facts."""
 
 
+LINK_OUT = "it is a link out of the workspace"  # as an omission's `why`
+
+
 @dataclass(frozen=True)
 class Omission:
     """What `collect` did not hand over."""

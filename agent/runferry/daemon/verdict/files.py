@@ -25,7 +25,7 @@ from runferry.model.config.sections import Config
 from runferry.model.data.plan import JobSpec
 from runferry.store.storage import Storage, Stored, bucket_config, open_storage
 from runferry.targets.handover import FileMasking, plan_handover
-from runferry.targets.interface import PLAIN_FILE, FileFacts, Handle, Omission, WorkspaceLink
+from runferry.targets.interface import LINK_OUT, PLAIN_FILE, FileFacts, Handle, Omission, WorkspaceLink
 from runferry.trust.masking import Masker
 
 MAX_FILES = 20_000  # these two hold for each of a job's `tests`, `metrics`, `artifacts` and `publish`
@@ -52,6 +52,7 @@ class FetchResult:
     masked: set[str] = field(default_factory=set)  # files whose name or content held a secret
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # why a file that the globs name is not here
+    has_link_out: bool = False  # one of those files is a link out of the workspace
     unnamed: set[str] = field(default_factory=set)  # files that came only because their folder was named
     links: list[WorkspaceLink] = field(default_factory=list)
 
@@ -88,14 +89,15 @@ class Fetcher:
         return result
 
     async def _from_target(self, globs: Sequence[str]) -> None:
-        wanted = Globs(globs)
+        result, wanted = self._result, Globs(globs)
         for each in await self._target.backend.collect(self._handle, globs, self._take):
             if isinstance(each, WorkspaceLink):
-                self._result.links.append(each)
+                result.links.append(each)
+            elif each.is_wanted_by(wanted):
+                result.gaps.append(_in_words(each))
+                result.has_link_out |= each.why == LINK_OUT
             else:
-                (self._result.gaps if each.is_wanted_by(wanted) else self._result.notes).append(
-                    _in_words(each)
-                )
+                result.notes.append(_in_words(each))
 
     async def _from_s3(self, address: str, wanted: Globs, whole_keys: bool) -> None:
         bucket, _, glob = address.removeprefix(S3).partition("/")
@@ -206,7 +208,7 @@ def pack_artifacts(result: FetchResult, spec: JobSpec, archive: Path, min_free_b
     archive.unlink(missing_ok=True)
     if result.gaps:
         advice = ". To use a virtualenv or the like in a later job, give that job `workspace`, not `download`"
-        return result.gaps[0] + (advice if result.gaps[0].endswith("a link out of the workspace") else "")
+        return result.gaps[0] + (advice if result.has_link_out else "")
     if result.masked:
         return f"{escaped(min(result.masked))} holds a secret, and masking would corrupt it"
     if not result.sizes:

@@ -16,7 +16,7 @@ from runferry.model.data.plan import JobSpec
 from runferry.model.data.step_files import READ_BYTES
 from runferry.targets.handover import plan_handover, ways_to
 from runferry.targets.hosts.interface import BULK_BYTES, Entry, Host, Root, Span, Unreadable
-from runferry.targets.interface import FileFacts, FileSink, Handle, Omission, WorkspaceLink
+from runferry.targets.interface import LINK_OUT, FileFacts, FileSink, Handle, Omission, WorkspaceLink
 from runferry.targets.shell import with_values
 from runferry.targets.workspace import listing
 from runferry.targets.workspace.folder import Folder
@@ -198,9 +198,7 @@ class _Search:
         entries = await self._list(self._roots)
         named = {entry.path.removeprefix(f"{self._work}/"): entry for entry in entries}
         links = await self._links(named)
-        self.passed_over |= {
-            way or ".": "it is a link out of the workspace" for way, real in links.items() if real is None
-        }
+        self.passed_over |= {way or ".": LINK_OUT for way, real in links.items() if real is None}
         behind = await self._behind(links)
         listed = await self._list([stamps_root(self._mark)])  # with links of any name, such as job/released
         stamps = {entry.modified_ns for entry in listed if entry.kind == "file"}

@@ -24,7 +24,7 @@ from runferry.model.data.source_paths import SourcePaths
 from runferry.model.data.step_files import StepFiles, combine
 from runferry.targets.handover import FileMasking, ways_to
 from runferry.targets.hosts.streaming import Sink
-from runferry.targets.interface import FileFacts, FileSink, Masking, Omission, WorkspaceLink
+from runferry.targets.interface import LINK_OUT, FileFacts, FileSink, Masking, Omission, WorkspaceLink
 from runferry.targets.kubernetes.rendering.run_job import deciding_globs, kept_globs
 
 MAX_FILES = 50_000  # of one node
@@ -77,7 +77,7 @@ def choose_files(
             if stat.S_ISLNK(mode) and _real_path(path, links) in links:
                 continue  # it lies behind a folder's link, and is listed under its real name too
             if stat.S_ISLNK(mode) and wanted.may_match_under(path):
-                passed_over[path] = "it is a link out of the workspace"
+                passed_over[path] = LINK_OUT
             elif entry[0][5:] in unwritten or not wanted.matches(path):
                 continue
             elif stat.S_ISREG(mode):
