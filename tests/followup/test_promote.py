@@ -70,12 +70,13 @@ TESTED = {"image": "${{ vars.IMAGE }}"}
         (TESTED, Outcome(conclusion="skipped"), "skipped"),
         (TESTED | {"continue-on-error": True}, FAILED, "skipped"),
         ({"image": "ubuntu:24.04"}, PASSED, "failed"),
+        ({}, PASSED, "done"),
     ],
-    ids=["passed", "skipped", "allowed to fail", "another image"],
+    ids=["passed", "skipped", "allowed to fail", "another image", "a script that may start it"],
 )
 async def test_a_green_request_promotes_only_an_image_in_which_a_job_passed(night, images, job, end, status):
     digest = images.push("latest")
-    jobs = {"test": {"run": "true", **job}, "lint": {"run": "true", "image": "python:3.11"}}
+    jobs = {"test": {"run": "true", **job}, "lint": {"run": "true", "image": f"{images.repository}-lint:1"}}
     request = await night.admit(promoting(images) | {"jobs": jobs})
     night.end(request, PASSED)
     request.jobs[0].outcome = end

@@ -1,5 +1,6 @@
 """Pins the image that a request tests, so that a tag that moves meanwhile changes nothing, and then promotes it."""
 
+import re
 from fnmatch import fnmatchcase
 
 from runferry.errors import InputError, UnavailableError
@@ -59,7 +60,8 @@ def image_in(settings: Settings, var: str) -> Reference:
 
 def jobs_given(request: Request, image: Reference) -> list[Job]:
     """The jobs that run this image. If none names it, those without an image count, since a script may start it."""
-    named = [(job, name) for job in request.jobs for name in job.demand.images if image.path in name]
+    has_path = re.compile(rf"{re.escape(image.path)}(?![\w/-])").search  # acme/jax-lint is another image
+    named = [(job, name) for job in request.jobs for name in job.demand.images if has_path(name)]
     if named:
         return [job for job, name in named if image.version in name]
     # The job that would have run the image may be left out, and then no other job's pass speaks for it.
