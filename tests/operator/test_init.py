@@ -57,6 +57,16 @@ def test_it_configures_what_it_finds_and_overwrites_nothing(home, programs):
     assert (again.code, contents(home)) == (0, before) and "Wrote" not in again.output
 
 
+def test_a_relative_folder_lies_beside_the_config_before_the_app_is_known():
+    run_command("init", *REPO, "--local")
+    file = places.user_config()
+    file.write_text(re.sub(r"(?m)^state_dir = .*", 'state_dir = "state"', file.read_text()))
+
+    assert run_command("init").code == 0
+
+    assert file.with_name("state").is_dir()
+
+
 def test_the_unit_gets_what_modules_and_plugins_need_and_no_secret(monkeypatch):
     for name in ("LD_LIBRARY_PATH", "AWS_PROFILE", "AWS_SECRET_ACCESS_KEY", "GH_TOKEN"):
         monkeypatch.setenv(name, "marked")

@@ -11,7 +11,7 @@ from typer import Option
 from runferry.cli.options import OperatorConfig
 from runferry.errors import InputError
 from runferry.model.common.files import read_text
-from runferry.model.config.load import MAX_BYTES, load_config
+from runferry.model.config.load import MAX_BYTES
 from runferry.operator import places
 from runferry.operator.setup.keep_alive import Keeper
 
@@ -96,10 +96,10 @@ def command(
         if home.config_file.exists():
             typer.echo(f"{home.config_file} exists, so it counts, and no flag changes it.")
             text = read_text(home.config_file, str(home.config_file), MAX_BYTES)
-            settings = installing.draft(text) if installing.lacks_app(text) else load_config(home.config_file)
         else:
             settle(choices, None if system else Path.home() / "runferry-jobs")
-            settings = installing.draft(text := texts.config_text(choices))
+            text = texts.config_text(choices)
+        settings = installing.draft(text, home.config_file)
         installing.install(home, settings, text, choices)
     except OSError as error:
         raise InputError(f"Cannot use {error.filename}: {error.strerror}") from None

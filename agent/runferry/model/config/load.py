@@ -30,12 +30,15 @@ _KINDS: dict[str, type[BaseModel]] = {
 
 
 def load_config(path: Path, only_targets: bool = False) -> Config:
-    """Paths in the result are absolute.
+    return parse_config(read_text(path, str(path), MAX_BYTES), path, only_targets)
+
+
+def parse_config(text: str, path: Path, only_targets: bool = False) -> Config:
+    """The config that this text would be at that path. Paths in the result are absolute.
 
     With `only_targets`, this keeps the targets, the storage and what they refer to. `state_dir` and
     `github` are then placeholders, for the caller to replace if it needs them.
     """
-    text = read_text(path, str(path), MAX_BYTES)
     data = _parse(text, path)
     folder = path.absolute().parent
     if only_targets:

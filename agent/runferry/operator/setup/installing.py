@@ -5,7 +5,6 @@ import pwd
 import re
 import shlex
 import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ import typer
 from runferry.errors import InputError
 from runferry.github.api import load_app_key
 from runferry.model.common.files import read_text
-from runferry.model.config.load import MAX_BYTES, load_config
+from runferry.model.config.load import MAX_BYTES, load_config, parse_config
 from runferry.model.config.sections import Config, KubernetesConfig
 from runferry.model.config.toml_lines import with_first_item
 from runferry.model.protocol.sealing import PrivateKey
@@ -88,15 +87,16 @@ def lacks_app(config_text: str) -> bool:
     return bool(NO_APP_YET.search(config_text))
 
 
-def draft(config_text: str) -> Config:
+def draft(config_text: str, path: Path) -> Config:
     """The config as it will read once the App's id is in. Raises InputError before anything is written."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "config.toml")
-        path.write_text(NO_APP_YET.sub("app_id = 1", config_text), "utf-8")
-        try:
-            return load_config(path)
-        except InputError as error:
-            raise InputError(str(error).removeprefix(f"{path}:").partition(" ")[2]) from None
+    try:
+        return parse_config(NO_APP_YET.sub("app_id = 1", config_text), path)
+    except InputError as error:
+        if path.exists():
+            raise
+        raise InputError(
+            str(error).removeprefix(f"{path}:").partition(" ")[2]
+        ) from None  # nobody can open it
 
 
 def install(home: Home, config: Config, config_text: str, choices: Choices) -> None:
