@@ -3,6 +3,7 @@
 import asyncio
 from itertools import pairwise
 
+from runferry.daemon.core import transitions
 from tests.support.forks import admit_forks, approval, open_fork_pull, post_approval
 from tests.support.simulation.world import simulated
 
@@ -73,6 +74,23 @@ async def test_a_cancel_frees_the_lock_or_the_place_in_line(world):
     await last.ended()
 
     assert ran_one_at_a_time(world) == ["holder", "last"]
+
+
+@simulated
+async def test_a_waiting_request_that_is_given_up_and_closed_at_once_holds_up_no_other(world):
+    world.start()
+    await world.post({"a": RIG | {"SECONDS": 100}})
+    await world.until(lambda: world.cluster.runs)
+    gone, last = [await world.post({"a": RIG}) for _ in range(2)]
+    await world.until(lambda: gone.summary and "held by" in gone.summary.summary)
+
+    context = world.life.context
+    request = context.record.requests[gone.id]
+    transitions.give_up_request(context, request, "Another daemon answered first")
+    context.record.close(request)
+
+    await last.ended()
+    assert last.summary.conclusion == "success"
 
 
 @simulated

@@ -31,6 +31,8 @@ async def run(context: DaemonContext) -> None:
             wanting_locks.pop(request.id, None)
             if jobs := _advance(context, request):
                 wanting_locks[request.id] = jobs
+        for closed in [each for each in wanting_locks if each not in context.record.requests]:
+            del wanting_locks[closed]
         if wanting_locks:
             _hand_out_locks(context, wanting_locks)
         await context.record.commit()
