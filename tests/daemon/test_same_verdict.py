@@ -155,7 +155,7 @@ class Row(NamedTuple):
 
 SHARING_THE_LAB = {
     "own failure": Row(fails_itself, "failure", "job", 1),
-    "time limit": Row(passes_its_limit, "timed_out", "job", 1, {"timeout-minutes": 0.2}),
+    "time limit": Row(passes_its_limit, "timed_out", "job", 1, {"timeout-minutes": 0.4}),
     "scancel": Row(is_cancelled, "cancelled", None, 1),
     "requeue": Row(is_requeued, "success", None, 2),
     "full workspace": Row(ends_on_a_full_workspace, "success", None, 1),
