@@ -167,7 +167,10 @@ async def test_apptainer_pulls_with_a_login_and_runs_an_image_that_has_no_bash(
     assert b"entry hey\n" in passing.streams["rank 1"]
     files, _ = await slurm_over_ssh.collect(passing, "*.txt")
     assert files == {f"{rank}.txt": b"%d hi t0ken /bin/sh\n" % rank for rank in (0, 1)}
-    output, summary = await read_step_files(slurm_over_ssh.target.folder, passing.handle)
+    folder = slurm_over_ssh.target.folder
+    output, summary = await read_step_files(
+        folder, passing.handle, await folder.markers_of(passing.handle.mark)
+    )
     assert (sorted(output.split()), summary) == ([b"rank0=1", b"rank1=1"], b"# Hi\n" * 2)
     assert failing.outcome.exitcode == 1
     assert not re.search("entry|not reached", failing.log)

@@ -86,7 +86,7 @@ async def test_too_many_files_give_those_within_the_limits_and_a_note(any_target
         [],
     )
     files, [omission] = await any_target.collect(many, "results/*")
-    assert len(files) in (50, 51)
+    assert 49 <= len(files) <= 51  # the listing also holds the stamp of the checkout
     assert (omission.path, "over 50 files" in omission.why) == (None, True)
 
 

@@ -47,10 +47,11 @@ from runferry.targets.interface import (
     Untraceable,
     WorkspaceLink,
 )
-from runferry.targets.workspace.files import collect, keep_artifacts, own_workspace, read_step_files
+from runferry.targets.workspace.files import collect, keep_artifacts, read_step_files, workspace_of
 from runferry.targets.workspace.folder import Folder
 from runferry.targets.workspace.layout import REVOKED, Bundle
 from runferry.targets.workspace.logs import LogFollower
+from runferry.targets.workspace.markers import Markers
 from runferry.targets.workspace.sources import SourceStores
 
 Answer = Accepted | Refused | Deferred
@@ -261,29 +262,34 @@ class BatchTarget:
     async def collect(
         self, handle: Handle, globs: Sequence[str], sink: FileSink
     ) -> Sequence[Omission | WorkspaceLink]:
-        return await collect(self.folder, handle, globs, sink)
+        workspace = workspace_of(handle, await self._final_markers(handle))
+        return await collect(self.folder, handle, workspace, globs, sink)
 
     async def keep_artifacts(self, handle: Handle, archive: Path) -> Mapping[str, int]:
-        return await keep_artifacts(self.folder, handle, archive)
+        workspace = workspace_of(handle, await self._final_markers(handle))
+        return await keep_artifacts(self.folder, handle, workspace, archive)
+
+    async def _final_markers(self, handle: Handle) -> Markers:
+        """The last read of the logs has them already, unless a part of the attempt left no word of its end."""
+        markers = self._logs.final_markers(handle.mark)
+        return markers if markers and markers.all_ended else await self.folder.markers_of(handle.mark)
 
     async def read_step_files(self, handle: Handle) -> StepFiles:
-        markers = self._logs.final_markers(handle.mark)
-        if markers and markers.all_ended and not (markers.wrote_step_files or handle.attempt.children):
+        markers = await self._final_markers(handle)
+        if markers.all_ended and not (markers.wrote_step_files or handle.attempt.children):
             return StepFiles()
-        output, summary = await read_step_files(self.folder, handle)
+        output, summary = await read_step_files(self.folder, handle, markers)
         if not (output or summary):
             return StepFiles()
         masking = await self.site.masking(handle.mark)
         return await asyncio.to_thread(parse_step_files, output, summary, masking.mask_text)
 
     async def read_traces(self, handle: Handle) -> Traces:
-        markers = self._logs.final_markers(handle.mark)
-        if not (markers and markers.all_ended):
-            markers = await self.folder.markers_of(handle.mark)
+        markers = await self._final_markers(handle)
         # An array's tasks may have got different images.
         image_id = min(markers.image_ids) if len(markers.image_ids) == 1 else None
         used_shared = markers.used_shared or not markers.all_ended or bool(handle.attempt.children)
-        return Traces(image_id, used_shared, handle.spec.workspace_at or own_workspace(handle, markers))
+        return Traces(image_id, used_shared, workspace_of(handle, markers))
 
     async def is_workspace_whole(self, mark: str) -> bool:
         return await self.folder.is_whole(mark)

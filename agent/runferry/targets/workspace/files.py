@@ -68,9 +68,9 @@ def is_own(entry: Entry, stamps: set[int], spec: JobSpec, is_evidence: bool) -> 
 
 
 async def collect(
-    folder: Folder, handle: Handle, patterns: Sequence[str], sink: FileSink
+    folder: Folder, handle: Handle, workspace: str, patterns: Sequence[str], sink: FileSink
 ) -> list[Omission | WorkspaceLink]:
-    search = _Search(folder, handle, await _workspace(folder, handle), Globs(patterns))
+    search = _Search(folder, handle, workspace, Globs(patterns))
     files = await search.find()
     base = await folder.attempts()
     host = folder.host.bulk if sum(entry.size for entry in files.values()) > BULK_BYTES else folder.host
@@ -127,8 +127,8 @@ async def _read_as_tar(host: Host, base: str, files: Mapping[str, Entry]) -> dic
     return await asyncio.to_thread(unpack) if data.endswith(b"\0ok") else {}
 
 
-async def keep_artifacts(folder: Folder, handle: Handle, archive: Path) -> dict[str, int]:
-    work, globs = await _workspace(folder, handle), Globs(handle.spec.artifacts)
+async def keep_artifacts(folder: Folder, handle: Handle, work: str, archive: Path) -> dict[str, int]:
+    globs = Globs(handle.spec.artifacts)
     search = _Search(folder, handle, work, globs)
     files = await search.find()
     plan = await asyncio.to_thread(plan_handover, handle.spec, files, search.links)
@@ -150,20 +150,16 @@ async def keep_artifacts(folder: Folder, handle: Handle, archive: Path) -> dict[
     return {} if result.code else {name: entry.size for name, entry in files.items()}
 
 
-async def read_step_files(folder: Folder, handle: Handle) -> list[bytes]:
+async def read_step_files(folder: Folder, handle: Handle, markers: Markers) -> list[bytes]:
     """The beginnings of $GITHUB_OUTPUT and $GITHUB_STEP_SUMMARY. A job of 0.1.0 has neither."""
-    suffix = _last_work_folder(handle, await folder.markers_of(handle.mark)).removeprefix(work_folder(0))
+    suffix = _last_work_folder(handle, markers).removeprefix(work_folder(0))
     job = f"{await folder.attempts()}/{handle.mark}/job"
     spans = [Span(f"{job}/{name}{suffix}", 0, READ_BYTES) for name in ("output", "summary")]
     return [content or b"" for content in await _read(folder.host, spans)]
 
 
-async def _workspace(folder: Folder, handle: Handle) -> str:
-    return handle.spec.workspace_at or own_workspace(handle, await folder.markers_of(handle.mark))
-
-
-def own_workspace(handle: Handle, markers: Markers) -> str:
-    return f"{handle.mark}/{_last_work_folder(handle, markers)}"
+def workspace_of(handle: Handle, markers: Markers) -> str:
+    return handle.spec.workspace_at or f"{handle.mark}/{_last_work_folder(handle, markers)}"
 
 
 def _last_work_folder(handle: Handle, markers: Markers) -> str:
@@ -195,13 +191,19 @@ class _Search:
 
     async def find(self) -> dict[str, Entry]:
         """By the name under which the globs match it. The entry's path is where it really lies."""
-        entries = await self._list(self._roots)
-        named = {entry.path.removeprefix(f"{self._work}/"): entry for entry in entries}
+        entries = await self._list(
+            [stamps_root(self._mark), *self._roots]
+        )  # first, since a listing may be cut
+        job = f"{self._mark}/job/"  # its links are listed too, such as job/released
+        stamps = {each.modified_ns for each in entries if each.path.startswith(job) and each.kind == "file"}
+        named = {
+            each.path.removeprefix(f"{self._work}/"): each
+            for each in entries
+            if not each.path.startswith(job)
+        }
         links = await self._links(named)
         self.passed_over |= {way or ".": LINK_OUT for way, real in links.items() if real is None}
         behind = await self._behind(links)
-        listed = await self._list([stamps_root(self._mark)])  # with links of any name, such as job/released
-        stamps = {entry.modified_ns for entry in listed if entry.kind == "file"}
         files = await asyncio.to_thread(self._choose, named, links, behind, stamps)  # there may be 100,000
         if files and not stamps:
             self.gaps.add("The job removed job/checkout, so its files cannot be told from the repository's")
@@ -260,7 +262,15 @@ class _Search:
 
     async def _links(self, named: Mapping[str, Entry]) -> dict[str, str | None]:
         """Where each path leads that has a link in it: None if out of the workspace."""
-        ways = {"/".join(root.way[1:]) for root in self._roots}
+        # A listing enters no link, so there is none on the way to what it found. That often spares a round trip.
+        reached = {entry.path for entry in named.values() if entry.kind != "link"}
+        for parent in {entry.path.rpartition("/")[0] for entry in named.values()}:
+            reached.update(ways_to(parent))
+        ways = {
+            "/".join(root.way[1:])
+            for root in self._roots
+            if "/".join([root.folder, *root.way]) not in reached
+        }
         ways |= {n for n, entry in named.items() if entry.kind == "link" and self._globs.may_match_under(n)}
         base = await self._folder.attempts()
         paths = {way: f"{base}/{self._work}/{way}".rstrip("/") for way in sorted(ways)}
