@@ -45,6 +45,11 @@ LOGS = {
         "srun: error: n2: task 3: Segmentation fault\n",
         "rank 3: Signal: Segmentation fault (11)",
     ),
+    "a peer's warning in a box": (
+        f"{'-' * 74}\nWARNING: Open MPI failed to TCP connect to a peer MPI process.\n\n"
+        f"  Error:      Operation now in progress (115)\n{'-' * 74}\n[n2:71] Signal: Segmentation fault (11)\n",
+        "Signal: Segmentation fault (11)",
+    ),
     "an abort because of a peer": (
         "recv failed: Connection reset by peer\nAborted (core dumped)\n",
         "recv failed: Connection reset by peer",
@@ -175,7 +180,7 @@ def test_an_error_is_placed_in_the_repository_and_annotated(log, error, place):
     assert (found.error, found.place) == (error, place)
     job = a_job("build", "failure", findings=Findings(error=found.error, error_place=found.place))
     annotations = job_output(a_request([job]), job, "", 200).annotations
-    assert [(each.path, each.start_line) for each in annotations] == ([place] if place else [])
+    assert [(each.path, each.line) for each in annotations] == ([place] if place else [])
 
 
 def test_only_the_end_of_a_long_log_is_searched():

@@ -138,7 +138,10 @@ class Output:
         for top, bottom in zip(rules[::2], rules[1::2], strict=False):
             if _PROSE.match(lines[top + 1]):
                 starts.add(top + 1)
-                lines[top + 2 : bottom] = (f" {line}" for line in lines[top + 2 : bottom])
+                is_warning = any_of("ignored").search(lines[top + 1])
+                lines[top + 2 : bottom] = (
+                    "" if is_warning else f" {line}" for line in lines[top + 2 : bottom]
+                )
         return starts
 
     def _key_of(self, index: int) -> str:
