@@ -39,9 +39,8 @@ async def restart(rig, lab, writers):
     before, began = rig.stored("log.size"), time.time()
     rig.spawn_daemon()
     await rig.logged("daemon.started", 1)
-    await until(
-        lambda: len(lab.wrappers.calls("squeue", since=began)) >= 2
-    )  # the sweep's, and the observer's
+    # The sweep makes one call, and the observer the other.
+    await until(lambda: len(lab.wrappers.calls("squeue", since=began)) >= 2)
     await until(lambda: sum(size > before[job] for job, size in rig.stored("log.size").items()) >= writers)
     return time.time() - began
 

@@ -10,9 +10,8 @@ from runferry.model.common.base import Value
 QUEUE_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,39}$"
 MAX_NAME_SUFFIX = 200
 LONGEST_WAIT_SECONDS = 24 * 3600  # until a request is accepted, whatever `accept_by` says
-LAST_TRY_SECONDS = (
-    60  # this close to `accept_by`, an outage becomes a refusal, so that the client hears the cause
-)
+# This close to `accept_by`, an outage becomes a refusal, so that the client hears the cause.
+LAST_TRY_SECONDS = 60
 # The description of the `queued` status during a drain.
 DRAIN_NOTICE = "The operator is draining the daemon, so it takes no new request until the drain is lifted"
 # A workflow job ends after six hours, of which its steps before the request have used some.

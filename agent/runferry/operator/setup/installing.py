@@ -94,9 +94,8 @@ def draft(config_text: str, path: Path) -> Config:
     except InputError as error:
         if path.exists():
             raise
-        raise InputError(
-            str(error).removeprefix(f"{path}:").partition(" ")[2]
-        ) from None  # nobody can open it
+        # A line's number is of no use in a file that was never written.
+        raise InputError(str(error).removeprefix(f"{path}:").partition(" ")[2]) from None
 
 
 def install(home: Home, config: Config, config_text: str, choices: Choices) -> None:

@@ -191,9 +191,8 @@ class _Search:
 
     async def find(self) -> dict[str, Entry]:
         """By the name under which the globs match it. The entry's path is where it really lies."""
-        entries = await self._list(
-            [stamps_root(self._mark), *self._roots]
-        )  # first, since a listing may be cut
+        # The stamps come first, since a long listing is cut.
+        entries = await self._list([stamps_root(self._mark), *self._roots])
         job = f"{self._mark}/job/"  # its links are listed too, such as job/released
         stamps = {each.modified_ns for each in entries if each.path.startswith(job) and each.kind == "file"}
         named = {
