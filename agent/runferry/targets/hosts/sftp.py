@@ -10,7 +10,7 @@ import asyncssh
 from runferry.targets.hosts.interface import Span, Unreadable
 
 OPEN_FILES = 400  # sftp-server may commonly hold 1,024
-PARALLEL_READS = 32
+PARALLEL_READS = 128  # more than one pass over the logs reads, since each group takes five round trips
 
 # OpenSSH answers "bad message" for a path that is too long.
 _ABSENT = (asyncssh.SFTPNoSuchFile, asyncssh.SFTPPermissionDenied, asyncssh.SFTPBadMessage)
