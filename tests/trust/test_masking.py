@@ -130,3 +130,40 @@ def test_the_start_of_a_secret_stays_held_while_another_is_added():
     start, held = masker.feed(b"a first-", None)
     rest, _ = masker.including(["another-longer-secret"]).feed(b"secret b\n", held)
     assert start + rest == b"a *** b\n"
+
+
+@pytest.mark.parametrize(
+    ("secrets", "printed", "masked"),
+    [
+        (["user:hunter", "hunter2-tail"], b"a user:hunter2-tail z", b"a *** z"),
+        (["user:hunter", "hunter2-tail"], b"a user:hunter2 z", b"a ***2 z"),
+        (["user:hunter", "hunter2-tail"], b"a user:hunter2", b"a ***2"),
+        (["user:hunter", "hunter2-tail"], b"a user:hunter2-ta", b"a ***"),
+        (["12-34-12"], b"a 12-34-12-34-12-34-12 z", b"a *** z"),
+        (["left", "right"], b"a leftright z", b"a ****** z"),
+    ],
+)
+def test_secrets_that_overlap_get_one_mask_wherever_the_stream_is_cut(secrets, printed, masked):
+    masker = Masker(secrets)
+    for cut in range(len(printed)):
+        assert stream(masker, [printed[:cut], printed[cut:]]) == masked
+
+
+def test_no_byte_of_a_secret_is_left_and_no_other_is_lost():
+    for seed in range(500):
+        rng = random.Random(seed)
+        secrets = ["".join(rng.choices("ab", k=rng.randint(2, 6))) for _ in range(3)]
+        text = "".join(rng.choices([*secrets, "a", "b", "c"], k=15)) + "\n"
+        found = [(at, each) for each in secrets for at in range(len(text)) if text.startswith(each, at)]
+        hidden = {at + offset for at, each in found for offset in range(len(each))}
+        output = stream(Masker(secrets), [each.encode() for each in text]).decode()
+        assert output.replace("*", "") == "".join(each for at, each in enumerate(text) if at not in hidden)
+
+
+def test_what_an_earlier_release_held_is_taken_up():
+    assert Masker(["first-secret"]).feed(b"secret b\n", (249515, 6)) == (b"*** b\n", None)
+
+
+def test_an_overlap_that_was_held_of_unknown_secrets_costs_no_output():
+    _, held = Masker(["user:hunter", "hunter2-tail"]).feed(b"user:hunter2", None)
+    assert Masker(["rotated"]).feed(b" next line\n", held) == (b"*** next line\n", None)

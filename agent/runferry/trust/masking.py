@@ -1,7 +1,7 @@
 """Replaces secrets in a stream of output with `***`, however the stream is cut into reads.
 
 Output that ends as a secret begins is held back. It is handed to the caller as a reference into the
-secret, not as bytes, so that it can be stored and picked up after a restart.
+secret, not as bytes, so that it can be stored and picked up after a restart. Secrets that overlap share one mask.
 """
 
 import base64
@@ -11,6 +11,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from urllib.parse import quote, quote_plus
 
 MASK = b"***"
@@ -20,6 +21,9 @@ SHORTEST_DERIVED = 4  # masking a line such as `{` would ruin the log and hide n
 SHORTEST_CUT_OFF = 8  # output that ends this far into a secret was cut while printing it
 BASE64_COLUMNS = 76
 GENERATIONS = 1 << 16
+LENGTHS = (
+    1 << 32
+)  # a held length is below this. Its multiples count the held bytes that a written mask covers
 KEPT_GENERATIONS = 8  # for streams whose output was held back just as a value was added
 # Lines that many files of a kind share. Masking them would hide nothing, and would damage those other files.
 _COMMON_LINE = re.compile(
@@ -49,7 +53,9 @@ class Masker:
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._values = frozenset(values)
         forms = {form.encode(errors="replace") for value in self._values for form in _forms(value)}
-        self._forms = sorted(forms, key=lambda form: (-len(form), form))  # the longest match wins
+        self._forms = sorted(
+            forms, key=lambda form: (-len(form), form)
+        )  # a stored `held` counts on this order
         # Part of each index: one stored before the secrets changed must not select, and so reveal, another.
         self._generation = zlib.crc32(b"\n".join(self._forms)) % GENERATIONS
         self._forms_by_generation = {self._generation: self._forms}
@@ -69,41 +75,47 @@ class Masker:
 
     def feed(self, data: bytes, held: Held | None) -> tuple[bytes, Held | None]:
         """Return what is safe to write, and the `held` to pass with the stream's next read."""
-        data = self._recall(held) + data
+        recalled, position = self._recall(held)
+        data = recalled + data
         if not self._forms:
             return data, None
         if b"\x1b" in data:
             data = self._uncover(data)
         beginnings = self._beginnings(data)
-        pieces, position = [], 0
-        for match in self._matches(data):
-            if any(position <= start <= match.start() for start in beginnings):
-                break  # the next read may complete an earlier or longer match
-            pieces += [data[position : match.start()], MASK]
-            position = match.end()
-        end = min((start for start in beginnings if start >= position), default=len(data))
-        pieces.append(data[position:end])
-        if end == len(data):
-            return b"".join(pieces), None
-        return b"".join(pieces), (beginnings[end] * GENERATIONS + self._generation, len(data) - end)
+        hold = min(beginnings, default=len(data))  # the next read may complete a match that starts here
+        pieces = []
+        for start, end in self._matches(data, hold):
+            if start >= position:
+                pieces.append(data[position:start])
+            if end > position:
+                position = end
+        pieces.append(data[position:hold])
+        if hold == len(data):
+            return MASK.join(pieces), None
+        length = max(0, position - hold) * LENGTHS + len(data) - hold
+        return MASK.join(pieces), (beginnings[hold] * GENERATIONS + self._generation, length)
 
     def flush(self, held: Held | None) -> bytes:
         """What was held back, now that the stream has ended."""
-        rest = self._recall(held)
-        return MASK if len(rest) >= SHORTEST_CUT_OFF else self._mask(rest)
+        rest, covered = self._recall(held)
+        if len(rest) >= SHORTEST_CUT_OFF:
+            return b"" if covered else MASK
+        return self._mask(b"", held)
 
     def mask_text(self, text: str) -> str:
         return self._mask(text.encode(errors="replace")).decode(errors="replace")
 
-    def _mask(self, whole: bytes) -> bytes:
-        return self.feed(whole + b"\n", None)[0][:-1]  # no form holds a line end, so nothing is held
+    def _mask(self, last: bytes, held: Held | None = None) -> bytes:
+        return self.feed(last + b"\n", held)[0][:-1]  # no form holds a line end, so nothing is held
 
-    def _recall(self, held: Held | None) -> bytes:
+    def _recall(self, held: Held | None) -> tuple[bytes, int]:
+        """The held bytes, and how many of them are also the end of a secret that is masked already."""
         if held is None:
-            return b""
+            return b"", 0
         index, generation = divmod(held[0], GENERATIONS)
+        covered, length = divmod(held[1], LENGTHS)
         forms = self._forms_by_generation.get(generation, [])
-        return forms[index][: held[1]] if index < len(forms) else MASK
+        return (forms[index][:length], covered) if index < len(forms) else (MASK, 0)
 
     def _uncover(self, data: bytes) -> bytes:
         """Take the colour out of lines in which it splits a secret, as `grep --color` does."""
@@ -117,9 +129,19 @@ class Masker:
             for line, bare in lines
         )
 
-    def _matches(self, data: bytes) -> Iterable[re.Match[bytes]]:
-        present = [form for form in self._forms if form in data]  # far quicker than a regular expression
-        return re.finditer(b"|".join(map(re.escape, present)), data) if present else ()
+    def _matches(self, data: bytes, before: int) -> list[tuple[int, int]]:
+        """The start and end of each match that starts before this place, in order. They may overlap."""
+        spans = []
+        for form in [form for form in self._forms if form in data]:
+            size, start = len(form), data.find(form)
+            while 0 <= start < before:
+                end = start + size
+                spans.append((start, end))
+                start = data.find(form, start + 1)
+                # In a run such as `0000`, skip to the last match that overlaps this one.
+                if 0 < start < end:
+                    start = data.rfind(form, start, min(end, before) + size - 1)
+        return sorted(spans, key=itemgetter(0))
 
     def _beginnings(self, data: bytes) -> dict[int, int]:
         """Each place from which the rest of the data is the start of a form, with that form's index."""

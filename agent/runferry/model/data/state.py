@@ -145,8 +145,8 @@ class LogState(BaseModel):
     dropped: int = 0  # bytes since it was cut, of which only the last are kept
     cut: str | None = None  # why a part of it is missing
     unfinished: str | None = None  # the stream whose line has no LF yet
-    # The streams whose last bytes match the start of a secret, each with that secret's index and the number
-    # of bytes. They are withheld until more arrive.
+    # The streams whose last bytes match the start of a secret, each with a reference into that secret (see
+    # `masking.Held`). They are withheld until more arrive.
     held: dict[str, tuple[int, int]] = {}
     withheld: dict[str, str] = {}  # by stream, encrypted: an unfinished line that may be an `::add-mask::`
 
