@@ -1,14 +1,19 @@
+import asyncio
 import secrets
 from pathlib import Path
 
 import pytest
 
+from runferry.daemon.followup import cancel_followups
 from runferry.followup.publish import OWNER_FILE
+from runferry.model.config.sections import DestinationConfig
 from runferry.model.data.outcome import Findings
 from runferry.store.storage import bucket_config, open_storage
+from runferry.targets.hosts import open_host
 from tests.support.lab import lab_env
 from tests.support.night import FAILED, PASSED
 from tests.support.slurm import ssh_settings
+from tests.support.waiting import until
 
 TOP = {"publish": {"files": "tb/**", "to": "board", "folder": "${{ date }}/PAX $(x)"}}
 ODD_NAME = "tb/it's; -é *"
@@ -87,6 +92,33 @@ async def test_a_destination_that_cannot_be_written_turns_the_verdict_red(night,
     request = await publish(night, {"path": str(tmp_path / "board")})
     assert request.outcome.conclusion == "failure"
     assert "publish failed: Could not create the folders" in request.outcome.reason
+
+
+async def test_a_publish_that_fails_leaves_no_drafts(night, tmp_path):
+    (tmp_path / "board/a/test-2/tb/events").mkdir(parents=True)
+    request = await publish(night, {"path": str(tmp_path / "board")}, names=["tb/events"], top=to("a"))
+    assert "Could not put the files in place" in request.outcome.reason
+    assert content_of(tmp_path / "board") == {"a/test-1/tb/events": b"test-1"}
+
+
+@pytest.mark.parametrize("way", ["local", pytest.param("ssh", marks=pytest.mark.slurm)])
+async def test_a_publish_that_is_cancelled_leaves_no_drafts(night, tmp_path, monkeypatch, request, way):
+    board = request.getfixturevalue("cluster_folder") if way == "ssh" else tmp_path / "board"
+    destination = {"path": str(board), **(ssh_settings() if way == "ssh" else {})}
+    host = type(open_host(DestinationConfig(**destination)))
+    put, drafts = host.put, []
+
+    async def put_until_cancelled(self, source, draft):
+        await put(self, source, draft)
+        if "test-2" in draft:
+            drafts.extend(content_of(board))
+            cancel_followups(night.record, night.record.requests["request-1"], "Stopped by ada")
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr(host, "put", put_until_cancelled)
+    await publish(night, destination)
+    assert len(drafts) == 3
+    await until(lambda: not content_of(board), "the drafts to go", 10)
 
 
 async def test_a_file_that_could_not_be_collected_fails_the_followup(night, tmp_path):

@@ -5,12 +5,13 @@ import hashlib
 import mimetypes
 import posixpath
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from shlex import quote as shell_word
 from urllib.parse import quote
 
-from runferry.errors import InputError
+from runferry.errors import InputError, UnavailableError
 from runferry.followup.conditions import fill_date
 from runferry.followup.context import Context, Ending
 from runferry.model.common.globs import S3
@@ -22,6 +23,7 @@ from runferry.store.storage import BINARY, bucket_config, open_storage
 from runferry.targets.hosts import open_host
 
 OWNER_FILE = ".runferry-owner"  # in each published folder: the id of the repository that wrote it
+CLEAN_UP_SECONDS = 10  # the daemon's exit may wait for it
 
 
 async def publish(context: Context, request: Request, followup: Followup) -> Ending:
@@ -118,19 +120,30 @@ async def _copy_to_host(destination: DestinationConfig, files: Mapping[str, Path
     """Files appear whole, and can be read by whoever can enter the destination."""
     finals = {posixpath.join(destination.path, name): path for name, path in files.items()}
     folders = sorted({posixpath.dirname(final) for final in finals})
+    drafts = {final: _draft_of(final, request_id) for final in finals}
     moves = ["set -e"]
     host = open_host(destination)
     try:
         making = ["set -e", "umask 022", *(f"mkdir -p -- {shell_word(folder)}" for folder in folders)]
         (await host.run("\n".join(making))).checked("create the folders")
-        for final, path in finals.items():
-            digest = hashlib.sha256(f"{request_id} {final}".encode(errors="replace")).hexdigest()[:16]
-            draft = posixpath.join(posixpath.dirname(final), f".runferry-{digest}")
-            await host.put(path, draft)
+        for final, draft in drafts.items():
+            await host.put(finals[final], draft)
             moves += [
                 f"chmod 644 -- {shell_word(draft)}",
                 f"mv -fT -- {shell_word(draft)} {shell_word(final)}",
             ]
         (await host.run("\n".join(moves), timeout=600)).checked("put the files in place")
+    except BaseException:  # a cancel too
+        names = " ".join(map(shell_word, drafts.values()))
+        with suppress(UnavailableError, TimeoutError):
+            async with asyncio.timeout(CLEAN_UP_SECONDS):
+                await host.run(f"printf '%s\\0' {names} | xargs -0 rm -f --")
+        raise
     finally:
         await host.close()
+
+
+def _draft_of(final: str, request_id: str) -> str:
+    """The same on every try, so that a try replaces what a killed daemon has left."""
+    digest = hashlib.sha256(f"{request_id} {final}".encode(errors="replace")).hexdigest()[:16]
+    return posixpath.join(posixpath.dirname(final), f".runferry-{digest}")
