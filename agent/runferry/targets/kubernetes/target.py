@@ -173,7 +173,8 @@ class KubernetesTarget:
             raise problem
 
         async def go_ahead(handle: Handle) -> Accepted | Deferred | None:
-            return await self._follow(handle.mark, handle.spec, handle.attempt.log_cursor).go_ahead(handle)
+            follower = self._follower_of(handle)
+            return await follower.go_ahead(handle) if follower else None
 
         answers = await self._each("go_ahead", _by_mark(handles), go_ahead)
         return {mark: answer for mark, answer in answers.items() if answer}
@@ -184,11 +185,12 @@ class KubernetesTarget:
         await self._watches.problem(EVENT)
         warnings, queue = index_warnings(self._watches.events()), self._watches.queue_entries()
 
-        async def observe(handle: Handle) -> Observation:
-            follower = self._follow(handle.mark, handle.spec, handle.attempt.log_cursor)
-            return await follower.observe(handle, warnings, queue)
+        async def observe(handle: Handle) -> Observation | None:
+            follower = self._follower_of(handle)
+            return await follower.observe(handle, warnings, queue) if follower else None
 
-        return await self._each("observe", _by_mark(handles), observe)
+        answers = await self._each("observe", _by_mark(handles), observe)
+        return {mark: answer for mark, answer in answers.items() if answer}
 
     async def read_logs(self, handles: Sequence[Handle]) -> Mapping[str, LogRead | Failed]:
         """The streams have done the slow part, so this only empties their buffers."""
@@ -197,8 +199,9 @@ class KubernetesTarget:
         room, first = READ_BYTES, next(self._turns) % max(len(handles), 1)
         for index, handle in enumerate([*handles[first:], *handles[:first]]):  # each is first in turn
             try:
-                logs = self._follow(handle.mark, handle.spec, handle.attempt.log_cursor).logs
-                read = await logs.read(handle, room // min(len(handles) - index, READ_SHARES))
+                if not (follower := self._follower_of(handle)):
+                    continue
+                read = await follower.logs.read(handle, room // min(len(handles) - index, READ_SHARES))
             except Exception as error:
                 reads[handle.mark] = Failed(describe_error(error, f"logs:{handle.mark}"))
                 continue
@@ -303,6 +306,12 @@ class KubernetesTarget:
         if not isinstance(result, Accepted):
             await self._forget(launch.mark)
         return result
+
+    def _follower_of(self, handle: Handle) -> AttemptFollower | None:
+        """None if the attempt ended during the call. It may be released, and nothing would drop a new follower."""
+        if handle.attempt.stage in ("ended", "released"):
+            return None
+        return self._follow(handle.mark, handle.spec, handle.attempt.log_cursor)
 
     def _follow(self, mark: str, spec: JobSpec, cursor: Memo) -> AttemptFollower:
         if mark not in self._followed:
