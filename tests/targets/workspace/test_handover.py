@@ -133,3 +133,19 @@ async def test_links_stay_links_unless_they_lead_to_files_that_stay_behind(local
     await local_target.finish(*await local_target.submit(taker))
     assert taker.log.replace(" \n", "\n") == INSTALLED + "./zone/f f 750\n" * ("others" in way) + "elf\n"
     assert await local_target.collect(taker, "**/*.1") == ({}, [])
+
+
+async def test_a_kept_artifact_does_not_change_with_the_file_that_the_job_linked_it_to(
+    local_target, tmp_path
+):
+    cached = tmp_path / "cached"
+    cached.write_text("built\n")
+    cached.chmod(0o775)
+    script = f"mkdir out && ln {cached} out/-linked && echo own >out/own"
+    giver = await local_target.run(script, artifacts=("out",), gives_artifacts=True)
+    assert await local_target.target.keep_artifacts(giver.handle, tmp_path / "handover")
+    cached.write_text("changed\n")
+    taker = local_target.prepare("stat -c %a out/-linked; cat out/*")
+    taker.launch = replace(taker.launch, downloads=[tmp_path / "handover"])
+    await local_target.finish(*await local_target.submit(taker))
+    assert (taker.log, (giver.folder / "work/out/own").stat().st_nlink) == ("775\nbuilt\nown\n", 2)
