@@ -1,6 +1,7 @@
 """pod.sh with this machine's shells and GNU tools, as in most real images. The lab's pods have only busybox."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -96,6 +97,20 @@ def test_the_failed_command_and_rank_are_named_and_an_images_bash_env_still_coun
             "runferry: line 3 failed with code 1: false | cat",
             "runferry: rank 1 exited with code 1",
         ]
+
+
+def test_a_task_gets_the_jobs_variables_whatever_their_names(pod):
+    """The job's `env` is that of the container, and so that of pod.sh too."""
+    names = set(re.findall(r"\b(?!rf_)([a-z][a-z_]*)=", pod_script(make_spec("true")))) | {"task", "state"}
+    pod.set_script("env")
+    with pod.start("run_tasks", 1, "unlimited", **dict.fromkeys(names, "own")) as process:
+        assert {f"{name}=own" for name in names} - set(process.stdout.read().decode().splitlines()) == set()
+
+
+def test_a_task_can_interrupt_its_own_programs(pod):
+    """A shell ignores SIGINT in what it puts in the background, and every program below inherits that."""
+    pod.set_script("sh -c 'kill -INT $$' || echo $?")
+    assert pod.call("run_tasks", 1, "unlimited") == (b"130\n", 0)
 
 
 @pytest.mark.parametrize("trap", ["exit 0", ""], ids=["exits 0", "ignores it"])
