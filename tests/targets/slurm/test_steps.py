@@ -151,6 +151,35 @@ async def test_a_step_sees_its_own_share_and_its_srun_stays_within_it(slurm_here
     await until(lambda: not Path("/proc", (left.folder / "work/pid").read_text().strip()).exists())
 
 
+@pytest.mark.parametrize(
+    "call",
+    ["srun --job-name=server", "$(type -Pa srun | tail -n 1) -w $SLURMD_NODENAME"],
+    ids=["name", "path"],
+)
+async def test_no_task_of_a_steps_own_srun_outlives_it(slurm_here, call):
+    script = f"{call} sh -c 'echo $$ >pid; exec sleep 600' & until [ -s pid ]; do sleep 0.1; done"
+    allocation = await allocate(slurm_here, nodes=2)
+    run = await slurm_here.finish(*await steps(slurm_here, allocation, {"run": script, "gpus_per_node": 0}))
+    assert run.outcome.conclusion == "success", run.log
+    await until(
+        lambda: not Path("/proc", (run.folder / "work/pid").read_text().strip()).exists(), "its end", 15
+    )
+
+
+@pytest.mark.parametrize(
+    ("late", "keys"),
+    [(0, {"tasks_per_node": 2}), (1, {"nodes": 2, "launch": "once"})],
+    ids=["the node's first task", "the task that holds a node"],
+)
+async def test_a_step_that_fails_before_all_its_tasks_are_up(slurm_here, cluster_folder, late, keys):
+    (cluster_folder / "late.sh").write_text(f"[[ $0:$SLURM_PROCID != */task.sh:{late} ]] || sleep 600\n")
+    await slurm_here.restart(setup=(f"export BASH_ENV={cluster_folder}/late.sh",))
+    nodes = keys.get("nodes", 1)
+    allocation = await allocate(slurm_here, nodes=nodes)
+    run = await slurm_here.finish(*await steps(slurm_here, allocation, {"run": "exit 3", **keys}))
+    assert (run.outcome.exitcode, bool(run.seen.started_at), len(run.seen.nodes)) == (3, True, nodes), run.log
+
+
 async def test_an_srun_that_a_build_has_noted_serves_the_step_that_calls_it(slurm_here):
     allocation = await allocate(slurm_here)
     [build] = await steps(slurm_here, allocation, {"run": "type -P srun >mpiexec", "gpus_per_node": 0})

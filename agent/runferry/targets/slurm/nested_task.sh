@@ -4,6 +4,7 @@
 PATH=/usr/bin:/bin:$PATH
 . "${0%/*}/values.sh" || exit
 [ "$SLURM_JOB_ID" = "$rf_whole_id" ] || exit 0 # in a job that the step has submitted
+: 2>/dev/null >"${0%/*}/nested" # for step.sh, if the srun was not nested_srun.sh
 if grep -qs . "${0%/*}/room" && ! grep -qE "(^|,)$SLURMD_NODENAME(,|\$)" "${0%/*}/room"; then
     echo "print runferry: $SLURMD_NODENAME is not one of this job's nodes. In an allocation, call srun without a path."
     exit 1

@@ -21,8 +21,14 @@ rf_choose_srun() {
         rf_srun+=(--mpi=none) # as for a batch script, whose own mpirun must not find itself in an MPI job
         ((rf_nodes == 1)) || { rf_hold=$rf_dir/job/hold; : >"$rf_hold"; } || exit
     fi
-    rf_after+=" rf_note_start"
+    rf_after+=" rf_note_start${rf_hold:+ rf_prefer_scripts_code}"
 }
+
+# srun gives the highest code. A task that was to hold a node has 143 if the script failed before that task was up.
+rf_prefer_scripts_code() {
+    local code
+    [ "$rf_code" != 143 ] || ! read -r code <"$rf_hold.code" || rf_code=$code
+} 2>/dev/null
 
 # Sets rf_cpus, for each task. Slurm hands out whole cores, and is slow to wake an srun that waits for part of one.
 rf_choose_cpus() {
@@ -118,11 +124,22 @@ rf_review() {
 }
 
 # Their tasks would outlive the step, and use the GPUs of the next one.
+# Most of those sruns have the step's name. The tasks of one with a name of its own are known by their variables.
 rf_end_nested_sruns() (
     PATH=$PATH:$rf_slurm_path
     timeout 15 squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format='%i %j' |
         sed -n "s/ ${rf_dir##*/}\$//p" | xargs -r timeout 15 scancel --quiet --signal=KILL
+    rf_node_functions+=(rf_kill_tasks)
+    rf_on_all_nodes rf_kill_tasks "${rf_dir##*/}" "$SLURM_JOB_ID"
 )
+
+rf_kill_tasks() { # MARK JOB_ID. A job that the step has submitted may have its mark too, and is spared
+    local pid
+    for pid in $(rf_processes "$1"); do
+        ! grep -qzx "SLURM_JOB_ID=$2" "/proc/$pid/environ" || kill -KILL "$pid"
+    done 2>/dev/null
+    return 0
+}
 
 # A step has no nodes until it has run. So it is checked only after a failure, and its allocation before.
 rf_on_each_node() {

@@ -3,6 +3,8 @@
 if [ "$rf_own_proof" ] && [ "$SLURM_LOCALID" = 0 ]; then # for step.sh and nested_task.sh
     while read -r rf_name rf_cpus; do [ "$rf_name" != Cpus_allowed_list: ] || break; done </proc/self/status
     echo "$SLURMD_NODENAME $SLURM_STEP_ID $SLURM_STEP_NODELIST $rf_cpus $SLURM_STEP_GPUS" >>"$rf_own_proof"
+elif [ "$rf_own_proof" ] && [ ! -s "$rf_own_proof" ]; then # this task may fail before the node's first one is up
+    echo "- $SLURM_STEP_ID $SLURM_STEP_NODELIST" >>"$rf_own_proof"
 fi
 
 # With `launch: once`, the tasks on the other nodes only hold the step's share there, until the first one has ended.
@@ -10,6 +12,7 @@ if [ "$rf_hold" ] && [ "$SLURM_NODEID" = 0 ]; then
     trap : TERM
     rf_hold='' bash "$0"
     rf_code=$?
+    [ $rf_code = 0 ] || echo $rf_code >"$rf_hold.code"
     rm -f "$rf_hold"
     exit $rf_code
 elif [ "$rf_hold" ]; then
