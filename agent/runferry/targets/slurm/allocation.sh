@@ -9,12 +9,13 @@ rf_prepare() { # each step makes its own environment
 rf_launch() {
     local -A pids=() shapes=() taken=() cancelled_at=() signalled_at=()
     local hosts=() free_cpus=() free_gpus=() free_megabytes=() waiting=() is_closing='' has_news=''
-    local entry mark busy_at=$SECONDS
+    local entry mark busy_at
     PATH=$PATH:$rf_slurm_path
     shopt -s nullglob
     trap 'wait; exit 143' TERM
     rf_count_room
-    while ((SECONDS - busy_at < rf_idle_seconds)); do
+    busy_at=$SECONDS
+    while ((${#pids[@]} || SECONDS - busy_at < rf_idle_seconds)); do # SECONDS also counts a suspension
         for mark in "${!pids[@]}"; do
             busy_at=$SECONDS
             kill -0 "${pids[$mark]}" 2>/dev/null || rf_reap_step "$mark"
