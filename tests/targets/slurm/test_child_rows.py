@@ -2,6 +2,8 @@
 
 import pytest
 
+from runferry.targets.batch.children import with_children
+from runferry.targets.interface import Observation
 from runferry.targets.slurm.children.rows import as_child, by_parent
 from runferry.targets.slurm.states.output import SEPARATOR, read_squeue
 
@@ -30,6 +32,13 @@ def row(job="7", name="train", folder="/home", comment="(null)", resources=("cpu
 )
 def test_a_child_names_its_parent_or_works_in_its_workspace(keys, is_child):
     assert (MARK in by_parent([row(**keys)], PREFIX)) == is_child
+
+
+def test_children_of_one_second_are_listed_in_the_order_of_their_numbers():
+    ids = ["999", "1000_2", "1000_10", "1001"]
+    children = [as_child(row(job), 150) for job in reversed(ids)]
+    seen = with_children(None, Observation("running", "RUNNING"), children, 150)
+    assert [child.id for child in seen.children] == ids
 
 
 def test_all_components_of_a_heterogeneous_child_count():

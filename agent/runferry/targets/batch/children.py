@@ -4,6 +4,7 @@ It has not ended until they have. One that outlives the script must succeed, but
 script's own business. Once the attempt can no longer pass, the rest must be ended.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
@@ -31,7 +32,7 @@ def with_children(handle: Handle, script: Observation, children: Sequence[Child]
     if not children:
         return script
     kept = sorted(children, key=lambda child: child.ended_at or now)[-MAX_KEPT:]
-    seen = replace(script, children=sorted(kept, key=lambda child: (child.submitted_at, child.id)))
+    seen = replace(script, children=sorted(kept, key=_submit_order))
     if script.phase != "ended" or script.outcome is None:
         return seen
     end = ScriptEnd(at=script.ended_at or now, outcome=script.outcome, nodes=tuple(script.nodes))
@@ -50,6 +51,11 @@ def must_end_children(handle: Handle, seen: Observation) -> bool:
     if seen.phase == "queued" and memo.get("requeues"):  # its next run submits them again
         return not memo.get("array")  # in an array they may be another task's
     return seen.script_end is not None and seen.script_end.outcome.conclusion != "success"
+
+
+def _submit_order(child: Child) -> tuple[float, list[int], str]:
+    """Times are whole seconds. Within one, ids count as numbers, so that 999 comes before 1000."""
+    return child.submitted_at, [int(number) for number in re.findall("[0-9]+", child.id)], child.id
 
 
 def _fault(
