@@ -167,7 +167,7 @@ async def test_fail_fast_and_the_queue_timeout_cancel_slurm_jobs(stack, dgx):
         """
         jobs:
           shard: {matrix: {n: [0, 600]}, run: sleep $MATRIX_N; exit 3}
-          held: {run: "true", checkout: false, slurm: {hold: true}, queue-timeout-minutes: 0.05}
+          held: {run: "true", checkout: false, slurm: {hold: true}, queue-timeout-minutes: 0.2}
         """
     )
 

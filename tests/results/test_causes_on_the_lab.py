@@ -20,7 +20,8 @@ SECRET = "hunter2-hunter2"
 FOUR_RANKS = {"nodes": 2, "tasks-per-node": 2}
 PYTEST = f"{sys.executable} -m pytest -p no:cacheprovider"
 LOCAL_MPI = "UCX_TLS=self,sm mpirun.mpich -launcher fork -hosts 127.0.0.1 -n 2"
-SHORT_LIMIT = {"target": "here", "timeout-minutes": 0.3}  # Slurm's shortest is a minute
+# Slurm's shortest is a minute. The job must hang within 26 s, while all the others start too.
+SHORT_LIMIT = {"target": "here", "timeout-minutes": 0.6}
 
 # name -> (the job, a pattern for its check's title)
 JOBS = {
@@ -44,7 +45,7 @@ JOBS = {
     "pytest-import": (f"echo 'import flax_' >test_a.py; {PYTEST} test_a.py", r"No module named 'flax_'"),
     "pytest-hang": (
         {"run": f"{PYTEST} cases.py -v -k hang", **SHORT_LIMIT},
-        r"^Timed out: Hit its limit of 0.3 minutes. .* is in `test_hang` \(cases.py:\d+\)$",
+        r"^Timed out: Hit its limit of 0.6 minutes. .* is in `test_hang` \(cases.py:\d+\)$",
     ),
     "python-hang": ({"run": "python3 train.py hang", **SHORT_LIMIT}, r"is in `hang` \(train.py:\d+\)$"),
     "srun-rank": ({"run": "python3 train.py rank_3", **FOUR_RANKS}, r"^Failed: rank 3: ValueError: shapes"),

@@ -16,7 +16,7 @@ LEAVES_FILES = """
     name: ci
     jobs:
       train:
-        timeout-minutes: 0.1
+        timeout-minutes: 0.2
         artifacts: out/*
         run: |
           mkdir out; printf 'a\\0b' > out/model.bin

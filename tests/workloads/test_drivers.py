@@ -115,10 +115,8 @@ async def test_a_steps_child_runs_srun_on_its_own_nodes_however_it_was_submitted
 
 
 async def test_a_child_belongs_to_the_job_that_continues_in_the_workspace(cluster):
-    jobs = {
-        "build": {"run": "true"},
-        "test": {"workspace": "build", "run": "/usr/bin/sbatch -J late --wrap 'sleep 3; exit 1'"},
-    }
+    outlives = "/usr/bin/sbatch -J late -d afterany:$SLURM_JOB_ID --wrap 'sleep 1; exit 1'"
+    jobs = {"build": {"run": "true"}, "test": {"workspace": "build", "run": outlives}}
     client = await workloads.run_jobs(cluster, jobs)
     assert [job["conclusion"] for job in client.jobs.values()] == ["success", "failure"]
     assert "'late'" in client.jobs["test"]["reason"]

@@ -37,8 +37,14 @@ RUN = f"{UNTIL_READY}{PYTHON} hang.py"
 SCRIPT = f"#!/bin/bash\n#SBATCH --nodes=2 --ntasks-per-node=1\n{UNTIL_READY}srun {PYTHON} hang.py\n"
 HANG_FILES = {"hang.py": HANG, "hang.sub": SCRIPT}
 STUCK = "rank 1 is in `load_batch` (hang.py:4); rank 0 waits in `wait`"
-SILENCE = {"silence-minutes": 0.05}
-TICKS = "for tick in 1 2 3 4 5 6 7 8; do echo $tick {}; sleep 1; done"
+SILENCE = {"silence-minutes": 0.1}
+LIMIT = {"timeout-minutes": 0.4}  # the job must hang within 17 s, when its stacks are taken
+TICKS = "for tick in $(seq 10); do echo $tick {}; sleep 1; done"
+# Rank 1 talks until rank 0 has broken its silence, however far apart they start.
+ONE_TALKS = """
+if [ $RUNFERRY_RANK = 0 ]; then sleep 12; echo back; sleep 2; {tell}; exit; fi
+(until {is_told}; do sleep 0.2; done; touch enough) &
+until [ -e enough ]; do echo talking; sleep 1; done"""
 
 
 def assert_silent(job, error=STUCK):
@@ -66,12 +72,12 @@ async def test_a_hang_is_ended_and_named_and_other_jobs_pass(stack, request, pla
         "polite": {"run": f"trap 'exit 0' TERM\n{RUN} & wait", **two},
         "deaf": {"run": f"trap '' TERM\n{RUN}", **two},
     }
-    limited = {"limit": {"run": RUN, "allocation": "a", "nodes": 2, "timeout-minutes": 0.3}}
+    limited = {"limit": {"run": RUN, "allocation": "a", "nodes": 2, **LIMIT}}
     passing = {
-        "one-rank-talks": {"run": f"[ $RUNFERRY_RANK = 1 ] || exec sleep 7\n{TICKS.format('')}", **two},
+        "one-rank-talks": {"run": ONE_TALKS.format(tell="touch told", is_told="[ -e told ]"), **two},
         "writes-logs": {"run": f"mkdir a; {TICKS.format('>>a/b.txt')}", "logs": "a/*.txt", **SILENCE},
-        "pulls-too": {"run": "ln -s /bin/sleep apptainer; ./apptainer 8", **SILENCE},
-        "pulls": {"run": "echo pyxis: importing docker image: a; sleep 8", **SILENCE},
+        "pulls-too": {"run": "ln -s /bin/sleep apptainer; ./apptainer 10", **SILENCE},
+        "pulls": {"run": "echo pyxis: importing docker image: a; sleep 10", **SILENCE},
     }
     unfollowed = {"unfollowed": {"run": f"{TICKS.format('>>b.txt')}; sleep 600", "logs": "*.log", **SILENCE}}
     allocations = {"a": {"nodes": 2, "cpus-per-node": 8}}
@@ -178,9 +184,9 @@ async def test_on_kubernetes(stack, k8s):
         "pods": {"run": alone, "nodes": 2, **python, **SILENCE},
         "tasks": {"run": RUN, "tasks-per-node": 2, **python, **SILENCE},
         "own-path": {"run": f"export PYTHONPATH=.\n{RUN}", "tasks-per-node": 2, **python, **SILENCE},
-        "limit": {"run": alone, "nodes": 2, **python, "timeout-minutes": 0.3},
+        "limit": {"run": alone, "nodes": 2, **python, **LIMIT},
         "one-pod-talks": {
-            "run": f"[ $RUNFERRY_RANK = 1 ] || exec sleep 7\n{TICKS.format('')}",
+            "run": ONE_TALKS.format(tell="echo | nc -l -p 7000", is_told="nc $RUNFERRY_HEAD 7000 </dev/null"),
             "nodes": 2,
             **SILENCE,
         },

@@ -80,7 +80,6 @@ async def test_how_the_script_and_its_children_end_together(slurm_here):
         "scancel $(sbatch --parsable --hold --wrap true)": ("success", ["CANCELLED"]),
         "sbatch --hold --wrap true; exit 5": ("failure", ["CANCELLED"]),
         "srun false || true": ("success", ["FAILED"]),
-        "sbatch --wrap 'exit 1'": ("failure", ["FAILED"]),
         f"sbatch --wrap '{outlive}; exit 1'": ("failure", ["FAILED"]),
         f"sbatch -d afternotok:$(sbatch --parsable --wrap '{outlive}') --wrap true": (
             "failure",
@@ -91,6 +90,16 @@ async def test_how_the_script_and_its_children_end_together(slurm_here):
     await slurm_here.finish(*runs)
     assert [(run.outcome.conclusion, states(run)) for run in runs] == list(scripts.values())
     assert runs[2].outcome.exitcode == 5
+
+
+async def test_a_child_that_the_last_command_submits_counts_however_soon_it_fails(slurm_here):
+    async def ends_at_once():
+        """A script that is held up after its last command looks like one that has waited for the child."""
+        run = await slurm_here.run("sbatch --wrap 'exit 1'", login_node=True)
+        return run.attempt.script_end.at - run.attempt.children[0].submitted_at <= 1 and run
+
+    run = await until(ends_at_once)
+    assert (run.outcome.conclusion, states(run)) == ("failure", ["FAILED"])
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -215,6 +224,6 @@ async def test_a_child_that_came_and_went_while_the_daemon_was_down_still_counts
 
 async def test_waiting_for_a_child_is_no_silence(slurm_here):
     run = await slurm_here.run(
-        "sbatch --wrap 'sleep 7; touch done'; until [ -e done ]; do sleep 0.1; done", silence_minutes=0.05
+        "sbatch --wrap 'sleep 10; touch done'; until [ -e done ]; do sleep 0.1; done", silence_minutes=0.1
     )
     assert run.outcome.conclusion == "success"
