@@ -85,8 +85,8 @@ async def test_a_step_fails_times_out_or_is_cancelled_alone(slurm_here, cluster_
     waiting, failing, slow = await steps(
         driver, allocation, "echo ran", "exit 3", {"run": FOREVER, "timeout_minutes": 0.01}
     )
-    await driver.follow(lambda: (waiting.folder / "job/ready").exists(), waiting)
-    assert waiting.seen.waiting_for == "Allocation gpu: Waiting for room in it"
+    await until((waiting.folder / "job/ready").exists)
+    assert (await driver.observe(waiting)).waiting_for == "Allocation gpu: Waiting for room in it"
     await driver.cancel(waiting)
     await driver.finish(waiting)
     await driver.cancel(cancelled)
@@ -260,9 +260,9 @@ async def test_someones_scancel_cancels_its_steps(slurm_here, patient_with_slurm
 
 @pytest.mark.slow
 async def test_its_time_limit_times_its_steps_out(slurm_here):
-    """Slurm looks at time limits every 30 s."""
+    """Slurm refuses an end that has passed by the time it hears of it, and looks at limits every 30 s."""
     outcome = await end_early(
-        slurm_here, lambda job: slurm("scontrol", "update", f"job={job}", "EndTime=now+2")
+        slurm_here, lambda job: slurm("scontrol", "update", f"job={job}", "EndTime=now+10")
     )
     assert (outcome.conclusion, outcome.state) == ("timed_out", "TIMEOUT")
 
@@ -274,8 +274,8 @@ async def test_a_step_that_comes_after_its_time_limit_is_timed_out(slurm_here):
     allocation = await allocate(driver, gpus_per_node=2)
     [running] = await steps(driver, allocation, FOREVER)
     await driver.until_logged(running, "up")
-    slurm("scontrol", "update", f"job={allocation.attempt.native_id}", "EndTime=now+3")
-    past_limit = time.time() + 4
+    slurm("scontrol", "update", f"job={allocation.attempt.native_id}", "EndTime=now+6")
+    past_limit = time.time() + 7
     await until(lambda: time.time() > past_limit)
 
     [late] = await steps(driver, allocation, "echo ran")
@@ -314,6 +314,26 @@ async def test_without_a_daemon_it_ends_when_idle_and_results_stand(slurm_here, 
     assert (busy.outcome.conclusion, busy.log) == ("success", "done\n")
     assert (withdrawn.outcome.conclusion, late.outcome.cause) == ("cancelled", "cluster")
     assert not (withdrawn.folder / "work").exists()
+
+
+async def test_a_suspension_does_not_make_it_idle(slurm_here, monkeypatch):
+    driver = slurm_here
+    monkeypatch.setattr(srun, "IDLE_SECONDS", 2)
+    allocation = await allocate(driver, gpus_per_node=2, slurm={"hold": True})
+    [busy] = await steps(driver, allocation, "echo up; until [ -e go ]; do sleep 0.1; done")
+    slurm("scontrol", "release", allocation.attempt.native_id)
+    await driver.until_logged(busy, "up")
+
+    slurm("scontrol", "suspend", allocation.attempt.native_id)
+    long_enough = time.time() + 5  # Slurm sends SIGSTOP two seconds after SIGTSTP
+    await until(lambda: time.time() > long_enough)
+    slurm("scontrol", "resume", allocation.attempt.native_id)
+    [later] = await steps(driver, allocation, "true")
+    await driver.finish(later)
+    (busy.folder / "work/go").touch()
+    await driver.finish(busy)
+
+    assert [run.outcome.reason for run in (busy, later) if run.outcome.conclusion != "success"] == []
 
 
 async def test_a_queued_job_shows_slurms_estimate_for_one_query(slurm_here, shims):

@@ -62,6 +62,7 @@ async def test_globs_are_followed_live_as_named_streams(any_target):
 
 
 async def test_a_pass_in_which_nothing_grew_reads_nothing(any_target, monkeypatch):
+    monkeypatch.setattr(logs, "QUIET_SECONDS", 600)  # after which the unfinished line would be read
     run = await any_target.start("printf 'up\\nhalf a line'; sleep 600")
     await any_target.follow(lambda: run.log and run.seen.phase == "running", run)
     await until(lambda: (run.folder / "out/main.log").read_text().endswith("half a line"))  # a second write
