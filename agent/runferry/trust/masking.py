@@ -21,9 +21,8 @@ SHORTEST_DERIVED = 4  # masking a line such as `{` would ruin the log and hide n
 SHORTEST_CUT_OFF = 8  # output that ends this far into a secret was cut while printing it
 BASE64_COLUMNS = 76
 GENERATIONS = 1 << 16
-LENGTHS = (
-    1 << 32
-)  # a held length is below this. Its multiples count the held bytes that a written mask covers
+# The second number of `Held` is the bytes held, plus this much for each of them that a written mask covers.
+LENGTHS = 1 << 32
 KEPT_GENERATIONS = 8  # for streams whose output was held back just as a value was added
 # Lines that many files of a kind share. Masking them would hide nothing, and would damage those other files.
 _COMMON_LINE = re.compile(
@@ -53,9 +52,8 @@ class Masker:
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._values = frozenset(values)
         forms = {form.encode(errors="replace") for value in self._values for form in _forms(value)}
-        self._forms = sorted(
-            forms, key=lambda form: (-len(form), form)
-        )  # a stored `held` counts on this order
+        # A stored `held` has an index into this list, so the order must not change between releases.
+        self._forms = sorted(forms, key=lambda form: (-len(form), form))
         # Part of each index: one stored before the secrets changed must not select, and so reveal, another.
         self._generation = zlib.crc32(b"\n".join(self._forms)) % GENERATIONS
         self._forms_by_generation = {self._generation: self._forms}
