@@ -95,6 +95,11 @@ class Run:
         gives_up_at = self.gate_at + GO_AHEAD_SECONDS if self.starts_at == math.inf else math.inf
         return min(self.starts_at + self.seconds, self.cancelled_at, gives_up_at)
 
+    def latest_start(self, now):
+        """Slurm reports only that one."""
+        restarts_at = self.starts_at + 0.7 * self.seconds
+        return restarts_at if self.fate == "requeue" and restarts_at <= now else self.starts_at
+
     @property
     def was_cancelled(self):
         return self.cancelled_at < self.starts_at + self.seconds
@@ -136,7 +141,7 @@ class Run:
 
     def observe(self, now):
         if now >= self.ends_at:
-            started_at = self.starts_at if self.starts_at < self.ends_at else None
+            started_at = self.latest_start(self.ends_at) if self.has_started else None
             outcome = self._outcome()
             seen = Observation(
                 "ended", outcome.state, "", started_at, self.ends_at, outcome, nodes=[self.node]
@@ -148,7 +153,7 @@ class Run:
         is_requeued = self.fate == "requeue" and 0.3 < (now - self.starts_at) / self.seconds < 0.7
         if now < self.starts_at or is_requeued:
             return Observation("queued", "PENDING", "Resources")
-        return Observation("running", "RUNNING", started_at=self.starts_at)
+        return Observation("running", "RUNNING", started_at=self.latest_start(now))
 
     def _outcome(self):
         if self.was_cancelled:

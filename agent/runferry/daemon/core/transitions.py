@@ -181,6 +181,10 @@ def take_observation(context: DaemonContext, job: Job, attempt: Attempt, seen: O
     if seen.children and (tuple(seen.children), seen.script_end) != (attempt.children, attempt.script_end):
         attempt.children, attempt.script_end = tuple(seen.children), seen.script_end
         context.record.changed(job)
+    # After a requeue the scheduler's time of the new start counts, since the daemon may hear of it late.
+    started_at = None if seen.phase == "queued" else seen.started_at
+    if started_at and attempt.requeued_at and started_at > attempt.requeued_at:
+        _start_again(attempt, started_at)
     if seen.phase == "ended":
         assert seen.outcome is not None
         attempt.started_at = attempt.started_at or seen.started_at
@@ -198,8 +202,7 @@ def _follow_chosen(context: DaemonContext, job: Job, attempt: Attempt, seen: Obs
     if seen.phase == "running" and job.phase == "queued":
         _move(job, "running")
         attempt.started_at = attempt.started_at or now
-        attempt.requeued_seconds += max(0, now - (attempt.requeued_at or now))
-        attempt.requeued_at = None
+        _start_again(attempt, now)
         context.record.changed(job, "Started")
         context.log(job).info("job.started")
     elif seen.phase == "queued" and job.phase == "running":
@@ -213,6 +216,12 @@ def _follow_chosen(context: DaemonContext, job: Job, attempt: Attempt, seen: Obs
     explain_wait(context, job, seen.waiting_for)
     if outcome := seen.outcome or (seen.phase == "queued" and progress.queue_timeout(job, now)):
         stop_job(context, job, outcome)
+
+
+def _start_again(attempt: Attempt, at: float) -> None:
+    """End the wait that followed a requeue, if there was one."""
+    attempt.requeued_seconds += max(0, at - (attempt.requeued_at or at))
+    attempt.requeued_at = None
 
 
 def _follow_candidate(context: DaemonContext, job: Job, attempt: Attempt, seen: Observation) -> None:
@@ -267,7 +276,7 @@ def _end(
         attempt.stage = "ended"
         context.record.changed(job)
         return
-    attempt.stage, job.waiting_for = "ending", ""
+    attempt.stage, job.waiting_for, job.stopped_at = "ending", "", attempt.ended_at
     context.record.changed(job, f"Attempt {len(job.attempts)} ended: {outcome.reason or outcome.conclusion}")
     context.log(job).info("job.ended", state=attempt.state, exitcode=outcome.exitcode)
     context.targets[job.target].read_logs_now.set()
@@ -292,7 +301,7 @@ def retry_job(context: DaemonContext, job: Job, outcome: Outcome, after_reset: b
         return
     _move(job, "waiting")
     context.log(job).info("job.retrying", attempt=len(job.attempts), reason=outcome.reason)
-    job.attempts[-1].outcome, job.stop = outcome, None
+    job.attempts[-1].outcome, job.stop, job.stopped_at = outcome, None, None
     # A step that never started waits too, or it would enter the folder before the other steps' reset.
     if after_reset or (job.spec.continues and job.attempts[-1].within):
         job.ready_at, job.awaits_reset = None, True

@@ -190,6 +190,7 @@ class Job(BaseModel):
     phase: Phase = "waiting"
     waiting_for: str = ""  # why it is not running yet, in plain words
     ready_at: float | None = None  # its needs were met: the queue timeout counts from here
+    stopped_at: float | None = None  # its attempt ended and no retry is due, so it waits in no queue any more
     not_before: float = 0  # after the scheduler said "later"
     submits: int = 0  # deferred ones too, which leave no attempt
     all_attempts: list[Attempt] = []  # of every role, oldest first
@@ -274,7 +275,7 @@ class Job(BaseModel):
     def queued_seconds(self, now: float) -> float:
         if self.ready_at is None:
             return 0
-        return max(0, (self.ended_at or now) - self.ready_at - self.run_seconds(now))
+        return max(0, (self.stopped_at or self.ended_at or now) - self.ready_at - self.run_seconds(now))
 
 
 RERUN = "rerun"  # in a followup's memo: the id of the request that it waits for
