@@ -13,7 +13,8 @@ test: .venv/.dev ## The tests; with the lab up, those that need it too
 test-slurm-24.11: .venv/.dev ## The Slurm tests on a lab of that release, which it starts and stops. Debian 12, as root
 	tests/lab/slurm-24.11.sh up
 	trap 'tests/lab/slurm-24.11.sh down' EXIT; \
-		tests/lab/slurm-24.11.sh run $(BIN)/pytest -q -m slurm tests/targets tests/daemon/test_same_verdict.py
+		tests/lab/slurm-24.11.sh run $(BIN)/pytest -q -m slurm tests/targets tests/daemon/test_same_verdict.py \
+		tests/operator/test_keep_alive.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ set -euo pipefail
 HERE=$(dirname "$(realpath "$0")") TREE=${LAB_TREE:-/var/tmp/runferry-trixie}
 PROJECT=$(realpath "$HERE/../..")
 export RUNFERRY_LAB=/tmp/runferry-lab-24.11 LAB_PORT=${LAB_PORT:-17200} LAB_USER=slurmlab2411
-export SLURM_CONF=$RUNFERRY_LAB/slurm/etc/slurm.conf
+export SLURM_CONF=$RUNFERRY_LAB/slurm/etc/slurm.conf LAB_CONF=ScronParameters=enable
 
 # Runs a command in the tree, with the project and its Python. The mounts last as long as the processes that use them.
 inside() {

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,7 @@ from runferry.model.config.load import load_config
 from runferry.operator import places
 from runferry.operator.doctor import host
 from tests.support.operating import run_command
+from tests.support.slurm import slurm
 from tests.support.waiting import until
 
 TABLE_COMMAND = """#!/bin/sh
@@ -68,7 +70,7 @@ def test_scrontab_gets_the_targets_account(programs, stack):
 
     options, entry = (programs / "scrontab.table").read_text().splitlines()
     assert options.startswith("#SCRON --job-name=") and options.endswith(" --account=ml")
-    assert entry == f"* * * * * /bin/sh {stack.folder}/keep-alive.sh"
+    assert entry == f"* * * * * exec /bin/sh {stack.folder}/keep-alive.sh"
 
 
 def test_an_entry_that_scancel_disabled_is_named_and_init_enables_it_as_it_was(programs, stack):
@@ -85,6 +87,37 @@ def test_an_entry_that_scancel_disabled_is_named_and_init_enables_it_as_it_was(p
     assert keep_alive_finding(stack.config_file) == "failure"
     run_command(*init)
     assert (table.read_text(), keep_alive_finding(stack.config_file)) == (others + ours, "ok")
+
+
+@pytest.mark.slurm
+@pytest.mark.skipif(not shutil.which("scrontab"), reason="Debian 12 has no scrontab: make test-slurm-24.11")
+async def test_a_job_outlives_a_scancel_of_the_daemon_that_slurm_runs(home, stack, cluster_folder):
+    stack.use(dgx={"kind": "slurm", "workspace": str(cluster_folder / "ci"), "poll_seconds": 2})
+    stack.write_config()
+    init = ("init", "--keep-alive", "scrontab", "--config", stack.config_file)
+    log, go = stack.state_dir / "daemon.log", cluster_folder / "go"
+
+    def count(event):
+        return log.read_text().count(f'"{event}"') if log.exists() else 0
+
+    try:
+        assert run_command(*init).code == 0
+        await until(lambda: count("daemon.started"), seconds=150)  # Slurm starts it at the next minute
+        client = stack.submit(f"jobs: {{a: {{run: 'echo up; until [ -e {go} ]; do sleep 0.3; done'}}}}")
+        await stack.shown("runferry / ci / a", "up")
+
+        slurm("scancel", "--name=runferry-daemon")
+        await until(lambda: count("daemon.stopping") and keep_alive_finding(stack.config_file) == "failure")
+        go.touch()
+        assert run_command(*init).code == 0
+        await until(lambda: count("daemon.started") == 2, seconds=150)
+
+        assert (await client.ended()).code == 0, client.output
+        assert (client.log("a"), count("job.submitted")) == ("up\n", 1)
+    finally:
+        go.touch()
+        slurm("scrontab", "-r")
+        slurm("scancel", "--name=runferry-daemon")
 
 
 def test_a_table_that_cannot_be_read_is_not_replaced(programs, stack):

@@ -89,7 +89,8 @@ def _entry(keeper: Keeper, script: Path, config: Config) -> list[str]:
     options.append(f"--output={config.state_dir / 'scrontab.out'}")
     slurm = [each for each in config.targets.values() if isinstance(each, SlurmConfig) and not each.ssh]
     options += [f"--account={each.defaults['account']}" for each in slurm[:1] if "account" in each.defaults]
-    return [f"#SCRON {shlex.join(options)}", f"* * * * * {_command(keeper, script)}"]
+    # Without `exec`, Slurm's SIGTERM ends its own shell, and it kills the daemon before that can stop cleanly.
+    return [f"#SCRON {shlex.join(options)}", f"* * * * * exec {_command(keeper, script)}"]
 
 
 def _command(keeper: Keeper, script: Path) -> str:
