@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.lab import PARTS, is_up
+from tests.support.lab import PARTS, is_up, slurm_state
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # tests start many processes, and each would compile anew
@@ -48,6 +48,14 @@ def pytest_runtest_setup(item):
             if os.environ.get("RUNFERRY_LAB_REQUIRED"):
                 pytest.fail(f"the lab's {part} is not up")
             pytest.skip(LEFT_OUT + part)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and call.when == "call" and item.get_closest_marker("slurm"):
+        report.sections.append(("The lab's Slurm", slurm_state()))
+    return report
 
 
 def pytest_terminal_summary(terminalreporter):
