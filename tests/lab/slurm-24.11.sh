@@ -29,7 +29,7 @@ install_tree() {
     install -m 755 <(printf '#!/bin/sh\nexit 101\n') "$TREE/usr/sbin/policy-rc.d" # no package starts a service
     cp /etc/hosts /etc/resolv.conf "$TREE/etc/"
     inside env DEBIAN_FRONTEND=noninteractive "${apt[@]}" slurmctld slurmd slurmdbd slurm-client munge \
-        mariadb-server openssh-server openssh-client libslurm-dev gcc libc6-dev tcsh procps hostname \
+        mariadb-server openssh-server openssh-client libpmix-dev libslurm-dev gcc libc6-dev tcsh procps hostname \
         util-linux libffi8 libsqlite3-0 curl git python3
 }
 
