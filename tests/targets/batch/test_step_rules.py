@@ -17,6 +17,7 @@ QUEUED, RUNNING = Observation("queued", "PENDING"), Observation("running", "RUNN
 SUSPENDED = Observation("running", "SUSPENDED", "Slurm has suspended it", 1)
 IN_GRACE = replace(RUNNING, preempted_at=50)
 BEGUN = "timed@10 started.0.0@10"
+PAST_ITS_LIMIT = f"{BEGUN} fault.0.0.timeout@40 stopped.0.0.143.0@40"
 WAITS, RUNS = ("queued", None, None), ("running", None, None)
 PASSED, FAILED = ("ended", "success", None), ("ended", "failure", "job")
 TIMED_OUT, RETRIED = ("ended", "timed_out", "job"), ("ended", "failure", "cluster")
@@ -38,7 +39,9 @@ TABLE = {
     "never launched": ("fault.0.0.unlaunched@20 exited.0.0.75.0@20", RUNNING, RETRIED),
     "suspended": (BEGUN, SUSPENDED, RUNS),
     "passed after a long suspension": (f"{BEGUN} exited.0.0.0.0@900", RUNNING, PASSED),
-    "at its limit": (f"{BEGUN} fault.0.0.timeout@70 stopped.0.0.143.0@70", RUNNING, TIMED_OUT),
+    "at its limit": (PAST_ITS_LIMIT, RUNNING, TIMED_OUT),
+    "at its limit, and the nodes were given back": (PAST_ITS_LIMIT, ended(CANCELLED), TIMED_OUT),
+    "at its limit, before a requeue": (PAST_ITS_LIMIT, ended(FAULTS["requeued"]), TIMED_OUT),
     "at a limit that Slurm keeps": ("started.0.0@10 exited.0.0.0.0@75", RUNNING, TIMED_OUT),
     "passed before a grace time": (f"{BEGUN} exited.0.0.0.0@20", IN_GRACE, PASSED),
     "exited with 0 in a grace time": (f"{BEGUN} exited.0.0.0.0@51", IN_GRACE, RUNS),

@@ -115,6 +115,8 @@ def _is_own(end: End, markers: Markers, allocation: Observation) -> bool:
     """A preempted step ends with its allocation, so that it is not retried in that one."""
     if markers.fault == "preempted" or end.at >= (allocation.preempted_at or math.inf):
         return False
+    if markers.fault == "timeout":  # it stopped itself, whatever has since become of the allocation
+        return True
     if allocation.phase == "ended":
         is_idle_end = allocation.outcome is not None and allocation.outcome.conclusion == "success"
         return is_idle_end or (not end.stopped and end.at <= (allocation.ended_at or 0))
