@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 
 import pytest
 
@@ -89,6 +90,26 @@ async def test_a_limit_of_less_than_a_minute_asks_for_a_cancel(slurm_here):
     run = await slurm_here.start("sleep 600", timeout_minutes=0.01)
     await slurm_here.follow(lambda: run.seen.outcome, run)
     assert (run.seen.phase, run.seen.outcome.conclusion) == ("running", "timed_out")
+
+
+async def test_a_cancel_past_such_a_limit_is_a_timeout_though_the_record_has_lost_why(slurm_here):
+    run = await slurm_here.start("sleep 600", timeout_minutes=0.01)
+    await slurm_here.follow(lambda: run.seen.outcome, run)
+    slurm("scancel", run.attempt.native_id)
+    await slurm_here.finish(run)
+    assert (run.outcome.conclusion, run.outcome.reason) == ("timed_out", "Hit its limit of 0.01 minutes")
+
+
+async def test_a_suspension_does_not_turn_a_cancel_into_a_timeout(slurm_here):
+    run = await slurm_here.start("echo up; sleep 600", timeout_minutes=0.3)
+    await slurm_here.until_logged(run, "up")
+    slurm("scontrol", "suspend", run.attempt.native_id)
+    past_its_limit = time.time() + 19
+    await until(lambda: time.time() > past_its_limit)
+    slurm("scontrol", "resume", run.attempt.native_id)
+    slurm("scancel", run.attempt.native_id)
+    await slurm_here.finish(run)
+    assert run.outcome.conclusion == "cancelled"
 
 
 async def test_a_job_that_is_killed_outright_is_not_green(slurm_here):

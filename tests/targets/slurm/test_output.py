@@ -14,7 +14,7 @@ CHATTER = st.text(st.characters(exclude_characters="|")).map(lambda text: f"bann
 
 
 def accounted(*rows):
-    return read_sacct(HEADER + "".join(f"{row}|10|20|n[1-2]|/|rf-a\n" for row in rows))
+    return read_sacct(HEADER + "".join(f"{row}|10|20|n[1-2]|10|/|rf-a\n" for row in rows))
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,7 @@ ROWS = st.builds(
     restarts=st.integers(0, 9),
     reason=st.sampled_from(["None", "ReqNodeNotAvail, UnavailableNodes:n[1-4]"]),
     cancelled_by=st.none(),
+    run_seconds=st.just(0),
     expected_at=st.none(),
     preempted_at=st.none(),
     root=st.none(),

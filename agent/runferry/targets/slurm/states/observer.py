@@ -132,7 +132,7 @@ def by_job(rows: Sequence[Row]) -> Mapping[tuple[str | None, str], list[Row]]:
 
 
 def _merged(listed: Sequence[Row], recorded: Sequence[Row], markers: Markers) -> list[Row]:
-    """squeue's word stands. Accounting adds the parts that it forgot, and who cancelled."""
+    """squeue's word stands. Accounting adds the parts that it forgot, run times, and who cancelled."""
     rows = {row.part: verdict.with_true_code(row, markers) for row in recorded}
     row = rows.get("")
     if row and row.state in ("NODE_FAIL", "PREEMPTED") and row.restarts < markers.run:
@@ -140,7 +140,9 @@ def _merged(listed: Sequence[Row], recorded: Sequence[Row], markers: Markers) ->
     uid = next((row.cancelled_by for row in recorded if row.cancelled_by), None)
     if any(row.state == "CANCELLED" for row in listed):
         rows = {part: row for part, row in rows.items() if row.state in verdict.ENDED}
-    return list((rows | {row.part: row._replace(cancelled_by=uid) for row in listed}).values())
+    for row in listed:
+        rows[row.part] = row._replace(cancelled_by=uid, run_seconds=rows.get(row.part, row).run_seconds)
+    return list(rows.values())
 
 
 def _given_up(handle: Handle, row: Row) -> Row:
@@ -159,10 +161,23 @@ def _memo(handle: Handle, rows: Sequence[Row]) -> Memo | None:
 
 
 def _live(handle: Handle, rows: Sequence[Row], now: int) -> Observation:
-    observation, minutes = verdict.while_live(rows, now), handle.spec.timeout_minutes
-    if minutes and minutes % 1 and any(_run_seconds(row, minutes, now) > minutes * 60 for row in rows):
-        observation = replace(observation, outcome=timed_out(minutes))  # Slurm counts whole minutes
+    observation, minutes = verdict.while_live(rows, now), _own_limit(handle)
+    if minutes and any(_run_seconds(row, minutes, now) > minutes * 60 for row in rows):
+        observation = replace(observation, outcome=timed_out(minutes))
     return _with_history(handle, rows, observation)
+
+
+def _own_limit(handle: Handle) -> float | None:
+    """Slurm counts whole minutes. The daemon keeps any other limit, by cancelling the job."""
+    minutes = handle.spec.timeout_minutes
+    return minutes if minutes and minutes % 1 else None
+
+
+def _at_own_limit(handle: Handle, row: Row) -> Row:
+    """The run time shows why such a job was cancelled, where a restored record no longer does."""
+    minutes = _own_limit(handle)
+    is_late = minutes and row.state == "CANCELLED" and row.run_seconds > minutes * 60
+    return row._replace(state="TIMEOUT") if is_late else row
 
 
 def _run_seconds(row: Row, minutes: float, now: int) -> float:
@@ -182,7 +197,7 @@ def _with_history(handle: Handle, rows: Sequence[Row], seen: Observation) -> Obs
 
 def _ended(case: ObservedAttempt, canceller: str | None = None) -> Observation:
     minutes = cast(float | None, case.handle.attempt.memo.get("minutes"))
-    outcome = verdict.outcome_of(case.rows, minutes, canceller)
+    outcome = verdict.outcome_of([_at_own_limit(case.handle, row) for row in case.rows], minutes, canceller)
     seen = Observation(
         "ended",
         outcome.state,

@@ -12,7 +12,7 @@ SQUEUE_FORMAT = (
     "JobArrayID:|,State:|,exit_code:|,StartTime:|,EndTime:|,NodeList:|,RestartCnt:|,PreemptTime:|,"
     "Name:|,Command:|,Reason:"
 ) + "".join(f"{SEPARATOR},{name}:" for name in _REQUESTED.split(","))
-SACCT_FORMAT = "JobID,State,ExitCode,Start,End,NodeList,WorkDir,JobName"
+SACCT_FORMAT = "JobID,State,ExitCode,Start,End,NodeList,ElapsedRaw,WorkDir,JobName"
 HISTORY_FORMAT = f"{SACCT_FORMAT},Submit,NNodes,WorkDir,Comment,AllocTRES"
 
 _ID = r"(?P<job>\d+)(?P<part>[_+](?:\d+|\[[^|]*))?"
@@ -24,7 +24,7 @@ _SQUEUE_ROW = re.compile(
     _COMMON + r"(?P<restarts>\d+)\|(?P<preempted>[^|]*)\|(?P<name>.*)\|(?P<path>[^|]*)\|(?P<reason>[^|]*)",
     re.ASCII,
 )
-_SACCT_ROW = re.compile(_COMMON + r"(?P<path>[^|]*)\|(?P<name>.*)", re.ASCII)
+_SACCT_ROW = re.compile(_COMMON + r"(?P<elapsed>\d+)\|(?P<path>[^|]*)\|(?P<name>.*)", re.ASCII)
 _OWN_ROW = re.compile(r"(\d+).*\|(?:.*/attempts/)?(rf-[0-9a-f]{8}-[^|/]*)")
 _OWN_PATH = re.compile(r"/attempts/([^/]+)(?:/job/batch\.sh|/repo(?:/.*)?)?$")
 
@@ -61,6 +61,7 @@ class Row(NamedTuple):
     restarts: int = 0
     reason: str = ""
     cancelled_by: str | None = None  # a user id
+    run_seconds: int = 0  # without the time for which it was suspended; only sacct gives it
     preempted_at: int | None = None  # when the grace time of its latest run began
     expected_at: int | None = None  # when Slurm thinks that a pending job will start
     root: str | None = None  # the folder that holds attempts/, if its path names one
@@ -86,7 +87,8 @@ def read_sacct(text: str) -> list[Row]:
     """The last run of each part. Its earlier runs count as restarts."""
     latest: dict[tuple[str, str, str], Row] = {}
     matches, unreadable = _matches(text, _SACCT_ROW, "sacct")
-    for row in map(_row, matches):
+    for match in matches:
+        row = _row(match)._replace(run_seconds=int(match["elapsed"]))
         earlier = latest.get(row[:3])
         latest[row[:3]] = row._replace(restarts=earlier.restarts + 1) if earlier else row
     return [*latest.values(), *unreadable]
