@@ -13,7 +13,6 @@ import shutil
 import signal
 import sqlite3
 import subprocess
-import time
 from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +25,7 @@ from tests.support.github import new_sandbox
 from tests.support.lab import LAB, ROOT
 from tests.support.slurm import nodes_are_up, resume_node, slurm
 from tests.support.stack import Stack
-from tests.support.waiting import until
+from tests.support.waiting import until, wait_out
 
 pytestmark = pytest.mark.slurm
 
@@ -67,12 +66,6 @@ class Scene:
 
     def end_jobs(self, code=0):
         (self.marks / "code").write_text(str(code))
-
-
-async def wait_out(seconds):
-    """For an event whose length matters."""
-    end = time.time() + seconds
-    await until(lambda: time.time() > end)
 
 
 async def fails_itself(scene):

@@ -19,6 +19,12 @@ async def until(condition, what="", seconds=60):
         await asyncio.sleep(0.05)
 
 
+async def wait_out(seconds):
+    """Only for an event whose length matters, such as a suspension past a time limit."""
+    end = time.time() + seconds
+    await until(lambda: time.time() > end)
+
+
 def is_gone(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"

@@ -3,13 +3,12 @@
 import os
 import re
 import shutil
-import time
 
 import pytest
 
 from runferry.targets.interface import Accepted, Refused
 from tests.support.slurm import slurm, slurm_jobs
-from tests.support.waiting import until
+from tests.support.waiting import until, wait_out
 
 pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("patient_with_slurm")]
 
@@ -92,7 +91,7 @@ async def test_a_limit_of_less_than_a_minute_asks_for_a_cancel(slurm_here):
     assert (run.seen.phase, run.seen.outcome.conclusion) == ("running", "timed_out")
 
 
-async def test_a_cancel_past_such_a_limit_is_a_timeout_though_the_record_has_lost_why(slurm_here):
+async def test_a_cancel_past_a_fractional_limit_is_a_timeout(slurm_here):
     run = await slurm_here.start("sleep 600", timeout_minutes=0.01)
     await slurm_here.follow(lambda: run.seen.outcome, run)
     slurm("scancel", run.attempt.native_id)
@@ -104,8 +103,7 @@ async def test_a_suspension_does_not_turn_a_cancel_into_a_timeout(slurm_here):
     run = await slurm_here.start("echo up; sleep 600", timeout_minutes=0.3)
     await slurm_here.until_logged(run, "up")
     slurm("scontrol", "suspend", run.attempt.native_id)
-    past_its_limit = time.time() + 19
-    await until(lambda: time.time() > past_its_limit)
+    await wait_out(19)
     slurm("scontrol", "resume", run.attempt.native_id)
     slurm("scancel", run.attempt.native_id)
     await slurm_here.finish(run)

@@ -1,7 +1,6 @@
 """Shared allocations and their steps, on the lab's Slurm."""
 
 import os
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from runferry.model.data.state import Within
 from runferry.targets.slurm import srun
 from tests.support.lab import lab_env
 from tests.support.slurm import resume_node, slurm
-from tests.support.waiting import until
+from tests.support.waiting import until, wait_out
 
 pytestmark = pytest.mark.slurm
 
@@ -275,8 +274,7 @@ async def test_a_step_that_comes_after_its_time_limit_is_timed_out(slurm_here):
     [running] = await steps(driver, allocation, FOREVER)
     await driver.until_logged(running, "up")
     slurm("scontrol", "update", f"job={allocation.attempt.native_id}", "EndTime=now+6")
-    past_limit = time.time() + 7
-    await until(lambda: time.time() > past_limit)
+    await wait_out(7)
 
     [late] = await steps(driver, allocation, "echo ran")
     await driver.finish(late)
@@ -325,8 +323,7 @@ async def test_a_suspension_does_not_make_it_idle(slurm_here, monkeypatch):
     await driver.until_logged(busy, "up")
 
     slurm("scontrol", "suspend", allocation.attempt.native_id)
-    long_enough = time.time() + 5  # Slurm sends SIGSTOP two seconds after SIGTSTP
-    await until(lambda: time.time() > long_enough)
+    await wait_out(5)  # Slurm sends SIGSTOP two seconds after SIGTSTP
     slurm("scontrol", "resume", allocation.attempt.native_id)
     [later] = await steps(driver, allocation, "true")
     await driver.finish(later)

@@ -115,7 +115,7 @@ def _is_own(end: End, markers: Markers, allocation: Observation) -> bool:
     """A preempted step ends with its allocation, so that it is not retried in that one."""
     if markers.fault == "preempted" or end.at >= (allocation.preempted_at or math.inf):
         return False
-    if markers.fault == "timeout":  # it stopped itself, whatever has since become of the allocation
+    if markers.fault == "timeout":  # the step hit its own limit, so a later end of the allocation is no cause
         return True
     if allocation.phase == "ended":
         is_idle_end = allocation.outcome is not None and allocation.outcome.conclusion == "success"

@@ -161,26 +161,26 @@ def _memo(handle: Handle, rows: Sequence[Row]) -> Memo | None:
 
 
 def _live(handle: Handle, rows: Sequence[Row], now: int) -> Observation:
-    observation, minutes = verdict.while_live(rows, now), _own_limit(handle)
-    if minutes and any(_run_seconds(row, minutes, now) > minutes * 60 for row in rows):
+    observation, minutes = verdict.while_live(rows, now), _fractional_limit(handle)
+    if minutes and any(_live_run_seconds(row, minutes, now) > minutes * 60 for row in rows):
         observation = replace(observation, outcome=timed_out(minutes))
     return _with_history(handle, rows, observation)
 
 
-def _own_limit(handle: Handle) -> float | None:
-    """Slurm counts whole minutes. The daemon keeps any other limit, by cancelling the job."""
+def _fractional_limit(handle: Handle) -> float | None:
+    """A limit that is not whole minutes. Slurm cannot enforce it, so the daemon cancels the job."""
     minutes = handle.spec.timeout_minutes
     return minutes if minutes and minutes % 1 else None
 
 
-def _at_own_limit(handle: Handle, row: Row) -> Row:
-    """The run time shows why such a job was cancelled, where a restored record no longer does."""
-    minutes = _own_limit(handle)
+def _timed_out_if_late(handle: Handle, row: Row) -> Row:
+    """A job cancelled past its fractional limit has timed out. A restored record may lack that reason."""
+    minutes = _fractional_limit(handle)
     is_late = minutes and row.state == "CANCELLED" and row.run_seconds > minutes * 60
     return row._replace(state="TIMEOUT") if is_late else row
 
 
-def _run_seconds(row: Row, minutes: float, now: int) -> float:
+def _live_run_seconds(row: Row, minutes: float, now: int) -> float:
     """Slurm moves a job's end by the time for which it was suspended."""
     if row.state != "RUNNING" or not row.started_at:
         return 0
@@ -197,7 +197,9 @@ def _with_history(handle: Handle, rows: Sequence[Row], seen: Observation) -> Obs
 
 def _ended(case: ObservedAttempt, canceller: str | None = None) -> Observation:
     minutes = cast(float | None, case.handle.attempt.memo.get("minutes"))
-    outcome = verdict.outcome_of([_at_own_limit(case.handle, row) for row in case.rows], minutes, canceller)
+    outcome = verdict.outcome_of(
+        [_timed_out_if_late(case.handle, row) for row in case.rows], minutes, canceller
+    )
     seen = Observation(
         "ended",
         outcome.state,
